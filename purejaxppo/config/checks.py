@@ -1,0 +1,115 @@
+"""Checks for single settings. Each takes a name and a value, and returns the value tidied."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from purejaxppo.errors import unknown_name
+
+Check = Callable[[str, Any], Any]
+
+
+def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool = False) -> Check:
+    """A number from `low` (or `above` it) to `high`, which may be infinite only if `inf`."""
+    if high < math.inf:
+        expected = f"a number from {low:g} to {high:g}"
+    else:
+        expected = f"a number above {low:g}" if above else f"a number of {low:g} or more"
+
+    def check(name: str, value: Any) -> float:
+        result = _real(name, value, expected)
+        if not low <= result <= high or (above and result == low):
+            raise ValueError(f"{name}={value!r} is out of range: it must be {expected}.")
+        if math.isinf(result) and not inf:
+            raise ValueError(f"{name}={value!r} is out of range: it must be finite.")
+        return float(result)
+
+    return check
+
+
+def count(name: str, value: Any) -> int:
+    """A whole number of 1 or more; `5e5` is one."""
+    expected = "a whole number of 1 or more"
+    result = _real(name, value, expected)
+    if not math.isfinite(result):
+        raise ValueError(f"{name}={value!r} must be {expected}.")
+    if result < 1 or result != int(result):
+        raise ValueError(f"{name}={value!r} must be {expected}, such as {max(1, round(result))}.")
+    return int(result)
+
+
+def counts(name: str, value: Any) -> tuple[int, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise ValueError(f"{name}={value!r} must be a sequence of sizes, such as (64, 64).")
+    return tuple(count(f"{name}[{index}]", item) for index, item in enumerate(value))
+
+
+def switch(name: str, value: Any) -> bool:
+    if getattr(value, "shape", ()) != () or value not in (True, False):
+        raise ValueError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
+def choice(*choices: str) -> Check:
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise unknown_name(name, value, choices)
+        return value
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def environment(name: str, value: Any) -> Any:
+    if isinstance(value, type):
+        raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
+    if not isinstance(value, str) and not hasattr(value, "step"):
+        raise ValueError(
+            f"{name}={value!r} must be a gymnax name such as 'CartPole-v1', or an environment "
+            "object with reset and step methods."
+        )
+    return value
+
+
+def copied(name: str, value: Any) -> Any:
+    """A mapping is copied, so that the caller's later edits don't reach a frozen config."""
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def keywords(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name}={value!r} must be a mapping of keyword arguments.")
+    return dict(value)
+
+
+def optimizer(name: str, value: Any) -> Any:
+    if hasattr(value, "init") and hasattr(value, "update"):
+        raise ValueError(
+            f"{name} is a ready-built transformation, which would ignore learning_rate, its "
+            "annealing and its sweeps. Pass a function of the learning rate instead, such as "
+            "optax.rmsprop or lambda rate: optax.sgd(rate, momentum=0.9)."
+        )
+    if not callable(value) and value != "adam":
+        raise ValueError(
+            f"{name}={value!r} must be 'adam', or a function from a learning rate to an optax "
+            "transformation, such as optax.rmsprop."
+        )
+    return value
+
+
+def _real(name: str, value: Any, expected: str) -> int | float:
+    """`value` as a Python number; NumPy and JAX scalars count, but not booleans or text."""
+    shape = getattr(value, "shape", None)
+    if shape or "Tracer" in type(value).__name__:
+        raise ValueError(
+            f"{name} must be {expected}, not an array or a traced value. To sweep a "
+            "hyperparameter, vmap over the hparams argument of train."
+        )
+    result = value.item() if shape == () else value
+    if isinstance(result, bool) or not isinstance(result, int | float):
+        raise ValueError(f"{name}={value!r} must be {expected}.")
+    return result

@@ -1,0 +1,40 @@
+"""A `Config` from a mapping: keys in any letter case, PureJaxRL's among them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from purejaxppo.config.fields import FIELDS, Config
+from purejaxppo.errors import unknown_name
+
+_FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in FIELDS},
+    "lr": ("learning_rate",),
+    "env_name": ("env",),
+    "normalize_env": ("normalize_obs", "normalize_reward"),
+    "debug": (),
+}
+
+
+def as_config(config: Config | Mapping[str, Any]) -> Config:
+    """`config` itself, or the `Config` that the mapping spells."""
+    if isinstance(config, Config):
+        return config
+    if not isinstance(config, Mapping):
+        raise ValueError(
+            f"config must be a Config or a mapping, such as Config(env='CartPole-v1'), "
+            f"not {config!r}."
+        )
+    key_of_field: dict[str, str] = {}
+    for key in config:
+        if str(key).lower() not in _FIELDS_OF_KEY:
+            raise unknown_name("config key", key, _FIELDS_OF_KEY)
+        for field in _FIELDS_OF_KEY[key.lower()]:
+            if field in key_of_field:
+                raise ValueError(
+                    f"The config keys {key_of_field[field]!r} and {key!r} both set {field}. "
+                    "Keep one of them."
+                )
+            key_of_field[field] = key
+    if "env" not in key_of_field:
+        raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
+    return Config(**{field: config[key] for field, key in key_of_field.items()})

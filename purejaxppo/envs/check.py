@@ -1,0 +1,126 @@
+"""Checks of an environment against the gymnax 1.x interface, by tracing and not compiling."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.distributions import Actions, BoxActions
+from purejaxppo.envs.spaces import read_actions
+from purejaxppo.observations import Observations
+from purejaxppo.types import EnvBatch, PyTree
+
+_RESET = "reset(key, params)"
+_STEP = "step(key, state, action, params)"
+_STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
+_NEEDS_CONCRETE_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+def check_methods(env: Any) -> None:
+    for name in ("reset", "step", "observation_space", "action_space"):
+        if not callable(getattr(env, name, None)):
+            raise _broken(env, f"it has no {name} method")
+
+
+def call(env: Any, signature: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call into the user's code, and name the method if it fails."""
+    try:
+        return function(*args)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise _broken(env, f"{signature} raised {type(error).__name__}: {reason}") from error
+
+
+def check_bounds(env: Any, actions: Actions) -> None:
+    if isinstance(actions, BoxActions) and not (actions.low <= actions.high).all():
+        raise _broken(env, f"the action bounds low={actions.low}, high={actions.high} are empty")
+
+
+def has_traceable_actions(env: Any, params: PyTree) -> bool:
+    try:
+        jax.eval_shape(lambda params: read_actions(env.action_space(params)), params)
+    except _NEEDS_CONCRETE_VALUE:
+        return False
+    return True
+
+
+def check_transitions(
+    env: Any, params: PyTree, observations: Observations, actions: Actions, needs_final_obs: bool
+) -> EnvBatch:
+    """Trace `reset` and `step`, and return the dtypes that observation and state settle on."""
+    key = jax.eval_shape(jax.random.key, 0)
+    action_shape = actions.shape if isinstance(actions, BoxActions) else ()
+    action = jax.ShapeDtypeStruct(action_shape, actions.dtype)
+
+    first = call(env, _RESET, jax.eval_shape, lambda *args: env.reset(*args), key, params)
+    first_obs, first_state = _unpack(env, _RESET, first, ("obs", "state"))
+    _check_obs(env, "the observation from reset", first_obs, observations)
+
+    result = call(
+        env, _STEP, jax.eval_shape, lambda *args: env.step(*args), key, first_state, action, params
+    )
+    obs, state, reward, terminated, truncated, info = _unpack(env, _STEP, result, _STEP_RESULT)
+    _check_obs(env, "the observation from step", obs, observations)
+    _check_state(env, first_state, state)
+    for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
+        if getattr(value, "size", None) != 1:
+            raise _broken(env, f"{name} must be a scalar, but is {_describe(value)}")
+    if not isinstance(info, Mapping):
+        raise _broken(env, f"info must be a dict, but is {_describe(info)}")
+    if "final_observation" in info:
+        _check_obs(env, "info['final_observation']", info["final_observation"], observations)
+    elif needs_final_obs:
+        raise _broken(
+            env,
+            "info has no 'final_observation', the observation before any reset, which time limits "
+            "bootstrap from. Add it, or set bootstrap_truncation=False",
+        )
+    # A reset often leaves a Python 0 where the step computes a float.
+    return jax.tree.map(_common_dtype, EnvBatch(first_obs, first_state), EnvBatch(obs, state))
+
+
+def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(result, tuple | list) and len(result) == len(names):
+        return result
+    got = f"{len(result)} values" if isinstance(result, tuple | list) else _describe(result)
+    raise _broken(env, f"{signature} must return ({', '.join(names)}), but returned {got}")
+
+
+def _check_obs(env: Any, what: str, obs: Any, observations: Observations) -> None:
+    if getattr(obs, "shape", None) != observations.shape:
+        raise _broken(
+            env, f"{what} is {_describe(obs)}, but observation_space has shape {observations.shape}"
+        )
+
+
+def _check_state(env: Any, first: PyTree, second: PyTree) -> None:
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        raise _broken(
+            env,
+            f"reset and step must return the same kind of state, but returned "
+            f"{jax.tree.structure(first)} and {jax.tree.structure(second)}",
+        )
+    pairs = zip(jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True)
+    for (path, before), after in pairs:
+        if before.shape != after.shape:
+            raise _broken(
+                env,
+                f"state{jax.tree_util.keystr(path)} has shape {before.shape} after reset, "
+                f"but {after.shape} after step",
+            )
+
+
+def _common_dtype(first: Any, second: Any) -> Any:
+    return first.dtype if first.dtype == second.dtype else jnp.result_type(first, second)
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"an array of shape {value.shape}"
+    return f"a {type(value).__name__}"
+
+
+def _broken(env: Any, problem: str) -> ValueError:
+    name = type(env).__name__
+    return ValueError(f"{name} does not follow the gymnax 1.x interface: {problem.rstrip('.')}.")

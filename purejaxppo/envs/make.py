@@ -1,0 +1,54 @@
+"""From a name or an object to a checked `EnvSpec`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from purejaxppo.envs import check
+from purejaxppo.envs.params import as_arrays, override_params
+from purejaxppo.envs.spaces import read_actions, read_observations
+from purejaxppo.envs.spec import EnvSpec
+from purejaxppo.errors import unknown_name
+
+
+def make_env(
+    env: Any,
+    env_params: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    needs_final_obs: bool = True,
+) -> EnvSpec:
+    """Build `env` if it is a name, and raise `ValueError` if it breaks the interface."""
+    # Spaces must be concrete even when the caller builds the trainer inside `jit`.
+    with jax.ensure_compile_time_eval():
+        if isinstance(env, str):
+            env = _from_registry(env, env_kwargs or {})
+        check.check_methods(env)
+        params = override_params(getattr(env, "default_params", None), env_params)
+        arrays = as_arrays(params)
+        obs_space = check.call(env, "observation_space(params)", env.observation_space, params)
+        action_space = check.call(env, "action_space(params)", env.action_space, params)
+        observations, actions = read_observations(obs_space), read_actions(action_space)
+        check.check_bounds(env, actions)
+    return EnvSpec(
+        env=env,
+        default_params=params,
+        observations=observations,
+        default_actions=actions,
+        traceable_actions=check.has_traceable_actions(env, arrays),
+        dtypes=check.check_transitions(env, arrays, observations, actions, needs_final_obs),
+    )
+
+
+def _from_registry(name: str, kwargs: Mapping[str, Any]) -> Any:
+    import gymnax  # takes seconds, because it imports pyplot and seaborn
+
+    by_lowercase = {known.lower(): known for known in gymnax.registered_envs}
+    known = name if name in gymnax.registered_envs else by_lowercase.get(name.lower())
+    if known is None:
+        raise unknown_name("env", name, gymnax.registered_envs)
+    try:
+        return gymnax.make(known, **kwargs)[0]
+    except TypeError as error:
+        raise ValueError(f"{known} can't be built with env_kwargs={kwargs!r}: {error}") from error

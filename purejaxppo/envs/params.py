@@ -1,0 +1,86 @@
+"""Environment parameters: overrides applied, and every leaf an array."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.errors import unknown_name
+from purejaxppo.types import PyTree
+
+
+def override_params(base: PyTree, given: Any) -> PyTree:
+    """`base` with a mapping of overrides applied, or replaced by an object of its own type."""
+    if given is None:
+        return base
+    if base is None:
+        return given
+    if not isinstance(given, Mapping):
+        if not isinstance(given, type(base)):
+            raise ValueError(
+                f"env_params must be a mapping of overrides or a {_type_name(base)}, "
+                f"not a {_type_name(given)}."
+            )
+        return given
+    fields = _fields(base)
+    for name in given:
+        if name not in fields:
+            raise unknown_name("env_params field", name, fields)
+    changes = {name: _like(fields[name], value, name) for name, value in given.items()}
+    if isinstance(base, Mapping):
+        return {**base, **changes}
+    if isinstance(base, tuple):
+        return base._replace(**changes)  # type: ignore[attr-defined]
+    return dataclasses.replace(base, **changes)
+
+
+def as_arrays(params: PyTree) -> PyTree:
+    """Strongly typed leaves, so that a function fed its own output compiles once."""
+
+    def as_array(path: Any, leaf: Any) -> jax.Array:
+        if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
+            raise ValueError(
+                f"env_params{jax.tree_util.keystr(path)} is {leaf!r}, which JAX can't trace. "
+                "Use a flax.struct.dataclass of numbers and arrays, and mark any other field "
+                "with struct.field(pytree_node=False)."
+            )
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if array.weak_type else array
+
+    return jax.tree.map_with_path(as_array, params)
+
+
+def check_same_shapes(params: PyTree, expected: PyTree) -> None:
+    """Catch a batch of parameters that was passed without `vmap`."""
+    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(expected)}
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if jnp.shape(leaf) != shapes.get(path, jnp.shape(leaf)):
+            raise ValueError(
+                f"env_params{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}, but the "
+                f"config's has {shapes[path]}. To sweep it, use jax.vmap."
+            )
+
+
+def _fields(params: PyTree) -> dict[str, Any]:
+    if dataclasses.is_dataclass(params):
+        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    if isinstance(params, Mapping):
+        return dict(params)
+    return params._asdict() if hasattr(params, "_asdict") else {}
+
+
+def _like(default: Any, value: Any, name: str) -> Any:
+    """`value` in the form of `default`: 10 for a float means 10.0, a list means an array."""
+    if isinstance(default, int | float) and isinstance(value, str | list | tuple | None):
+        raise ValueError(f"env_params[{name!r}]={value!r} must be one number, like {default!r}.")
+    if isinstance(default, float) and isinstance(value, int):
+        return float(value)
+    if hasattr(default, "dtype") and isinstance(value, list | tuple):
+        return jnp.asarray(value, default.dtype)
+    return value
+
+
+def _type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"

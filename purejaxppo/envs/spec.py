@@ -1,0 +1,85 @@
+"""`EnvSpec`: the one view of an environment that the trainer has."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.distributions import Actions
+from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
+from purejaxppo.envs.spaces import read_actions
+from purejaxppo.observations import Observations
+from purejaxppo.types import EnvBatch, PyTree
+
+
+class Outcome(NamedTuple):
+    """What one step brought, in each of the parallel environments."""
+
+    reward: Array
+    terminated: Array
+    truncated: Array
+    next_obs: Array  # before any reset
+
+
+@dataclass(frozen=True, eq=False)
+class EnvSpec:
+    """A checked gymnax-style environment, stepped in batches whose types never change."""
+
+    env: Any
+    default_params: PyTree
+    observations: Observations
+    default_actions: Actions
+    traceable_actions: bool  # whether `action_space` accepts traced parameters
+    dtypes: EnvBatch
+
+    def params(self, given: Any) -> PyTree:
+        """The parameters of one run: the config's, overridden by `given`."""
+        params = override_params(self.default_params, given)
+        arrays = as_arrays(params)
+        check_same_shapes(arrays, self.default_params)
+        if given is not None and not self.traceable_actions:
+            raise ValueError(
+                "This environment's action_space needs concrete parameters, so it can't follow "
+                "env_params given to train or init. Set env_params in the Config instead, or "
+                "build the bounds with jax.numpy."
+            )
+        return arrays
+
+    def actions(self, params: PyTree) -> Actions:
+        """The action space under `params`, on which its bounds may depend."""
+        if not self.traceable_actions:
+            return self.default_actions
+        return read_actions(self.env.action_space(params))
+
+    def reset(self, keys: Array, params: PyTree) -> EnvBatch:
+        """Start one environment for each key."""
+        obs, state = jax.vmap(self.env.reset, (0, None))(keys, params)
+        return jax.tree.map(_cast, EnvBatch(obs, state), self.dtypes)
+
+    def step(
+        self, keys: Array, envs: EnvBatch, actions: Array, params: PyTree
+    ) -> tuple[EnvBatch, Outcome]:
+        """Step every environment; those that end start again."""
+
+        def step_one(key: Array, state: PyTree, action: Array) -> tuple[EnvBatch, Outcome]:
+            obs, state, reward, terminated, truncated, info = self.env.step(
+                key, state, action, params
+            )
+            return EnvBatch(obs, state), Outcome(
+                jnp.asarray(reward, jnp.float32).reshape(()),
+                jnp.asarray(terminated, bool).reshape(()),
+                jnp.asarray(truncated, bool).reshape(()),
+                # It may be missing only where time limits are not bootstrapped.
+                _cast(info.get("final_observation", obs), self.dtypes.obs),
+            )
+
+        envs, outcome = jax.vmap(step_one)(keys, envs.state, actions)
+        return jax.tree.map(_cast, envs, self.dtypes), outcome
+
+
+def _cast(value: Array, dtype: Any) -> Array:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return value
+    return jnp.asarray(value, dtype)

@@ -1,0 +1,44 @@
+"""Episode returns and lengths, followed across rollouts."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.types import EpisodeLog, Metrics, Rollout
+
+
+def empty_log(num_envs: int) -> EpisodeLog:
+    zeros, unknown = jnp.zeros(num_envs, jnp.float32), jnp.float32(jnp.nan)
+    return EpisodeLog(zeros, zeros, jnp.zeros(num_envs, jnp.int32), unknown, unknown)
+
+
+def track_episodes(
+    log: EpisodeLog, rollout: Rollout, gamma: Array
+) -> tuple[EpisodeLog, Array, Metrics]:
+    """The log after `rollout`, the running discounted return at each step, and the metrics."""
+
+    def step(
+        totals: tuple[Array, ...], transition: tuple[Array, Array]
+    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        (returns, discounted, lengths), (reward, ended) = totals, transition
+        totals = (returns + reward, gamma * discounted + reward, lengths + 1)
+        return tuple(jnp.where(ended, 0, total) for total in totals), totals
+
+    under_way = (log.returns, log.discounted_returns, log.lengths)
+    under_way, (returns, discounted, lengths) = jax.lax.scan(
+        step, under_way, (rollout.reward, rollout.ended)
+    )
+    mean_return = _mean_or(log.mean_return, returns, rollout.ended & jnp.isfinite(returns))
+    mean_length = _mean_or(log.mean_length, lengths, rollout.ended)
+    metrics = {
+        "episode_return": mean_return,
+        "episode_length": mean_length,
+        "episodes": rollout.ended.sum(dtype=jnp.int32),
+    }
+    return EpisodeLog(*under_way, mean_return, mean_length), discounted, metrics
+
+
+def _mean_or(fallback: Array, values: Array, chosen: Array) -> Array:
+    count = chosen.sum(dtype=jnp.float32)
+    total = jnp.where(chosen, values, 0).sum(dtype=jnp.float32)
+    return jnp.where(count > 0, total / jnp.maximum(count, 1), fallback)

@@ -1,0 +1,13 @@
+"""Wording shared by error messages."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def unknown_name(what: str, name: object, choices: Iterable[str]) -> ValueError:
+    """The error for a name that is not among `choices`, with the nearest one that is."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    message = f"Unknown {what} {name!r}."
+    for nearest in get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
+        message += f" Did you mean {by_lowercase[nearest]!r}?"
+    return ValueError(f"{message} The choices are: {', '.join(by_lowercase.values()) or 'none'}.")

@@ -1,0 +1,50 @@
+"""Whole episodes with a fixed policy."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.envs import EnvSpec
+from purejaxppo.policy import Policy
+from purejaxppo.types import EnvBatch, EpisodeStats, PyTree
+
+# A loop on the device can't be interrupted, so an episode that never ends is cut off here,
+# or at the environment's own time limit if that is later.
+MAX_EPISODE_STEPS = 100_000
+
+
+class _Progress(NamedTuple):
+    key: Array
+    envs: EnvBatch
+    running: Array
+    stats: EpisodeStats
+
+
+def evaluate_policy(
+    env: EnvSpec, env_params: PyTree, policy: Policy, key: Array, num_episodes: int, greedy: bool
+) -> EpisodeStats:
+    """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
+    limit = jnp.maximum(getattr(env_params, "max_steps_in_episode", 0), MAX_EPISODE_STEPS)
+
+    def unfinished(progress: _Progress) -> Array:
+        return jnp.any(progress.running & (progress.stats.lengths < limit))
+
+    def step(progress: _Progress) -> _Progress:
+        key, envs, running, stats = progress
+        key, action_key, env_key = jax.random.split(key, 3)
+        actions = policy.act(envs.obs, None if greedy else action_key)
+        envs, outcome = env.step(jax.random.split(env_key, num_episodes), envs, actions, env_params)
+        returns = stats.returns + jnp.where(running, outcome.reward, 0)
+        stats = EpisodeStats(returns, stats.lengths + running)
+        return _Progress(key, envs, running & ~(outcome.terminated | outcome.truncated), stats)
+
+    key, reset_key = jax.random.split(key)
+    start = _Progress(
+        key,
+        env.reset(jax.random.split(reset_key, num_episodes), env_params),
+        jnp.ones(num_episodes, bool),
+        EpisodeStats(jnp.zeros(num_episodes, jnp.float32), jnp.zeros(num_episodes, jnp.int32)),
+    )
+    return jax.lax.while_loop(unfinished, step, start).stats

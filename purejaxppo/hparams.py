@@ -1,0 +1,47 @@
+"""The traced numbers of a run: the config's, overridden by the caller's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.config import TRACED_FIELDS, Config, check_field
+from purejaxppo.errors import unknown_name
+from purejaxppo.types import Hparams
+
+
+def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hparams:
+    """One float32 scalar for each traced field. No `target_kl` becomes an infinite one."""
+    if not isinstance(overrides, Mapping | None):
+        raise ValueError(
+            f"hparams must be a dict, such as {{'learning_rate': 3e-4}}, not {overrides!r}."
+        )
+    values = {name: getattr(config, name) for name in TRACED_FIELDS}
+    for name, value in (overrides or {}).items():
+        if name not in TRACED_FIELDS:
+            error = unknown_name("hyperparameter", name, TRACED_FIELDS)
+            raise ValueError(f"{error} Every other setting is static: set it in the Config.")
+        if getattr(value, "ndim", 0) or isinstance(value, list | tuple):
+            raise ValueError(
+                f"hparams[{name!r}] must be one number. To sweep several, map over them: "
+                "jax.vmap(train)(keys, hparams)."
+            )
+        # A traced value is unknown until the program runs, so its range can't be checked.
+        values[name] = value if isinstance(value, jax.core.Tracer) else check_field(name, value)
+    return {
+        name: jnp.asarray(math.inf if value is None else value, jnp.float32)
+        for name, value in values.items()
+    }
+
+
+def annealed(hparams: Hparams, update_index: jax.Array, config: Config) -> Hparams:
+    """The numbers for this update: the rate falls linearly to 0 at `config.num_updates`."""
+    if not config.anneal_lr:
+        return hparams
+    updates_left = jnp.maximum(config.num_updates - update_index, 0).astype(jnp.float32)
+    return {
+        **hparams,
+        "learning_rate": hparams["learning_rate"] * (updates_left / config.num_updates),
+    }

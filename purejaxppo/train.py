@@ -1,0 +1,187 @@
+"""The trainer: `init`, one update, and `run`, which scans it."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.config import Config, as_config, checks
+from purejaxppo.distributions import BoxActions
+from purejaxppo.envs import make_env
+from purejaxppo.episodes import empty_log, track_episodes
+from purejaxppo.evaluation import evaluate_policy
+from purejaxppo.hparams import annealed, resolve_hparams
+from purejaxppo.keys import as_key, from_key_data
+from purejaxppo.networks.mlp import MLP
+from purejaxppo.normalize import finite_moments, initial_moments, reward_scale, update_moments
+from purejaxppo.policy import Policy, check_interchangeable
+from purejaxppo.rollout import collect_rollout
+from purejaxppo.types import EpisodeStats, Metrics, Params, TrainResult, TrainState
+
+
+class Trainer:
+    """The pieces of `train`, to train in chunks, evaluate and act. Build it with `make_trainer`.
+
+    Every method is pure and handles one agent: apply `jax.jit` and `jax.vmap` yourself.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._env = make_env(
+            config.env,
+            config.env_params,
+            config.env_kwargs,
+            needs_final_obs=config.bootstrap_truncation,
+        )
+        actions = self._env.default_actions
+        self._network = MLP(
+            config.hidden_sizes,
+            config.activation,
+            config.shared_trunk,
+            actions.size,
+            continuous=isinstance(actions, BoxActions),
+        )
+        self._algorithm = PPO(config)
+
+    def init(
+        self,
+        key: Array,
+        hparams: Mapping[str, Any] | None = None,
+        env_params: Any = None,
+        *,
+        policy: Policy | None = None,
+    ) -> TrainState:
+        """The state before the first update.
+
+        `hparams` and `env_params` override the config's, and stay in the state. `policy` gives
+        the parameters and normalisers to start from.
+        """
+        config = self.config
+        hparams = resolve_hparams(config, hparams)
+        env_params = self._env.params(env_params)
+        key, params_key, reset_key = jax.random.split(as_key(key), 3)
+        envs = self._env.reset(jax.random.split(reset_key, config.num_envs), env_params)
+        features = self._env.observations.features(envs.obs)
+        params = self._network.init(params_key, features[:1])
+        obs_moments = initial_moments(finite_moments(features).mean)
+        state = TrainState(
+            params=params,
+            hparams=hparams,
+            env_params=env_params,
+            obs_moments=obs_moments if config.normalize_obs else None,
+            return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
+            envs=envs,
+            episodes=empty_log(config.num_envs),
+            algorithm_state=None,
+            key_data=jax.random.key_data(key),
+            update_index=jnp.int32(0),
+        )
+        if policy is not None:
+            check_interchangeable(policy, self.policy(state))
+            state = state.replace(
+                params=policy.params,
+                obs_moments=policy.obs_moments,
+                return_moments=policy.return_moments,
+            )
+        return state.replace(algorithm_state=self._algorithm.init(state.params, hparams))
+
+    def run(self, state: TrainState, num_updates: int) -> TrainResult:
+        """Train for `num_updates` more updates, a number that is static under `jit`."""
+        _check_one_agent(state)
+        state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
+        state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
+        return TrainResult(state, metrics)
+
+    def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
+        key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
+        hparams = annealed(state.hparams, state.update_index, self.config)
+        policy = self.policy(state)
+
+        envs, rollout = collect_rollout(
+            self._env, state.env_params, state.envs, policy, rollout_key, self.config.num_steps
+        )
+        episodes, discounted_returns, episode_metrics = track_episodes(
+            state.episodes, rollout, hparams["gamma"]
+        )
+        return_moments = state.return_moments
+        if return_moments is not None:
+            return_moments = update_moments(return_moments, discounted_returns)
+        rollout = rollout._replace(reward=rollout.reward / reward_scale(return_moments))
+
+        params, algorithm_state, metrics = self._algorithm.update(
+            policy, state.algorithm_state, rollout, hparams, update_key
+        )
+
+        # Last, so that the loss saw observations exactly as the rollout did.
+        obs_moments = state.obs_moments
+        if obs_moments is not None:
+            obs_moments = update_moments(obs_moments, policy.observations.features(rollout.obs))
+
+        state = state.replace(
+            params=params,
+            obs_moments=obs_moments,
+            return_moments=return_moments,
+            envs=envs,
+            episodes=episodes,
+            algorithm_state=algorithm_state,
+            key_data=jax.random.key_data(key),
+            update_index=state.update_index + 1,
+        )
+        return state, {**episode_metrics, **metrics, "learning_rate": hparams["learning_rate"]}
+
+    def evaluate(
+        self, state: TrainState, key: Array, num_episodes: int = 128, greedy: bool = True
+    ) -> EpisodeStats:
+        """Play whole episodes under the state's `env_params`. The last two arguments are static."""
+        policy = self.policy(state)
+        return evaluate_policy(self._env, state.env_params, policy, as_key(key), num_episodes, greedy)
+
+    def policy(self, state: TrainState) -> Policy:
+        """The agent in `state`, with its normalisers and action bounds."""
+        _check_one_agent(state)
+        return Policy(
+            params=state.params,
+            obs_moments=state.obs_moments,
+            return_moments=state.return_moments,
+            actions=self._env.actions(state.env_params),
+            observations=self._env.observations,
+            network=self._network,
+        )
+
+
+class TrainFunction(Protocol):
+    def __call__(
+        self, key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
+    ) -> TrainResult: ...
+
+
+def make_trainer(config: Config | Mapping[str, Any]) -> Trainer:
+    """A `Trainer`. A bad config or environment raises `ValueError` here, before any compile."""
+    return Trainer(as_config(config))
+
+
+def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
+    """The whole run as one pure function, `train(key, hparams=None, env_params=None)`."""
+    trainer = make_trainer(config)
+
+    def train(
+        key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
+    ) -> TrainResult:
+        state = trainer.init(key, hparams, env_params)
+        # Without the barrier XLA folds constants, and one call differs from chunks in its last bits.
+        return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
+
+    return train
+
+
+def _check_one_agent(state: TrainState) -> None:
+    if not isinstance(state, TrainState):
+        raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
+    if state.update_index.ndim:
+        raise ValueError(
+            f"This state holds a batch of agents, of shape {state.update_index.shape}. Map over it "
+            "with jax.vmap, or pick one agent: jax.tree.map(lambda x: x[0], state)."
+        )

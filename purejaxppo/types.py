@@ -1,0 +1,85 @@
+"""The containers that pass between the parts of the trainer."""
+
+from typing import Any, NamedTuple
+
+from flax import struct
+from jax import Array
+
+from purejaxppo.normalize import Moments
+
+PyTree = Any
+Params = dict[str, PyTree]
+Hparams = dict[str, Array]
+Metrics = dict[str, Array]
+
+
+class ActorOutput(NamedTuple):
+    """What the actor says about its action distribution."""
+
+    location: Array  # logits for discrete actions, the mean for continuous ones
+    log_std: Array | None  # continuous actions only
+
+
+class Rollout(NamedTuple):
+    """Transitions, each field of shape `[num_steps, num_envs, ...]`."""
+
+    obs: Array
+    action: Array  # as sampled, before it was fitted to the environment's bounds
+    log_prob: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+    next_obs: Array  # the observation that the step led to, before any reset
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
+
+
+class EnvBatch(NamedTuple):
+    """The parallel environments between two rollouts."""
+
+    obs: Array
+    state: PyTree
+
+
+class EpisodeLog(NamedTuple):
+    """Totals of the episodes under way, and the means last reported for finished ones."""
+
+    returns: Array
+    discounted_returns: Array
+    lengths: Array
+    mean_return: Array
+    mean_length: Array
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that a run carries from one update to the next. Change it with `.replace`.
+
+    `params`, `hparams` and `env_params` are public; the other fields may change.
+    """
+
+    params: Params
+    hparams: Hparams
+    env_params: PyTree
+    obs_moments: Moments | None
+    return_moments: Moments | None
+    envs: EnvBatch
+    episodes: EpisodeLog
+    algorithm_state: PyTree
+    key_data: Array
+    update_index: Array  # updates, not steps: int32 ends at 2.1e9
+
+
+class TrainResult(NamedTuple):
+    """The state after training, and one number per update for each metric."""
+
+    state: TrainState
+    metrics: Metrics
+
+
+class EpisodeStats(NamedTuple):
+    """The return, in raw reward units, and the length of each evaluated episode."""
+
+    returns: Array
+    lengths: Array
