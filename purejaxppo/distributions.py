@@ -31,8 +31,13 @@ class DiscreteActions(struct.PyTreeNode):
         """The action for this noise; the most likely one for a noise of 0."""
         return jnp.argmax(actor.location + noise, axis=-1)
 
-    def distribution(self, actor: ActorOutput) -> distrax.Distribution:
-        return distrax.Categorical(logits=actor.location)
+    def log_prob(self, actor: ActorOutput, action: Array) -> Array:
+        chosen = jax.nn.one_hot(action, self.size, dtype=bool, axis=0)
+        return jnp.where(chosen, _log_probs(actor), 0).sum(0)
+
+    def entropy(self, actor: ActorOutput) -> Array:
+        log_probs = _log_probs(actor)
+        return -(jnp.exp(log_probs) * log_probs).sum(0)
 
     def to_env(self, action: Array) -> Array:
         return action.astype(self.dtype)
@@ -57,8 +62,11 @@ class BoxActions(struct.PyTreeNode):
         """The action for this noise; the most likely one for a noise of 0."""
         return actor.location + _std(actor) * noise
 
-    def distribution(self, actor: ActorOutput) -> distrax.Distribution:
-        return distrax.Independent(distrax.Normal(actor.location, _std(actor)), 1)
+    def log_prob(self, actor: ActorOutput, action: Array) -> Array:
+        return distrax.Normal(actor.location, _std(actor)).log_prob(action).sum(-1)
+
+    def entropy(self, actor: ActorOutput) -> Array:
+        return distrax.Normal(actor.location, _std(actor)).entropy().sum(-1)
 
     def to_env(self, action: Array) -> Array:
         """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""
@@ -73,6 +81,11 @@ class BoxActions(struct.PyTreeNode):
 
 
 Actions = DiscreteActions | BoxActions
+
+
+def _log_probs(actor: ActorOutput) -> Array:
+    """Actions on the first axis: sums over a short last axis, as in distrax, don't vectorise."""
+    return jax.nn.log_softmax(jnp.moveaxis(actor.location, -1, 0), axis=0)
 
 
 def _std(actor: ActorOutput) -> Array:

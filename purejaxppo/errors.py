@@ -4,6 +4,12 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
+def summarize(error: Exception) -> str:
+    """The type and first line of an error from a user's code; JAX's run to many lines."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> ValueError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.threefry import UNROLLED
+
 
 def as_key(key: Any) -> Array:
     """One typed threefry key, from a typed key of any kind or a `PRNGKey`."""
@@ -19,9 +21,9 @@ def as_key(key: Any) -> Array:
             f"Expected one key, but got a batch of shape {key.shape}. Map over it with jax.vmap."
         )
     if jax.random.key_impl(key) == "threefry2x32":
-        return key
+        return from_key_data(jax.random.key_data(key))
     return from_key_data(jax.random.bits(key, (2,), jnp.uint32))
 
 
 def from_key_data(data: Array) -> Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    return jax.random.wrap_key_data(data, impl=UNROLLED)

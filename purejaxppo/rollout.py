@@ -6,7 +6,7 @@ from jax import Array
 
 from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy, forward
-from purejaxppo.types import ActorOutput, EnvBatch, PyTree, Rollout
+from purejaxppo.types import EnvBatch, PyTree, Rollout
 
 
 def collect_rollout(
@@ -30,12 +30,40 @@ def collect_rollout(
     randomness = policy.actions.noise(noise_key, shape), jax.random.split(env_key, shape)
     envs, (obs, location, action, outcome) = jax.lax.scan(step, envs, randomness)
     actor = forward(policy, envs.obs)[0]._replace(location=location)
-    log_prob = policy.actions.distribution(actor).log_prob(action)
+    log_prob = policy.actions.log_prob(actor, action)
     return envs, Rollout(obs, action, log_prob, **outcome._asdict())
 
 
 def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
-    """The value of each step's observation, and of the one it led to."""
+    """The value of each step's observation, and of the one it led to unless it terminated."""
     _, values = forward(policy, rollout.obs)
-    _, next_values = forward(policy, rollout.next_obs)
-    return values, next_values
+    # Most steps lead to the next step's observation, whose value is now known.
+    unknown = rollout.truncated.at[-1].set(True) & ~rollout.terminated
+    known_values = jnp.roll(values, -1, axis=0)
+    return values, jnp.where(unknown, _values_where(policy, rollout.next_obs, unknown), known_values)
+
+
+@jax.custom_jvp
+def _values_where(policy: Policy, obs: Array, wanted: Array) -> Array:
+    """The values of the few `wanted` observations, one from each environment at a time."""
+    steps, envs = jnp.indices(wanted.shape, sparse=True)
+
+    def fill_earliest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, wanted = carry
+        earliest = jnp.argmax(wanted, axis=0)
+        _, found = forward(policy, obs[earliest, envs[0]])
+        filled = wanted & (steps == earliest)
+        return jnp.where(filled, found, values), wanted & ~filled
+
+    start = (jnp.zeros(wanted.shape, jnp.float32), wanted)
+    return jax.lax.while_loop(lambda carry: carry[1].any(), fill_earliest, start)[0]
+
+
+@_values_where.defjvp
+def _values_where_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """A while loop has no reverse derivative, so meta-gradients evaluate every observation."""
+
+    def all_at_once(policy: Policy, obs: Array, wanted: Array) -> Array:
+        return jnp.where(wanted, forward(policy, obs)[1], 0)
+
+    return jax.jvp(all_at_once, primals, tangents)

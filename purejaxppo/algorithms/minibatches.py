@@ -6,38 +6,51 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo.algorithms.optimizer import Learner, OptimizerFactory, gradient_step
 from purejaxppo.types import Hparams, Metrics, Params, PyTree
 
+# From parameters and a minibatch to the loss and the metrics of each sample.
 Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]
 
 
 def descend(
     loss: Loss,
     optimizer: OptimizerFactory,
-    learner: Learner,
+    params: Params,
+    opt_state: PyTree,
     batch: PyTree,
     indices: Array,
     hparams: Hparams,
-) -> tuple[Learner, Metrics]:
+) -> tuple[Params, PyTree, Metrics]:
     """Take a gradient step on the samples of `batch` in each row of `indices`.
 
     A step that is not finite is dropped and counted. Once a minibatch's `approx_kl` passes
     `target_kl`, its step and all later ones are dropped. Dropped steps are computed and then
     discarded, as they would be under `vmap` in any case.
     """
+    flat_params, unflatten = ravel_pytree(params)
+
+    def mean_loss(flat_params: Array, minibatch: PyTree) -> tuple[Array, Metrics]:
+        losses, metrics = loss(unflatten(flat_params), minibatch)
+        return losses.mean(), metrics
 
     def step(carry: tuple[Learner, Array], rows: Array) -> tuple[tuple[Learner, Array], PyTree]:
         learner, going = carry
         minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), batch)
-        (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(learner.params, minibatch)
+        grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
+        means = jnp.stack(list(metrics.values()), dtype=jnp.float32).mean(axis=1)
+        metrics = dict(zip(metrics, means, strict=True))
         stepped, grad_norm, finite = gradient_step(optimizer, learner, grads, hparams)
-        finite &= jnp.isfinite(value)
+        finite &= jnp.isfinite(means.sum())
         still_going = going & ~(finite & (metrics["approx_kl"] > hparams["target_kl"]))
         learner = optax.tree.where(finite & still_going, stepped, learner)
         return (learner, still_going), ({**metrics, "grad_norm": grad_norm}, going, finite)
 
-    (learner, _), (metrics, tried, finite) = jax.lax.scan(step, (learner, jnp.array(True)), indices)
-    means = {name: jnp.mean(values, where=tried & finite) for name, values in metrics.items()}
-    return learner, {**means, "skipped_steps": jnp.sum(tried & ~finite, dtype=jnp.int32)}
+    start = (Learner(flat_params, opt_state), jnp.array(True))
+    (learner, _), (metrics, tried, finite) = jax.lax.scan(step, start, indices)
+    means = jnp.stack(list(metrics.values())).mean(axis=1, where=tried & finite)
+    metrics = dict(zip(metrics, means, strict=True))
+    metrics["skipped_steps"] = jnp.sum(tried & ~finite, dtype=jnp.int32)
+    return unflatten(learner.flat_params), learner.opt_state, metrics

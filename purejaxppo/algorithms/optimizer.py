@@ -1,4 +1,7 @@
-"""One guarded gradient step: clip, apply the optimiser, and notice what is not finite."""
+"""One guarded gradient step: clip, apply the optimiser, and notice what is not finite.
+
+Steps work on all parameters as one vector. That takes a few kernels, not a few for each array.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
+from purejaxppo.errors import summarize
 from purejaxppo.types import Hparams, Params, PyTree
 
 OptimizerFactory = Callable[[Any], optax.GradientTransformation]
@@ -17,47 +22,60 @@ OptimizerFactory = Callable[[Any], optax.GradientTransformation]
 class Learner(NamedTuple):
     """What a gradient step changes."""
 
-    params: Params
+    flat_params: Array
     opt_state: PyTree
 
 
-def make_optimizer(optimizer: str | OptimizerFactory) -> OptimizerFactory:
-    """The function that `Config.optimizer` names, or the user's own."""
-    return optimizer if callable(optimizer) else partial(optax.adam, eps=1e-5)
+def flat_optimizer(optimizer: str | OptimizerFactory, params: Params) -> OptimizerFactory:
+    """`Config.optimizer`, acting on `params` flattened to a vector."""
+    if not callable(optimizer):
+        return partial(optax.adam, eps=1e-5)
+    _, unflatten = ravel_pytree(params)
+
+    # A user's optimiser may treat layers differently, so it is shown the tree.
+    def on_vector(learning_rate: Array) -> optax.GradientTransformation:
+        on_tree = optimizer(learning_rate)
+
+        def update(grads: Array, state: PyTree, flat_params: Array) -> tuple[Array, PyTree]:
+            updates, state = on_tree.update(unflatten(grads), state, unflatten(flat_params))
+            return ravel_pytree(updates)[0], state
+
+        return optax.GradientTransformation(lambda flat: on_tree.init(unflatten(flat)), update)
+
+    return on_vector
 
 
-def check_optimizer(optimizer: OptimizerFactory, params: Params) -> None:
-    """Trace one step of the optimiser, and raise `ValueError` if it can't be used."""
+def init_optimizer(optimizer: OptimizerFactory, flat_params: Array, learning_rate: Array) -> PyTree:
+    """The optimiser's first state, or a `ValueError` if a step with it can't be traced."""
 
-    def first_step(params: Params, learning_rate: Array) -> PyTree:
+    def first_step(flat_params: Array, learning_rate: Array) -> PyTree:
         transformation = optimizer(learning_rate)
-        return transformation.update(params, transformation.init(params), params)[1]
+        return transformation.update(flat_params, transformation.init(flat_params), flat_params)[1]
 
     try:
-        state = jax.eval_shape(first_step, params, jax.ShapeDtypeStruct((), jnp.float32))
+        state = jax.eval_shape(first_step, flat_params, learning_rate)
     except Exception as error:
-        reason = str(error).partition("\n")[0]
         raise ValueError(
             "optimizer must be a function from a traced learning rate to an optax transformation "
-            f"that needs only gradients and parameters, but {type(error).__name__}: {reason}"
+            f"that needs only gradients and parameters, but it raised {summarize(error)}"
         ) from error
     if optax.tree_utils.tree_get_all_with_path(state, "learning_rate"):
         raise ValueError(
             "optimizer keeps the learning rate in its state, as optax.inject_hyperparams does, so "
             "it would ignore annealing. Pass it unwrapped: the rate is already a hyperparameter."
         )
+    return optimizer(learning_rate).init(flat_params)
 
 
 def gradient_step(
-    optimizer: OptimizerFactory, learner: Learner, grads: Params, hparams: Hparams
+    optimizer: OptimizerFactory, learner: Learner, grads: Array, hparams: Hparams
 ) -> tuple[Learner, Array, Array]:
     """The learner after the step, the norm before clipping, and whether the step was finite."""
-    norm = optax.tree.norm(grads)
-    limit = hparams["max_grad_norm"]
-    scale = jnp.where(norm <= limit, 1.0, limit / norm)
+    norm = jnp.linalg.norm(grads)
+    scale = 1 / jnp.maximum(norm / hparams["max_grad_norm"], 1)
     updates, opt_state = optimizer(hparams["learning_rate"]).update(
-        optax.tree.scale(scale, grads), learner.opt_state, learner.params
+        scale * grads, learner.opt_state, learner.flat_params
     )
-    params = optax.apply_updates(learner.params, updates)
-    finite = jnp.isfinite(norm) & jnp.isfinite(optax.tree.sum(params))
-    return Learner(params, opt_state), norm, finite
+    flat_params = learner.flat_params + updates
+    finite = jnp.isfinite(norm) & jnp.isfinite(hparams["learning_rate"])
+    return Learner(flat_params, opt_state), norm, finite

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo import losses
 from purejaxppo.advantages import explained_variance, gae
 from purejaxppo.algorithms.minibatches import descend
-from purejaxppo.algorithms.optimizer import Learner, check_optimizer, make_optimizer
+from purejaxppo.algorithms.optimizer import flat_optimizer, init_optimizer
 from purejaxppo.config import Config
 from purejaxppo.normalize import standardize
 from purejaxppo.policy import Policy, forward
@@ -34,11 +35,10 @@ class PPO:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._optimizer = make_optimizer(config.optimizer)
 
     def init(self, params: Params, hparams: Hparams) -> PyTree:
-        check_optimizer(self._optimizer, params)
-        return self._optimizer(hparams["learning_rate"]).init(params)
+        optimizer = flat_optimizer(self._config.optimizer, params)
+        return init_optimizer(optimizer, ravel_pytree(params)[0], hparams["learning_rate"])
 
     def update(
         self, policy: Policy, opt_state: PyTree, rollout: Rollout, hparams: Hparams, key: Array
@@ -52,10 +52,12 @@ class PPO:
         def loss(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             return self._loss(policy.replace(params=params), minibatch, hparams)
 
-        learner = Learner(policy.params, opt_state)
-        learner, metrics = descend(loss, self._optimizer, learner, batch, indices, hparams)
+        optimizer = flat_optimizer(config.optimizer, policy.params)
+        params, opt_state, metrics = descend(
+            loss, optimizer, policy.params, opt_state, batch, indices, hparams
+        )
         metrics["explained_variance"] = explained_variance(batch.value, batch.target)
-        return learner.params, learner.opt_state, metrics
+        return params, opt_state, metrics
 
     def _batch(self, policy: Policy, rollout: Rollout, hparams: Hparams) -> Batch:
         values, next_values = rollout_values(policy, rollout)
@@ -77,8 +79,7 @@ class PPO:
 
     def _loss(self, policy: Policy, batch: Batch, hparams: Hparams) -> tuple[Array, Metrics]:
         actor, value = forward(policy, batch.obs)
-        distribution = policy.actions.distribution(actor)
-        log_ratio = distribution.log_prob(batch.action) - batch.log_prob
+        log_ratio = policy.actions.log_prob(actor, batch.action) - batch.log_prob
         ratio, clip_eps = jnp.exp(log_ratio), hparams["clip_eps"]
         if self._config.clip_value:
             value_error = losses.clipped_value_error(value, batch.value, batch.target, clip_eps)
@@ -87,14 +88,13 @@ class PPO:
         terms = {
             "policy_loss": -losses.clipped_objective(ratio, batch.advantage, clip_eps),
             "value_loss": value_error,
-            "entropy": distribution.entropy(),
+            "entropy": policy.actions.entropy(actor),
             "approx_kl": losses.approx_kl(log_ratio),
             "clip_fraction": jnp.abs(ratio - 1) > clip_eps,
         }
-        means = {name: jnp.mean(term, dtype=jnp.float32) for name, term in terms.items()}
         total = (
-            means["policy_loss"]
-            + hparams["vf_coef"] * means["value_loss"]
-            - hparams["ent_coef"] * means["entropy"]
+            terms["policy_loss"]
+            + hparams["vf_coef"] * terms["value_loss"]
+            - hparams["ent_coef"] * terms["entropy"]
         )
-        return total, means
+        return total, terms

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from purejaxppo.distributions import Actions, BoxActions
 from purejaxppo.envs.spaces import read_actions
+from purejaxppo.errors import summarize
 from purejaxppo.observations import Observations
 from purejaxppo.types import EnvBatch, PyTree
 
@@ -28,8 +29,7 @@ def call(env: Any, signature: str, function: Callable[..., Any], *args: Any) -> 
     try:
         return function(*args)
     except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise _broken(env, f"{signature} raised {type(error).__name__}: {reason}") from error
+        raise _broken(env, f"{signature} raised {summarize(error)}") from error
 
 
 def check_bounds(env: Any, actions: Actions) -> None:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.networks.dense import Dense, OPT, T
+from purejaxppo.networks.initialize import orthogonal_matrices
 from purejaxppo.types import ActorOutput, Params, PyTree
 
 _HIDDEN_GAIN = math.sqrt(2)
-_ACTOR_GAIN = 0.01  # starts the policy near uniform, whatever the observation
-_CRITIC_GAIN = 1.0
+_OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}  # the policy starts near uniform
 
 
 class Layers(nn.Module):
@@ -21,16 +22,15 @@ class Layers(nn.Module):
     hidden_sizes: tuple[int, ...]
     activation: str
     output_size: int | None = None
-    output_gain: float = 1.0
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, size in enumerate(self.hidden_sizes):
-            x = _dense(size, _HIDDEN_GAIN, f"hidden_{index}")(x)
+            x = Dense(size, name=f"hidden_{index}")(x)
             x = getattr(nn, self.activation)(x)
         if self.output_size is None:
             return x
-        return _dense(self.output_size, self.output_gain, "output")(x)
+        return Dense(self.output_size, name="output")(x)
 
 
 @dataclass(frozen=True)
@@ -45,23 +45,27 @@ class MLP:
 
     def init(self, key: Array, features: Array) -> Params:
         trunk, actor, critic = self._parts()
-        trunk_key, actor_key, critic_key = jax.random.split(key, 3)
-        hidden, shared = trunk.init_with_output(trunk_key, features)
+        hidden, shared = trunk.init_with_output(key, features.T)
         params = {
             "shared": shared.get("params", {}),
-            "actor": actor.init(actor_key, hidden)["params"],
-            "critic": critic.init(critic_key, hidden)["params"],
+            "actor": actor.init(key, hidden)["params"],
+            "critic": critic.init(key, hidden)["params"],
         }
+        layers = [(part, name) for part in params for name in params[part]]
+        shapes = [params[part][name]["kernel"].shape for part, name in layers]
+        for (part, name), matrix in zip(layers, orthogonal_matrices(key, shapes), strict=True):
+            gain = _OUTPUT_GAIN[part] if name == "output" else _HIDDEN_GAIN
+            params[part][name]["kernel"] = gain * matrix
         if self.continuous:
             params["actor"]["log_std"] = jnp.zeros(self.action_size, jnp.float32)
         return params
 
     def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
         trunk, actor, critic = self._parts()
-        hidden = trunk.apply({"params": params["shared"]}, features)
+        hidden = trunk.apply({"params": params["shared"]}, T(features) if OPT["xt"] and features.shape[1]<=8 else features.T)
         location = actor.apply({"params": params["actor"]}, hidden)
         value = critic.apply({"params": params["critic"]}, hidden)
-        return ActorOutput(location, params["actor"].get("log_std")), value[:, 0]
+        return ActorOutput(location.T, params["actor"].get("log_std")), value[0]
 
     def initial_carry(self) -> PyTree:
         return ()
@@ -70,10 +74,6 @@ class MLP:
         shared, own = (self.hidden_sizes, ()) if self.shared_trunk else ((), self.hidden_sizes)
         return (
             Layers(shared, self.activation),
-            Layers(own, self.activation, self.action_size, _ACTOR_GAIN),
-            Layers(own, self.activation, 1, _CRITIC_GAIN),
+            Layers(own, self.activation, self.action_size),
+            Layers(own, self.activation, 1),
         )
-
-
-def _dense(size: int, gain: float, name: str) -> nn.Dense:
-    return nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain), name=name)

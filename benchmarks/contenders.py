@@ -1,0 +1,79 @@
+"""Each library's training function for a workload, and its trained policy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnax
+import jax
+from gymnax.wrappers import LegacyStepAPIWrapper
+from jax import Array
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+from purejaxppo import make_train, make_trainer
+
+
+class Contender(NamedTuple):
+    train: Callable[[Array], Any]  # from a key to one seed's result
+    act: Callable[[Any, Array, Array], Array]  # from that result, an observation and a key
+
+
+def purejaxppo(workload: Workload) -> Contender:
+    config = workload.config()
+    trainer = make_trainer(config)
+    return Contender(
+        make_train(config), lambda result, obs, key: trainer.policy(result.state).act(obs, key)
+    )
+
+
+class _FiveValueSteps(LegacyStepAPIWrapper):
+    def __deepcopy__(self, memo: Any) -> "_FiveValueSteps":
+        return self  # Rejax copies its environment, and copying a gymnax wrapper never ends
+
+
+def rejax(workload: Workload) -> Contender:
+    from rejax import PPO
+
+    env, env_params = gymnax.make(workload.env)
+    algorithm = PPO.create(
+        env=_FiveValueSteps(env),
+        env_params=env_params,
+        total_timesteps=workload.steps_per_seed,
+        eval_freq=workload.steps_per_seed,  # Rejax rounds the budget up to this
+        skip_initial_evaluation=True,
+        num_envs=workload.num_envs,
+        num_steps=workload.num_steps,
+        num_minibatches=workload.num_minibatches,
+        num_epochs=workloads.EPOCHS,
+        learning_rate=workloads.LEARNING_RATE,
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+        ent_coef=workloads.ENT_COEF,
+        agent_kwargs={
+            "activation": workload.activation,
+            "hidden_layer_sizes": workloads.HIDDEN_SIZES,
+        },
+    ).replace(eval_callback=lambda *_: ())
+    return Contender(
+        lambda key: algorithm.train(key)[0],
+        lambda state, obs, key: algorithm.make_act(state)(obs, key),
+    )
+
+
+def mean_return(contender: Contender, workload: Workload, results: Any) -> float:
+    """The mean over seeds of 64 episodes with sampled actions, played alike for every library."""
+    env, params = gymnax.make(workload.env)
+
+    def episode(result: Any, key: Array) -> Array:
+        def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            _, total, obs, state, key = carry
+            key, action_key, env_key = jax.random.split(key, 3)
+            action = contender.act(result, obs, action_key)
+            obs, state, reward, terminated, truncated, _ = env.step(env_key, state, action, params)
+            return ~(terminated | truncated), total + reward.reshape(()), obs, state, key
+
+        key, reset_key = jax.random.split(key)
+        start = (True, 0.0, *env.reset(reset_key, params), key)
+        return jax.lax.while_loop(lambda carry: carry[0], step, start)[1]
+
+    keys = jax.random.split(jax.random.key(1), (workload.seeds, 64))
+    return float(jax.jit(jax.vmap(jax.vmap(episode, (None, 0))))(results, keys).mean())

@@ -1,0 +1,71 @@
+"""The training runs that every library is timed on."""
+
+from dataclasses import dataclass
+
+from purejaxppo import Config
+
+EPOCHS = 4
+HIDDEN_SIZES = (64, 64)
+LEARNING_RATE = 3e-4
+MAX_GRAD_NORM = 0.5
+ENT_COEF = 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    num_envs: int
+    num_steps: int
+    num_minibatches: int
+    activation: str
+    seeds: int
+    num_updates: int
+
+    @property
+    def steps_per_seed(self) -> int:
+        return self.num_envs * self.num_steps * self.num_updates
+
+    @property
+    def steps(self) -> int:
+        return self.seeds * self.steps_per_seed
+
+    def config(self) -> Config:
+        """The peers' objective: a constant rate, and a clipped value loss that is halved."""
+        return Config(
+            env=self.env,
+            total_timesteps=self.steps_per_seed,
+            num_envs=self.num_envs,
+            num_steps=self.num_steps,
+            num_minibatches=self.num_minibatches,
+            update_epochs=EPOCHS,
+            hidden_sizes=HIDDEN_SIZES,
+            activation=self.activation,
+            learning_rate=LEARNING_RATE,
+            max_grad_norm=MAX_GRAD_NORM,
+            ent_coef=ENT_COEF,
+            vf_coef=0.25,
+            clip_value=True,
+            anneal_lr=False,
+            normalize_obs=False,
+            normalize_reward=False,
+        )
+
+
+STANDARD = {
+    "single": Workload("CartPole-v1", 4, 128, 4, "tanh", seeds=1, num_updates=976),
+    "seeds": Workload("CartPole-v1", 4, 128, 4, "tanh", seeds=32, num_updates=96),
+    "wide": Workload("CartPole-v1", 1024, 64, 16, "tanh", seeds=1, num_updates=24),
+    "minatar": Workload("Breakout-MinAtar", 64, 128, 8, "relu", seeds=1, num_updates=60),
+    "continuous": Workload("Pendulum-v1", 32, 64, 8, "tanh", seeds=8, num_updates=96),
+}
+
+# Other sizes and environments, to show whether a gain holds beyond the standard five.
+OTHERS = {
+    "acrobot": Workload("Acrobot-v1", 16, 128, 8, "tanh", seeds=4, num_updates=96),
+    "odd": Workload("CartPole-v1", 10, 50, 5, "relu", seeds=3, num_updates=600),
+    "mountaincar": Workload("MountainCarContinuous-v0", 256, 16, 4, "tanh", 1, num_updates=240),
+    "asterix": Workload("Asterix-MinAtar", 32, 64, 4, "relu", seeds=2, num_updates=60),
+    "invaders": Workload("SpaceInvaders-MinAtar", 128, 32, 8, "relu", seeds=1, num_updates=60),
+}
+
+WORKLOADS = STANDARD | OTHERS

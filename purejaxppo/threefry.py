@@ -1,0 +1,66 @@
+"""JAX's default random generator, written without a loop.
+
+On the CPU, JAX compiles each Threefry hash to a `while` loop of a dozen tiny kernels. An
+environment step hashes several times, and with few environments those loops are most of the
+rollout. Keys of the kind `UNROLLED` give the same bits as JAX's own, from one fused kernel.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import define_prng_impl, threefry_prng_impl
+
+# Threefry-2x32-20, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+_ROUNDS = 20
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+
+
+@jax.jit
+def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
+    """The two words that `key` makes of the 64-bit block `(0, counter)`."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
+    left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
+    for index in range(_ROUNDS):
+        bits = _ROTATIONS[index % 8]
+        left = left + right
+        right = left ^ (right << np.uint32(bits) | right >> np.uint32(32 - bits))
+        if index % 4 == 3:
+            injection = index // 4 + 1
+            left = left + schedule[injection % 3]
+            right = right + schedule[(injection + 1) % 3] + np.uint32(injection)
+    # Fused with one another, chained hashes take exponential time to compile.
+    return lax.optimization_barrier((left, right))
+
+
+def _counters(shape: tuple[int, ...]) -> Array:
+    return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+def _split(key: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.stack(_hash(key, _counters(shape)), axis=-1)
+
+
+def _fold_in(key: Array, data: Array) -> Array:
+    return jnp.stack(_hash(key, jnp.asarray(data, np.uint32)))
+
+
+def _random_bits(key: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+    if bit_width != 32 or math.prod(shape) >= 2**32:
+        return threefry_prng_impl.random_bits(key, bit_width, shape)
+    left, right = _hash(key, _counters(shape))
+    return left ^ right
+
+
+UNROLLED = define_prng_impl(
+    key_shape=(2,),
+    seed=threefry_prng_impl.seed,
+    split=_split,
+    random_bits=_random_bits,
+    fold_in=_fold_in,
+    name="threefry2x32_unrolled",
+    tag="ufry",
+)
