@@ -59,6 +59,10 @@ def rejax(workload: Workload) -> Contender:
     )
 
 
+PEER = "rejax"
+CONTENDERS = {"purejaxppo": purejaxppo, PEER: rejax}
+
+
 def mean_return(contender: Contender, workload: Workload, results: Any) -> float:
     """The mean over seeds of 64 episodes with sampled actions, played alike for every library."""
     env, params = gymnax.make(workload.env)

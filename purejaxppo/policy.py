@@ -14,7 +14,7 @@ from purejaxppo.types import ActorOutput, Params, PyTree
 
 
 class Policy(struct.PyTreeNode):
-    """A trained agent, from `Trainer.policy`. It is a pytree, so it passes through `jit` and `vmap`.
+    """A trained agent, from `Trainer.policy`. As a pytree, it passes through `jit` and `vmap`.
 
     Every method takes raw observations: one, or a batch with any leading axes.
     """

@@ -40,7 +40,9 @@ def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
     # Most steps lead to the next step's observation, whose value is now known.
     unknown = rollout.truncated.at[-1].set(True) & ~rollout.terminated
     known_values = jnp.roll(values, -1, axis=0)
-    return values, jnp.where(unknown, _values_where(policy, rollout.next_obs, unknown), known_values)
+    return values, jnp.where(
+        unknown, _values_where(policy, rollout.next_obs, unknown), known_values
+    )
 
 
 @jax.custom_jvp

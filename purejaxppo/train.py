@@ -19,7 +19,7 @@ from purejaxppo.networks.mlp import MLP
 from purejaxppo.normalize import finite_moments, initial_moments, reward_scale, update_moments
 from purejaxppo.policy import Policy, check_interchangeable
 from purejaxppo.rollout import collect_rollout
-from purejaxppo.types import EpisodeStats, Metrics, Params, TrainResult, TrainState
+from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
 
 
 class Trainer:
@@ -91,6 +91,7 @@ class Trainer:
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         _check_one_agent(state)
+        num_updates = checks.count("num_updates", _static("num_updates", num_updates))
         state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
         state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
         return TrainResult(state, metrics)
@@ -136,8 +137,10 @@ class Trainer:
         self, state: TrainState, key: Array, num_episodes: int = 128, greedy: bool = True
     ) -> EpisodeStats:
         """Play whole episodes under the state's `env_params`. The last two arguments are static."""
-        policy = self.policy(state)
-        return evaluate_policy(self._env, state.env_params, policy, as_key(key), num_episodes, greedy)
+        num_episodes = checks.count("num_episodes", _static("num_episodes", num_episodes))
+        greedy = checks.switch("greedy", _static("greedy", greedy))
+        policy, key = self.policy(state), as_key(key)
+        return evaluate_policy(self._env, state.env_params, policy, key, num_episodes, greedy)
 
     def policy(self, state: TrainState) -> Policy:
         """The agent in `state`, with its normalisers and action bounds."""
@@ -171,10 +174,19 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
         key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
         state = trainer.init(key, hparams, env_params)
-        # Without the barrier XLA folds constants, and one call differs from chunks in its last bits.
+        # Without the barrier XLA folds constants, and the last bits differ from a chunked run.
         return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
 
     return train
+
+
+def _static(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} shapes the program, so it can't be traced. Use jax.jit(..., "
+            f"static_argnames={name!r}), or bind it with functools.partial."
+        )
+    return value
 
 
 def _check_one_agent(state: TrainState) -> None:

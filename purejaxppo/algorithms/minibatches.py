@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from purejaxppo.algorithms.optimizer import Learner, OptimizerFactory, gradient_step
+from purejaxppo.algorithms.optimizer import Learner, Optimizer
 from purejaxppo.types import Hparams, Metrics, Params, PyTree
 
 # From parameters and a minibatch to the loss and the metrics of each sample.
@@ -17,8 +16,7 @@ Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]
 
 def descend(
     loss: Loss,
-    optimizer: OptimizerFactory,
-    params: Params,
+    optimizer: Optimizer,
     opt_state: PyTree,
     batch: PyTree,
     indices: Array,
@@ -30,10 +28,9 @@ def descend(
     `target_kl`, its step and all later ones are dropped. Dropped steps are computed and then
     discarded, as they would be under `vmap` in any case.
     """
-    flat_params, unflatten = ravel_pytree(params)
 
     def mean_loss(flat_params: Array, minibatch: PyTree) -> tuple[Array, Metrics]:
-        losses, metrics = loss(unflatten(flat_params), minibatch)
+        losses, metrics = loss(optimizer.unflatten(flat_params), minibatch)
         return losses.mean(), metrics
 
     def step(carry: tuple[Learner, Array], rows: Array) -> tuple[tuple[Learner, Array], PyTree]:
@@ -42,15 +39,15 @@ def descend(
         grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
         means = jnp.stack(list(metrics.values()), dtype=jnp.float32).mean(axis=1)
         metrics = dict(zip(metrics, means, strict=True))
-        stepped, grad_norm, finite = gradient_step(optimizer, learner, grads, hparams)
+        stepped, grad_norm, finite = optimizer.step(learner, grads, hparams)
         finite &= jnp.isfinite(means.sum())
         still_going = going & ~(finite & (metrics["approx_kl"] > hparams["target_kl"]))
         learner = optax.tree.where(finite & still_going, stepped, learner)
         return (learner, still_going), ({**metrics, "grad_norm": grad_norm}, going, finite)
 
-    start = (Learner(flat_params, opt_state), jnp.array(True))
+    start = (Learner(optimizer.flat_params, opt_state), jnp.array(True))
     (learner, _), (metrics, tried, finite) = jax.lax.scan(step, start, indices)
     means = jnp.stack(list(metrics.values())).mean(axis=1, where=tried & finite)
     metrics = dict(zip(metrics, means, strict=True))
     metrics["skipped_steps"] = jnp.sum(tried & ~finite, dtype=jnp.int32)
-    return unflatten(learner.flat_params), learner.opt_state, metrics
+    return optimizer.unflatten(learner.flat_params), learner.opt_state, metrics

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from purejaxppo import losses
 from purejaxppo.advantages import explained_variance, gae
 from purejaxppo.algorithms.minibatches import descend
-from purejaxppo.algorithms.optimizer import flat_optimizer, init_optimizer
+from purejaxppo.algorithms.optimizer import Optimizer
 from purejaxppo.config import Config
 from purejaxppo.normalize import standardize
 from purejaxppo.policy import Policy, forward
@@ -37,8 +36,7 @@ class PPO:
         self._config = config
 
     def init(self, params: Params, hparams: Hparams) -> PyTree:
-        optimizer = flat_optimizer(self._config.optimizer, params)
-        return init_optimizer(optimizer, ravel_pytree(params)[0], hparams["learning_rate"])
+        return Optimizer(self._config.optimizer, params).init(hparams["learning_rate"])
 
     def update(
         self, policy: Policy, opt_state: PyTree, rollout: Rollout, hparams: Hparams, key: Array
@@ -52,10 +50,8 @@ class PPO:
         def loss(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             return self._loss(policy.replace(params=params), minibatch, hparams)
 
-        optimizer = flat_optimizer(config.optimizer, policy.params)
-        params, opt_state, metrics = descend(
-            loss, optimizer, policy.params, opt_state, batch, indices, hparams
-        )
+        optimizer = Optimizer(config.optimizer, policy.params)
+        params, opt_state, metrics = descend(loss, optimizer, opt_state, batch, indices, hparams)
         metrics["explained_variance"] = explained_variance(batch.value, batch.target)
         return params, opt_state, metrics
 

@@ -49,7 +49,7 @@ class Config:
     clip_value: bool = _static(False, checks.switch)
     normalize_advantages: bool = _static(True, checks.switch)
     normalize_obs: bool = _static(False, checks.switch)
-    normalize_reward: bool = _static(False, checks.switch)
+    normalize_reward: bool = _static(True, checks.switch)
     bootstrap_truncation: bool = _static(True, checks.switch)
 
     network: str = _static("mlp", checks.choice("mlp"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from purejaxppo.distributions import Actions, BoxActions
 from purejaxppo.envs.spaces import read_actions
@@ -46,10 +47,14 @@ def has_traceable_actions(env: Any, params: PyTree) -> bool:
 
 
 def check_transitions(
-    env: Any, params: PyTree, observations: Observations, actions: Actions, needs_final_obs: bool
+    env: Any,
+    key: Array,
+    params: PyTree,
+    observations: Observations,
+    actions: Actions,
+    needs_final_obs: bool,
 ) -> EnvBatch:
     """Trace `reset` and `step`, and return the dtypes that observation and state settle on."""
-    key = jax.eval_shape(jax.random.key, 0)
     action_shape = actions.shape if isinstance(actions, BoxActions) else ()
     action = jax.ShapeDtypeStruct(action_shape, actions.dtype)
 

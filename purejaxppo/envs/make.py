@@ -1,15 +1,19 @@
 """From a name or an object to a checked `EnvSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from purejaxppo.envs import check
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.spaces import read_actions, read_observations
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.errors import unknown_name
+from purejaxppo.threefry import UNROLLED
+from purejaxppo.types import EnvBatch
 
 
 def make_env(
@@ -31,14 +35,33 @@ def make_env(
         action_space = check.call(env, "action_space(params)", env.action_space, params)
         observations, actions = read_observations(obs_space), read_actions(action_space)
         check.check_bounds(env, actions)
+
+    def trace(key_impl: Any) -> EnvBatch:
+        key = jax.eval_shape(lambda: jax.random.key(0, impl=key_impl))
+        return check.check_transitions(env, key, arrays, observations, actions, needs_final_obs)
+
+    key_impl, dtypes = _choose_keys(trace)
     return EnvSpec(
         env=env,
         default_params=params,
         observations=observations,
         default_actions=actions,
         traceable_actions=check.has_traceable_actions(env, arrays),
-        dtypes=check.check_transitions(env, arrays, observations, actions, needs_final_obs),
+        dtypes=dtypes,
+        key_impl=key_impl,
     )
+
+
+def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:
+    """The fast keys, unless the environment needs JAX's own kind. The bits are the same.
+
+    `jax.random.poisson` accepts no other kind, and a key kept in the state reaches users.
+    """
+    with suppress(ValueError):
+        dtypes = trace(UNROLLED)
+        if not any(jnp.issubdtype(d, jax.dtypes.prng_key) for d in jax.tree.leaves(dtypes)):
+            return UNROLLED, dtypes
+    return "threefry2x32", trace("threefry2x32")
 
 
 def _from_registry(name: str, kwargs: Mapping[str, Any]) -> Any:

@@ -33,6 +33,7 @@ class EnvSpec:
     default_actions: Actions
     traceable_actions: bool  # whether `action_space` accepts traced parameters
     dtypes: EnvBatch
+    key_impl: Any  # the kind of key that the environment receives
 
     def params(self, given: Any) -> PyTree:
         """The parameters of one run: the config's, overridden by `given`."""
@@ -55,7 +56,7 @@ class EnvSpec:
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""
-        obs, state = jax.vmap(self.env.reset, (0, None))(keys, params)
+        obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
         return jax.tree.map(_cast, EnvBatch(obs, state), self.dtypes)
 
     def step(
@@ -75,8 +76,11 @@ class EnvSpec:
                 _cast(info.get("final_observation", obs), self.dtypes.obs),
             )
 
-        envs, outcome = jax.vmap(step_one)(keys, envs.state, actions)
+        envs, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
         return jax.tree.map(_cast, envs, self.dtypes), outcome
+
+    def _convert(self, keys: Array) -> Array:
+        return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)
 
 
 def _cast(value: Array, dtype: Any) -> Array:

@@ -1,25 +1,53 @@
-import jax, jax.numpy as jnp, flax.linen as nn
-from jax.lax import optimization_barrier as bar
-OPT=dict(prim='T',xt=1,rule=1)
-def T(x): return bar(x.T.ravel()).reshape(x.shape[::-1])
-def matmul(w,h):
-    O=dict(OPT)
-    i,o=w.shape
-    if i>256 or not O['rule']: return w.T@h
-    @jax.custom_jvp
-    def d(w,h):
-        if O['prim']=='T' or (O['prim']=='mix' and h.shape[1]>64): return T(w)@h
-        return (h.T@w).T
-    @d.defjvp
-    def _(p,t):
-        (w,h),(dw,dh)=p,t
-        a=jnp.stack([(w[:,j][:,None]*dh).sum(0) for j in range(o)]) if o<=8 else (dh.T@w).T
-        return T(w)@h, a+(h.T@dw).T
-    return d(w,h)
+"""A dense layer on activations of shape `[features, batch]`.
+
+XLA's CPU backend has no fast product for a transposed left operand. With the batch first, every
+weight gradient is such a product. With the batch last, only the small weights need transposing.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_FEW = 8  # so few rows or columns that a product is better done element by element
+
+
 class Dense(nn.Module):
+    """Its parameters are those of `flax.linen.Dense`, and start at zero."""
+
     size: int
+
     @nn.compact
-    def __call__(self,h):
-        w=self.param('kernel',nn.initializers.zeros,(len(h),self.size),jnp.float32)
-        b=self.param('bias',nn.initializers.zeros,(self.size,),jnp.float32)
-        return matmul(w,h)+b[:,None]
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.zeros, (len(x), self.size), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.size,), jnp.float32)
+        return _product(kernel, x) + bias[:, None]
+
+
+def batch_last(features: Array) -> Array:
+    """`features.T`; wide features stay where they are, as a copy would cost more than it saves."""
+    return _transposed(features) if features.shape[1] <= _FEW else features.T
+
+
+def _transposed(matrix: Array) -> Array:
+    """A transpose that really moves the data: XLA would fold a plain one into the product."""
+    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
+
+
+@jax.custom_jvp
+def _product(kernel: Array, x: Array) -> Array:
+    return _transposed(kernel) @ x
+
+
+def _along_kernel(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
+    return tangent.T @ x
+
+
+def _along_x(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
+    if kernel.shape[1] <= _FEW:
+        return jnp.stack([(column[:, None] * tangent).sum(0) for column in kernel.T])
+    return (tangent.T @ kernel).T
+
+
+# Each is `kernel.T @ x`, spelled so that its transpose, the backward pass, is a fast product.
+_product.defjvps(_along_kernel, _along_x)

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.networks.dense import Dense, OPT, T
+from purejaxppo.networks.dense import Dense, batch_last
 from purejaxppo.networks.initialize import orthogonal_matrices
 from purejaxppo.types import ActorOutput, Params, PyTree
 
@@ -62,7 +61,7 @@ class MLP:
 
     def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
         trunk, actor, critic = self._parts()
-        hidden = trunk.apply({"params": params["shared"]}, T(features) if OPT["xt"] and features.shape[1]<=8 else features.T)
+        hidden = trunk.apply({"params": params["shared"]}, batch_last(features))
         location = actor.apply({"params": params["actor"]}, hidden)
         value = critic.apply({"params": params["critic"]}, hidden)
         return ActorOutput(location.T, params["actor"].get("log_std")), value[0]

@@ -1,0 +1,41 @@
+import pytest
+
+from purejaxppo import Config, make_train, make_trainer
+
+
+def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
+    mapping = {
+        "LR": 2.5e-4,
+        "NUM_ENVS": 4,
+        "TOTAL_TIMESTEPS": 5e5,
+        "VF_COEF": 0.5,
+        "Env_Name": "CartPole-v1",
+        "NORMALIZE_ENV": True,
+        "DEBUG": True,
+    }
+    before = dict(mapping)
+    assert make_trainer(mapping).config == Config(
+        env="CartPole-v1",
+        learning_rate=2.5e-4,
+        num_envs=4,
+        total_timesteps=500_000,
+        vf_coef=0.5,
+        normalize_obs=True,
+        normalize_reward=True,
+    )
+    assert mapping == before
+
+
+@pytest.mark.parametrize(
+    ("mapping", "message"),
+    [
+        ({"env": "CartPole-v1", "NUM_ENV": 4}, "'NUM_ENV'.*Did you mean 'num_envs'"),
+        ({"env": "CartPole-v1", "LR": 1, "learning_rate": 2}, "both set learning_rate"),
+        ({"env": "CartPole-v1", 3: 4}, "Unknown config key 3"),
+        ({"lr": 1}, "needs an env"),
+        ("CartPole-v1", "Config or a mapping"),
+    ],
+)
+def test_a_bad_mapping_is_refused(mapping, message):
+    with pytest.raises(ValueError, match=message):
+        make_train(mapping)

@@ -1,0 +1,72 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from purejaxppo import make_train, make_trainer
+from tests.helpers import all_finite, tiny_config
+from tests.probes import Probe, box
+
+STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
+
+
+def probe_with(**methods):
+    return type("Mine", (Probe,), methods)()
+
+
+def step_returning(**edits):
+    def step(self, *args):
+        result = dict(zip(STEP_RESULT, Probe.step(self, *args), strict=True))
+        return tuple(edits.get(name, lambda x: x)(value) for name, value in result.items())
+
+    return probe_with(step=step)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (probe_with(reset=None), "Mine.*no reset method"),
+        (probe_with(reset=lambda self, key: 0), r"reset\(key, params\) raised TypeError"),
+        (probe_with(step=lambda *args: Probe.step(*args)[:4]), "returned 4 values"),
+        (probe_with(observation_space=lambda *_: box(0, 1, (7,))), r"\(3,\).*\(7,\)"),
+        (probe_with(action_space=lambda *_: "left"), "must be Discrete or Box"),
+        (probe_with(action_space=lambda *_: box(1, 0, (2,))), "bounds.*empty"),
+        (step_returning(reward=lambda r: jnp.ones(2)), "reward must be a scalar"),
+        (step_returning(reward=lambda r: 1 if r > 0 else 0), "step.*TracerBoolConversionError"),
+        (step_returning(state=tuple), "same kind of state"),
+        (step_returning(state=lambda s: s._replace(cue=jnp.ones(2))), r"state\.cue has shape"),
+        (step_returning(info=lambda _: None), "info must be a dict"),
+        (step_returning(info=lambda _: {}), "final_observation.*bootstrap_truncation=False"),
+    ],
+)
+def test_a_broken_environment_is_refused_when_the_trainer_is_built(env, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(tiny_config(env))
+
+
+def test_no_final_observation_is_needed_without_the_bootstrap():
+    train = make_train(tiny_config(step_returning(info=lambda _: {}), bootstrap_truncation=False))
+    assert jax.eval_shape(train, jax.random.key(0)).metrics["value_loss"].shape == (4,)
+
+
+def test_an_environment_may_need_jaxs_own_kind_of_key():
+    def step(self, key, *args):
+        obs, state, _, *rest = Probe.step(self, key, *args)
+        return obs, state, jax.random.poisson(key, 3.0), *rest
+
+    out = jax.jit(make_train(tiny_config(probe_with(step=step))))(jax.random.key(0))
+    assert all_finite(out.state.params)
+    assert out.metrics["episode_return"].mean() == pytest.approx(5 * 3, abs=3)
+
+
+def test_a_key_kept_in_the_state_is_of_the_standard_kind():
+    def reset(self, key, params):
+        obs, state = Probe().reset(key, params)
+        return obs, (state, key)
+
+    def step(self, key, state, action, params):
+        obs, state, *rest = Probe().step(state[1], state[0], action, params)
+        return obs, (state, key), *rest
+
+    key = jax.random.key(0)
+    out = jax.eval_shape(make_train(tiny_config(probe_with(reset=reset, step=step))), key)
+    assert out.state.envs.state[1].dtype == key.dtype

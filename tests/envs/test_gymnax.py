@@ -1,0 +1,52 @@
+import gymnax
+import jax
+import numpy as np
+import pytest
+
+from purejaxppo import make_trainer
+from tests.helpers import all_finite, tiny_config
+
+# MNISTBandit downloads its data.
+NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_environment_trains(name):
+    trainer = make_trainer(tiny_config(name, normalize_obs=True))
+
+    @jax.jit
+    def train(key):
+        start = trainer.init(key)
+        return start, *trainer.run(start, 2)
+
+    start, end, metrics = train(jax.random.key(0))
+    assert all_finite((end.params, end.obs_moments, metrics["policy_loss"]))
+    assert not metrics["skipped_steps"].any()
+    assert not np.array_equal(*(state.params["critic"]["output"]["bias"] for state in (start, end)))
+    # Equal types, weak ones included, mean that a chunked run compiles once.
+    assert jax.tree.map(jax.typeof, start) == jax.tree.map(jax.typeof, end)
+
+
+def test_names_match_in_any_case():
+    trainer = make_trainer(tiny_config("cartpole-V1"))
+    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 4)
+
+
+def test_env_kwargs_reach_the_constructor():
+    trainer = make_trainer(tiny_config("Catch-bsuite", env_kwargs={"rows": 6, "columns": 3}))
+    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 6, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("CartPole-v2", {}, "Did you mean 'CartPole-v1'"),
+        ("CartPole-v1", {"env_params": {"gravty": 1}}, "Did you mean 'gravity'"),
+        ("CartPole-v1", {"env_params": {"gravity": "low"}}, "gravity.*one number"),
+        ("CartPole-v1", {"env_params": 3}, "env_params must be a mapping"),
+        ("CartPole-v1", {"env_kwargs": {"size": 3}}, "env_kwargs={'size': 3}"),
+    ],
+)
+def test_bad_names_and_params_are_refused(name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(tiny_config(name, **changes))

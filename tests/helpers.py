@@ -1,0 +1,36 @@
+import jax
+import numpy as np
+
+from purejaxppo import Config
+
+
+def tiny_config(env, **changes):
+    settings = {
+        "num_envs": 4,
+        "num_steps": 8,
+        "num_minibatches": 2,
+        "update_epochs": 2,
+        "hidden_sizes": (8,),
+        "total_timesteps": 128,
+    }
+    return Config(env=env, **settings | changes)
+
+
+def keys(count, seed=0):
+    return jax.random.split(jax.random.key(seed), count)
+
+
+def pick(tree, *index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], tree)
+
+
+def assert_same_bits(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def assert_close(actual, expected, rtol=1e-4, atol=1e-6):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol, atol), actual, expected)
+
+
+def all_finite(tree):
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))

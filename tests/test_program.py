@@ -1,0 +1,41 @@
+"""The program that `train` lowers to. Nothing here is run."""
+
+import re
+
+import jax
+import pytest
+
+from purejaxppo import Config, make_train
+from tests.helpers import keys
+
+
+def traced(env="CartPole-v1", **settings):
+    config = Config(env=env, num_envs=4, num_steps=128, num_minibatches=4, **settings)
+    return jax.jit(jax.vmap(make_train(config))).trace(keys(2))
+
+
+def custom_calls(program, platform):
+    text = program.lower(lowering_platforms=(platform,)).as_text()
+    assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed)", text)
+    return set(re.findall(r"custom_call @\"?([\w.$]+)", text))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_accelerators_get_no_callback_and_no_cpu_call(env):
+    program = traced(env, normalize_obs=True, normalize_reward=True, target_kl=0.02)
+    # Each platform's own QR, for the initial weights, is the only call.
+    assert custom_calls(program, "cuda") == {"cusolver_geqrf_ffi", "cusolver_orgqr_ffi"}
+    assert custom_calls(program, "tpu") == {"Qr", "ProductOfElementaryHouseholderReflectors"}
+
+
+def test_the_program_does_not_grow_with_the_budget():
+    def text_without_numbers(budget):
+        text = traced(total_timesteps=budget).lower().as_text()
+        return re.sub(r"0x[0-9A-F]+|\d[\d.E+e]*", "", text)
+
+    assert text_without_numbers(1e10) == text_without_numbers(1e5)
+
+
+def test_results_take_under_a_megabyte_a_seed():
+    leaves = jax.tree.leaves(traced(total_timesteps=500_000).out_info)
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / 2 < 1e6
