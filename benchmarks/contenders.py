@@ -20,10 +20,11 @@ class Contender(NamedTuple):
 
 def purejaxppo(workload: Workload) -> Contender:
     config = workload.config()
-    trainer = make_trainer(config)
-    return Contender(
-        make_train(config), lambda result, obs, key: trainer.policy(result.state).act(obs, key)
-    )
+
+    def act(result: Any, obs: Array, key: Array) -> Array:
+        return make_trainer(config).policy(result.state).act(obs, key)
+
+    return Contender(make_train(config), act)
 
 
 class _FiveValueSteps(LegacyStepAPIWrapper):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.types import EpisodeLog, Metrics, Rollout
+from purejaxppo.types import EpisodeLog, Metrics, PyTree, Rollout
 
 
 def empty_log(num_envs: int) -> EpisodeLog:
@@ -17,9 +17,7 @@ def track_episodes(
 ) -> tuple[EpisodeLog, Array, Metrics]:
     """The log after `rollout`, the running discounted return at each step, and the metrics."""
 
-    def step(
-        totals: tuple[Array, ...], transition: tuple[Array, Array]
-    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def step(totals: PyTree, transition: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         (returns, discounted, lengths), (reward, ended) = totals, transition
         totals = (returns + reward, gamma * discounted + reward, lengths + 1)
         return tuple(jnp.where(ended, 0, total) for total in totals), totals

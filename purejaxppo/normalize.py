@@ -15,11 +15,11 @@ OBS_CLIP = 10.0
 
 
 class Moments(NamedTuple):
-    """The mean and variance of `count` samples, element by element."""
+    """The mean and variance of `weight` samples, element by element."""
 
     mean: Array
     var: Array
-    count: Array
+    weight: Array
 
 
 def initial_moments(mean: Array) -> Moments:
@@ -40,11 +40,11 @@ def finite_moments(samples: Array) -> Moments:
 def update_moments(old: Moments, samples: Array) -> Moments:
     """Add `samples` of shape `[..., *old.mean.shape]`, by Chan's pairwise formula."""
     batch = finite_moments(samples.reshape(-1, *old.mean.shape))
-    count = old.count + batch.count
-    weight = batch.count / jnp.maximum(count, 1)
+    count = old.weight + batch.weight
+    share = batch.weight / jnp.maximum(count, 1)
     shift = batch.mean - old.mean
-    mean = old.mean + weight * shift
-    var = (1 - weight) * (old.var + weight * jnp.square(shift)) + weight * batch.var
+    mean = old.mean + share * shift
+    var = (1 - share) * (old.var + share * jnp.square(shift)) + share * batch.var
     # Finite samples can still overflow when squared.
     usable = jnp.isfinite(mean) & jnp.isfinite(var)
     return jax.tree.map(lambda a, b: jnp.where(usable, a, b), Moments(mean, var, count), old)

@@ -19,7 +19,6 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
-@jax.jit
 def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
     """The two words that `key` makes of the 64-bit block `(0, counter)`."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
@@ -32,8 +31,18 @@ def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
             injection = index // 4 + 1
             left = left + schedule[injection % 3]
             right = right + schedule[(injection + 1) % 3] + np.uint32(injection)
-    # Fused with one another, chained hashes take exponential time to compile.
-    return lax.optimization_barrier((left, right))
+    return left, right
+
+
+# Each ends in a barrier: fused with one another, chained hashes take exponential time to compile.
+@jax.jit
+def _new_keys(key: Array, counter: Array) -> Array:
+    return lax.optimization_barrier(jnp.stack(_hash(key, counter), axis=-1))
+
+
+@jax.jit
+def _words(key: Array, counter: Array) -> Array:
+    return lax.optimization_barrier(lax.bitwise_xor(*_hash(key, counter)))
 
 
 def _counters(shape: tuple[int, ...]) -> Array:
@@ -41,18 +50,17 @@ def _counters(shape: tuple[int, ...]) -> Array:
 
 
 def _split(key: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.stack(_hash(key, _counters(shape)), axis=-1)
+    return _new_keys(key, _counters(shape))
 
 
-def _fold_in(key: Array, data: Array) -> Array:
-    return jnp.stack(_hash(key, jnp.asarray(data, np.uint32)))
+def _fold_in(key: Array, data: Array | int) -> Array:
+    return _new_keys(key, jnp.asarray(data, np.uint32))
 
 
 def _random_bits(key: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
     if bit_width != 32 or math.prod(shape) >= 2**32:
         return threefry_prng_impl.random_bits(key, bit_width, shape)
-    left, right = _hash(key, _counters(shape))
-    return left ^ right
+    return _words(key, _counters(shape))
 
 
 UNROLLED = define_prng_impl(

@@ -134,7 +134,7 @@ def test_a_meta_gradient_matches_finite_differences():
 
     loss_and_slope = jax.jit(jax.value_and_grad(last_loss))
     difference = (loss_and_slope(0.0101)[0] - loss_and_slope(0.0099)[0]) / 0.0002
-    assert loss_and_slope(0.01)[1] == pytest.approx(difference, rel=0.02)
+    assert loss_and_slope(0.01)[1] == pytest.approx(float(difference), rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -33,21 +33,26 @@ def descend(
         losses, metrics = loss(optimizer.unflatten(flat_params), minibatch)
         return losses.mean(), metrics
 
-    def step(carry: tuple[Learner, Array], rows: Array) -> tuple[tuple[Learner, Array], PyTree]:
+    names: list[str] = []
+
+    def step(carry: tuple[Learner, Array], rows: Array) -> tuple[tuple[Learner, Array], Array]:
         learner, going = carry
         minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), batch)
         grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
+        names[:] = metrics
         means = jnp.stack(list(metrics.values()), dtype=jnp.float32).mean(axis=1)
-        metrics = dict(zip(metrics, means, strict=True))
         stepped, grad_norm, finite = optimizer.step(learner, grads, hparams)
         finite &= jnp.isfinite(means.sum())
-        still_going = going & ~(finite & (metrics["approx_kl"] > hparams["target_kl"]))
+        past_target = means[names.index("approx_kl")] > hparams["target_kl"]
+        still_going = going & ~(finite & past_target)
         learner = optax.tree.where(finite & still_going, stepped, learner)
-        return (learner, still_going), ({**metrics, "grad_norm": grad_norm}, going, finite)
+        # One row, because each array that a scan collects costs a kernel in every step.
+        row = jnp.hstack([means, grad_norm, going & finite, going & ~finite])
+        return (learner, still_going), row
 
     start = (Learner(optimizer.flat_params, opt_state), jnp.array(True))
-    (learner, _), (metrics, tried, finite) = jax.lax.scan(step, start, indices)
-    means = jnp.stack(list(metrics.values())).mean(axis=1, where=tried & finite)
-    metrics = dict(zip(metrics, means, strict=True))
-    metrics["skipped_steps"] = jnp.sum(tried & ~finite, dtype=jnp.int32)
+    (learner, _), table = jax.lax.scan(step, start, indices)
+    means = table[:, :-2].mean(axis=0, where=table[:, -2:-1] > 0)
+    metrics = dict(zip([*names, "grad_norm"], means, strict=True))
+    metrics["skipped_steps"] = table[:, -1].sum().astype(jnp.int32)
     return optimizer.unflatten(learner.flat_params), learner.opt_state, metrics

@@ -100,11 +100,12 @@ def _check_obs(env: Any, what: str, obs: Any, observations: Observations) -> Non
 
 
 def _check_state(env: Any, first: PyTree, second: PyTree) -> None:
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    structures: list[Any] = [jax.tree.structure(state) for state in (first, second)]
+    if structures[0] != structures[1]:
         raise _broken(
             env,
-            f"reset and step must return the same kind of state, but returned "
-            f"{jax.tree.structure(first)} and {jax.tree.structure(second)}",
+            "reset and step must return the same kind of state, but returned "
+            f"{structures[0]} and {structures[1]}",
         )
     pairs = zip(jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True)
     for (path, before), after in pairs:

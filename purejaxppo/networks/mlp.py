@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -62,8 +63,8 @@ class MLP:
     def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
         trunk, actor, critic = self._parts()
         hidden = trunk.apply({"params": params["shared"]}, batch_last(features))
-        location = actor.apply({"params": params["actor"]}, hidden)
-        value = critic.apply({"params": params["critic"]}, hidden)
+        location: Any = actor.apply({"params": params["actor"]}, hidden)
+        value: Any = critic.apply({"params": params["critic"]}, hidden)
         return ActorOutput(location.T, params["actor"].get("log_std")), value[0]
 
     def initial_carry(self) -> PyTree:

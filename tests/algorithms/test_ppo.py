@@ -63,7 +63,7 @@ def recorded_rollout(state):
                 "normalize_advantages": False,
                 "anneal_lr": False,
                 "max_grad_norm": 1e3,
-                "target_kl": 0.01,
+                "target_kl": 0.002,
             },
         ),
     ],

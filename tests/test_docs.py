@@ -1,0 +1,39 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from purejaxppo import Config
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_code(page):
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", filter(python_code, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, capsys):
+    code = re.sub(r"(?i)(total_timesteps(=|\": ))[\d_e]+", r"\g<1>8192", python_code(page))
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert re.search(r"\d", printed)
+    assert "nan" not in printed
+
+
+def test_the_config_page_lists_every_field_with_its_default():
+    rows = re.findall(
+        r"^\| `(\w+)` \| (?:`(.*?)` )?\|", (ROOT / "docs/config.md").read_text(), re.M
+    )
+    assert dict(rows) == {
+        field.name: "" if field.default is dataclasses.MISSING else repr(field.default)
+        for field in dataclasses.fields(Config)
+    }
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
