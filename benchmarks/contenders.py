@@ -1,6 +1,7 @@
 """Each library's training function for a workload, and its trained policy."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnax
@@ -18,8 +19,8 @@ class Contender(NamedTuple):
     act: Callable[[Any, Array, Array], Array]  # from that result, an observation and a key
 
 
-def purejaxppo(workload: Workload) -> Contender:
-    config = workload.config()
+def purejaxppo(workload: Workload, kernel: str = "auto") -> Contender:
+    config = workload.config().replace(kernel=kernel)
 
     def act(result: Any, obs: Array, key: Array) -> Array:
         return make_trainer(config).policy(result.state).act(obs, key)
@@ -61,7 +62,7 @@ def rejax(workload: Workload) -> Contender:
 
 
 PEER = "rejax"
-CONTENDERS = {"purejaxppo": purejaxppo, PEER: rejax}
+CONTENDERS = {"purejaxppo": purejaxppo, "kernel=xla": partial(purejaxppo, kernel="xla"), PEER: rejax}
 
 
 def mean_return(contender: Contender, workload: Workload, results: Any) -> float:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.envs import EnvSpec
-from purejaxppo.policy import Policy
+from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import EnvBatch, EpisodeStats, PyTree
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,
@@ -27,6 +27,7 @@ def evaluate_policy(
 ) -> EpisodeStats:
     """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
     limit = jnp.maximum(getattr(env_params, "max_steps_in_episode", 0), MAX_EPISODE_STEPS)
+    forward = frozen_forward(policy)
 
     def unfinished(progress: _Progress) -> Array:
         return jnp.any(progress.running & (progress.stats.lengths < limit))
@@ -34,7 +35,8 @@ def evaluate_policy(
     def step(progress: _Progress) -> _Progress:
         key, envs, running, stats = progress
         key, action_key, env_key = jax.random.split(key, 3)
-        actions = policy.act(envs.obs, None if greedy else action_key)
+        noise = 0.0 if greedy else policy.actions.noise(action_key, (num_episodes,))
+        actions = policy.actions.to_env(policy.actions.sample(forward(envs.obs)[0], noise))
         envs, outcome = env.step(jax.random.split(env_key, num_episodes), envs, actions, env_params)
         returns = stats.returns + jnp.where(running, outcome.reward, 0)
         stats = EpisodeStats(returns, stats.lengths + running)

@@ -1,5 +1,8 @@
 """`Policy`: a network with all that it needs to act on raw observations."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -11,6 +14,8 @@ from purejaxppo.networks import Network
 from purejaxppo.normalize import Moments, normalize_obs, reward_scale
 from purejaxppo.observations import Observations
 from purejaxppo.types import ActorOutput, Params, PyTree
+
+Forward = Callable[[Array], tuple[ActorOutput, Array]]
 
 
 class Policy(struct.PyTreeNode):
@@ -49,9 +54,18 @@ class Policy(struct.PyTreeNode):
 
 def forward(policy: Policy, obs: Array) -> tuple[ActorOutput, Array]:
     """The network's own outputs for raw observations, with their leading axes."""
+    return _through(policy, partial(policy.network.apply, policy.params), obs)
+
+
+def frozen_forward(policy: Policy) -> Forward:
+    """`forward` for a loop in which the parameters don't change. Call this before the loop."""
+    return partial(_through, policy, policy.network.freeze(policy.params))
+
+
+def _through(policy: Policy, network: Forward, obs: Array) -> tuple[ActorOutput, Array]:
     batch_shape = policy.observations.batch_shape(obs)
     features = normalize_obs(policy.observations.features(obs), policy.obs_moments)
-    actor, value = policy.network.apply(policy.params, features)
+    actor, value = network(features)
     location = actor.location.reshape(*batch_shape, policy.actions.size)
     return actor._replace(location=location), value.reshape(batch_shape)
 

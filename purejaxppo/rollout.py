@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.envs import EnvSpec
-from purejaxppo.policy import Policy, forward
+from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import EnvBatch, PyTree, Rollout
 
 
@@ -19,24 +19,25 @@ def collect_rollout(
     """
     shape = (num_steps, len(envs.obs))
     noise_key, env_key = jax.random.split(key)
+    forward = frozen_forward(policy)
 
     def step(envs: EnvBatch, randomness: tuple[Array, Array]) -> tuple[EnvBatch, PyTree]:
         noise, keys = randomness
-        actor, _ = forward(policy, envs.obs)
+        actor, _ = forward(envs.obs)
         action = policy.actions.sample(actor, noise)
         next_envs, outcome = env.step(keys, envs, policy.actions.to_env(action), env_params)
         return next_envs, (envs.obs, actor.location, action, outcome)
 
     randomness = policy.actions.noise(noise_key, shape), jax.random.split(env_key, shape)
     envs, (obs, location, action, outcome) = jax.lax.scan(step, envs, randomness)
-    actor = forward(policy, envs.obs)[0]._replace(location=location)
+    actor = forward(envs.obs)[0]._replace(location=location)
     log_prob = policy.actions.log_prob(actor, action)
     return envs, Rollout(obs, action, log_prob, **outcome._asdict())
 
 
 def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
     """The value of each step's observation, and of the one it led to unless it terminated."""
-    _, values = forward(policy, rollout.obs)
+    _, values = frozen_forward(policy)(rollout.obs)
     # Most steps lead to the next step's observation, whose value is now known.
     unknown = rollout.truncated.at[-1].set(True) & ~rollout.terminated
     known_values = jnp.roll(values, -1, axis=0)
@@ -49,11 +50,12 @@ def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
 def _values_where(policy: Policy, obs: Array, wanted: Array) -> Array:
     """The values of the few `wanted` observations, one from each environment at a time."""
     steps, envs = jnp.indices(wanted.shape, sparse=True)
+    forward = frozen_forward(policy)
 
     def fill_earliest(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         values, wanted = carry
         earliest = jnp.argmax(wanted, axis=0)
-        _, found = forward(policy, obs[earliest, envs[0]])
+        _, found = forward(obs[earliest, envs[0]])
         filled = wanted & (steps == earliest)
         return jnp.where(filled, found, values), wanted & ~filled
 
@@ -66,6 +68,6 @@ def _values_where_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """A while loop has no reverse derivative, so meta-gradients evaluate every observation."""
 
     def all_at_once(policy: Policy, obs: Array, wanted: Array) -> Array:
-        return jnp.where(wanted, forward(policy, obs)[1], 0)
+        return jnp.where(wanted, frozen_forward(policy)(obs)[1], 0)
 
     return jax.jvp(all_at_once, primals, tangents)

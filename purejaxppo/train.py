@@ -15,6 +15,7 @@ from purejaxppo.episodes import empty_log, track_episodes
 from purejaxppo.evaluation import evaluate_policy
 from purejaxppo.hparams import annealed, resolve_hparams
 from purejaxppo.keys import as_key, from_key_data
+from purejaxppo.networks.choose import choose_path
 from purejaxppo.networks.mlp import MLP
 from purejaxppo.normalize import finite_moments, initial_moments, reward_scale, update_moments
 from purejaxppo.policy import Policy, check_interchangeable
@@ -45,6 +46,9 @@ class Trainer:
             continuous=isinstance(actions, BoxActions),
         )
         self._algorithm = PPO(config)
+        self._path = choose_path(
+            self._network, config.kernel, self._algorithm.needs_higher_derivatives
+        )
 
     def init(
         self,
@@ -99,7 +103,7 @@ class Trainer:
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
         hparams = annealed(state.hparams, state.update_index, self.config)
-        policy = self.policy(state)
+        policy = self._fast_policy(state)
 
         envs, rollout = collect_rollout(
             self._env, state.env_params, state.envs, policy, rollout_key, self.config.num_steps
@@ -139,7 +143,7 @@ class Trainer:
         """Play whole episodes under the state's `env_params`. The last two arguments are static."""
         num_episodes = checks.count("num_episodes", _static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", _static("greedy", greedy))
-        policy, key = self.policy(state), as_key(key)
+        policy, key = self._fast_policy(state), as_key(key)
         return evaluate_policy(self._env, state.env_params, policy, key, num_episodes, greedy)
 
     def policy(self, state: TrainState) -> Policy:
@@ -153,6 +157,10 @@ class Trainer:
             observations=self._env.observations,
             network=self._network,
         )
+
+    def _fast_policy(self, state: TrainState) -> Policy:
+        # Users get the plain network instead, which runs anywhere and can be exported.
+        return self.policy(state).replace(network=self._path.network)
 
 
 class TrainFunction(Protocol):

@@ -1,4 +1,20 @@
+import os
+
 import jax
+import pytest
+
+from purejaxppo.kernels import KernelUnavailableError, instruction_sets
 
 # Compiling is most of the suite's time, and the programs under test are tiny.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="session")
+def kernel_is_built():
+    """The suite passes without a compiler, but CI must not pass without testing the kernel."""
+    try:
+        instruction_sets()
+    except KernelUnavailableError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

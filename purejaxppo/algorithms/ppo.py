@@ -32,6 +32,9 @@ class Batch(NamedTuple):
 class PPO:
     """The algorithm that `algorithm="ppo"` names. Its state is the optimiser's."""
 
+    # Whether `update` takes second or forward-mode derivatives, which the fused kernel doesn't.
+    needs_higher_derivatives = False
+
     def __init__(self, config: Config) -> None:
         self._config = config
 

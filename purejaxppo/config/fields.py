@@ -59,6 +59,7 @@ class Config:
 
     algorithm: str = _static("ppo", checks.choice("ppo"))
     optimizer: str | Callable[[Any], Any] = _static("adam", checks.optimizer)
+    kernel: str = _static("auto", checks.choice("auto", "xla", "fused"))
 
     if not TYPE_CHECKING:
 

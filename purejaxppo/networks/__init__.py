@@ -1,5 +1,6 @@
 """Networks, behind a contract that doesn't mention Flax."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from jax import Array
@@ -18,6 +19,9 @@ class Network(Protocol):
 
     def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
         """The actor's output and the value, for features of shape `[batch, size]`."""
+
+    def freeze(self, params: Params) -> Callable[[Array], tuple[ActorOutput, Array]]:
+        """`apply` for a loop that only acts: work that depends on `params` alone is done here."""
 
     def initial_carry(self) -> PyTree:
         """The memory at the start of an episode; empty for a feed-forward network."""

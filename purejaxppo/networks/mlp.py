@@ -1,7 +1,9 @@
 """The multilayer perceptron: an actor and a critic, separate or on a shared trunk."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -66,6 +68,9 @@ class MLP:
         location: Any = actor.apply({"params": params["actor"]}, hidden)
         value: Any = critic.apply({"params": params["critic"]}, hidden)
         return ActorOutput(location.T, params["actor"].get("log_std")), value[0]
+
+    def freeze(self, params: Params) -> Callable[[Array], tuple[ActorOutput, Array]]:
+        return partial(self.apply, params)
 
     def initial_carry(self) -> PyTree:
         return ()

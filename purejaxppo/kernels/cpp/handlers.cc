@@ -1,0 +1,248 @@
+// The calls that XLA makes: check every shape, cut the work into tasks, and run them.
+//
+// Tasks depend on the shapes alone, so results are the same bits on any number of threads.
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "parallel.h"
+#include "tower.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace purejaxppo {
+namespace {
+
+namespace ffi = xla::ffi;
+using Buffer = ffi::Buffer<ffi::F32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+using Sizes = ffi::Span<const int64_t>;
+
+constexpr int64_t kMaxSize = 1 << 24;   // of one layer; it keeps the sums below from overflowing
+constexpr int64_t kMaxLayers = 1 << 12;
+constexpr int64_t kForwardRows = 192;
+constexpr double kWorkPerThread = 4e5;  // multiply-adds that repay waking a thread
+
+struct Invalid {
+  std::string problem;
+};
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw Invalid{problem};
+}
+
+const InstructionSet* find_instruction_set(std::string_view name) {
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (name == "avx512" && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512;
+  if (name == "avx2" && has_avx2) return &avx2;
+#endif
+  return name == "baseline" ? &baseline : nullptr;
+}
+
+// An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
+class Stack {
+ public:
+  Stack(const Buffer& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
+        bool may_broadcast)
+      : data_(buffer.typed_data()), leading_(leading), sizes_(buffer.dimensions().begin()) {
+    bool fits = buffer.dimensions().size() == leading.size() + shape.size();
+    for (size_t axis = 0; fits && axis < leading.size(); ++axis) {
+      fits = sizes_[axis] == leading[axis] || (may_broadcast && sizes_[axis] == 1);
+    }
+    fits = fits && std::equal(shape.begin(), shape.end(), sizes_ + leading.size());
+    if (!fits) throw Invalid{std::string(name) + " has the wrong shape"};
+    for (int64_t size : shape) item_size_ *= size;
+  }
+
+  float* operator[](int64_t item) const {
+    int64_t offset = 0, stride = item_size_;
+    for (size_t axis = leading_.size(); axis-- > 0; item /= leading_[axis]) {
+      offset += item % leading_[axis] % sizes_[axis] * stride;
+      stride *= sizes_[axis];
+    }
+    return data_ + offset;
+  }
+
+ private:
+  float* data_;
+  Sizes leading_;
+  const int64_t* sizes_;
+  int64_t item_size_ = 1;
+};
+
+// A network as towers: one with every head if the trunk is shared, or else one for each head.
+struct Plan {
+  struct Part {
+    Tower tower;
+    int64_t first_param, first_output;
+  };
+  std::vector<Part> parts;
+  const InstructionSet* code;
+  Sizes leading;
+  int64_t items = 1, batch, inputs, params = 0, outputs = 0, saved_width = 0;
+
+  Plan(const Buffer& x, const Buffer& result, size_t result_rank, Sizes hidden, Sizes heads,
+       bool shared, std::string_view activation, std::string_view instruction_set)
+      : code(find_instruction_set(instruction_set)) {
+    require(code, "this CPU lacks the instruction set");
+    require(activation == "tanh" || activation == "relu", "the activation is unknown");
+    require(x.dimensions().size() >= 2, "x must be a matrix");
+    leading = Sizes(result.dimensions().begin(), x.dimensions().size() - 2);
+    require(result.dimensions().size() == leading.size() + result_rank, "the ranks differ");
+    for (int64_t size : leading) items *= size;
+    batch = x.dimensions()[leading.size()];
+    inputs = x.dimensions().back();
+    require(heads.size() && hidden.size() + heads.size() <= kMaxLayers, "bad number of layers");
+    for (Sizes sizes : {hidden, heads, Sizes(&inputs, 1)}) {
+      for (int64_t size : sizes) require(0 < size && size <= kMaxSize, "a size is out of range");
+    }
+
+    int64_t trunk_params = 0, width = inputs;
+    for (int64_t size : hidden) {
+      trunk_params += (1 + width) * size;
+      saved_width += (size + kPadding - 1) / kPadding * kPadding;
+      width = size;
+    }
+    require(trunk_params < int64_t{1} << 40, "the network is too large");
+    for (size_t h = 0; h < heads.size(); ++h) {
+      if (h == 0 || !shared) {
+        const Tower tower{inputs,    hidden.begin(),
+                          int64_t(hidden.size()),
+                          &heads[h], shared ? int64_t(heads.size()) : 1,
+                          activation == "tanh" ? Activation::kTanh : Activation::kRelu};
+        parts.push_back({tower, params, outputs});
+        params += trunk_params;
+      }
+      params += (1 + width) * heads[h];
+      outputs += heads[h];
+    }
+  }
+
+  int64_t towers() const { return parts.size(); }
+
+  // Calls `task(item, tower, chunk)` for each of them, on as many threads as the work repays.
+  template <typename Task>
+  void run(ffi::ThreadPool& pool, int64_t chunks, double work, const Task& task) const {
+    const auto one = [&](int64_t index) {
+      reuse_scratch();
+      task(index / chunks / towers(), index / chunks % towers(), index % chunks);
+    };
+    const int64_t wanted = std::min(work / kWorkPerThread, 1024.0);
+    const int64_t workers = wanted > 1 ? std::min(wanted, pool.num_threads()) : 1;
+    if (!parallel_for(pool, workers, items * towers() * chunks, one)) throw std::bad_alloc();
+  }
+
+  Rows rows(const float* params, const float* x, int64_t chunk, int64_t chunks) const {
+    return {params, x, batch, batch * chunk / chunks, batch * (chunk + 1) / chunks};
+  }
+};
+
+template <typename Body>
+ffi::Error guarded(const Body& body) {
+  try {
+    return body(), ffi::Error::Success();
+  } catch (const Invalid& invalid) {
+    return ffi::Error::InvalidArgument("fused MLP: " + invalid.problem);
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "fused MLP: out of memory");
+  }
+}
+
+// A `saved` of width 0 asks for no activations.
+ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
+                   std::string_view activation, std::string_view instruction_set,
+                   Buffer params_buffer, Buffer x_buffer, Result outputs_buffer,
+                   Result saved_buffer) {
+  return guarded([&] {
+    const Plan plan(x_buffer, *outputs_buffer, 2, hidden, heads, shared, activation,
+                    instruction_set);
+    const int64_t batch = plan.batch;
+    const int64_t width = saved_buffer->element_count() ? plan.saved_width : 0;
+    const Stack params(params_buffer, plan.leading, {plan.params}, "params", true);
+    const Stack x(x_buffer, plan.leading, {batch, plan.inputs}, "x", true);
+    const Stack outputs(*outputs_buffer, plan.leading, {plan.outputs, batch}, "outputs", false);
+    const Stack saved(*saved_buffer, plan.leading, {plan.towers(), batch * width}, "saved", false);
+
+    const int64_t chunks = (batch + kForwardRows - 1) / kForwardRows;
+    const double work = double(plan.items) * batch * plan.params;
+    plan.run(pool, chunks, work, [&](int64_t item, int64_t tower, int64_t chunk) {
+      const Plan::Part& part = plan.parts[tower];
+      const Rows rows = plan.rows(params[item] + part.first_param, x[item], chunk, chunks);
+      plan.code->forward(part.tower, rows, outputs[item] + part.first_output * batch,
+                         width ? saved[item] + tower * batch * width : nullptr);
+    });
+  });
+}
+
+// The rows are cut into one more chunk than `shares` has rows. The first chunk's share of the
+// gradient goes straight to the result, and the others are added to it in order.
+ffi::Error backward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
+                    std::string_view activation, std::string_view instruction_set,
+                    Buffer params_buffer, Buffer x_buffer, Buffer saved_buffer,
+                    Buffer cotangents_buffer, Result gradient_buffer, Result shares_buffer) {
+  return guarded([&] {
+    const Plan plan(x_buffer, *gradient_buffer, 1, hidden, heads, shared, activation,
+                    instruction_set);
+    const Sizes leading = plan.leading;
+    require(shares_buffer->dimensions().size() == leading.size() + 2, "the ranks differ");
+    const int64_t batch = plan.batch, size = plan.params, saved_size = batch * plan.saved_width;
+    const int64_t chunks = 1 + shares_buffer->dimensions()[leading.size()];
+    const Stack params(params_buffer, leading, {size}, "params", true);
+    const Stack x(x_buffer, leading, {batch, plan.inputs}, "x", true);
+    const Stack saved(saved_buffer, leading, {plan.towers(), saved_size}, "saved", true);
+    const Stack cotangents(cotangents_buffer, leading, {plan.outputs, batch}, "cotangents", true);
+    const Stack gradient(*gradient_buffer, leading, {size}, "gradient", false);
+    const Stack shares(*shares_buffer, leading, {chunks - 1, size}, "shares", false);
+
+    std::vector<std::atomic<int64_t>> finished(plan.items * plan.towers());
+    const double work = 2.0 * plan.items * batch * size;
+    plan.run(pool, chunks, work, [&](int64_t item, int64_t tower, int64_t chunk) {
+      const Plan::Part& part = plan.parts[tower];
+      const int64_t first = part.first_param;
+      const int64_t end = tower + 1 < plan.towers() ? plan.parts[tower + 1].first_param : size;
+      float* const total = gradient[item];
+      plan.code->backward(part.tower, plan.rows(params[item] + first, x[item], chunk, chunks),
+                          cotangents[item] + part.first_output * batch,
+                          saved[item] + tower * saved_size,
+                          (chunk ? shares[item] + (chunk - 1) * size : total) + first);
+      // Whichever thread finishes a tower's last chunk adds them up.
+      if (++finished[item * plan.towers() + tower] < chunks) return;
+      for (int64_t other = 0; other < chunks - 1; ++other) {
+        const float* const share = shares[item] + other * size;
+        for (int64_t i = first; i < end; ++i) total[i] += share[i];
+      }
+    });
+  });
+}
+
+auto with_settings() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<Sizes>("hidden")
+      .Attr<Sizes>("heads")
+      .Attr<bool>("shared")
+      .Attr<std::string_view>("activation")
+      .Attr<std::string_view>("instruction_set")
+      .Arg<Buffer>()
+      .Arg<Buffer>();
+}
+
+}  // namespace
+}  // namespace purejaxppo
+
+#pragma GCC visibility push(default)
+
+extern "C" bool purejaxppo_supports(const char* instruction_set) {
+  return purejaxppo::find_instruction_set(instruction_set);
+}
+
+using purejaxppo::Buffer;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_mlp_forward, purejaxppo::forward,
+                              purejaxppo::with_settings().Ret<Buffer>().Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    purejaxppo_mlp_backward, purejaxppo::backward,
+    purejaxppo::with_settings().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
+
+#pragma GCC visibility pop

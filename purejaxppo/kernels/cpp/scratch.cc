@@ -1,0 +1,34 @@
+// Each thread keeps its blocks, and hands them out in the same order to every task.
+#include <cstddef>
+#include <vector>
+
+#include "tower.h"
+
+namespace purejaxppo {
+namespace {
+
+struct alignas(64) Line {
+  char bytes[64];
+};
+
+struct Blocks {
+  std::vector<std::vector<Line>> blocks;
+  std::size_t used = 0;
+};
+
+thread_local Blocks of_this_thread;
+
+}  // namespace
+
+void* scratch(int64_t bytes) {
+  Blocks& mine = of_this_thread;
+  if (mine.used == mine.blocks.size()) mine.blocks.emplace_back();
+  std::vector<Line>& block = mine.blocks[mine.used++];
+  const std::size_t lines = (bytes + sizeof(Line) - 1) / sizeof(Line);
+  if (block.size() < lines) block = std::vector<Line>(lines);
+  return block.data();
+}
+
+void reuse_scratch() { of_this_thread.used = 0; }
+
+}  // namespace purejaxppo

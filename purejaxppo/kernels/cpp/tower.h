@@ -1,0 +1,48 @@
+// The arithmetic of one tower: hidden layers, and the linear heads that read the last of them.
+//
+// tower.cc is compiled once for each instruction set. So that no such code can leak into a
+// function that every CPU runs, nothing in this header has a body.
+#pragma once
+
+#include <cstdint>
+
+namespace purejaxppo {
+
+constexpr int64_t kPadding = 16;  // stored activations are a multiple of this wide
+
+enum class Activation { kTanh, kRelu };
+
+// Its parameters lie in one vector: for each layer and then each head, the bias followed by the
+// row-major kernel of shape [inputs, outputs].
+struct Tower {
+  int64_t inputs;
+  const int64_t* hidden;
+  int64_t depth;
+  const int64_t* heads;
+  int64_t num_heads;
+  Activation activation;
+};
+
+// The rows from `begin` to `end` of a batch. Pointers are to the whole batch.
+struct Rows {
+  const float* params;
+  const float* x;  // [batch, inputs]
+  int64_t batch, begin, end;
+};
+
+struct InstructionSet {
+  // `outputs` is [all heads' outputs, batch]. `saved`, unless null, receives a matrix of shape
+  // [batch, padded width] for each hidden layer.
+  void (*forward)(const Tower&, const Rows&, float* outputs, float* saved);
+  // Writes these rows' share of the gradient, in the layout of the parameters.
+  void (*backward)(const Tower&, const Rows&, const float* cotangents, const float* saved,
+                   float* gradient);
+};
+
+extern const InstructionSet baseline, avx2, avx512;
+
+// Memory of this thread, aligned to a cache line and valid until it calls `reuse_scratch`.
+void* scratch(int64_t bytes);
+void reuse_scratch();
+
+}  // namespace purejaxppo
