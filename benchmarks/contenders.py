@@ -62,7 +62,11 @@ def rejax(workload: Workload) -> Contender:
 
 
 PEER = "rejax"
-CONTENDERS = {"purejaxppo": purejaxppo, "kernel=xla": partial(purejaxppo, kernel="xla"), PEER: rejax}
+CONTENDERS = {
+    "purejaxppo": purejaxppo,
+    "kernel=xla": partial(purejaxppo, kernel="xla"),
+    PEER: rejax,
+}
 
 
 def mean_return(contender: Contender, workload: Workload, results: Any) -> float:

@@ -29,6 +29,7 @@ def initial_moments(mean: Array) -> Moments:
 
 def finite_moments(samples: Array) -> Moments:
     """The moments of the finite entries along the first axis."""
+    samples = samples.astype(jnp.float32)
     finite = jnp.isfinite(samples)
     count = finite.sum(0, dtype=samples.dtype)
     divisor = jnp.maximum(count, 1)

@@ -33,14 +33,13 @@ class Policy(struct.PyTreeNode):
 
     def act(self, obs: ArrayLike, key: Array | None = None) -> Array:
         """An action inside the environment's bounds: greedy, or sampled if there is a `key`."""
-        obs = jnp.asarray(obs)
-        actor, _ = forward(self, obs)
+        actor, _ = forward(self, self.observations.flatten(jnp.asarray(obs)))
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
         return self.actions.to_env(self.actions.sample(actor, noise))
 
     def value(self, obs: ArrayLike) -> Array:
         """The critic's estimate of the discounted return, in the environment's reward units."""
-        _, value = forward(self, jnp.asarray(obs))
+        _, value = forward(self, self.observations.flatten(jnp.asarray(obs)))
         return value * reward_scale(self.return_moments)
 
     def initial_carry(self) -> PyTree:
@@ -53,7 +52,7 @@ class Policy(struct.PyTreeNode):
 
 
 def forward(policy: Policy, obs: Array) -> tuple[ActorOutput, Array]:
-    """The network's own outputs for raw observations, with their leading axes."""
+    """The network's own outputs for flattened observations, with their leading axes."""
     return _through(policy, partial(policy.network.apply, policy.params), obs)
 
 
@@ -63,7 +62,7 @@ def frozen_forward(policy: Policy) -> Forward:
 
 
 def _through(policy: Policy, network: Forward, obs: Array) -> tuple[ActorOutput, Array]:
-    batch_shape = policy.observations.batch_shape(obs)
+    batch_shape = obs.shape[:-1]
     features = normalize_obs(policy.observations.features(obs), policy.obs_moments)
     actor, value = network(features)
     location = actor.location.reshape(*batch_shape, policy.actions.size)

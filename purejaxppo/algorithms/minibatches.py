@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from purejaxppo.algorithms.optimizer import Learner, Optimizer
@@ -41,14 +40,14 @@ def descend(
         grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
         names[:] = metrics
         means = jnp.stack(list(metrics.values()), dtype=jnp.float32).mean(axis=1)
-        stepped, grad_norm, finite = optimizer.step(learner, grads, hparams)
-        finite &= jnp.isfinite(means.sum())
+        measured = jnp.isfinite(means.sum())
         past_target = means[names.index("approx_kl")] > hparams["target_kl"]
-        still_going = going & ~(finite & past_target)
-        learner = optax.tree.where(finite & still_going, stepped, learner)
+        wanted = going & measured & ~past_target
+        learner, grad_norm, finite = optimizer.step(learner, grads, hparams, wanted)
+        finite &= measured
         # One row, because each array that a scan collects costs a kernel in every step.
         row = jnp.hstack([means, grad_norm, going & finite, going & ~finite])
-        return (learner, still_going), row
+        return (learner, going & ~(finite & past_target)), row
 
     start = (Learner(optimizer.flat_params, opt_state), jnp.array(True))
     (learner, _), table = jax.lax.scan(step, start, indices)

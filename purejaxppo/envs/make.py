@@ -41,6 +41,9 @@ def make_env(
         return check.check_transitions(env, key, arrays, observations, actions, needs_final_obs)
 
     key_impl, dtypes = _choose_keys(trace)
+    if type(env).__module__.startswith("gymnax.environments.minatar."):
+        # These return grids of booleans as float32.
+        dtypes = dtypes._replace(obs=jnp.dtype(jnp.uint8))
     return EnvSpec(
         env=env,
         default_params=params,

@@ -25,7 +25,10 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EnvSpec:
-    """A checked gymnax-style environment, stepped in batches whose types never change."""
+    """A checked gymnax-style environment, stepped in batches whose types never change.
+
+    The observations that it returns are flattened.
+    """
 
     env: Any
     default_params: PyTree
@@ -57,7 +60,7 @@ class EnvSpec:
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""
         obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
-        return jax.tree.map(_cast, EnvBatch(obs, state), self.dtypes)
+        return jax.tree.map(_cast, EnvBatch(self.observations.flatten(obs), state), self.dtypes)
 
     def step(
         self, keys: Array, envs: EnvBatch, actions: Array, params: PyTree
@@ -68,12 +71,14 @@ class EnvSpec:
             obs, state, reward, terminated, truncated, info = self.env.step(
                 key, state, action, params
             )
+            # It may be missing only where time limits are not bootstrapped.
+            next_obs = info.get("final_observation", obs)
+            obs, next_obs = (self.observations.flatten(jnp.asarray(o)) for o in (obs, next_obs))
             return EnvBatch(obs, state), Outcome(
                 jnp.asarray(reward, jnp.float32).reshape(()),
                 jnp.asarray(terminated, bool).reshape(()),
                 jnp.asarray(truncated, bool).reshape(()),
-                # It may be missing only where time limits are not bootstrapped.
-                _cast(info.get("final_observation", obs), self.dtypes.obs),
+                _cast(next_obs, self.dtypes.obs),
             )
 
         envs, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)

@@ -26,8 +26,9 @@ _MAX_CHUNKS = 32
 class MLPKernel:
     """A function from `params` and `x` of shape `[batch, inputs]` to `[sum(heads), batch]`.
 
-    Each head has its own `hidden` layers, unless they are `shared`. `params` is one float32 vector
-    that holds, for each layer in turn and each head after its layers, the bias and then the kernel.
+    `x` is float32, uint8 or bool. Each head has its own `hidden` layers, unless they are `shared`.
+    `params` is one float32 vector that holds, for each layer in turn and each head after its
+    layers, the bias and then the kernel.
     """
 
     hidden: tuple[int, ...]
@@ -55,7 +56,7 @@ class MLPKernel:
         outputs: list[Array] = []
         for head in self.heads:
             if not (outputs and self.shared):
-                h = x
+                h = x.astype(jnp.float32)
                 for size in self.hidden:
                     h = getattr(jax.nn, self.activation)(next_layer(h, size))
             outputs.append(next_layer(h, head).T)

@@ -25,7 +25,8 @@ class Dense(nn.Module):
 
 
 def batch_last(features: Array) -> Array:
-    """`features.T`; wide features stay where they are, as a copy would cost more than it saves."""
+    """`features.T` in float32. Wide ones aren't moved, as that would cost more than it saves."""
+    features = features.astype(jnp.float32)
     return _transposed(features) if features.shape[1] <= _FEW else features.T
 
 

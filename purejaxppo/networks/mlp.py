@@ -47,7 +47,7 @@ class MLP:
 
     def init(self, key: Array, features: Array) -> Params:
         trunk, actor, critic = self._parts()
-        hidden, shared = trunk.init_with_output(key, features.T)
+        hidden, shared = trunk.init_with_output(key, batch_last(features))
         params = {
             "shared": shared.get("params", {}),
             "actor": actor.init(key, hidden)["params"],

@@ -13,7 +13,7 @@ from tests.probes import Probe
 def one_step(choice, grads, **hparams):
     optimizer = Optimizer(choice, {"weights": jnp.zeros(2)})
     learner = Learner(optimizer.flat_params, optimizer.init(hparams["learning_rate"]))
-    return optimizer.step(learner, jnp.array(grads), hparams)
+    return optimizer.step(learner, jnp.array(grads), hparams, jnp.array(True))
 
 
 @pytest.mark.parametrize(("limit", "moved"), [(1, [-0.06, -0.08]), (np.inf, [-0.3, -0.4])])

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_trainer
-from tests.helpers import all_finite, tiny_config
+from tests.helpers import all_finite, keys, tiny_config
 
 # MNISTBandit downloads its data.
 NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_environment_trains(name):
+def test_every_environment_trains(name, capfd):
     trainer = make_trainer(tiny_config(name, normalize_obs=True))
 
     @jax.jit
@@ -23,8 +23,23 @@ def test_every_environment_trains(name):
     assert all_finite((end.params, end.obs_moments, metrics["policy_loss"]))
     assert not metrics["skipped_steps"].any()
     assert not np.array_equal(*(state.params["critic"]["output"]["bias"] for state in (start, end)))
+    assert "simplifier" not in capfd.readouterr().err  # XLA complains of some unrolled hashes
     # Equal types, weak ones included, mean that a chunked run compiles once.
     assert jax.tree.map(jax.typeof, start) == jax.tree.map(jax.typeof, end)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "MinAtar" in name])
+def test_minatar_observations_lose_nothing_as_bytes(name):
+    env, params = gymnax.make(name)
+
+    def step(state, key):
+        obs, state, *_ = env.step(key, state, env.action_space(params).sample(key), params)
+        return state, obs
+
+    def play(key):
+        return jax.lax.scan(step, env.reset(key, params)[1], keys(2000))[1]
+
+    np.testing.assert_array_equal(np.unique(jax.jit(play)(jax.random.key(0))), [0, 1])
 
 
 def test_names_match_in_any_case():
@@ -34,7 +49,7 @@ def test_names_match_in_any_case():
 
 def test_env_kwargs_reach_the_constructor():
     trainer = make_trainer(tiny_config("Catch-bsuite", env_kwargs={"rows": 6, "columns": 3}))
-    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 6, 3)
+    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 18)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def test_odd_shapes(seed):
     params, x, cotangents = draw(kernel, rng, inputs, BATCHES[seed % len(BATCHES)])
     sparse = x * (rng.random(x.shape) < 0.05)
     cases = [(params, obs, cotangents) for obs in (x, sparse, 0 * x)]
+    cases.append((params, (40 * abs(sparse)).astype(np.uint8) if seed % 3 else x > 1, cotangents))
     check_against_plain(kernel, [*cases, (0 * params, x, cotangents)])
 
 

@@ -40,21 +40,27 @@ const InstructionSet* find_instruction_set(std::string_view name) {
 }
 
 // An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
+template <typename Element = float>
 class Stack {
  public:
-  Stack(const Buffer& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
+  template <typename Array>
+  Stack(const Array& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
         bool may_broadcast)
-      : data_(buffer.typed_data()), leading_(leading), sizes_(buffer.dimensions().begin()) {
+      : data_(static_cast<Element*>(buffer.untyped_data())),
+        leading_(leading),
+        sizes_(buffer.dimensions().begin()) {
     bool fits = buffer.dimensions().size() == leading.size() + shape.size();
     for (size_t axis = 0; fits && axis < leading.size(); ++axis) {
       fits = sizes_[axis] == leading[axis] || (may_broadcast && sizes_[axis] == 1);
     }
     fits = fits && std::equal(shape.begin(), shape.end(), sizes_ + leading.size());
     if (!fits) throw Invalid{std::string(name) + " has the wrong shape"};
+    item_size_ = buffer.element_count() ? buffer.size_bytes() / buffer.element_count() : 0;
+    item_size_ /= sizeof(Element);
     for (int64_t size : shape) item_size_ *= size;
   }
 
-  float* operator[](int64_t item) const {
+  Element* operator[](int64_t item) const {
     int64_t offset = 0, stride = item_size_;
     for (size_t axis = leading_.size(); axis-- > 0; item /= leading_[axis]) {
       offset += item % leading_[axis] % sizes_[axis] * stride;
@@ -64,10 +70,10 @@ class Stack {
   }
 
  private:
-  float* data_;
+  Element* data_;
   Sizes leading_;
   const int64_t* sizes_;
-  int64_t item_size_ = 1;
+  int64_t item_size_;
 };
 
 // A network as towers: one with every head if the trunk is shared, or else one for each head.
@@ -78,12 +84,15 @@ struct Plan {
   };
   std::vector<Part> parts;
   const InstructionSet* code;
+  bool x_is_bytes;
   Sizes leading;
   int64_t items = 1, batch, inputs, params = 0, outputs = 0, saved_width = 0;
 
-  Plan(const Buffer& x, const Buffer& result, size_t result_rank, Sizes hidden, Sizes heads,
+  Plan(const ffi::AnyBuffer& x, const Buffer& result, size_t result_rank, Sizes hidden, Sizes heads,
        bool shared, std::string_view activation, std::string_view instruction_set)
-      : code(find_instruction_set(instruction_set)) {
+      : code(find_instruction_set(instruction_set)),
+        x_is_bytes(x.element_type() == ffi::U8 || x.element_type() == ffi::PRED) {
+    require(x_is_bytes || x.element_type() == ffi::F32, "x must be float32, uint8 or bool");
     require(code, "this CPU lacks the instruction set");
     require(activation == "tanh" || activation == "relu", "the activation is unknown");
     require(x.dimensions().size() >= 2, "x must be a matrix");
@@ -125,15 +134,16 @@ struct Plan {
   void run(ffi::ThreadPool& pool, int64_t chunks, double work, const Task& task) const {
     const auto one = [&](int64_t index) {
       reuse_scratch();
-      task(index / chunks / towers(), index / chunks % towers(), index % chunks);
+      // Towers vary fastest, so that the second finds its rows of x in the cache.
+      task(index / towers() / chunks, index % towers(), index / towers() % chunks);
     };
     const int64_t wanted = std::min(work / kWorkPerThread, 1024.0);
     const int64_t workers = wanted > 1 ? std::min(wanted, pool.num_threads()) : 1;
     if (!parallel_for(pool, workers, items * towers() * chunks, one)) throw std::bad_alloc();
   }
 
-  Rows rows(const float* params, const float* x, int64_t chunk, int64_t chunks) const {
-    return {params, x, batch, batch * chunk / chunks, batch * (chunk + 1) / chunks};
+  Rows rows(const float* params, const void* x, int64_t chunk, int64_t chunks) const {
+    return {params, x, x_is_bytes, batch, batch * chunk / chunks, batch * (chunk + 1) / chunks};
   }
 };
 
@@ -151,7 +161,7 @@ ffi::Error guarded(const Body& body) {
 // A `saved` of width 0 asks for no activations.
 ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
                    std::string_view activation, std::string_view instruction_set,
-                   Buffer params_buffer, Buffer x_buffer, Result outputs_buffer,
+                   Buffer params_buffer, ffi::AnyBuffer x_buffer, Result outputs_buffer,
                    Result saved_buffer) {
   return guarded([&] {
     const Plan plan(x_buffer, *outputs_buffer, 2, hidden, heads, shared, activation,
@@ -159,7 +169,7 @@ ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
     const int64_t batch = plan.batch;
     const int64_t width = saved_buffer->element_count() ? plan.saved_width : 0;
     const Stack params(params_buffer, plan.leading, {plan.params}, "params", true);
-    const Stack x(x_buffer, plan.leading, {batch, plan.inputs}, "x", true);
+    const Stack<char> x(x_buffer, plan.leading, {batch, plan.inputs}, "x", true);
     const Stack outputs(*outputs_buffer, plan.leading, {plan.outputs, batch}, "outputs", false);
     const Stack saved(*saved_buffer, plan.leading, {plan.towers(), batch * width}, "saved", false);
 
@@ -178,7 +188,7 @@ ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
 // gradient goes straight to the result, and the others are added to it in order.
 ffi::Error backward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
                     std::string_view activation, std::string_view instruction_set,
-                    Buffer params_buffer, Buffer x_buffer, Buffer saved_buffer,
+                    Buffer params_buffer, ffi::AnyBuffer x_buffer, Buffer saved_buffer,
                     Buffer cotangents_buffer, Result gradient_buffer, Result shares_buffer) {
   return guarded([&] {
     const Plan plan(x_buffer, *gradient_buffer, 1, hidden, heads, shared, activation,
@@ -188,7 +198,7 @@ ffi::Error backward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared
     const int64_t batch = plan.batch, size = plan.params, saved_size = batch * plan.saved_width;
     const int64_t chunks = 1 + shares_buffer->dimensions()[leading.size()];
     const Stack params(params_buffer, leading, {size}, "params", true);
-    const Stack x(x_buffer, leading, {batch, plan.inputs}, "x", true);
+    const Stack<char> x(x_buffer, leading, {batch, plan.inputs}, "x", true);
     const Stack saved(saved_buffer, leading, {plan.towers(), saved_size}, "saved", true);
     const Stack cotangents(cotangents_buffer, leading, {plan.outputs, batch}, "cotangents", true);
     const Stack gradient(*gradient_buffer, leading, {size}, "gradient", false);
@@ -224,7 +234,7 @@ auto with_settings() {
       .Attr<std::string_view>("activation")
       .Attr<std::string_view>("instruction_set")
       .Arg<Buffer>()
-      .Arg<Buffer>();
+      .Arg<ffi::AnyBuffer>();
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Count {
 template <typename Function>
 INLINE void for_row_tiles(int64_t rows, Function tile) {
   int64_t row = 0;
-  for (; rows - row >= 6; row += 6) tile(Count<6>{}, row);
+  for (; rows - row >= kTileRows; row += kTileRows) tile(Count<kTileRows>{}, row);
   if (rows - row >= 4) tile(Count<4>{}, row), row += 4;
   if (rows - row >= 2) tile(Count<2>{}, row), row += 2;
   if (rows - row >= 1) tile(Count<1>{}, row);
@@ -57,7 +57,7 @@ struct EveryColumn {
 // others changes no result, as long as the other operand is finite.
 struct NonzeroColumns {
   int32_t* list;
-  int64_t count;
+  int64_t count = 0;
 
   INLINE void find(Input x) {
     count = 0;

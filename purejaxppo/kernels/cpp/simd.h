@@ -14,7 +14,8 @@
 
 namespace {
 
-// A tile of 6 rows by kTileVectors, with its operands, just fills the vector registers.
+// A tile of kTileRows by kTileVectors, with its operands, just fills the vector registers.
+constexpr int kTileRows = 6;
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
@@ -92,6 +93,17 @@ INLINE uint64_t nonzero_lanes(Bits v) {
   const Bits bits = (v != 0) & Bits{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 #endif
+}
+
+INLINE void widen(const uint8_t* __restrict from, float* __restrict to, int64_t size) {
+  int64_t i = 0;
+#if defined(__AVX512F__)
+  for (; i + kLanes <= size; i += kLanes) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+    store(to + i, _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes)));
+  }
+#endif
+  for (; i < size; ++i) to[i] = from[i];
 }
 
 // `size` is a multiple of kLanes.

@@ -112,15 +112,42 @@ void deactivate(Activation activation, Input h, Matrix delta, float* bias) {
   });
 }
 
-Input input_of(const Tower& tower, const Rows& rows) {
-  return {rows.x, rows.batch, tower.inputs, tower.inputs};
-}
+// The rows of x as floats: in place where possible, or else in a buffer that each read reuses.
+class Reader {
+ public:
+  Reader(const Tower& tower, const Rows& rows)
+      : rows_(rows),
+        // Without hidden layers the heads read x, and they need it padded.
+        in_place_(!rows.x_is_bytes && tower.depth),
+        buffer_(zeros(in_place_ ? 0 : tower.depth ? kTileRows : kBlockRows, tower.inputs)) {}
 
-// Without hidden layers the heads read the input, which has no padding of its own.
-Input padded_into(Matrix spare, Input x) {
-  copy(x, spare);
-  return spare.slice(0, x.rows);
-}
+  Input read(int64_t first, int64_t count) const {
+    const int64_t size = buffer_.columns;
+    if (rows_.x_is_bytes) {
+      const uint8_t* const bytes = static_cast<const uint8_t*>(rows_.x) + first * size;
+      for (int64_t r = 0; r < count; ++r) widen(bytes + r * size, buffer_[r], size);
+    } else {
+      const Input x{static_cast<const float*>(rows_.x) + first * size, count, size, size};
+      if (in_place_) return x;
+      copy(x, buffer_);
+    }
+    return buffer_.slice(0, count);
+  }
+
+  // Calls `use(x, offset)` for each piece of a block. Widened pieces are small, to stay in L1.
+  template <typename Use>
+  void for_pieces(int64_t first, int64_t count, Use use) const {
+    const int64_t piece = in_place_ ? count : kTileRows;
+    for (int64_t offset = 0; offset < count; offset += piece) {
+      use(read(first + offset, count - offset < piece ? count - offset : piece), offset);
+    }
+  }
+
+ private:
+  const Rows& rows_;
+  const bool in_place_;
+  const Matrix buffer_;
+};
 
 template <typename Float>
 View<Float> next_saved(Float*& saved, int64_t batch, int64_t width) {
@@ -142,26 +169,30 @@ void forward(const Tower& tower, const Rows& rows, float* outputs, float* saved)
                  saved ? next_saved(saved, rows.batch, width) : blank(kBlockRows, width)};
   }
   const Heads heads = read_heads(tower, params);
-  const Matrix spare = zeros(tower.depth ? 0 : kBlockRows, tower.inputs);
-  const NonzeroColumns nonzero{allocate<int32_t>(tower.inputs), 0};
+  const Reader reader(tower, rows);
+  const NonzeroColumns nonzero{allocate<int32_t>(tower.inputs)};
   const bool skip_zeros =
       tower.depth && tower.inputs >= kSparseFrom &&
       all_finite(layers[0].params.data, layers[0].params.rows * layers[0].params.stride);
 
   for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
-    Input h = input_of(tower, rows).slice(first, block_rows(rows.end - first));
+    const int64_t count = block_rows(rows.end - first);
+    Input h = tower.depth ? Input{} : reader.read(first, count);
     for (int64_t l = 0; l < tower.depth; ++l) {
-      const Input layer = layers[l].params;
-      const Matrix out = layers[l].out.slice(saved ? first : 0, h.rows);
-      if (l == 0 && skip_zeros) {
-        multiply(h, nonzero, kernel_of(layer), layer[0], out);
+      const Input kernel = kernel_of(layers[l].params);
+      const float* const bias = layers[l].params[0];
+      const Matrix out = layers[l].out.slice(saved ? first : 0, count);
+      if (l > 0) {
+        multiply(h, EveryColumn{}, kernel, bias, out);
       } else {
-        multiply(h, EveryColumn{}, kernel_of(layer), layer[0], out);
+        reader.for_pieces(first, count, [&](Input x, int64_t offset) {
+          if (skip_zeros) return multiply(x, nonzero, kernel, bias, out.slice(offset, x.rows));
+          multiply(x, EveryColumn{}, kernel, bias, out.slice(offset, x.rows));
+        });
       }
       activate(tower.activation, out);
       h = out;
     }
-    if (!tower.depth) h = padded_into(spare, h);
     for (int64_t o = 0; o < heads.weights.rows; ++o) {
       for (int64_t r = 0; r < h.rows; ++r) {
         outputs[o * rows.batch + first + r] = dot(h[r], heads.weights[o], h.stride) + heads.bias[o];
@@ -173,25 +204,23 @@ void forward(const Tower& tower, const Rows& rows, float* outputs, float* saved)
 void backward(const Tower& tower, const Rows& rows, const float* cotangents, const float* saved,
               float* gradient) {
   struct Layer {
-    Input in, out;
+    Input out;
     Matrix transposed_kernel, delta, gradient;
   };
   Layer* const layers = allocate<Layer>(tower.depth);
   const float* params = rows.params;
-  Input top = input_of(tower, rows);  // what the next layer, and at last the heads, read
   for (int64_t l = 0; l < tower.depth; ++l) {
-    const int64_t inputs = top.columns, width = tower.hidden[l];
+    const int64_t inputs = l ? tower.hidden[l - 1] : tower.inputs, width = tower.hidden[l];
     const Input kernel = kernel_of(next_layer(params, inputs, width));
     // The input needs no gradient, so the first kernel is not used.
-    layers[l] = {top, next_saved(saved, rows.batch, width), zeros(l ? width : 0, inputs),
+    layers[l] = {next_saved(saved, rows.batch, width), zeros(l ? width : 0, inputs),
                  blank(kBlockRows, width), zeros(1 + inputs, width)};
     if (l) transpose(kernel, layers[l].transposed_kernel);
-    top = layers[l].out;
   }
   const Heads heads = read_heads(tower, params), heads_gradient = zero_heads(tower);
   const Matrix heads_delta = blank(kBlockRows, heads.weights.rows);
-  const Matrix spare = zeros(tower.depth ? 0 : kBlockRows, tower.inputs);
-  const NonzeroColumns nonzero{allocate<int32_t>(tower.inputs), 0};
+  const Reader reader(tower, rows);
+  const NonzeroColumns nonzero{allocate<int32_t>(tower.inputs)};
 
   for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
     const int64_t count = block_rows(rows.end - first);
@@ -201,9 +230,9 @@ void backward(const Tower& tower, const Rows& rows, const float* cotangents, con
       for (int64_t r = 0; r < count; ++r) sum += delta[r][o] = cotangents[o * rows.batch + first + r];
       heads_gradient.bias[o] += sum;
     }
-    const Input h = top.slice(first, count);
-    add_outer_products(delta, EveryColumn{}, tower.depth ? h : padded_into(spare, h),
-                       heads_gradient.weights);
+    const Input top =
+        tower.depth ? layers[tower.depth - 1].out.slice(first, count) : reader.read(first, count);
+    add_outer_products(delta, EveryColumn{}, top, heads_gradient.weights);
 
     Input transposed_kernel = heads.weights;
     for (int64_t l = tower.depth - 1; l >= 0; --l) {
@@ -211,19 +240,25 @@ void backward(const Tower& tower, const Rows& rows, const float* cotangents, con
       multiply(delta, EveryColumn{}, transposed_kernel, nullptr, layer.delta);
       delta = layer.delta.slice(0, count);
       deactivate(tower.activation, layer.out.slice(first, count), delta, layer.gradient[0]);
-      const Input in = layer.in.slice(first, count);
-      // The bias gradient sums every delta, so it is finite only if they all are.
-      if (l == 0 && in.columns >= kSparseFrom && all_finite(layer.gradient[0], delta.stride)) {
-        add_outer_products(in, nonzero, delta, kernel_of(layer.gradient));
+      const Matrix total = kernel_of(layer.gradient);
+      if (l > 0) {
+        add_outer_products(layers[l - 1].out.slice(first, count), EveryColumn{}, delta, total);
       } else {
-        add_outer_products(in, EveryColumn{}, delta, kernel_of(layer.gradient));
+        // The bias gradient sums every delta, so it is finite only if they all are.
+        const bool skip_zeros =
+            tower.inputs >= kSparseFrom && all_finite(layer.gradient[0], delta.stride);
+        reader.for_pieces(first, count, [&](Input x, int64_t offset) {
+          if (skip_zeros) return add_outer_products(x, nonzero, delta.slice(offset, x.rows), total);
+          add_outer_products(x, EveryColumn{}, delta.slice(offset, x.rows), total);
+        });
       }
       transposed_kernel = layer.transposed_kernel;
     }
   }
 
   for (int64_t l = 0; l < tower.depth; ++l) {
-    copy(layers[l].gradient, next_layer(gradient, layers[l].in.columns, tower.hidden[l]));
+    const Matrix total = layers[l].gradient;
+    copy(total, next_layer(gradient, total.rows - 1, total.columns));
   }
   write_heads(tower, heads_gradient, gradient);
 }

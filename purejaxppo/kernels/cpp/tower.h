@@ -26,7 +26,8 @@ struct Tower {
 // The rows from `begin` to `end` of a batch. Pointers are to the whole batch.
 struct Rows {
   const float* params;
-  const float* x;  // [batch, inputs]
+  const void* x;  // [batch, inputs], of uint8 if `x_is_bytes` and otherwise of float
+  bool x_is_bytes;
   int64_t batch, begin, end;
 };
 
