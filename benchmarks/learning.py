@@ -41,6 +41,7 @@ def main(
     total_timesteps: int = 300_000,
     seeds: int = 8,
     seed: int = 2026,
+    kernel: str = "auto",
     out: Path = machine.OUTPUT_FOLDER / "learning.json",
 ) -> None:
     """Train with only `env` and `total_timesteps` set. The defaults were chosen on seed 0."""
@@ -48,12 +49,15 @@ def main(
     table.caption = f"Interquartile means of {seeds} seeds; {machine.caption()}"
     results = {}
     for env in envs:
-        row = results[env] = measure(Config(env=env, total_timesteps=total_timesteps), seeds, seed)
+        config = Config(env=env, total_timesteps=total_timesteps, kernel=kernel)
+        row = results[env] = measure(config, seeds, seed)
         curve = ", ".join(f"{value:.0f}" for value in row["training_return_iqm"])
         table.add_row(
             env, curve, f"{row['greedy_return_iqm']:.1f}", f"{min(row['greedy_returns']):.1f}"
         )
-    machine.write_json(out, {"total_timesteps": total_timesteps, "seed": seed, "envs": results})
+    machine.write_json(
+        out, {"total_timesteps": total_timesteps, "seed": seed, "kernel": kernel, "envs": results}
+    )
     Console().print(table)
 
 

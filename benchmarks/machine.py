@@ -10,6 +10,9 @@ from typing import Any
 
 import jax
 
+from purejaxppo import Config
+from purejaxppo.paths import choose_path
+
 OUTPUT_FOLDER = Path(__file__).parent / "out"
 _PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "rejax", "stable-baselines3")
 
@@ -22,6 +25,7 @@ def describe() -> dict[str, Any]:
         "device_count": jax.device_count(),
         "cpu": _cpu_name(),
         "cpu_cores": os.cpu_count(),
+        "path": choose_path(Config(env="CartPole-v1")).description,
         "system": f"{platform.system()} {platform.machine()}",
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "python": platform.python_version(),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.algorithms import ALGORITHMS
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.distributions import BoxActions
 from purejaxppo.envs import make_env
@@ -15,9 +15,11 @@ from purejaxppo.episodes import empty_log, track_episodes
 from purejaxppo.evaluation import evaluate_policy
 from purejaxppo.hparams import annealed, resolve_hparams
 from purejaxppo.keys import as_key, from_key_data
-from purejaxppo.networks.choose import choose_path
+from purejaxppo.networks import Network
+from purejaxppo.networks.fused import FusedMLP
 from purejaxppo.networks.mlp import MLP
 from purejaxppo.normalize import finite_moments, initial_moments, reward_scale, update_moments
+from purejaxppo.paths import choose_path
 from purejaxppo.policy import Policy, check_interchangeable
 from purejaxppo.rollout import collect_rollout
 from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
@@ -45,10 +47,10 @@ class Trainer:
             actions.size,
             continuous=isinstance(actions, BoxActions),
         )
-        self._algorithm = PPO(config)
-        self._path = choose_path(
-            self._network, config.kernel, self._algorithm.needs_higher_derivatives
-        )
+        self._algorithm = ALGORITHMS[config.algorithm](config)
+        self._fast_network: Network = self._network
+        if instruction_set := choose_path(config).instruction_set:
+            self._fast_network = FusedMLP(self._network, instruction_set)
 
     def init(
         self,
@@ -160,7 +162,7 @@ class Trainer:
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        return self.policy(state).replace(network=self._path.network)
+        return self.policy(state).replace(network=self._fast_network)
 
 
 class TrainFunction(Protocol):

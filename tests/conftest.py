@@ -12,9 +12,19 @@ jax.config.update("jax_disable_most_optimizations", True)
 @pytest.fixture(scope="session")
 def kernel_is_built():
     """The suite passes without a compiler, but CI must not pass without testing the kernel."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("the fused kernel is for the CPU")
     try:
         instruction_sets()
     except KernelUnavailableError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module", params=["xla", "fused"])
+def kernel(request):
+    """Runs a test on both paths."""
+    if request.param == "fused":
+        request.getfixturevalue("kernel_is_built")
+    return request.param

@@ -14,7 +14,7 @@ from tests.probes import Probe, ProbeParams, Target
 SEEDS = 3
 UPDATES = 150
 CUES = np.array([[-1.0, 0, 0], [1, 0, 0]])
-PLAIN = (("normalize_obs", False), ("normalize_reward", False))
+PLAIN = (("normalize_obs", False), ("normalize_reward", False), ("kernel", "xla"))
 NORMALIZED = (("normalize_obs", True), ("normalize_reward", True))
 plain_and_normalized = pytest.mark.parametrize("switches", [PLAIN, NORMALIZED], ids=["plain", "n"])
 

@@ -125,9 +125,11 @@ def test_it_works_in_64_bit_mode():
     assert not out.metrics["skipped_steps"].any()
 
 
-def test_a_meta_gradient_matches_finite_differences():
+def test_a_meta_gradient_matches_finite_differences(kernel):
     env_params = {"terminates": False, "clock": 1.0}
-    train = make_train(tiny_config(Probe(), env_params=env_params, total_timesteps=64))
+    train = make_train(
+        tiny_config(Probe(), env_params=env_params, total_timesteps=64, kernel=kernel)
+    )
 
     def last_loss(rate):
         return train(KEY, {"learning_rate": rate}).metrics["value_loss"][-1]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
@@ -15,6 +15,7 @@ def train(
     seeds: int = 1,
     seed: int = 0,
     total_timesteps: Annotated[float, tyro.conf.arg(metavar="STEPS")] = Config.total_timesteps,
+    kernel: Literal["auto", "xla", "fused"] = "auto",
 ) -> None:
     """Train agents side by side, then print their returns and the steps per second.
 
@@ -23,8 +24,10 @@ def train(
         seeds: How many agents to train.
         seed: The number that all their random keys derive from.
         total_timesteps: Environment steps for each agent, such as 300000 or 3e5.
+        kernel: Whether the network runs in the fused CPU kernel or in plain JAX.
     """
-    config = Config(env=env, total_timesteps=checks.count("--total-timesteps", total_timesteps))
+    total_timesteps = checks.count("--total-timesteps", total_timesteps)
+    config = Config(env=env, total_timesteps=total_timesteps, kernel=kernel)
     checks.count("--seeds", seeds)
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed={seed} is out of range: it must be from 0 to {2**32 - 1}.")
@@ -34,10 +37,17 @@ def train(
     train_and_report(config, seeds, seed)
 
 
+def info() -> None:
+    """Show the devices, the versions, and whether the fused kernel or plain JAX trains, and why."""
+    from purejaxppo.cli.information import print_information
+
+    print_information()
+
+
 def main(args: Sequence[str] | None = None) -> None:
     try:
         tyro.extras.subcommand_cli_from_dict(
-            {"train": train},
+            {"train": train, "info": info},
             prog="purejaxppo",
             description="PPO that never leaves the device.",
             args=args,

@@ -12,6 +12,7 @@ from rich.table import Table
 from scipy.stats import trim_mean
 
 from purejaxppo.config import Config
+from purejaxppo.paths import choose_path
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.types import TrainState
 
@@ -30,9 +31,12 @@ class _Outcome(NamedTuple):
 
 def train_and_report(config: Config, seeds: int, seed: int) -> None:
     """Train as `jax.vmap(train)(jax.random.split(jax.random.key(seed), seeds))` does."""
-    trainer = make_trainer(config)
-    keys = jax.random.split(jax.random.key(seed), seeds)
     notices = Console(stderr=True)
+    with notices.status("Preparing"):
+        trainer = make_trainer(config)
+    if (path := choose_path(config)).unavailable:
+        notices.out(f"Training is slower than it could be: it runs on {path.description}.")
+    keys = jax.random.split(jax.random.key(seed), seeds)
     outcome = _train(trainer, keys, notices)
 
     def greedy_return(state: TrainState, key: jax.Array) -> jax.Array:

@@ -36,7 +36,7 @@ class KernelUnavailableError(Exception):
 
 def cached_path() -> Path:
     """Where the library for these sources, this jaxlib and this system belongs."""
-    digest = hashlib.sha256(repr((platform.libc_ver(), _compiler_flags())).encode())
+    digest = hashlib.sha256(repr(platform.libc_ver()).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
     folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -47,7 +47,7 @@ def cached_path() -> Path:
 def build(target: Path) -> None:
     """Write the library to `target` in one step, so that processes may race to do it."""
     compiler = _compiler()
-    flags = [*_FLAGS, "-fvisibility=hidden", "-isystem", jax.ffi.include_dir(), *_compiler_flags()]
+    flags = [*_FLAGS, "-fvisibility=hidden", "-isystem", jax.ffi.include_dir()]
     units = {"handlers": ["handlers.cc"], "scratch": ["scratch.cc"]} | {
         name: ["tower.cc", f"-DINSTRUCTION_SET={name}", *own_flags]
         for name, own_flags in INSTRUCTION_SETS.items()
@@ -63,24 +63,30 @@ def build(target: Path) -> None:
 
         library = Path(folder, target.name)
         _run([*compiler, *flags, "-shared", *pool.map(compile_unit, units), "-o", str(library)])
-        with library.open("rb") as file:
-            os.fsync(file.fileno())  # loading half a library would crash the process
+        target.with_suffix(".sha256").write_bytes(_checksum(library))
         library.replace(target)
 
 
+def is_intact(library: Path) -> bool:
+    """Whether it is as it was built. Loading half a library would crash the process."""
+    return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise KernelUnavailableError(f"CXX is not a command ({error})") from error
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
     if chosen:
         raise KernelUnavailableError(f"the compiler that CXX names, {chosen[0]}, was not found")
     raise KernelUnavailableError("no C++ compiler was found (install g++ or clang++, or set CXX)")
-
-
-def _compiler_flags() -> list[str]:
-    # Not CXXFLAGS: a -march or -ffast-math meant for other software would break this library.
-    return shlex.split(os.environ.get("PUREJAXPPO_CXXFLAGS", ""))
 
 
 def _run(command: Sequence[str]) -> None:

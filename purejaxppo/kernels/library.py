@@ -8,7 +8,13 @@ from pathlib import Path
 
 import jax
 
-from purejaxppo.kernels.build import INSTRUCTION_SETS, KernelUnavailableError, build, cached_path
+from purejaxppo.kernels.build import (
+    INSTRUCTION_SETS,
+    KernelUnavailableError,
+    build,
+    cached_path,
+    is_intact,
+)
 
 FORWARD = "purejaxppo_mlp_forward"
 BACKWARD = "purejaxppo_mlp_backward"
@@ -39,8 +45,9 @@ def _register() -> tuple[str, ...] | str:
 
 def _load() -> ctypes.CDLL:
     path = cached_path()
-    with suppress(OSError):  # missing, or damaged
-        return ctypes.CDLL(str(path))
+    with suppress(OSError):  # not built yet
+        if is_intact(path):
+            return ctypes.CDLL(str(path))
     with suppress(OSError):  # the cache may be read-only
         build(path)
         return ctypes.CDLL(str(path))

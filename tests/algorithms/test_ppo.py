@@ -68,13 +68,13 @@ def recorded_rollout(state):
         ),
     ],
 )
-def test_two_updates_match_numpy(continuous, settings, monkeypatch):
+def test_two_updates_match_numpy(continuous, settings, kernel, monkeypatch):
     monkeypatch.setattr("purejaxppo.algorithms.ppo.minibatch_indices", lambda *_: MINIBATCHES)
     numbers = {"learning_rate": 0.03, "gamma": 0.9, "gae_lambda": 0.8, "clip_eps": 0.1}
     config = tiny_config(
         Recorder(continuous), hidden_sizes=(4, 3), update_epochs=3, **numbers, **settings
     )
-    trainer = make_trainer(config)
+    trainer = make_trainer(config.replace(kernel=kernel))
     run = jax.jit(partial(trainer.run, num_updates=1))
     state = jax.jit(trainer.init)(jax.random.key(0))
     params, first_obs = jax.tree.map(partial(np.array, dtype=float), (state.params, state.envs.obs))

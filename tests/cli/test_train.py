@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +20,23 @@ def test_the_defaults_solve_cartpole():
     assert re.findall(r"^ +(\d) +[\d.]+ +[\d.]+ *$", output, re.MULTILINE) == list("01234567")
     assert float(re.search(r"interquartile mean +[\d.]+ +([\d.]+)", output)[1]) >= 475
     assert re.search(r"2,392,064 steps in .* [\d,]+ steps per second", output)
+
+
+def test_without_a_compiler_it_trains_and_says_so_once(tmp_path):
+    command = [sys.executable, "-m", "purejaxppo", "train", "CartPole-v1", "--total-timesteps=4096"]
+    bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    bare["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    result = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
+    assert "4,096 steps in" in result.stdout
+    assert result.stderr.count("no C++ compiler was found") == 1
+
+
+@pytest.mark.usefixtures("kernel_is_built")
+def test_info_names_the_devices_versions_and_path(capsys):
+    main(["info"])
+    output = capsys.readouterr().out
+    for pattern in (r"devices +\d+ x cpu", r"jax +0\.\d+", "path +the fused kernel, with"):
+        assert re.search(pattern, output)
 
 
 def test_help_imports_no_jax():

@@ -130,8 +130,8 @@ struct Plan {
   int64_t towers() const { return parts.size(); }
 
   // Calls `task(item, tower, chunk)` for each of them, on as many threads as the work repays.
-  template <typename Task>
-  void run(ffi::ThreadPool& pool, int64_t chunks, double work, const Task& task) const {
+  template <typename Pool, typename Task>
+  void run(Pool& pool, int64_t chunks, double work, const Task& task) const {
     const auto one = [&](int64_t index) {
       reuse_scratch();
       // Towers vary fastest, so that the second finds its rows of x in the cache.
@@ -159,7 +159,8 @@ ffi::Error guarded(const Body& body) {
 }
 
 // A `saved` of width 0 asks for no activations.
-ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
+template <typename Pool>
+ffi::Error forward(Pool pool, Sizes hidden, Sizes heads, bool shared,
                    std::string_view activation, std::string_view instruction_set,
                    Buffer params_buffer, ffi::AnyBuffer x_buffer, Result outputs_buffer,
                    Result saved_buffer) {
@@ -186,7 +187,8 @@ ffi::Error forward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
 
 // The rows are cut into one more chunk than `shares` has rows. The first chunk's share of the
 // gradient goes straight to the result, and the others are added to it in order.
-ffi::Error backward(ffi::ThreadPool pool, Sizes hidden, Sizes heads, bool shared,
+template <typename Pool>
+ffi::Error backward(Pool pool, Sizes hidden, Sizes heads, bool shared,
                     std::string_view activation, std::string_view instruction_set,
                     Buffer params_buffer, ffi::AnyBuffer x_buffer, Buffer saved_buffer,
                     Buffer cotangents_buffer, Result gradient_buffer, Result shares_buffer) {
@@ -248,11 +250,11 @@ extern "C" bool purejaxppo_supports(const char* instruction_set) {
 
 using purejaxppo::Buffer;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_mlp_forward, purejaxppo::forward,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_mlp_forward, purejaxppo::forward<xla::ffi::ThreadPool>,
                               purejaxppo::with_settings().Ret<Buffer>().Ret<Buffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    purejaxppo_mlp_backward, purejaxppo::backward,
+    purejaxppo_mlp_backward, purejaxppo::backward<xla::ffi::ThreadPool>,
     purejaxppo::with_settings().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
 
 #pragma GCC visibility pop

@@ -1,0 +1,27 @@
+"""`purejaxppo info`."""
+
+import platform
+from collections import Counter
+from importlib.metadata import version
+
+import jax
+
+from purejaxppo.config import Config
+from purejaxppo.paths import choose_path
+
+_PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
+
+
+def print_information() -> None:
+    kinds = Counter(device.device_kind for device in jax.devices())
+    path = choose_path(Config(env="CartPole-v1"))
+    reason = ", because it applies to the default network on a CPU" if path.instruction_set else ""
+    rows = {
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+        "path": path.description + reason,
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: version(name) for name in _PACKAGES},
+    }
+    for name, value in rows.items():
+        print(f"{name:<12}{value}")

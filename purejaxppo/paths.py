@@ -1,0 +1,47 @@
+"""What `Config.kernel` comes to on this machine: the fused kernel or plain JAX, and why."""
+
+from typing import NamedTuple
+
+import jax
+
+from purejaxppo import kernels
+from purejaxppo.algorithms import ALGORITHMS
+from purejaxppo.config import Config
+
+# Wider layers outgrow the cache, and XLA's blocked products catch up.
+MAX_AUTO_WIDTH = 512
+
+
+class Path(NamedTuple):
+    instruction_set: str | None  # the kernel's, or None for plain JAX
+    description: str
+    unavailable: bool = False  # the kernel would run, had it been built
+
+
+def choose_path(config: Config) -> Path:
+    """Builds the kernel if it is needed. `kernel="fused"` raises `ValueError` if it can't run."""
+    obstacle, unavailable = _obstacle(config), False
+    if obstacle is None:
+        try:
+            widest = kernels.instruction_sets()[0]
+            return Path(widest, f"the fused kernel, with {widest} instructions")
+        except kernels.KernelUnavailableError as error:
+            obstacle, unavailable = f"the fused kernel is not built: {error}", True
+    if config.kernel == "fused":
+        raise ValueError(f"kernel='fused' can't be used, because {obstacle}. Set kernel='xla'.")
+    return Path(None, f"plain JAX, because {obstacle}", unavailable)
+
+
+def _obstacle(config: Config) -> str | None:
+    if config.kernel == "xla":
+        return "kernel='xla'"
+    device = jax.config.jax_default_device or jax.default_backend()
+    if (platform := getattr(device, "platform", device)) != "cpu":
+        return f"the fused kernel is for the CPU, and the device is a {platform.upper()}"
+    if config.activation not in kernels.ACTIVATIONS:
+        return f"the fused kernel has {' and '.join(kernels.ACTIVATIONS)}, not {config.activation}"
+    if ALGORITHMS[config.algorithm].needs_higher_derivatives:
+        return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
+    if config.kernel == "auto" and max(config.hidden_sizes, default=0) > MAX_AUTO_WIDTH:
+        return f"the fused kernel is no faster for layers wider than {MAX_AUTO_WIDTH}"
+    return None

@@ -1,0 +1,90 @@
+"""A parameter tree means the same on both paths, and both learn alike."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purejaxppo import make_train, make_trainer
+from purejaxppo.kernels import instruction_sets
+from purejaxppo.networks.fused import FusedMLP
+from purejaxppo.networks.mlp import MLP
+from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
+from tests.networks.test_mlp import random_params
+from tests.probes import Probe
+
+pytestmark = pytest.mark.usefixtures("kernel_is_built")
+
+
+@pytest.mark.parametrize(
+    ("plain", "dtype"),
+    [
+        (MLP((64, 64), "tanh", False, 2, continuous=False), "float32"),
+        (MLP((9, 33), "relu", True, 3, continuous=True), "uint8"),
+        (MLP((), "tanh", True, 4, continuous=True), "bool"),
+        (MLP((5,) * 11, "tanh", False, 1, continuous=True), "float32"),  # hidden_10 sorts early
+    ],
+)
+def test_values_and_gradients_match_the_plain_network(plain, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.poisson(0.3, size=(50, 40)).astype(dtype)
+    params = random_params(plain, x, rng)
+
+    def results(network, params):
+        def loss(params):
+            return sum(jnp.sin(out).mean() for out in jax.tree.leaves(network.apply(params, x)))
+
+        return network.apply(params, x), network.freeze(params)(x), jax.grad(loss)(params)
+
+    fused = FusedMLP(plain, instruction_sets()[0])
+    got, expected = (jax.jit(partial(results, network))(params) for network in (fused, plain))
+    assert_close(got, expected, atol=1e-5)
+
+
+def test_the_learning_curves_are_the_same():
+    config = tiny_config("CartPole-v1", num_steps=64, total_timesteps=2560, hidden_sizes=(64, 64))
+    plain, fused = (
+        jax.jit(jax.vmap(make_train(config.replace(kernel=kernel))))(keys(3))
+        for kernel in ("xla", "fused")
+    )
+    assert_close(fused.state.params, plain.state.params, rtol=1e-2, atol=1e-4)
+    assert_close(fused.metrics, plain.metrics, rtol=1e-2, atol=1e-4)
+
+
+def test_a_policy_from_one_path_starts_a_run_on_the_other():
+    fused, plain = (make_trainer(tiny_config(Probe(), kernel=k)) for k in ("fused", "xla"))
+    policy = fused.policy(jax.jit(fused.init)(keys(2)[0]))
+    assert_same_bits(plain.policy(jax.jit(plain.init)(keys(2)[1], policy=policy)), policy)
+
+
+def test_it_trains_under_shard_map():
+    script = """
+import jax, tests.conftest
+from purejaxppo import make_train
+from tests.helpers import assert_close, keys, tiny_config
+from tests.probes import Probe
+train = jax.vmap(make_train(tiny_config(Probe(), kernel="fused")))
+mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
+sharded = jax.shard_map(train, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"),
+                        check_vma=False)
+assert_close(jax.jit(sharded)(keys(4)).metrics, jax.jit(train)(keys(4)).metrics, 1e-3, 1e-5)
+
+# With the checks of varying axes on, as they are by default, and parameters that don't vary.
+import numpy as np
+from tests.kernels.test_mlp import draw, kernel_for
+kernel = kernel_for()
+params, x, _ = draw(kernel, np.random.default_rng(0), batch=10)
+def gradient(function):
+    def loss(params, x):
+        return jax.lax.psum(jax.numpy.sin(function(params, x)).sum(), "seeds")
+    specs = (jax.P(), jax.P("seeds"))
+    return jax.jit(jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=specs, out_specs=jax.P()))
+assert_close(gradient(kernel.train)(params, x), gradient(kernel.reference)(params, x), 1e-3, 1e-4)
+"""
+    two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    assert subprocess.run([sys.executable, "-c", script], env=two_devices).returncode == 0
