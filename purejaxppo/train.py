@@ -47,9 +47,10 @@ class Trainer:
             actions.size,
             continuous=isinstance(actions, BoxActions),
         )
-        self._algorithm = ALGORITHMS[config.algorithm](config)
+        instruction_set = choose_path(config).instruction_set
+        self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set)
         self._fast_network: Network = self._network
-        if instruction_set := choose_path(config).instruction_set:
+        if instruction_set:
             self._fast_network = FusedMLP(self._network, instruction_set)
 
     def init(

@@ -49,9 +49,9 @@ def descend(
         row = jnp.hstack([means, grad_norm, going & finite, going & ~finite])
         return (learner, going & ~(finite & past_target)), row
 
-    start = (Learner(optimizer.flat_params, opt_state), jnp.array(True))
+    start = (optimizer.start(opt_state), jnp.array(True))
     (learner, _), table = jax.lax.scan(step, start, indices)
     means = table[:, :-2].mean(axis=0, where=table[:, -2:-1] > 0)
     metrics = dict(zip([*names, "grad_norm"], means, strict=True))
     metrics["skipped_steps"] = table[:, -1].sum().astype(jnp.int32)
-    return optimizer.unflatten(learner.flat_params), learner.opt_state, metrics
+    return *optimizer.finish(learner), metrics

@@ -13,6 +13,10 @@ from purejaxppo.algorithms.adam import adam_step, init_adam
 from purejaxppo.errors import summarize
 from purejaxppo.types import Hparams, Params, PyTree
 
+# XLA shares a long vector among CPU threads, and runs five times slower if the shares are unequal.
+_THREADED = 20_000
+_EVEN_SPLIT = 840  # a multiple of 1 to 8
+
 
 class Learner(NamedTuple):
     """What a gradient step changes."""
@@ -27,17 +31,37 @@ class Optimizer:
     A step then takes a few kernels, instead of a few for each array.
     """
 
-    def __init__(self, choice: str | Callable[[Any], Any], params: Params) -> None:
+    def __init__(
+        self, choice: str | Callable[[Any], Any], params: Params, instruction_set: str | None = None
+    ) -> None:
         self._from_user = choice if callable(choice) else None
-        self.flat_params, self.unflatten = ravel_pytree(params)
+        self._instruction_set = instruction_set
+        self._flat_params, self._unflatten = ravel_pytree(params)
+        self._size = len(self._flat_params)
+        plain_adam = not (self._from_user or instruction_set)
+        self._padding = -self._size % _EVEN_SPLIT if plain_adam and self._size > _THREADED else 0
 
     def init(self, learning_rate: Array) -> PyTree:
         """The first state, or a `ValueError` if the user's optimiser can't take a step."""
         if self._from_user is None:
-            return init_adam(self.flat_params)
-        params = self.unflatten(self.flat_params)
+            return init_adam(self._flat_params)
+        params = self.unflatten(self._flat_params)
         _check(self._from_user, params, learning_rate)
         return self._from_user(learning_rate).init(params)
+
+    def start(self, opt_state: PyTree) -> Learner:
+        learner = Learner(self._flat_params, opt_state)
+        return self._on_vectors(lambda vector: jnp.pad(vector, (0, self._padding)), learner)
+
+    def finish(self, learner: Learner) -> tuple[Params, PyTree]:
+        flat_params, opt_state = self._on_vectors(lambda vector: vector[: self._size], learner)
+        return self.unflatten(flat_params), opt_state
+
+    def unflatten(self, vector: Array) -> Params:
+        return self._unflatten(jnp.split(vector, [self._size])[0] if self._padding else vector)
+
+    def _on_vectors(self, function: Callable[[Array], Array], learner: Learner) -> Learner:
+        return jax.tree.map(lambda x: function(x) if self._padding and x.ndim else x, learner)
 
     def step(
         self, learner: Learner, grads: Array, hparams: Hparams, wanted: Array
@@ -47,15 +71,23 @@ class Optimizer:
         The step is taken only if it is both finite and `wanted`.
         """
         norm, rate = jnp.linalg.norm(grads), hparams["learning_rate"]
-        grads = grads * (1 / jnp.maximum(norm / hparams["max_grad_norm"], 1))
+        scale = 1 / jnp.maximum(norm / hparams["max_grad_norm"], 1)
         finite = jnp.isfinite(norm) & jnp.isfinite(rate)
         if self._from_user is None:
             # Adam's step is bounded by the rate, so its result needs no check.
-            return Learner(*adam_step(*learner, grads, rate, wanted & finite)), norm, finite
+            params, state = adam_step(
+                *learner,
+                grads,
+                grad_scale=scale,
+                rate=rate,
+                taken=wanted & finite,
+                instruction_set=self._instruction_set,
+            )
+            return Learner(params, state), norm, finite
 
         # A user's optimiser may treat layers differently, so it is shown the tree.
         updates, opt_state = self._from_user(rate).update(
-            self.unflatten(grads), learner.opt_state, self.unflatten(learner.flat_params)
+            self.unflatten(scale * grads), learner.opt_state, self.unflatten(learner.flat_params)
         )
         stepped = Learner(learner.flat_params + ravel_pytree(updates)[0], opt_state)
         finite &= jnp.isfinite(stepped.flat_params).all()

@@ -35,8 +35,9 @@ class PPO:
     # Whether `update` takes second or forward-mode derivatives, which the fused kernel doesn't.
     needs_higher_derivatives = False
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, instruction_set: str | None) -> None:
         self._config = config
+        self._instruction_set = instruction_set  # the fused kernel's, if it is in use
 
     def init(self, params: Params, hparams: Hparams) -> PyTree:
         return Optimizer(self._config.optimizer, params).init(hparams["learning_rate"])
@@ -53,7 +54,7 @@ class PPO:
         def loss(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             return self._loss(policy.replace(params=params), minibatch, hparams)
 
-        optimizer = Optimizer(config.optimizer, policy.params)
+        optimizer = Optimizer(config.optimizer, policy.params, self._instruction_set)
         params, opt_state, metrics = descend(loss, optimizer, opt_state, batch, indices, hparams)
         metrics["explained_variance"] = explained_variance(batch.value, batch.target)
         return params, opt_state, metrics

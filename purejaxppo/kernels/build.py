@@ -26,7 +26,15 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         **INSTRUCTION_SETS,
     }
 
-_FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fPIC", "-pthread"]
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fPIC",
+    "-pthread",
+]
 _TIMEOUT_SECONDS = 600
 
 
@@ -49,7 +57,7 @@ def build(target: Path) -> None:
     compiler = _compiler()
     flags = [*_FLAGS, "-fvisibility=hidden", "-isystem", jax.ffi.include_dir()]
     units = {"handlers": ["handlers.cc"], "scratch": ["scratch.cc"]} | {
-        name: ["tower.cc", f"-DINSTRUCTION_SET={name}", *own_flags]
+        name: ["arithmetic.cc", f"-DINSTRUCTION_SET={name}", *own_flags]
         for name, own_flags in INSTRUCTION_SETS.items()
     }
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,7 @@ from purejaxppo.kernels.build import (
 
 FORWARD = "purejaxppo_mlp_forward"
 BACKWARD = "purejaxppo_mlp_backward"
+ADAM = "purejaxppo_adam"
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -37,7 +38,7 @@ def _register() -> tuple[str, ...] | str:
         return str(error)
     except OSError as error:
         return f"it could not be loaded ({error})"
-    for name in (FORWARD, BACKWARD):
+    for name in (FORWARD, BACKWARD, ADAM):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.purejaxppo_supports.restype = ctypes.c_bool
     return tuple(name for name in INSTRUCTION_SETS if library.purejaxppo_supports(name.encode()))

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from purejaxppo.kernels.calls import call
 from purejaxppo.kernels.library import BACKWARD, FORWARD
 
 ACTIVATIONS = ("tanh", "relu")
 
-_PADDING = 16  # kPadding in tower.h
+_PADDING = 16  # kPadding in arithmetic.h
 _CHUNK_ROWS = 512  # the backward pass gives a thread at least so many, as each needs a gradient
 _MAX_CHUNKS = 32
 
@@ -67,17 +68,15 @@ class MLPKernel:
         return 1 if self.shared else len(self.heads), batch * width
 
     def call(self, name: str, shapes: list[tuple[int, ...]], *args: Array) -> list[Array]:
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        function = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-        return list(
-            function(
-                *args,
-                hidden=np.array(self.hidden, np.int64),
-                heads=np.array(self.heads, np.int64),
-                shared=self.shared,
-                activation=self.activation,
-                instruction_set=self.instruction_set,
-            )
+        return call(
+            name,
+            shapes,
+            args,
+            hidden=np.array(self.hidden, np.int64),
+            heads=np.array(self.heads, np.int64),
+            shared=self.shared,
+            activation=self.activation,
+            instruction_set=self.instruction_set,
         )
 
 

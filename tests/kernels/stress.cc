@@ -167,10 +167,30 @@ void check(int seed) {
   }
 }
 
+void check_adam(int seed) {
+  const int64_t size = 1 + seed * 7919 % 50000;
+  Array grads({2, size}), steps({2, 6}), start({2, size});
+  std::fill(grads.data.begin(), grads.data.end(), 4);
+  const float dropped_then_taken[] = {0, 1, 1, 1, 1, 1, 1, 0.5, 0.5, 0.25, 3, 1};
+  std::copy_n(dropped_then_taken, 12, steps.data.begin());
+  for (const char* set : {"avx512", "avx2", "baseline"}) {
+    if (!purejaxppo_supports(set)) continue;
+    Array params({2, size}), mean({2, size}), square({2, size});
+    Pool pool{4, true};
+    expect(adam<Pool&>(pool, set, start.buffer(), mean.buffer(), square.buffer(), grads.buffer(),
+                       steps.buffer(), params.buffer(), mean.buffer(), square.buffer())
+               .success(),
+           "the Adam call", seed);
+    Floats wanted(size, 0);
+    wanted.resize(2 * size, -1.5);  // both moments become 1
+    expect(params.data == wanted, "Adam", seed);
+  }
+}
+
 int main(int argc, char** argv) {
   const int count = argc > 1 ? std::atoi(argv[1]) : 100;
   // A fresh thread has fresh scratch memory, of exactly the size that was asked for.
-  for (int seed = 0; seed < count; ++seed) std::thread(check, seed).join();
+  for (int seed = 0; seed < count; ++seed) std::thread(check, seed).join(), check_adam(seed);
   std::printf("%d shapes passed on", count);
   for (const char* set : {"avx512", "avx2", "baseline"}) {
     if (purejaxppo_supports(set)) std::printf(" %s", set);

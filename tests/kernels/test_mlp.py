@@ -167,7 +167,7 @@ def test_a_wrong_shape_is_an_error(name, arguments, results):
         for wrong in wrong_versions_of(shape):
             if (name, index, wrong) not in also_right:
                 changed = [*shapes[:index], wrong, *shapes[index + 1 :]]
-                with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="fused MLP"):
+                with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="fused kernel"):
                     call_with_shapes(kernel, name, changed[:count], changed[count:])
 
 
@@ -184,7 +184,7 @@ def test_a_wrong_shape_is_an_error(name, arguments, results):
 )
 def test_a_wrong_setting_is_an_error(change):
     kernel = dataclasses.replace(kernel_for((3,), (1,)), **change)
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="fused MLP"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="fused kernel"):
         call_with_shapes(kernel, FORWARD, [(13,), (5, 2)], [(1, 5), (1, 0)])
 
 

@@ -1,80 +1,30 @@
 // The calls that XLA makes: check every shape, cut the work into tasks, and run them.
 //
 // Tasks depend on the shapes alone, so results are the same bits on any number of threads.
-#include <string>
+#include <cstring>
 #include <string_view>
 #include <vector>
 
+#include "checks.h"
 #include "parallel.h"
-#include "tower.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace purejaxppo {
 namespace {
 
-namespace ffi = xla::ffi;
-using Buffer = ffi::Buffer<ffi::F32>;
-using Result = ffi::ResultBuffer<ffi::F32>;
-using Sizes = ffi::Span<const int64_t>;
-
 constexpr int64_t kMaxSize = 1 << 24;   // of one layer; it keeps the sums below from overflowing
 constexpr int64_t kMaxLayers = 1 << 12;
 constexpr int64_t kForwardRows = 192;
+constexpr int64_t kAdamChunk = 1 << 14;
+constexpr double kAdamWork = 20;        // for each parameter, as the time of so many multiply-adds
 constexpr double kWorkPerThread = 4e5;  // multiply-adds that repay waking a thread
 
-struct Invalid {
-  std::string problem;
-};
-
-void require(bool condition, const char* problem) {
-  if (!condition) throw Invalid{problem};
+// Uses as many threads as the `work` repays.
+template <typename Pool, typename Task>
+void run_tasks(Pool& pool, int64_t count, double work, const Task& task) {
+  const int64_t wanted = std::min(work / kWorkPerThread, 1024.0);
+  const int64_t workers = wanted > 1 ? std::min(wanted, pool.num_threads()) : 1;
+  if (!parallel_for(pool, workers, count, task)) throw std::bad_alloc();
 }
-
-const InstructionSet* find_instruction_set(std::string_view name) {
-#if defined(__x86_64__)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (name == "avx512" && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512;
-  if (name == "avx2" && has_avx2) return &avx2;
-#endif
-  return name == "baseline" ? &baseline : nullptr;
-}
-
-// An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
-template <typename Element = float>
-class Stack {
- public:
-  template <typename Array>
-  Stack(const Array& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
-        bool may_broadcast)
-      : data_(static_cast<Element*>(buffer.untyped_data())),
-        leading_(leading),
-        sizes_(buffer.dimensions().begin()) {
-    bool fits = buffer.dimensions().size() == leading.size() + shape.size();
-    for (size_t axis = 0; fits && axis < leading.size(); ++axis) {
-      fits = sizes_[axis] == leading[axis] || (may_broadcast && sizes_[axis] == 1);
-    }
-    fits = fits && std::equal(shape.begin(), shape.end(), sizes_ + leading.size());
-    if (!fits) throw Invalid{std::string(name) + " has the wrong shape"};
-    item_size_ = buffer.element_count() ? buffer.size_bytes() / buffer.element_count() : 0;
-    item_size_ /= sizeof(Element);
-    for (int64_t size : shape) item_size_ *= size;
-  }
-
-  Element* operator[](int64_t item) const {
-    int64_t offset = 0, stride = item_size_;
-    for (size_t axis = leading_.size(); axis-- > 0; item /= leading_[axis]) {
-      offset += item % leading_[axis] % sizes_[axis] * stride;
-      stride *= sizes_[axis];
-    }
-    return data_ + offset;
-  }
-
- private:
-  Element* data_;
-  Sizes leading_;
-  const int64_t* sizes_;
-  int64_t item_size_;
-};
 
 // A network as towers: one with every head if the trunk is shared, or else one for each head.
 struct Plan {
@@ -129,7 +79,7 @@ struct Plan {
 
   int64_t towers() const { return parts.size(); }
 
-  // Calls `task(item, tower, chunk)` for each of them, on as many threads as the work repays.
+  // Calls `task(item, tower, chunk)` for each of them.
   template <typename Pool, typename Task>
   void run(Pool& pool, int64_t chunks, double work, const Task& task) const {
     const auto one = [&](int64_t index) {
@@ -137,26 +87,13 @@ struct Plan {
       // Towers vary fastest, so that the second finds its rows of x in the cache.
       task(index / towers() / chunks, index % towers(), index / towers() % chunks);
     };
-    const int64_t wanted = std::min(work / kWorkPerThread, 1024.0);
-    const int64_t workers = wanted > 1 ? std::min(wanted, pool.num_threads()) : 1;
-    if (!parallel_for(pool, workers, items * towers() * chunks, one)) throw std::bad_alloc();
+    run_tasks(pool, items * towers() * chunks, work, one);
   }
 
   Rows rows(const float* params, const void* x, int64_t chunk, int64_t chunks) const {
     return {params, x, x_is_bytes, batch, batch * chunk / chunks, batch * (chunk + 1) / chunks};
   }
 };
-
-template <typename Body>
-ffi::Error guarded(const Body& body) {
-  try {
-    return body(), ffi::Error::Success();
-  } catch (const Invalid& invalid) {
-    return ffi::Error::InvalidArgument("fused MLP: " + invalid.problem);
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "fused MLP: out of memory");
-  }
-}
 
 // A `saved` of width 0 asks for no activations.
 template <typename Pool>
@@ -227,6 +164,39 @@ ffi::Error backward(Pool pool, Sizes hidden, Sizes heads, bool shared,
   });
 }
 
+template <typename Pool>
+ffi::Error adam(Pool pool, std::string_view instruction_set, Buffer old_params, Buffer old_mean,
+                Buffer old_mean_square, Buffer grads_buffer, Buffer steps_buffer,
+                Result params_buffer, Result mean_buffer, Result mean_square_buffer) {
+  return guarded([&] {
+    const InstructionSet* const code = find_instruction_set(instruction_set);
+    require(code, "this CPU lacks the instruction set");
+    const Sizes shape = grads_buffer.dimensions(), leading(shape.begin(), shape.size() - 1);
+    require(shape.size() && shape.back(), "grads must be a vector");
+    const int64_t size = shape.back(), items = grads_buffer.element_count() / size;
+    const auto in_place = [&](const Buffer& before, const Buffer& after, const char* name) {
+      const Stack from(before, leading, {size}, name, false), to(after, leading, {size}, name, false);
+      if (items && to[0] != from[0]) std::memcpy(to[0], from[0], after.size_bytes());
+      return to;
+    };
+    const Stack params = in_place(old_params, *params_buffer, "params");
+    const Stack mean = in_place(old_mean, *mean_buffer, "mean");
+    const Stack mean_square = in_place(old_mean_square, *mean_square_buffer, "mean_square");
+    const Stack grads(grads_buffer, leading, {size}, "grads", false);
+    const Stack steps(steps_buffer, leading, {sizeof(AdamStep) / sizeof(float)}, "step", false);
+
+    const int64_t chunks = (size + kAdamChunk - 1) / kAdamChunk;
+    run_tasks(pool, items * chunks, kAdamWork * items * size, [&](int64_t index) {
+      const int64_t item = index / chunks, first = index % chunks * kAdamChunk;
+      AdamStep step;
+      std::memcpy(&step, steps[item], sizeof step);
+      if (!step.taken) return;
+      code->adam(step, grads[item] + first, params[item] + first, mean[item] + first,
+                 mean_square[item] + first, std::min(kAdamChunk, size - first));
+    });
+  });
+}
+
 auto with_settings() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -256,5 +226,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_mlp_forward, purejaxppo::forward<xla::f
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     purejaxppo_mlp_backward, purejaxppo::backward<xla::ffi::ThreadPool>,
     purejaxppo::with_settings().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_adam, purejaxppo::adam<xla::ffi::ThreadPool>,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<std::string_view>("instruction_set")
+                                  .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
+                                  .Arg<Buffer>().Arg<Buffer>()
+                                  .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
 
 #pragma GCC visibility pop

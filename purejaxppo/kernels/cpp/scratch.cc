@@ -2,7 +2,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "tower.h"
+#include "arithmetic.h"
 
 namespace purejaxppo {
 namespace {

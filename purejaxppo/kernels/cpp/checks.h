@@ -1,0 +1,86 @@
+// Checked access to XLA's buffers, and errors in place of crashes.
+#pragma once
+
+#include <algorithm>
+#include <new>
+#include <string>
+#include <string_view>
+
+#include "arithmetic.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace purejaxppo {
+namespace {
+
+namespace ffi = xla::ffi;
+using Buffer = ffi::Buffer<ffi::F32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+using Sizes = ffi::Span<const int64_t>;
+
+struct Invalid {
+  std::string problem;
+};
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw Invalid{problem};
+}
+
+const InstructionSet* find_instruction_set(std::string_view name) {
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (name == "avx512" && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512;
+  if (name == "avx2" && has_avx2) return &avx2;
+#endif
+  return name == "baseline" ? &baseline : nullptr;
+}
+
+// An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
+template <typename Element = float>
+class Stack {
+ public:
+  template <typename Array>
+  Stack(const Array& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
+        bool may_broadcast)
+      : data_(static_cast<Element*>(buffer.untyped_data())),
+        leading_(leading),
+        sizes_(buffer.dimensions().begin()) {
+    bool fits = buffer.dimensions().size() == leading.size() + shape.size();
+    for (size_t axis = 0; fits && axis < leading.size(); ++axis) {
+      fits = sizes_[axis] == leading[axis] || (may_broadcast && sizes_[axis] == 1);
+    }
+    fits = fits && std::equal(shape.begin(), shape.end(), sizes_ + leading.size());
+    if (!fits) throw Invalid{std::string(name) + " has the wrong shape"};
+    item_size_ = buffer.element_count() ? buffer.size_bytes() / buffer.element_count() : 0;
+    item_size_ /= sizeof(Element);
+    for (int64_t size : shape) item_size_ *= size;
+  }
+
+  Element* operator[](int64_t item) const {
+    int64_t offset = 0, stride = item_size_;
+    for (size_t axis = leading_.size(); axis-- > 0; item /= leading_[axis]) {
+      offset += item % leading_[axis] % sizes_[axis] * stride;
+      stride *= sizes_[axis];
+    }
+    return data_ + offset;
+  }
+
+ private:
+  Element* data_;
+  Sizes leading_;
+  const int64_t* sizes_;
+  int64_t item_size_;
+};
+
+template <typename Body>
+ffi::Error guarded(const Body& body) {
+  try {
+    return body(), ffi::Error::Success();
+  } catch (const Invalid& invalid) {
+    return ffi::Error::InvalidArgument("fused kernel: " + invalid.problem);
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "fused kernel: out of memory");
+  }
+}
+
+}  // namespace
+}  // namespace purejaxppo
