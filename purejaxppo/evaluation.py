@@ -9,6 +9,7 @@ from jax import Array
 from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import EnvBatch, EpisodeStats, PyTree
+from purejaxppo.varying import vary_alike
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,
 # or at the environment's own time limit if that is later.
@@ -49,4 +50,4 @@ def evaluate_policy(
         jnp.ones(num_episodes, bool),
         EpisodeStats(jnp.zeros(num_episodes, jnp.float32), jnp.zeros(num_episodes, jnp.int32)),
     )
-    return jax.lax.while_loop(unfinished, step, start).stats
+    return jax.lax.while_loop(unfinished, step, vary_alike(start, policy, env_params)).stats

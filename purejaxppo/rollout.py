@@ -7,6 +7,7 @@ from jax import Array
 from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import EnvBatch, PyTree, Rollout
+from purejaxppo.varying import vary_alike
 
 
 def collect_rollout(
@@ -59,7 +60,7 @@ def _values_where(policy: Policy, obs: Array, wanted: Array) -> Array:
         filled = wanted & (steps == earliest)
         return jnp.where(filled, found, values), wanted & ~filled
 
-    start = (jnp.zeros(wanted.shape, jnp.float32), wanted)
+    start = vary_alike((jnp.zeros(wanted.shape, jnp.float32), wanted))
     return jax.lax.while_loop(lambda carry: carry[1].any(), fill_earliest, start)[0]
 
 

@@ -23,6 +23,7 @@ from purejaxppo.paths import choose_path
 from purejaxppo.policy import Policy, check_interchangeable
 from purejaxppo.rollout import collect_rollout
 from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
+from purejaxppo.varying import vary_alike
 
 
 class Trainer:
@@ -99,7 +100,7 @@ class Trainer:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         _check_one_agent(state)
         num_updates = checks.count("num_updates", _static("num_updates", num_updates))
-        state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
+        state = vary_alike(state.replace(hparams=resolve_hparams(self.config, state.hparams)))
         state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
         return TrainResult(state, metrics)
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from purejaxppo.algorithms.optimizer import Learner, Optimizer
 from purejaxppo.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.varying import vary_alike
 
 # From parameters and a minibatch to the loss and the metrics of each sample.
 Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]
@@ -49,7 +50,7 @@ def descend(
         row = jnp.hstack([means, grad_norm, going & finite, going & ~finite])
         return (learner, going & ~(finite & past_target)), row
 
-    start = (optimizer.start(opt_state), jnp.array(True))
+    start = vary_alike((optimizer.start(opt_state), jnp.array(True)))
     (learner, _), table = jax.lax.scan(step, start, indices)
     means = table[:, :-2].mean(axis=0, where=table[:, -2:-1] > 0)
     metrics = dict(zip([*names, "grad_norm"], means, strict=True))

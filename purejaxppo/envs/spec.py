@@ -12,6 +12,7 @@ from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.observations import Observations
 from purejaxppo.types import EnvBatch, PyTree
+from purejaxppo.varying import vary_alike
 
 
 class Outcome(NamedTuple):
@@ -82,7 +83,7 @@ class EnvSpec:
             )
 
         envs, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
-        return jax.tree.map(_cast, envs, self.dtypes), outcome
+        return vary_alike((jax.tree.map(_cast, envs, self.dtypes), outcome), keys)
 
     def _convert(self, keys: Array) -> Array:
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from purejaxppo.kernels.calls import call
 from purejaxppo.kernels.library import ADAM
+from purejaxppo.varying import vary_alike
 
 _TINY = 1e-30  # under the root, so that a meta-gradient is finite where a gradient is 0
 
@@ -47,7 +48,9 @@ def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamS
         )
         return params, mean, square
 
-    return jax.lax.platform_dependent(vectors, grads, step, cpu=on_cpu, default=plain_adam)
+    return jax.lax.platform_dependent(
+        *vary_alike((vectors, grads, step)), cpu=on_cpu, default=plain_adam
+    )
 
 
 @fused_adam.defjvp

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.varying import vary_alike
+
 
 def call(
     name: str,
@@ -22,4 +24,4 @@ def call(
         vmap_method="broadcast_all" if in_place else "expand_dims",
         input_output_aliases={index: index for index in range(len(shapes))} if in_place else None,
     )
-    return list(function(*arguments, **settings))
+    return vary_alike(list(function(*vary_alike(arguments), **settings)), arguments)

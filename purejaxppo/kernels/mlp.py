@@ -15,6 +15,7 @@ from jax import Array
 
 from purejaxppo.kernels.calls import call
 from purejaxppo.kernels.library import BACKWARD, FORWARD
+from purejaxppo.varying import vary_alike
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -40,11 +41,11 @@ class MLPKernel:
 
     def infer(self, params: Array, x: Array) -> Array:
         """The outputs. Every derivative works, but at the speed of plain JAX."""
-        return _forward(self, False, params, x)[0]
+        return _forward(self, False, *vary_alike((params, x)))[0]
 
     def train(self, params: Array, x: Array) -> Array:
         """The outputs, with a fused gradient for `params`. Only that gradient has a `jvp`."""
-        return _train(self, params, x)
+        return _train(self, *vary_alike((params, x)))
 
     def reference(self, params: Array, x: Array) -> Array:
         """The same function in plain JAX."""
@@ -88,7 +89,9 @@ def _forward(kernel: MLPKernel, save: bool, params: Array, x: Array) -> list[Arr
         params,
         x,
         cpu=partial(kernel.call, FORWARD, shapes),
-        default=lambda *args: [kernel.reference(*args), jnp.zeros(shapes[1], jnp.float32)],
+        default=lambda *args: vary_alike(
+            [kernel.reference(*args), jnp.zeros(shapes[1], "float32")]
+        ),
     )
 
 

@@ -65,16 +65,18 @@ def test_a_policy_from_one_path_starts_a_run_on_the_other():
 def test_it_trains_under_shard_map():
     script = """
 import jax, tests.conftest
-from purejaxppo import make_train
+from purejaxppo import make_trainer
 from tests.helpers import assert_close, keys, tiny_config
-from tests.probes import Probe
-train = jax.vmap(make_train(tiny_config(Probe(), kernel="fused")))
+trainer = make_trainer(tiny_config("CartPole-v1", kernel="fused"))
+@jax.vmap
+def train(key):
+    state, metrics = trainer.run(trainer.init(key), 3)
+    return metrics, trainer.evaluate(state, key, 2)
 mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
-sharded = jax.shard_map(train, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"),
-                        check_vma=False)
-assert_close(jax.jit(sharded)(keys(4)).metrics, jax.jit(train)(keys(4)).metrics, 1e-3, 1e-5)
+sharded = jax.shard_map(train, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
+assert_close(jax.jit(sharded)(keys(4)), jax.jit(train)(keys(4)), 1e-3, 1e-5)
 
-# With the checks of varying axes on, as they are by default, and parameters that don't vary.
+# Parameters that all devices share get the sum of their gradients.
 import numpy as np
 from tests.kernels.test_mlp import draw, kernel_for
 kernel = kernel_for()
