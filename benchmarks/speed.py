@@ -66,8 +66,7 @@ def main(
     sizes = {}
     for name in workloads:
         print(f"Timing {name}", file=sys.stderr)
-        updates = max(round(WORKLOADS[name].num_updates * length), 1)
-        workload = dataclasses.replace(WORKLOADS[name], num_updates=updates)
+        workload = WORKLOADS[name].shortened(length)
         rows = results[name] = measure(workload, repeats)
         if sb3 and name == "single":
             from benchmarks.sb3 import measure_sb3

@@ -1,6 +1,6 @@
 """The training runs that every library is timed on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from purejaxppo import Config
 
@@ -28,6 +28,9 @@ class Workload:
     @property
     def steps(self) -> int:
         return self.seeds * self.steps_per_seed
+
+    def shortened(self, share: float) -> "Workload":
+        return replace(self, num_updates=max(round(self.num_updates * share), 1))
 
     def config(self) -> Config:
         """The peers' objective: a constant rate, and a clipped value loss that is halved."""

@@ -33,7 +33,7 @@ def track_episodes(
         "episode_length": mean_length,
         "episodes": rollout.ended.sum(dtype=jnp.int32),
     }
-    return EpisodeLog(*under_way, mean_return, mean_length), discounted, metrics
+    return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 
 
 def _mean_or(fallback: Array, values: Array, chosen: Array) -> Array:

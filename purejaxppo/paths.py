@@ -9,7 +9,7 @@ from purejaxppo.algorithms import ALGORITHMS
 from purejaxppo.config import Config
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
-MAX_AUTO_WIDTH = 512
+MAX_AUTO_WIDTH = 256
 
 
 class Path(NamedTuple):
@@ -43,5 +43,5 @@ def _obstacle(config: Config) -> str | None:
     if ALGORITHMS[config.algorithm].needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
     if config.kernel == "auto" and max(config.hidden_sizes, default=0) > MAX_AUTO_WIDTH:
-        return f"the fused kernel is no faster for layers wider than {MAX_AUTO_WIDTH}"
+        return f"the fused kernel falls behind for layers wider than {MAX_AUTO_WIDTH}"
     return None

@@ -30,7 +30,7 @@ class AdamStep(NamedTuple):
 
 def plain_adam(vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
     params, mean, square = vectors
-    taken, grads = step.taken != 0, step.grad_scale * grads
+    taken, grads = step.taken != 0, grads * step.grad_scale
     mean = jnp.where(taken, mean + step.mean_weight * (grads - mean), mean)
     square = jnp.where(taken, square + step.square_weight * (grads**2 - square), square)
     # Without the barrier, XLA copies both moments and computes them twice.

@@ -5,6 +5,7 @@ platform, gets the `reference` function instead. A GPU kernel would be one more 
 `platform_dependent`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -68,7 +69,7 @@ class MLPKernel:
         width = sum(-(-size // _PADDING) * _PADDING for size in self.hidden)
         return 1 if self.shared else len(self.heads), batch * width
 
-    def call(self, name: str, shapes: list[tuple[int, ...]], *args: Array) -> list[Array]:
+    def call(self, name: str, shapes: Sequence[tuple[int, ...]], *args: Array) -> list[Array]:
         return call(
             name,
             shapes,

@@ -106,7 +106,8 @@ void expect(bool condition, const char* what, int seed) {
 void check(int seed) {
   std::mt19937 random(seed);
   const auto pick = [&](Shape choices) { return choices[random() % choices.size()]; };
-  const auto number = [&] { return (int(random() % 2001) - 1000) / 5000.f; };
+  // Fine enough that no relu sits on its kink, where float and double would disagree.
+  const auto number = [&] { return (int(random() % 2000001) - 1000000) / 5e6f; };
   const Shape sizes{1, 3, 15, 16, 17, 33, 48, 64, 70};
   Case c{{}, {pick({1, 2, 19})}, bool(random() % 2), bool(random() % 2), pick(sizes),
          pick({1, 2, 5, 7, 49, 200, 401})};

@@ -24,7 +24,7 @@ Matrix blank(int64_t rows, int64_t columns) {
 
 Matrix zeros(int64_t rows, int64_t columns) {
   const Matrix matrix = blank(rows, columns);
-  std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+  if (rows) std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
   return matrix;
 }
 
