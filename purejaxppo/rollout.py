@@ -25,7 +25,8 @@ def collect_rollout(
     def step(envs: EnvBatch, randomness: tuple[Array, Array]) -> tuple[EnvBatch, PyTree]:
         noise, keys = randomness
         actor, _ = forward(envs.obs)
-        action = policy.actions.sample(actor, noise)
+        # To a meta-gradient the data is fixed, whether actions are discrete or continuous.
+        action = jax.lax.stop_gradient(policy.actions.sample(actor, noise))
         next_envs, outcome = env.step(keys, envs, policy.actions.to_env(action), env_params)
         return next_envs, (envs.obs, actor.location, action, outcome)
 
@@ -33,7 +34,10 @@ def collect_rollout(
     envs, (obs, location, action, outcome) = jax.lax.scan(step, envs, randomness)
     actor = forward(envs.obs)[0]._replace(location=location)
     log_prob = policy.actions.log_prob(actor, action)
-    return envs, Rollout(obs, action, log_prob, **outcome._asdict())
+    rollout = Rollout(obs, action, log_prob, **outcome._asdict())
+    # Where an episode goes on, an environment needn't fill in the final observation.
+    last_obs = jnp.where(rollout.ended[-1, :, None], rollout.next_obs[-1], envs.obs)
+    return envs, rollout._replace(next_obs=rollout.next_obs.at[-1].set(last_obs))
 
 
 def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:

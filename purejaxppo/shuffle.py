@@ -1,25 +1,35 @@
 """Random minibatches without a sort."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 _ROUNDS = 3
+_MIN_HEIGHT = 4  # a flatter grid, as of a prime, is little more than rotated
 
 
 def minibatch_indices(key: Array, num_epochs: int, num_minibatches: int, size: int) -> Array:
     """Indices of shape `[num_epochs * num_minibatches, size]`; an epoch has each index once.
 
-    The batch is a grid with a row for each minibatch. Rotating every row, then every column, by
-    its own random amount is a bijection (a Feistel round), and a few rounds mix the grid well.
+    The batch is laid out as a grid. Rotating every row, then every column, by its own random
+    amount is a bijection (a Feistel round), and a few rounds mix the grid well.
     `jax.random.permutation` sorts, which is many times slower.
     """
+    total = num_minibatches * size
+    height = next(rows for rows in range(math.isqrt(total), 0, -1) if total % rows == 0)
+    width = total // height
+    if height < _MIN_HEIGHT:
+        shuffle = jax.vmap(lambda key: jax.random.permutation(key, total))
+        return shuffle(jax.random.split(key, num_epochs)).reshape(-1, size)
+
     salts = jax.random.bits(key, (_ROUNDS, 2, num_epochs, 1, 1), jnp.uint32)
-    row, column = jnp.indices((num_minibatches, size), jnp.uint32)
+    row, column = jnp.indices((height, width), jnp.uint32)
     for row_salt, column_salt in salts:
-        column = (column + _hash(row ^ row_salt)) % size
-        row = (row + _hash(column ^ column_salt)) % num_minibatches
-    return (row * size + column).astype(jnp.int32).reshape(-1, size)
+        column = (column + _hash(row ^ row_salt)) % width
+        row = (row + _hash(column ^ column_salt)) % height
+    return (row * width + column).astype(jnp.int32).reshape(-1, size)
 
 
 def _hash(x: Array) -> Array:

@@ -15,6 +15,7 @@ from purejaxppo.episodes import empty_log, track_episodes
 from purejaxppo.evaluation import evaluate_policy
 from purejaxppo.hparams import annealed, resolve_hparams
 from purejaxppo.keys import as_key, from_key_data
+from purejaxppo.misuse import check_fits, check_one_agent, static
 from purejaxppo.networks import Network
 from purejaxppo.networks.fused import FusedMLP
 from purejaxppo.networks.mlp import MLP
@@ -94,12 +95,14 @@ class Trainer:
                 obs_moments=policy.obs_moments,
                 return_moments=policy.return_moments,
             )
-        return state.replace(algorithm_state=self._algorithm.init(state.params, hparams))
+        state = state.replace(algorithm_state=self._algorithm.init(state.params, hparams))
+        return jax.tree.map(jnp.copy, state)  # so that it can be donated without harm to others
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
-        _check_one_agent(state)
-        num_updates = checks.count("num_updates", _static("num_updates", num_updates))
+        check_one_agent(state)
+        check_fits(state, self.config)
+        num_updates = checks.count("num_updates", static("num_updates", num_updates))
         state = vary_alike(state.replace(hparams=resolve_hparams(self.config, state.hparams)))
         state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
         return TrainResult(state, metrics)
@@ -145,14 +148,14 @@ class Trainer:
         self, state: TrainState, key: Array, num_episodes: int = 128, greedy: bool = True
     ) -> EpisodeStats:
         """Play whole episodes under the state's `env_params`. The last two arguments are static."""
-        num_episodes = checks.count("num_episodes", _static("num_episodes", num_episodes))
-        greedy = checks.switch("greedy", _static("greedy", greedy))
+        num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
+        greedy = checks.switch("greedy", static("greedy", greedy))
         policy, key = self._fast_policy(state), as_key(key)
         return evaluate_policy(self._env, state.env_params, policy, key, num_episodes, greedy)
 
     def policy(self, state: TrainState) -> Policy:
         """The agent in `state`, with its normalisers and action bounds."""
-        _check_one_agent(state)
+        check_one_agent(state)
         return Policy(
             params=state.params,
             obs_moments=state.obs_moments,
@@ -190,22 +193,3 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
         return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
 
     return train
-
-
-def _static(name: str, value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        raise ValueError(
-            f"{name} shapes the program, so it can't be traced. Use jax.jit(..., "
-            f"static_argnames={name!r}), or bind it with functools.partial."
-        )
-    return value
-
-
-def _check_one_agent(state: TrainState) -> None:
-    if not isinstance(state, TrainState):
-        raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
-    if state.update_index.ndim:
-        raise ValueError(
-            f"This state holds a batch of agents, of shape {state.update_index.shape}. Map over it "
-            "with jax.vmap, or pick one agent: jax.tree.map(lambda x: x[0], state)."
-        )

@@ -29,7 +29,7 @@ class Rollout(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
-    next_obs: Array  # the observation that the step led to, before any reset
+    next_obs: Array  # what the step led to, before any reset; valid if it ended, or is the last
 
     @property
     def ended(self) -> Array:

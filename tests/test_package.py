@@ -8,14 +8,25 @@ def test_every_public_name_imports():
     assert [getattr(purejaxppo, name).__name__ for name in purejaxppo.__all__] == purejaxppo.__all__
 
 
-def test_two_processes_give_the_same_bits():
+def test_chunks_in_one_process_give_the_bits_of_one_call_in_another(kernel):
+    """With all of XLA's optimisations on, as users have them."""
     script = """
-import hashlib, jax, tests.conftest
-from purejaxppo import make_train
+import hashlib, sys, jax
+from purejaxppo import make_train, make_trainer
 from tests.helpers import keys, tiny_config
-from tests.probes import Probe
-out = jax.jit(jax.vmap(make_train(tiny_config(Probe()))))(keys(2))
-print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(out))).hexdigest())
+config = tiny_config("Pendulum-v1", normalize_obs=True, kernel=sys.argv[1])
+if sys.argv[2] == "whole":
+    state = jax.jit(jax.vmap(make_train(config)))(keys(2)).state
+else:
+    trainer = make_trainer(config)
+    state = jax.jit(jax.vmap(trainer.init))(keys(2))
+    run = jax.jit(jax.vmap(lambda state: trainer.run(state, 1).state))
+    for _ in range(config.num_updates):
+        state = run(state)
+print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(state))).hexdigest())
 """
-    first, second = (subprocess.check_output([sys.executable, "-c", script]) for _ in range(2))
-    assert first == second
+    whole, chunked = (
+        subprocess.check_output([sys.executable, "-c", script, kernel, way])
+        for way in ("whole", "chunked")
+    )
+    assert whole == chunked

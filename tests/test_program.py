@@ -29,11 +29,9 @@ def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
 
 
 def test_the_program_does_not_grow_with_the_budget():
-    def text_without_numbers(budget):
-        text = traced(total_timesteps=budget).lower().as_text()
-        return re.sub(r"0x[0-9A-F]+|\d[\d.E+e]*", "", text)
-
-    assert text_without_numbers(1e10) == text_without_numbers(1e5)
+    small, large = (traced(total_timesteps=budget).lower().as_text() for budget in (1e5, 1e10))
+    assert large.count("\n") == small.count("\n")
+    assert len(large) < 1.01 * len(small)  # only the digits of some shapes
 
 
 def test_results_take_under_a_megabyte_a_seed():

@@ -26,6 +26,12 @@ def test_two_samples_land_independently(other):
     assert chisquare(counts, expected).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("minibatches", [61, 64])
+def test_minibatches_of_one_sample_are_not_in_time_order(minibatches):
+    gaps = np.diff(draw(50, 1, minibatches, 1)[..., 0]) % minibatches
+    assert np.mean(gaps == 1) < 0.05
+
+
 def test_epochs_differ():
     first, second = draw(1, 2, 2, 64).reshape(2, 2, 64)
     assert 16 < len(np.intersect1d(first[0], second[0])) < 48

@@ -164,3 +164,17 @@ def test_misuse_of_run_is_explained(trainer, start):
         trainer.run(jax.tree.map(lambda x: np.stack([x, x]), start), 1)
     with pytest.raises(ValueError, match=r"result\.state"):
         trainer.run(solo(), 1)
+
+
+def test_a_state_that_does_not_fit_is_refused(trainer, start):
+    with pytest.raises(ValueError, match=r"num_envs=4, but the config has 8.*policy="):
+        make_trainer(CONFIG.replace(num_envs=8)).run(start, 1)
+    with pytest.raises(ValueError, match="hparams lacks gamma"):
+        trainer.run(start.replace(hparams={"learning_rate": 0.1}), 1)
+
+
+def test_a_fresh_state_shares_no_buffer_so_it_can_be_donated():
+    trainer = make_trainer(tiny_config(Probe()))
+    policy = trainer.policy(jax.jit(trainer.init)(KEY))
+    leaves = jax.tree.leaves((trainer.init(KEY, policy=policy), policy))
+    assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)

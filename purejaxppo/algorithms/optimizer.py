@@ -72,7 +72,7 @@ class Optimizer:
         """
         norm, rate = jnp.linalg.norm(grads), hparams["learning_rate"]
         scale = 1 / jnp.maximum(norm / hparams["max_grad_norm"], 1)
-        finite = jnp.isfinite(norm) & jnp.isfinite(rate)
+        finite = jnp.isfinite(norm) & jnp.isfinite(scale) & jnp.isfinite(rate)
         if self._from_user is None:
             # Adam's step is bounded by the rate, so its result needs no check.
             params, state = adam_step(

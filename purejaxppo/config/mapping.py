@@ -12,6 +12,9 @@ _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
     "env_name": ("env",),
     "normalize_env": ("normalize_obs", "normalize_reward"),
     "debug": (),
+    # PureJaxRL writes these two into the dict that it is given.
+    "num_updates": (),
+    "minibatch_size": (),
 }
 
 
@@ -37,4 +40,19 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
             key_of_field[field] = key
     if "env" not in key_of_field:
         raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
-    return Config(**{field: config[key] for field, key in key_of_field.items()})
+    result = Config(**{field: config[key] for field, key in key_of_field.items()})
+    _check_derived_keys(config, result)
+    return result
+
+
+def _check_derived_keys(mapping: Mapping[str, Any], config: Config) -> None:
+    derived = {
+        "num_updates": config.num_updates,
+        "minibatch_size": config.batch_size // config.num_minibatches,
+    }
+    for key, value in mapping.items():
+        if key.lower() in derived and value != derived[key.lower()]:
+            raise ValueError(
+                f"{key}={value!r} can't be set: the other keys make it {derived[key.lower()]}. "
+                "Remove it."
+            )

@@ -62,10 +62,12 @@ def check_transitions(
     first_obs, first_state = _unpack(env, _RESET, first, ("obs", "state"))
     _check_obs(env, "the observation from reset", first_obs, observations)
 
-    result = call(
-        env, _STEP, jax.eval_shape, lambda *args: env.step(*args), key, first_state, action, params
-    )
-    obs, state, reward, terminated, truncated, info = _unpack(env, _STEP, result, _STEP_RESULT)
+    def step(state: PyTree) -> Any:
+        arguments = (key, state, action, params)
+        result = call(env, _STEP, jax.eval_shape, lambda *args: env.step(*args), *arguments)
+        return _unpack(env, _STEP, result, _STEP_RESULT)
+
+    obs, state, reward, terminated, truncated, info = step(first_state)
     _check_obs(env, "the observation from step", obs, observations)
     _check_state(env, first_state, state)
     for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
@@ -81,8 +83,18 @@ def check_transitions(
             "info has no 'final_observation', the observation before any reset, which time limits "
             "bootstrap from. Add it, or set bootstrap_truncation=False",
         )
-    # A reset often leaves a Python 0 where the step computes a float.
-    return jax.tree.map(_common_dtype, EnvBatch(first_obs, first_state), EnvBatch(obs, state))
+
+    # A reset often leaves a Python 0 that becomes a float only after a step, or after several.
+    settled, latest = EnvBatch(first_obs, first_state), EnvBatch(obs, state)
+    while True:
+        before, settled = settled, jax.tree.map(_promote, settled, latest)
+        if dtypes_of(settled) == dtypes_of(before):
+            return dtypes_of(settled)
+        latest = EnvBatch(*step(settled.state)[:2])
+
+
+def dtypes_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.dtype, tree)
 
 
 def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> Any:
@@ -117,8 +129,10 @@ def _check_state(env: Any, first: PyTree, second: PyTree) -> None:
             )
 
 
-def _common_dtype(first: Any, second: Any) -> Any:
-    return first.dtype if first.dtype == second.dtype else jnp.result_type(first, second)
+def _promote(first: Any, second: Any) -> Any:
+    if first.dtype == second.dtype:
+        return first
+    return jax.ShapeDtypeStruct(first.shape, jnp.result_type(first, second))
 
 
 def _describe(value: Any) -> str:

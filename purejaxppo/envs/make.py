@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from purejaxppo.envs.spaces import read_actions, read_observations
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.errors import unknown_name
 from purejaxppo.threefry import UNROLLED
-from purejaxppo.types import EnvBatch
+from purejaxppo.types import EnvBatch, PyTree
 
 
 def make_env(
@@ -36,14 +37,20 @@ def make_env(
         observations, actions = read_observations(obs_space), read_actions(action_space)
         check.check_bounds(env, actions)
 
-    def trace(key_impl: Any) -> EnvBatch:
+    def trace(params: PyTree, key_impl: Any) -> EnvBatch:
         key = jax.eval_shape(lambda: jax.random.key(0, impl=key_impl))
-        return check.check_transitions(env, key, arrays, observations, actions, needs_final_obs)
+        dtypes = check.check_transitions(env, key, params, observations, actions, needs_final_obs)
+        if type(env).__module__.startswith("gymnax.environments.minatar."):
+            return dtypes._replace(obs=jnp.dtype(jnp.uint8))  # its float32 grids hold 0 and 1
+        return dtypes
 
-    key_impl, dtypes = _choose_keys(trace)
-    if type(env).__module__.startswith("gymnax.environments.minatar."):
-        # These return grids of booleans as float32.
-        dtypes = dtypes._replace(obs=jnp.dtype(jnp.uint8))
+    key_impl, default_dtypes = _choose_keys(partial(trace, arrays))
+    default_kinds = check.dtypes_of(jax.tree.leaves(arrays))
+
+    def dtypes(params: PyTree) -> EnvBatch:
+        as_default = check.dtypes_of(jax.tree.leaves(params)) == default_kinds
+        return default_dtypes if as_default else trace(params, key_impl)
+
     return EnvSpec(
         env=env,
         default_params=params,

@@ -14,7 +14,7 @@ def read_actions(space: Any) -> Actions:
     if _is_discrete(space):
         if space.n < 1:
             raise ValueError(f"The action space {space!r} has no actions.")
-        return DiscreteActions(int(space.n), _dtype(space, jnp.int32))
+        return DiscreteActions(_size(space), _dtype(space, jnp.int32))
     if not _is_box(space):
         raise ValueError(f"The action space must be Discrete or Box, not {space!r}.")
     shape = _shape(space)
@@ -29,7 +29,7 @@ def read_actions(space: Any) -> Actions:
 
 def read_observations(space: Any) -> Observations:
     if _is_discrete(space):
-        return Observations((), int(space.n))
+        return Observations((), _size(space))
     if not _is_box(space):
         raise ValueError(f"The observation space must be Discrete or Box, not {space!r}.")
     return Observations(_shape(space))
@@ -37,6 +37,12 @@ def read_observations(space: Any) -> Observations:
 
 def _is_discrete(space: Any) -> bool:
     return hasattr(space, "n") and getattr(space, "shape", ()) == ()
+
+
+def _size(space: Any) -> int:
+    if getattr(space, "start", 0):
+        raise ValueError(f"A Discrete space must start at 0, unlike {space!r}.")
+    return int(space.n)
 
 
 def _is_box(space: Any) -> bool:

@@ -1,5 +1,6 @@
 """`EnvSpec`: the one view of an environment that the trainer has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.distributions import Actions
+from purejaxppo.envs.check import dtypes_of
 from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.observations import Observations
@@ -36,7 +38,7 @@ class EnvSpec:
     observations: Observations
     default_actions: Actions
     traceable_actions: bool  # whether `action_space` accepts traced parameters
-    dtypes: EnvBatch
+    dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
     key_impl: Any  # the kind of key that the environment receives
 
     def params(self, given: Any) -> PyTree:
@@ -61,7 +63,9 @@ class EnvSpec:
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""
         obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
-        return jax.tree.map(_cast, EnvBatch(self.observations.flatten(obs), state), self.dtypes)
+        return jax.tree.map(
+            _cast, EnvBatch(self.observations.flatten(obs), state), self.dtypes(params)
+        )
 
     def step(
         self, keys: Array, envs: EnvBatch, actions: Array, params: PyTree
@@ -79,14 +83,23 @@ class EnvSpec:
                 jnp.asarray(reward, jnp.float32).reshape(()),
                 jnp.asarray(terminated, bool).reshape(()),
                 jnp.asarray(truncated, bool).reshape(()),
-                _cast(next_obs, self.dtypes.obs),
+                _cast(next_obs, envs.obs.dtype),
             )
 
-        envs, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
-        return vary_alike((jax.tree.map(_cast, envs, self.dtypes), outcome), keys)
+        after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
+        jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
+        return vary_alike((jax.tree.map(_cast, after, dtypes_of(envs)), outcome), keys)
 
     def _convert(self, keys: Array) -> Array:
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)
+
+
+def _check_keeps_fractions(path: Any, after: Array, before: Array) -> None:
+    if jnp.issubdtype(after.dtype, jnp.floating) and not jnp.issubdtype(before.dtype, jnp.floating):
+        raise ValueError(
+            f"The environment's state{jax.tree_util.keystr(path)} is {before.dtype}, but a step "
+            f"makes it {after.dtype}. Give env_params to init with the dtypes that they will keep."
+        )
 
 
 def _cast(value: Array, dtype: Any) -> Array:

@@ -43,8 +43,8 @@ class KernelUnavailableError(Exception):
 
 
 def cached_path() -> Path:
-    """Where the library for these sources, this jaxlib and this system belongs."""
-    digest = hashlib.sha256(repr(platform.libc_ver()).encode())
+    """Where the library for these sources, this jaxlib, this system and this `CXX` belongs."""
+    digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
     folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -52,6 +52,12 @@ def _pack(*parts: PyTree) -> Array:
     arrays = []
     for part in parts:
         in_order = [*(f"hidden_{index}" for index in range(len(part))), "output"]
-        for layer in (part[name] for name in in_order if name in part):
-            arrays += [layer["bias"], layer["kernel"].ravel()]
+        for name in (name for name in in_order if name in part):
+            bias, kernel = part[name]["bias"], part[name]["kernel"]
+            if kernel.shape[1:] != bias.shape:  # once packed, a transposed kernel would pass
+                raise ValueError(
+                    f"The layer {name} has a kernel of shape {kernel.shape} and a bias of shape "
+                    f"{bias.shape}, but they must be [inputs, outputs] and [outputs]."
+                )
+            arrays += [bias, kernel.ravel()]
     return jnp.concatenate(arrays, dtype=jnp.float32)

@@ -58,6 +58,12 @@ def test_a_zero_gradient_is_finite():
     assert not learner.flat_params.any()
 
 
+def test_a_limit_that_is_nan_skips_the_step():
+    learner, _, finite = one_step("adam", [1.0, 2.0], learning_rate=0.1, max_grad_norm=np.nan)
+    assert not finite
+    assert not learner.flat_params.any()
+
+
 def test_a_users_step_that_overflows_is_noticed():
     assert not one_step(optax.sgd, [1e10, 0], learning_rate=1e30, max_grad_norm=np.inf)[2]
 

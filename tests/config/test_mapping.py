@@ -12,6 +12,7 @@ def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
         "Env_Name": "CartPole-v1",
         "NORMALIZE_ENV": True,
         "DEBUG": True,
+        "NUM_UPDATES": 976.0,
     }
     before = dict(mapping)
     assert make_trainer(mapping).config == Config(
@@ -32,6 +33,7 @@ def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
         ({"env": "CartPole-v1", "NUM_ENV": 4}, "'NUM_ENV'.*Did you mean 'num_envs'"),
         ({"env": "CartPole-v1", "LR": 1, "learning_rate": 2}, "both set learning_rate"),
         ({"env": "CartPole-v1", 3: 4}, "Unknown config key 3"),
+        ({"env": "CartPole-v1", "MINIBATCH_SIZE": 3}, "MINIBATCH_SIZE=3.*make it 256"),
         ({"lr": 1}, "needs an env"),
         ("CartPole-v1", "Config or a mapping"),
     ],

@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from purejaxppo import make_train, make_trainer
 from tests.helpers import all_finite, tiny_config
-from tests.probes import Probe, box
+from tests.probes import Probe, box, discrete
 
 STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
 
@@ -30,6 +32,7 @@ def step_returning(**edits):
         (probe_with(observation_space=lambda *_: box(0, 1, (7,))), r"\(3,\).*\(7,\)"),
         (probe_with(action_space=lambda *_: "left"), "must be Discrete or Box"),
         (probe_with(action_space=lambda *_: box(1, 0, (2,))), "bounds.*empty"),
+        (probe_with(action_space=lambda *_: SimpleNamespace(n=3, start=-1)), "must start at 0"),
         (step_returning(reward=lambda r: jnp.ones(2)), "reward must be a scalar"),
         (step_returning(reward=lambda r: 1 if r > 0 else 0), "step.*TracerBoolConversionError"),
         (step_returning(state=tuple), "same kind of state"),
@@ -70,3 +73,38 @@ def test_a_key_kept_in_the_state_is_of_the_standard_kind():
     key = jax.random.key(0)
     out = jax.eval_shape(make_train(tiny_config(probe_with(reset=reset, step=step))), key)
     assert out.state.envs.state[1].dtype == key.dtype
+
+
+class Falling:
+    """Euler steps from integer zeros. Its final observation means nothing until an episode ends."""
+
+    def __init__(self, pull):
+        self.default_params = {"pull": pull}
+
+    def observation_space(self, params):
+        return box(0, 1, (1,))
+
+    def action_space(self, params):
+        return discrete(2)
+
+    def reset(self, key, params):
+        return jnp.ones(1), (0, 0)
+
+    def step(self, key, state, action, params):
+        position, speed = state
+        info = {"final_observation": jnp.full(1, jnp.nan)}
+        return jnp.ones(1), (position + speed, speed + params["pull"]), 1.0, False, False, info
+
+
+@pytest.mark.parametrize(("default", "given"), [(0.25, None), (1, {"pull": 0.25})])
+def test_a_state_that_turns_to_floats_keeps_its_fractions(default, given):
+    out = jax.jit(make_train(tiny_config(Falling(default))))(jax.random.key(0), None, given)
+    assert out.state.envs.state[0].tolist() == [0.25 * sum(range(32))] * 4
+    assert not out.metrics["skipped_steps"].any(), "it read a final observation too early"
+
+
+def test_params_that_change_the_states_dtype_mid_run_are_refused():
+    trainer = make_trainer(tiny_config(Falling(1)))
+    state = jax.eval_shape(trainer.init, jax.random.key(0)).replace(env_params={"pull": 0.25})
+    with pytest.raises(ValueError, match=r"state\[1\] is int32, but a step makes it float32"):
+        jax.eval_shape(lambda state: trainer.run(state, 1), state)

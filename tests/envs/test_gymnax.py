@@ -12,7 +12,7 @@ NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_environment_trains(name, capfd):
-    trainer = make_trainer(tiny_config(name, normalize_obs=True))
+    trainer = make_trainer(tiny_config(name, normalize_obs="MinAtar" not in name))
 
     @jax.jit
     def train(key):

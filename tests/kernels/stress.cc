@@ -23,6 +23,7 @@ struct Pool {
 
   int64_t num_threads() const { return size; }
   void Schedule(std::function<void()> task) {
+    if (threads.size() == 3) throw std::bad_alloc();  // a handler must outlive its helpers
     starts ? (void)threads.emplace_back(task) : late.push_back(task);
   }
   ~Pool() {

@@ -46,6 +46,13 @@ def test_values_and_gradients_match_the_plain_network(plain, dtype):
     assert_close(got, expected, atol=1e-5)
 
 
+def test_transposed_weights_are_refused():
+    plain, x = MLP((8,), "tanh", False, 2, continuous=False), np.zeros((1, 3), "f")
+    params = jax.tree.map(np.transpose, random_params(plain, x, np.random.default_rng(0)))
+    with pytest.raises(ValueError, match=r"hidden_0 has a kernel of shape \(8, 3\)"):
+        FusedMLP(plain, instruction_sets()[0]).apply(params, x)
+
+
 def test_the_learning_curves_are_the_same():
     config = tiny_config("CartPole-v1", num_steps=64, total_timesteps=2560, hidden_sizes=(64, 64))
     plain, fused = (

@@ -61,15 +61,19 @@ bool parallel_for(Pool& pool, int64_t workers, int64_t count, const Task& task) 
       }
     }
   };
-  for (int64_t worker = 1; worker < workers; ++worker) {
-    pool.Schedule([shared, work, worker] {
-      // Were denormals flushed on some threads only, the bits would depend on the schedule.
-      std::fenv_t own_modes;
-      std::fegetenv(&own_modes);
-      std::fesetenv(&shared->float_modes);
-      work(worker);
-      std::fesetenv(&own_modes);
-    });
+  try {
+    for (int64_t worker = 1; worker < workers; ++worker) {
+      pool.Schedule([shared, work, worker] {
+        // Were denormals flushed on some threads only, the bits would depend on the schedule.
+        std::fenv_t own_modes;
+        std::fegetenv(&own_modes);
+        std::fesetenv(&shared->float_modes);
+        work(worker);
+        std::fesetenv(&own_modes);
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Go on with fewer helpers: those already started are using this frame.
   }
   work(0);
   for (int spins = 0; shared->finished < count;) {
