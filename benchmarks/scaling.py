@@ -1,12 +1,9 @@
 """Time and memory at ten times the work: `python -m benchmarks.scaling`."""
 
-import resource
 import statistics
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -28,30 +25,32 @@ CASES = {
 }
 
 
-def measure(workload: Workload) -> dict[str, float]:
-    keys = jax.random.split(jax.random.key(0), workload.seeds)
-    lowered = jax.jit(jax.vmap(make_train(workload.config()))).lower(keys)
-    program = lowered.compile()
-    seconds = []
-    for _ in range(3):
-        started = time.perf_counter()
-        jax.block_until_ready(program(keys))
-        seconds.append(time.perf_counter() - started)
-    buffers = program.memory_analysis()
-    peak_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {
-        "seconds": statistics.median(seconds),
-        "buffers MB": (buffers.temp_size_in_bytes + buffers.output_size_in_bytes) / 1e6,
-        "process MB": peak_resident / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
-        "results MB": buffers.output_size_in_bytes / 1e6,
-        "program lines": lowered.as_text().count("\n"),
-    }
+def measure(repeats: int = 7) -> dict[str, dict[str, float]]:
+    """The cases are timed in turn, so that all meet the same noise."""
+    results, runs = {}, {}
+    for name, workload in CASES.items():
+        keys = jax.random.split(jax.random.key(0), workload.seeds)
+        lowered = jax.jit(jax.vmap(make_train(workload.config()))).lower(keys)
+        program = lowered.compile()
+        runs[name] = partial(program, keys)
+        buffers = program.memory_analysis()
+        results[name] = {
+            "peak MB": (buffers.temp_size_in_bytes + buffers.output_size_in_bytes) / 1e6,
+            "results MB": buffers.output_size_in_bytes / 1e6,
+            "program lines": lowered.as_text().count("\n"),
+        }
+    seconds: dict[str, list[float]] = {name: [] for name in CASES}
+    for _ in range(repeats):
+        for name, run in runs.items():
+            started = time.perf_counter()
+            jax.block_until_ready(run())
+            seconds[name].append(time.perf_counter() - started)
+    return {name: {"seconds": statistics.mean(seconds[name]), **results[name]} for name in CASES}
 
 
 def main(out: Path = machine.OUTPUT_FOLDER / "scaling.json") -> None:
-    """Run each case in a process of its own, so that it has its own peak memory."""
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = dict(zip(CASES, pool.map(measure, CASES.values()), strict=True))
+    """Peak memory is the size of the program's buffers, all of which XLA allocates up front."""
+    results = measure()
     base = results["base"]
     table = Table("case", *base, caption=machine.caption())
     for name, row in results.items():
