@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from purejaxppo.algorithms import ALGORITHMS
@@ -189,7 +190,10 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
         key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
         state = trainer.init(key, hparams, env_params)
-        # Without the barrier XLA folds constants, and the last bits differ from a chunked run.
+        # Two things keep the last bits those of a chunked run. Under `vmap` its state has hparams
+        # for each seed, so here they are tied to the key. And the barrier stops constant folding.
+        always = state.key_data[0] == state.key_data[0]
+        state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
         return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
 
     return train

@@ -14,7 +14,9 @@ def python_code(page):
     return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", filter(python_code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_code(page)], ids=lambda page: page.name
+)
 def test_the_examples_run(page, capsys):
     code = re.sub(r"(?i)(total_timesteps(=|\": ))[\d_e]+", r"\g<1>8192", python_code(page))
     exec(code, {})

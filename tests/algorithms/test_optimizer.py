@@ -27,7 +27,8 @@ def test_the_users_optimiser_comes_after_clipping(limit, moved):
 @pytest.mark.parametrize("size", [7, 40_001])
 def test_adam_matches_optax_and_ignores_dropped_steps(kernel, size):
     params = {"weights": jnp.linspace(-1, 1, size)}
-    grads = np.random.default_rng(0).normal(size=(6, size)).astype("f") * np.logspace(-7, 0, size)
+    grads = np.random.default_rng(0).normal(size=(6, size)).astype("f")
+    grads *= np.logspace(-7, 0, size)
     grads[1, -1], wanted = np.nan, np.array([1, 1, 1, 0, 1, 1], bool)
     hparams = {"learning_rate": 0.1, "max_grad_norm": 0.5}
 
