@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import purejaxppo
 
 
@@ -8,6 +10,7 @@ def test_every_public_name_imports():
     assert [getattr(purejaxppo, name).__name__ for name in purejaxppo.__all__] == purejaxppo.__all__
 
 
+@pytest.mark.slow
 def test_chunks_in_one_process_give_the_bits_of_one_call_in_another(kernel):
     """With all of XLA's optimisations on, as users have them."""
     script = """

@@ -22,6 +22,7 @@ def test_the_defaults_solve_cartpole():
     assert re.search(r"2,392,064 steps in .* [\d,]+ steps per second", output)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_trains_and_says_so_once(tmp_path):
     command = [sys.executable, "-m", "purejaxppo", "train", "CartPole-v1", "--total-timesteps=4096"]
     bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}

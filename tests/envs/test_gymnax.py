@@ -10,7 +10,7 @@ from tests.helpers import all_finite, keys, tiny_config
 NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")]
 
 
-@pytest.mark.every_env
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_environment_trains(name, capfd):
     trainer = make_trainer(tiny_config(name, normalize_obs="MinAtar" not in name))
@@ -29,7 +29,7 @@ def test_every_environment_trains(name, capfd):
     assert jax.tree.map(jax.typeof, start) == jax.tree.map(jax.typeof, end)
 
 
-@pytest.mark.every_env
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if "MinAtar" in name])
 def test_minatar_observations_lose_nothing_as_bytes(name):
     env, params = gymnax.make(name)

@@ -69,6 +69,7 @@ def test_a_policy_from_one_path_starts_a_run_on_the_other():
     assert_same_bits(plain.policy(jax.jit(plain.init)(keys(2)[1], policy=policy)), policy)
 
 
+@pytest.mark.slow
 def test_it_trains_under_shard_map():
     script = """
 import jax, tests.conftest
