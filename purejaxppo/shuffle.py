@@ -1,4 +1,4 @@
-"""Random minibatches without a sort."""
+"""Random minibatches without a sort for all but tiny or nearly prime batches."""
 
 import math
 
