@@ -9,23 +9,35 @@ import jax
 from gymnax.wrappers import LegacyStepAPIWrapper
 from jax import Array
 
-from benchmarks import workloads
+from benchmarks import modules, workloads
 from benchmarks.workloads import Workload
-from purejaxppo import make_train, make_trainer
+from purejaxppo import Policy, make_train, make_trainer
 
 
 class Contender(NamedTuple):
     train: Callable[[Array], Any]  # from a key to one seed's result
-    act: Callable[[Any, Array, Array], Array]  # from that result, an observation and a key
+    # From that result, an observation, a carry and a key, to an action and the next carry.
+    step: Callable[[Any, Array, Any, Array], tuple[Array, Any]]
+    initial_carry: Callable[[Any], Any] = lambda result: ()
 
 
-def purejaxppo(workload: Workload, kernel: str = "auto") -> Contender:
-    config = workload.config().replace(kernel=kernel)
+def purejaxppo(workload: Workload, **changes: Any) -> Contender:
+    config = workload.config().replace(**changes)
 
-    def act(result: Any, obs: Array, key: Array) -> Array:
-        return make_trainer(config).policy(result.state).act(obs, key)
+    def policy(result: Any) -> Policy:
+        return make_trainer(config).policy(result.state)
 
-    return Contender(make_train(config), act)
+    return Contender(
+        make_train(config),
+        lambda result, *arguments: policy(result).step(*arguments),
+        lambda result: policy(result).initial_carry(),
+    )
+
+
+def flax_module(workload: Workload) -> Contender:
+    module = {"cnn": modules.FlaxCNN, "gru": modules.FlaxGRU}[workload.network]
+    num_actions = gymnax.make(workload.env)[0].num_actions
+    return purejaxppo(workload, network=module(workload.activation, num_actions))
 
 
 class _FiveValueSteps(LegacyStepAPIWrapper):
@@ -55,18 +67,21 @@ def rejax(workload: Workload) -> Contender:
             "hidden_layer_sizes": workloads.HIDDEN_SIZES,
         },
     ).replace(eval_callback=lambda *_: ())
+    if workload.network == "cnn":
+        algorithm = modules.with_convolutions(algorithm, workload.activation)
     return Contender(
         lambda key: algorithm.train(key)[0],
-        lambda state, obs, key: algorithm.make_act(state)(obs, key),
+        lambda state, obs, carry, key: (algorithm.make_act(state)(obs, key), carry),
     )
 
 
-PEER = "rejax"
-CONTENDERS = {
-    "purejaxppo": purejaxppo,
-    "kernel=xla": partial(purejaxppo, kernel="xla"),
-    PEER: rejax,
-}
+def contenders_for(workload: Workload) -> dict[str, Callable[[Workload], Contender]]:
+    """The last one is the peer."""
+    if workload.network == "mlp":
+        plain = partial(purejaxppo, kernel="xla")
+        return {"purejaxppo": purejaxppo, "kernel=xla": plain, "rejax": rejax}
+    peer = "rejax" if workload.network == "cnn" else "rejax, MLP"  # it has no recurrent network
+    return {"purejaxppo": purejaxppo, "Flax module": flax_module, peer: rejax}
 
 
 def mean_return(contender: Contender, workload: Workload, results: Any) -> float:
@@ -75,14 +90,14 @@ def mean_return(contender: Contender, workload: Workload, results: Any) -> float
 
     def episode(result: Any, key: Array) -> Array:
         def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            _, total, obs, state, key = carry
+            _, total, obs, state, memory, key = carry
             key, action_key, env_key = jax.random.split(key, 3)
-            action = contender.act(result, obs, action_key)
+            action, memory = contender.step(result, obs, memory, action_key)
             obs, state, reward, terminated, truncated, _ = env.step(env_key, state, action, params)
-            return ~(terminated | truncated), total + reward.reshape(()), obs, state, key
+            return ~(terminated | truncated), total + reward.reshape(()), obs, state, memory, key
 
         key, reset_key = jax.random.split(key)
-        start = (True, 0.0, *env.reset(reset_key, params), key)
+        start = (True, 0.0, *env.reset(reset_key, params), contender.initial_carry(result), key)
         return jax.lax.while_loop(lambda carry: carry[0], step, start)[1]
 
     keys = jax.random.split(jax.random.key(1), (workload.seeds, 64))

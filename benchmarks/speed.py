@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import machine
-from benchmarks.contenders import CONTENDERS, PEER, mean_return
-from benchmarks.workloads import STANDARD, WORKLOADS, Workload
+from benchmarks.contenders import contenders_for, mean_return
+from benchmarks.workloads import NETWORKS, STANDARD, WORKLOADS, Workload
 
 Rows = dict[str, dict[str, Any]]  # for each library, its figures on one workload
 
@@ -25,7 +25,7 @@ def measure(workload: Workload, repeats: int) -> Rows:
     keys = jax.random.split(jax.random.key(0), workload.seeds)
     rows: Rows = {}
     contenders, programs, results = {}, {}, {}
-    for name, build in CONTENDERS.items():
+    for name, build in contenders_for(workload).items():
         build(workload)  # the first call pays for imports
         jax.clear_caches()
         started = time.perf_counter()
@@ -46,7 +46,7 @@ def measure(workload: Workload, repeats: int) -> Rows:
 
 
 def main(
-    workloads: tuple[str, ...] = tuple(STANDARD),
+    workloads: tuple[str, ...] = (*STANDARD, *NETWORKS),
     repeats: int = 3,
     length: float = 1.0,
     sb3: bool = False,
@@ -68,18 +68,20 @@ def main(
         print(f"Timing {name}", file=sys.stderr)
         workload = WORKLOADS[name].shortened(length)
         rows = results[name] = measure(workload, repeats)
+        peer = list(rows.values())[-1]
         if sb3 and name == "single":
             from benchmarks.sb3 import measure_sb3
 
             rows["sb3"] = measure_sb3(workload)
         for row in rows.values():
-            row["ratio"] = row["steps_per_second"] / rows[PEER]["steps_per_second"]
+            row["ratio"] = row["steps_per_second"] / peer["steps_per_second"]
         sizes[name] = dataclasses.asdict(workload)
 
+    of_mlps = [rows for name, rows in results.items() if name not in NETWORKS]
     means = {
-        library: statistics.geometric_mean(rows[library]["ratio"] for rows in results.values())
-        for library in CONTENDERS
-        if library != PEER
+        library: statistics.geometric_mean(rows[library]["ratio"] for rows in of_mlps)
+        for library in ("purejaxppo", "kernel=xla")
+        if of_mlps
     }
     machine.write_json(out, {"workloads": sizes, "results": results, "geometric_mean": means})
     Console().print(_table(results, means))
@@ -113,7 +115,7 @@ def _table(results: dict[str, Rows], means: dict[str, float]) -> Table:
             )
         table.add_section()
     for library, mean in means.items():
-        table.add_row("geometric mean", library, "", f"{mean:.2f}")
+        table.add_row("MLPs' geometric mean", library, "", f"{mean:.2f}")
     return table
 
 

@@ -20,6 +20,7 @@ class Workload:
     activation: str
     seeds: int
     num_updates: int
+    network: str = "mlp"
 
     @property
     def steps_per_seed(self) -> int:
@@ -41,6 +42,7 @@ class Workload:
             num_steps=self.num_steps,
             num_minibatches=self.num_minibatches,
             update_epochs=EPOCHS,
+            network=self.network,
             hidden_sizes=HIDDEN_SIZES,
             activation=self.activation,
             learning_rate=LEARNING_RATE,
@@ -62,6 +64,11 @@ STANDARD = {
     "continuous": Workload("Pendulum-v1", 32, 64, 8, "tanh", seeds=8, num_updates=96),
 }
 
+NETWORKS = {
+    "cnn": Workload("Breakout-MinAtar", 64, 128, 8, "relu", seeds=1, num_updates=3, network="cnn"),
+    "gru": Workload("CartPole-v1", 64, 128, 4, "tanh", seeds=1, num_updates=12, network="gru"),
+}
+
 # Other sizes and environments, to show whether a gain holds beyond the standard five.
 OTHERS = {
     "acrobot": Workload("Acrobot-v1", 16, 128, 8, "tanh", seeds=4, num_updates=96),
@@ -71,4 +78,4 @@ OTHERS = {
     "invaders": Workload("SpaceInvaders-MinAtar", 128, 32, 8, "relu", seeds=1, num_updates=60),
 }
 
-WORKLOADS = STANDARD | OTHERS
+WORKLOADS = STANDARD | NETWORKS | OTHERS

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from purejaxppo.advantages import gae
-    from purejaxppo.config import Config
+    from purejaxppo.config import CNN, GRU, Config
     from purejaxppo.losses import clipped_objective
     from purejaxppo.policy import Policy
     from purejaxppo.train import Trainer, make_train, make_trainer
     from purejaxppo.types import EpisodeStats, TrainResult, TrainState
 
 __all__ = [
+    "CNN",
+    "GRU",
     "Config",
     "EpisodeStats",
     "Policy",
@@ -26,6 +28,8 @@ __all__ = [
 
 # Imported on first use: JAX and distrax take seconds, which `--help` should not pay.
 _MODULE_OF = {
+    "CNN": "config",
+    "GRU": "config",
     "Config": "config",
     "EpisodeStats": "types",
     "Policy": "policy",

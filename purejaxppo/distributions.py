@@ -4,11 +4,13 @@ Sampling is split into `noise` and `sample`, so that a rollout draws all its noi
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import distrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -16,6 +18,10 @@ from purejaxppo.types import ActorOutput
 
 # Environments often write "no bound" as the largest float.
 _UNBOUNDED = 1e30
+# Finite, so that a state with no legal action gets a uniform distribution and no gradient.
+_ILLEGAL_LOGIT = -1e30
+# For a mean over a standard normal, by Gauss-Hermite quadrature.
+_POINTS, _WEIGHTS = np.array(np.polynomial.hermite_e.hermegauss(16), np.float32)
 
 
 class DiscreteActions(struct.PyTreeNode):
@@ -43,13 +49,50 @@ class DiscreteActions(struct.PyTreeNode):
         return action.astype(self.dtype)
 
 
+class MultiDiscreteActions(struct.PyTreeNode):
+    """Independent categorical distributions, whose logits lie end to end."""
+
+    parts: tuple[DiscreteActions, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def noise(self, key: Array, batch_shape: tuple[int, ...]) -> Array:
+        return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
+
+    def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
+        """The action for this noise, with its parts on the last axis."""
+        noisy = self._split(actor.location + noise)
+        return jnp.stack([part.sample(own, 0.0) for part, own in noisy], axis=-1)
+
+    def log_prob(self, actor: ActorOutput, action: Array) -> Array:
+        pairs = enumerate(self._split(actor.location))
+        return jnp.stack([part.log_prob(own, action[..., i]) for i, (part, own) in pairs]).sum(0)
+
+    def entropy(self, actor: ActorOutput) -> Array:
+        return jnp.stack([part.entropy(own) for part, own in self._split(actor.location)]).sum(0)
+
+    def to_env(self, action: Array) -> tuple[Array, ...]:
+        return tuple(part.to_env(action[..., index]) for index, part in enumerate(self.parts))
+
+    def _split(self, logits: Array) -> Iterator[tuple[DiscreteActions, ActorOutput]]:
+        pieces = jax.lax.split(logits, [part.size for part in self.parts], axis=logits.ndim - 1)
+        return zip(self.parts, (ActorOutput(piece, None) for piece in pieces), strict=True)
+
+
 class BoxActions(struct.PyTreeNode):
-    """A diagonal Gaussian, in units where each bounded dimension runs from -1 to 1."""
+    """A diagonal Gaussian, in units where each bounded dimension runs from -1 to 1.
+
+    If it is `squashed`, those dimensions pass through tanh. An action is always the Gaussian's own
+    sample, since tanh can't be inverted where it has rounded to 1.
+    """
 
     low: Array
     high: Array
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: Any = struct.field(pytree_node=False)
+    squashed: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def size(self) -> int:
@@ -59,28 +102,51 @@ class BoxActions(struct.PyTreeNode):
         return jax.random.normal(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """The action for this noise; the most likely one for a noise of 0."""
+        """The action for this noise; the median one for a noise of 0."""
         return actor.location + _std(actor) * noise
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
-        return distrax.Normal(actor.location, _std(actor)).log_prob(action).sum(-1)
+        log_probs = distrax.Normal(actor.location, _std(actor)).log_prob(action)
+        return (log_probs - self._log_slope(action) if self.squashed else log_probs).sum(-1)
 
     def entropy(self, actor: ActorOutput) -> Array:
-        return distrax.Normal(actor.location, _std(actor)).entropy().sum(-1)
+        entropies = distrax.Normal(actor.location, _std(actor)).entropy()
+        if self.squashed:
+            # Squashing adds the mean log slope. That has no closed form, so it is integrated.
+            points = _POINTS.reshape(-1, *[1] * actor.location.ndim)
+            slopes = self._log_slope(actor.location + _std(actor) * points)
+            entropies += (_WEIGHTS.reshape(points.shape) * slopes).sum(0) / _WEIGHTS.sum()
+        return entropies.sum(-1)
 
     def to_env(self, action: Array) -> Array:
         """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""
-        bounded = (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
+        bounded = self._bounded
         half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
         centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
         action = jnp.where(jnp.isfinite(action), action, 0.0)
-        action = centre + half_range * action.reshape(action.shape[:-1] + self.shape)
+        action = action.reshape(action.shape[:-1] + self.shape)
+        if self.squashed:
+            action = jnp.where(bounded, jnp.tanh(action), action)
+        action = centre + half_range * action
         if not jnp.issubdtype(self.dtype, jnp.floating):
             action = jnp.round(action)
         return jnp.clip(action, self.low, self.high).astype(self.dtype)
 
+    @property
+    def _bounded(self) -> Array:
+        return (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
 
-Actions = DiscreteActions | BoxActions
+    def _log_slope(self, action: Array) -> Array:
+        slope = distrax.Tanh().forward_log_det_jacobian(action)
+        return jnp.where(self._bounded.ravel(), slope, 0)
+
+
+Actions = DiscreteActions | MultiDiscreteActions | BoxActions
+
+
+def masked(logits: Array, legal: Array | None) -> Array:
+    """Logits under which only the `legal` actions have any probability."""
+    return logits if legal is None else jnp.where(legal, logits, _ILLEGAL_LOGIT)
 
 
 def _log_probs(actor: ActorOutput) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.carries import repeated
 from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import EnvBatch, EpisodeStats, PyTree
@@ -19,6 +20,7 @@ MAX_EPISODE_STEPS = 100_000
 class _Progress(NamedTuple):
     key: Array
     envs: EnvBatch
+    carry: PyTree
     running: Array
     stats: EpisodeStats
 
@@ -34,19 +36,23 @@ def evaluate_policy(
         return jnp.any(progress.running & (progress.stats.lengths < limit))
 
     def step(progress: _Progress) -> _Progress:
-        key, envs, running, stats = progress
+        key, envs, carry, running, stats = progress
         key, action_key, env_key = jax.random.split(key, 3)
         noise = 0.0 if greedy else policy.actions.noise(action_key, (num_episodes,))
-        actions = policy.actions.to_env(policy.actions.sample(forward(envs.obs)[0], noise))
-        envs, outcome = env.step(jax.random.split(env_key, num_episodes), envs, actions, env_params)
+        actor, _, carry = forward(envs.obs, carry)
+        actions = policy.actions.to_env(policy.actions.sample(actor, noise))
+        keys = jax.random.split(env_key, num_episodes)
+        envs, outcome = env.step(keys, envs, actions, env_params, restart=False)
         returns = stats.returns + jnp.where(running, outcome.reward, 0)
         stats = EpisodeStats(returns, stats.lengths + running)
-        return _Progress(key, envs, running & ~(outcome.terminated | outcome.truncated), stats)
+        running &= ~(outcome.terminated | outcome.truncated)
+        return _Progress(key, envs, carry, running, stats)
 
     key, reset_key = jax.random.split(key)
     start = _Progress(
         key,
         env.reset(jax.random.split(reset_key, num_episodes), env_params),
+        repeated(policy.initial_carry(), num_episodes),
         jnp.ones(num_episodes, bool),
         EpisodeStats(jnp.zeros(num_episodes, jnp.float32), jnp.zeros(num_episodes, jnp.int32)),
     )

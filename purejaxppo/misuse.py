@@ -30,7 +30,7 @@ def check_one_agent(state: TrainState) -> None:
 def check_fits(state: TrainState, config: Config) -> None:
     """A state from another config would otherwise train on the wrong samples, in silence."""
     of_state = {
-        "num_envs": len(state.envs.obs),
+        "num_envs": len(state.envs.obs[0]),
         "normalize_obs": state.obs_moments is not None,
         "normalize_reward": state.return_moments is not None,
     }

@@ -55,6 +55,7 @@ def normalize_obs(features: Array, moments: Moments | None) -> Array:
     """Standardise each feature and clip it to `OBS_CLIP` deviations."""
     if moments is None:
         return features
+    features = features.astype(jnp.float32)
     scaled = (features - moments.mean) * jax.lax.rsqrt(moments.var + EPSILON)
     return jnp.where(jnp.isfinite(features), jnp.clip(scaled, -OBS_CLIP, OBS_CLIP), jnp.nan)
 

@@ -18,9 +18,9 @@ class Path(NamedTuple):
     unavailable: bool = False  # the kernel would run, had it been built
 
 
-def choose_path(config: Config) -> Path:
+def choose_path(config: Config, privileged: bool = False) -> Path:
     """Builds the kernel if it is needed. `kernel="fused"` raises `ValueError` if it can't run."""
-    obstacle, unavailable = _obstacle(config), False
+    obstacle, unavailable = _obstacle(config, privileged), False
     if obstacle is None:
         try:
             widest = kernels.instruction_sets()[0]
@@ -32,12 +32,16 @@ def choose_path(config: Config) -> Path:
     return Path(None, f"plain JAX, because {obstacle}", unavailable)
 
 
-def _obstacle(config: Config) -> str | None:
+def _obstacle(config: Config, privileged: bool) -> str | None:
     if config.kernel == "xla":
         return "kernel='xla'"
     device = jax.config.jax_default_device or jax.default_backend()
     if (platform := getattr(device, "platform", device)) != "cpu":
         return f"the fused kernel is for the CPU, and the device is a {platform.upper()}"
+    if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
+        return "the fused kernel is for network='mlp' without layer_norm"
+    if privileged:
+        return "the fused kernel gives actor and critic one input, and some of it is privileged"
     if config.activation not in kernels.ACTIVATIONS:
         return f"the fused kernel has {' and '.join(kernels.ACTIVATIONS)}, not {config.activation}"
     if ALGORITHMS[config.algorithm].needs_higher_derivatives:

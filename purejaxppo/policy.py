@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
-from purejaxppo.distributions import Actions
+from purejaxppo.carries import batch_of_carries
+from purejaxppo.distributions import Actions, masked
 from purejaxppo.networks import Network
-from purejaxppo.normalize import Moments, normalize_obs, reward_scale
-from purejaxppo.observations import Observations
-from purejaxppo.types import ActorOutput, Params, PyTree
+from purejaxppo.normalize import Moments, reward_scale
+from purejaxppo.observations import Observations, network_inputs
+from purejaxppo.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
 
-Forward = Callable[[Array], tuple[ActorOutput, Array]]
+Forward = Callable[[Flat, PyTree], Outputs]  # from observations and a carry
 
 
 class Policy(struct.PyTreeNode):
@@ -25,35 +25,54 @@ class Policy(struct.PyTreeNode):
     """
 
     params: Params
-    obs_moments: Moments | None
+    obs_moments: ObsMoments | None
     return_moments: Moments | None
     actions: Actions
     observations: Observations = struct.field(pytree_node=False)
     network: Network = struct.field(pytree_node=False)
 
-    def act(self, obs: ArrayLike, key: Array | None = None) -> Array:
-        """An action inside the environment's bounds: greedy, or sampled if there is a `key`."""
-        actor, _ = forward(self, self.observations.flatten(jnp.asarray(obs)))
-        noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
-        return self.actions.to_env(self.actions.sample(actor, noise))
+    def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
+        """A legal action: greedy, or sampled if there is a `key`."""
+        if self.network.recurrent:
+            raise ValueError(
+                "This policy is recurrent, so act would forget the episode so far. Start with "
+                "carry = policy.initial_carry(), and use action, carry = policy.step(obs, carry)."
+            )
+        return self.step(obs, self.initial_carry(), key)[0]
 
-    def value(self, obs: ArrayLike) -> Array:
-        """The critic's estimate of the discounted return, in the environment's reward units."""
-        _, value = forward(self, self.observations.flatten(jnp.asarray(obs)))
-        return value * reward_scale(self.return_moments)
+    def value(self, obs: PyTree, carry: PyTree = None) -> Array:
+        """The critic's estimate of the discounted return, in the environment's reward units.
+
+        A recurrent critic takes the `carry` that goes with `obs`: by default an episode's first.
+        """
+        carry = self.initial_carry() if carry is None else carry
+        outputs = self._outputs(self.observations.flatten(obs), carry)
+        return outputs.value * reward_scale(self.return_moments)
 
     def initial_carry(self) -> PyTree:
-        """The carry that `step` takes at the start of an episode."""
+        """The carry that `step` takes at the start of an episode, for one or a batch."""
         return self.network.initial_carry()
 
-    def step(self, obs: ArrayLike, carry: PyTree, key: Array | None = None) -> tuple[Array, PyTree]:
-        """As `act`, but with a carry for the network's memory. The MLP's carry is empty."""
-        return self.act(obs, key), carry
+    def step(self, obs: PyTree, carry: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
+        """As `act`, but with the network's memory. A feed-forward network's carry is empty."""
+        flat = self.observations.flatten(obs, needs_privileged=False)
+        actor, _, carry = self._outputs(flat, carry)
+        noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
+        return self.actions.to_env(self.actions.sample(actor, noise)), carry
+
+    def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
+        batch_shape = obs[0].shape[:-1]
+        outputs = forward(self, obs, batch_of_carries(carry, self.initial_carry(), batch_shape))
+        carry = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), outputs.carry)
+        return outputs._replace(carry=carry)
 
 
-def forward(policy: Policy, obs: Array) -> tuple[ActorOutput, Array]:
-    """The network's own outputs for flattened observations, with their leading axes."""
-    return _through(policy, partial(policy.network.apply, policy.params), obs)
+def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
+    """The network's outputs, masked, with the leading axes of `obs`.
+
+    A recurrent network takes one step, or, given `ended`, a step for each entry of the first axis.
+    """
+    return _through(policy, partial(policy.network.apply, policy.params, ended=ended), obs, carry)
 
 
 def frozen_forward(policy: Policy) -> Forward:
@@ -61,12 +80,14 @@ def frozen_forward(policy: Policy) -> Forward:
     return partial(_through, policy, policy.network.freeze(policy.params))
 
 
-def _through(policy: Policy, network: Forward, obs: Array) -> tuple[ActorOutput, Array]:
-    batch_shape = obs.shape[:-1]
-    features = normalize_obs(policy.observations.features(obs), policy.obs_moments)
-    actor, value = network(features)
-    location = actor.location.reshape(*batch_shape, policy.actions.size)
-    return actor._replace(location=location), value.reshape(batch_shape)
+def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outputs:
+    batch_shape = obs[0].shape[:-1]
+    (location, log_std), value, carry = network(network_inputs(obs, policy.obs_moments), carry)
+    location = location.reshape(*batch_shape, policy.actions.size)
+    if log_std is not None and log_std.ndim > 1:
+        log_std = log_std.reshape(location.shape)
+    actor = ActorOutput(masked(location, policy.observations.mask(obs)), log_std)
+    return Outputs(actor, value.reshape(batch_shape), carry)
 
 
 def check_interchangeable(given: Policy, fresh: Policy) -> None:
@@ -76,10 +97,11 @@ def check_interchangeable(given: Policy, fresh: Policy) -> None:
 
     def traits(policy: Policy) -> dict[str, object]:
         return {
-            "network": policy.network,
             "observations": policy.observations,
             "normalize_obs": policy.obs_moments is not None,
             "normalize_reward": policy.return_moments is not None,
+            "squash_actions": getattr(policy.actions, "squashed", False),
+            "network": policy.network,
             "parameter shapes": jax.tree.map(jnp.shape, policy.params),
         }
 

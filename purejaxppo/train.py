@@ -9,18 +9,19 @@ import optax
 from jax import Array
 
 from purejaxppo.algorithms import ALGORITHMS
+from purejaxppo.architecture import make_network
+from purejaxppo.carries import repeated
 from purejaxppo.config import Config, as_config, checks
-from purejaxppo.distributions import BoxActions
 from purejaxppo.envs import make_env
 from purejaxppo.episodes import empty_log, track_episodes
 from purejaxppo.evaluation import evaluate_policy
 from purejaxppo.hparams import annealed, resolve_hparams
 from purejaxppo.keys import as_key, from_key_data
 from purejaxppo.misuse import check_fits, check_one_agent, static
-from purejaxppo.networks import Network
+from purejaxppo.networks.builtin import ActorCritic
 from purejaxppo.networks.fused import FusedMLP
-from purejaxppo.networks.mlp import MLP
-from purejaxppo.normalize import finite_moments, initial_moments, reward_scale, update_moments
+from purejaxppo.normalize import initial_moments, reward_scale, update_moments
+from purejaxppo.observations import network_inputs, updated_obs_moments
 from purejaxppo.paths import choose_path
 from purejaxppo.policy import Policy, check_interchangeable
 from purejaxppo.rollout import collect_rollout
@@ -41,19 +42,14 @@ class Trainer:
             config.env_params,
             config.env_kwargs,
             needs_final_obs=config.bootstrap_truncation,
+            squash_actions=config.squash_actions,
         )
-        actions = self._env.default_actions
-        self._network = MLP(
-            config.hidden_sizes,
-            config.activation,
-            config.shared_trunk,
-            actions.size,
-            continuous=isinstance(actions, BoxActions),
-        )
-        instruction_set = choose_path(config).instruction_set
+        observations = self._env.observations
+        self._network = make_network(config, observations, self._env.default_actions)
+        instruction_set = choose_path(config, observations.has_privileged).instruction_set
         self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set)
-        self._fast_network: Network = self._network
-        if instruction_set:
+        self._fast_network = self._network
+        if instruction_set and isinstance(self._network, ActorCritic):
             self._fast_network = FusedMLP(self._network, instruction_set)
 
     def init(
@@ -74,16 +70,19 @@ class Trainer:
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
         envs = self._env.reset(jax.random.split(reset_key, config.num_envs), env_params)
-        features = self._env.observations.features(envs.obs)
-        params = self._network.init(params_key, features[:1])
-        obs_moments = initial_moments(finite_moments(features).mean)
+        obs_moments = self._env.observations.moments(envs.obs) if config.normalize_obs else None
+        inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
+        params = self._network.init(params_key, inputs)
+        if "log_std" in params["actor"]:
+            params["actor"]["log_std"] += jnp.log(hparams["initial_std"])
         state = TrainState(
             params=params,
             hparams=hparams,
             env_params=env_params,
-            obs_moments=obs_moments if config.normalize_obs else None,
+            obs_moments=obs_moments,
             return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
             envs=envs,
+            carry=repeated(self._network.initial_carry(), config.num_envs),
             episodes=empty_log(config.num_envs),
             algorithm_state=None,
             key_data=jax.random.key_data(key),
@@ -113,8 +112,8 @@ class Trainer:
         hparams = annealed(state.hparams, state.update_index, self.config)
         policy = self._fast_policy(state)
 
-        envs, rollout = collect_rollout(
-            self._env, state.env_params, state.envs, policy, rollout_key, self.config.num_steps
+        envs, carry, rollout = collect_rollout(
+            self._env, state, policy, rollout_key, self.config.num_steps
         )
         episodes, discounted_returns, episode_metrics = track_episodes(
             state.episodes, rollout, hparams["gamma"]
@@ -129,15 +128,14 @@ class Trainer:
         )
 
         # Last, so that the loss saw observations exactly as the rollout did.
-        obs_moments = state.obs_moments
-        if obs_moments is not None:
-            obs_moments = update_moments(obs_moments, policy.observations.features(rollout.obs))
+        obs_moments = updated_obs_moments(state.obs_moments, rollout.obs)
 
         state = state.replace(
             params=params,
             obs_moments=obs_moments,
             return_moments=return_moments,
             envs=envs,
+            carry=carry,
             episodes=episodes,
             algorithm_state=algorithm_state,
             key_data=jax.random.key_data(key),

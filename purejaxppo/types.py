@@ -11,6 +11,8 @@ PyTree = Any
 Params = dict[str, PyTree]
 Hparams = dict[str, Array]
 Metrics = dict[str, Array]
+Flat = tuple[Array, ...]  # an observation: each of its arrays as a vector
+ObsMoments = tuple[Moments | None, ...]  # for each of those arrays, if it is normalised
 
 
 class ActorOutput(NamedTuple):
@@ -20,16 +22,25 @@ class ActorOutput(NamedTuple):
     log_std: Array | None  # continuous actions only
 
 
-class Rollout(NamedTuple):
-    """Transitions, each field of shape `[num_steps, num_envs, ...]`."""
+class Outputs(NamedTuple):
+    """What a network says about a batch of observations."""
 
-    obs: Array
+    actor: ActorOutput
+    value: Array
+    carry: PyTree  # its memory after them
+
+
+class Rollout(NamedTuple):
+    """Transitions, each of shape `[num_steps, num_envs, ...]`."""
+
+    obs: Flat
     action: Array  # as sampled, before it was fitted to the environment's bounds
     log_prob: Array
     reward: Array
     terminated: Array
     truncated: Array
-    next_obs: Array  # what the step led to, before any reset; valid if it ended, or is the last
+    next_obs: Flat  # what the step led to, before any reset; valid if it ended, or is the last
+    first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
 
     @property
     def ended(self) -> Array:
@@ -39,7 +50,7 @@ class Rollout(NamedTuple):
 class EnvBatch(NamedTuple):
     """The parallel environments between two rollouts."""
 
-    obs: Array
+    obs: Flat
     state: PyTree
 
 
@@ -62,9 +73,10 @@ class TrainState(struct.PyTreeNode):
     params: Params
     hparams: Hparams
     env_params: PyTree
-    obs_moments: Moments | None
+    obs_moments: ObsMoments | None
     return_moments: Moments | None
     envs: EnvBatch
+    carry: PyTree
     episodes: EpisodeLog
     algorithm_state: PyTree
     key_data: Array

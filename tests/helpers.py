@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from purejaxppo import Config
+from purejaxppo import Config, make_trainer
 
 
 def tiny_config(env, **changes):
@@ -14,6 +14,19 @@ def tiny_config(env, **changes):
         "total_timesteps": 128,
     }
     return Config(env=env, **settings | changes)
+
+
+def recording_trainer(config):
+    """Its metrics include each update's whole rollout."""
+    trainer = make_trainer(config)
+    update = trainer._algorithm.update
+
+    def record(policy, state, rollout, *arguments):
+        params, state, metrics = update(policy, state, rollout, *arguments)
+        return params, state, {**metrics, "rollout": rollout}
+
+    trainer._algorithm.update = record
+    return trainer
 
 
 def keys(count, seed=0):

@@ -102,3 +102,72 @@ class Target:
         error = (action - params.target) / jnp.where(jnp.isfinite(width), width / 2, 1)
         obs = jnp.ones(1)
         return obs, illegal, -jnp.sum(error**2), True, False, {"final_observation": obs}
+
+
+ACTION_SPACES = {
+    "discrete": discrete(5),
+    "masked": discrete(5),
+    "multi": SimpleNamespace(spaces=[discrete(2), discrete(3)]),
+    "multi-masked": SimpleNamespace(spaces=[discrete(2), discrete(3)]),
+    "box": box(-0.5, 2.0, (5,)),
+}
+
+
+class Everything:
+    """Every kind of observation, and both kinds of end.
+
+    Every action space takes five numbers from the actor. Some states have no legal action.
+    """
+
+    auto_reset = False
+
+    def __init__(self, actions):
+        self.actions = actions
+
+    def observation_space(self, params):
+        spaces = {
+            "sensors": {"pixels": box(0, 255, (4, 5, 2)), "walls": box(0, 1, (3, 3))},
+            "pair": (discrete(3), box(-jnp.inf, jnp.inf, ())),
+            "privileged": box(-jnp.inf, jnp.inf, (2,)),
+        }
+        masks = {"masked": box(0, 1, (5,)), "multi-masked": (box(0, 1, (2,)), box(0, 1, (3,)))}
+        return spaces | ({"action_mask": masks[self.actions]} if self.actions in masks else {})
+
+    def action_space(self, params):
+        return ACTION_SPACES[self.actions]
+
+    def reset(self, key, params):
+        obs, legal = self.observe(key)
+        return obs, {"time": 0, "legal": legal}
+
+    def step(self, key, state, action, params):
+        illegal = ~self.allows(state["legal"], action)
+        obs, legal = self.observe(key)
+        state = {"time": state["time"] + 1, "legal": legal}
+        # A NaN makes an illegal action visible in any return, and in `skipped_steps`.
+        reward = jnp.where(illegal, jnp.nan, jnp.sum(jnp.asarray(action)) * obs["privileged"][0])
+        return obs, state, reward, obs["privileged"][1] > 1, state["time"] >= 3, {}
+
+    def allows(self, legal, action):
+        if self.actions == "box":
+            return jnp.all((action >= -0.5) & (action <= 2))
+        if self.actions.startswith("multi"):
+            assert isinstance(action, tuple)
+            parts = zip(jnp.split(legal, [2]), action, strict=True)
+        else:
+            parts = [(legal, action)]
+        return jnp.all(jnp.array([mask[chosen] | ~mask.any() for mask, chosen in parts]))
+
+    def observe(self, key):
+        noise = jax.random.normal(key, (58,))
+        legal = noise[53:] > 0.3 if "masked" in self.actions else jnp.ones(5, bool)
+        obs = {
+            "sensors": {
+                "pixels": (127 * (1 + jnp.tanh(noise[:40]))).astype(jnp.uint8).reshape(4, 5, 2),
+                "walls": noise[40:49].reshape(3, 3) > 0,
+            },
+            "pair": ((noise[49] > 0).astype(jnp.int32), 5 + noise[50]),
+            "privileged": noise[51:53],
+        }
+        masks = {"masked": legal, "multi-masked": (legal[:2], legal[2:])}
+        return obs | ({"action_mask": masks[self.actions]} if self.actions in masks else {}), legal

@@ -10,16 +10,21 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+
+
 def python_code(page):
+    if page.suffix == ".py":
+        return page.read_text()
     return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if python_code(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES + EXAMPLES if python_code(page)], ids=lambda page: page.name
 )
 def test_the_examples_run(page, capsys):
     code = re.sub(r"(?i)(total_timesteps(=|\": ))[\d_e]+", r"\g<1>8192", python_code(page))
-    exec(code, {})
+    exec(code, {"__name__": __name__})
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert "nan" not in printed

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo import make_trainer
+from purejaxppo import GRU, Config, make_trainer
 from tests.helpers import all_finite, assert_same_bits, keys, pick, tiny_config
 from tests.probes import Probe, ProbeParams, Target
 
@@ -76,7 +76,7 @@ def test_a_late_reward_teaches_the_first_action(switches):
 def test_observations_near_1000_are_normalised():
     policies, _ = train(NORMALIZED, length=1, reward=0.0, match_reward=1.0, offset=1000.0)
     np.testing.assert_array_equal(actions(policies, CUES + 1000), [[0, 1]] * SEEDS)
-    np.testing.assert_allclose(policies.obs_moments.mean, 1000, atol=0.1)
+    np.testing.assert_allclose(policies.obs_moments[0].mean, 1000, atol=0.1)
 
 
 @plain_and_normalized
@@ -118,3 +118,17 @@ def test_minibatches_of_one_sample_learn():
     state, metrics = jax.jit(lambda key: trainer.run(trainer.init(key), 40))(jax.random.key(0))
     assert not metrics["skipped_steps"].any()
     np.testing.assert_array_equal(trainer.policy(state).act(CUES), [0, 1])
+
+
+@pytest.mark.parametrize(("network", "solves"), [(GRU(size=16), True), ("mlp", False)])
+def test_only_a_network_with_memory_solves_memory_chain(network, solves):
+    shape = {"num_envs": 32, "num_steps": 12, "num_minibatches": 2, "hidden_sizes": (16,)}
+    config = Config(env="MemoryChain-bsuite", network=network, total_timesteps=384 * 100, **shape)
+    trainer = make_trainer(config.replace(learning_rate=0.01))
+
+    def final_return(key):
+        state, _ = trainer.run(trainer.init(key), config.num_updates)
+        return trainer.evaluate(state, key, 256).returns.mean()
+
+    returns = jax.jit(jax.vmap(final_return))(keys(SEEDS))
+    assert (returns >= 0.95).all() if solves else (returns < 0.3).all()

@@ -6,7 +6,7 @@ from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.kernels.library import FORWARD
 from purejaxppo.paths import MAX_AUTO_WIDTH, choose_path
 from tests.helpers import tiny_config
-from tests.probes import Probe
+from tests.probes import Everything, Probe
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
@@ -29,6 +29,16 @@ def assert_plain_because(reason, config=CONFIG):
 
 def test_other_activations_take_the_plain_path():
     assert_plain_because("not gelu", CONFIG.replace(activation="gelu"))
+
+
+@pytest.mark.parametrize("changes", [{"network": "gru"}, {"layer_norm": True}])
+def test_other_networks_take_the_plain_path(changes):
+    assert_plain_because("network='mlp' without layer_norm", CONFIG.replace(**changes))
+
+
+def test_privileged_observations_take_the_plain_path():
+    with pytest.raises(ValueError, match=r"kernel='fused'.*privileged"):
+        make_train(tiny_config(Everything("discrete"), kernel="fused"))
 
 
 def test_accelerators_take_the_plain_path(monkeypatch):

@@ -28,6 +28,12 @@ def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
     assert custom_calls(program, "tpu") == {"Qr", "ProductOfElementaryHouseholderReflectors"}
 
 
+@pytest.mark.parametrize(("env", "network"), [("Catch-bsuite", "cnn"), ("CartPole-v1", "gru")])
+def test_the_other_networks_lower_for_a_gpu(env, network):
+    program = traced(env, network=network, layer_norm=True)
+    assert custom_calls(program, "cuda") == {"cusolver_geqrf_ffi", "cusolver_orgqr_ffi"}
+
+
 def test_the_program_does_not_grow_with_the_budget():
     small, large = (traced(total_timesteps=budget).lower().as_text() for budget in (1e5, 1e10))
     assert large.count("\n") == small.count("\n")

@@ -12,6 +12,8 @@ from purejaxppo import make_train, make_trainer
 from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
 from tests.probes import Probe
 
+pytestmark = pytest.mark.every_python
+
 CONFIG = tiny_config(
     "Pendulum-v1",
     env_params={"max_steps_in_episode": 12},

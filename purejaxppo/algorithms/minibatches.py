@@ -10,7 +10,7 @@ from purejaxppo.algorithms.optimizer import Learner, Optimizer
 from purejaxppo.types import Hparams, Metrics, Params, PyTree
 from purejaxppo.varying import vary_alike
 
-# From parameters and a minibatch to the loss and the metrics of each sample.
+# From parameters and a minibatch to the loss and the metrics of each step.
 Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]
 
 
@@ -40,7 +40,7 @@ def descend(
         minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), batch)
         grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
         names[:] = metrics
-        means = jnp.stack(list(metrics.values()), dtype=jnp.float32).mean(axis=1)
+        means = jnp.stack([x.ravel() for x in metrics.values()], dtype=jnp.float32).mean(axis=1)
         measured = jnp.isfinite(means.sum())
         past_target = means[names.index("approx_kl")] > hparams["target_kl"]
         wanted = going & measured & ~past_target

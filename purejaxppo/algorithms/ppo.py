@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,18 +9,18 @@ from purejaxppo import losses
 from purejaxppo.advantages import explained_variance, gae
 from purejaxppo.algorithms.minibatches import descend
 from purejaxppo.algorithms.optimizer import Optimizer
+from purejaxppo.algorithms.samples import Samples, as_samples, replay
 from purejaxppo.config import Config
 from purejaxppo.normalize import standardize
-from purejaxppo.policy import Policy, forward
-from purejaxppo.rollout import rollout_values
+from purejaxppo.policy import Policy
 from purejaxppo.shuffle import minibatch_indices
 from purejaxppo.types import Hparams, Metrics, Params, PyTree, Rollout
+from purejaxppo.values import rollout_values
 
 
-class Batch(NamedTuple):
-    """Samples to learn from. All fields stay fixed through an update's epochs."""
+class Facts(NamedTuple):
+    """What is known of each step. It stays fixed through an update's epochs."""
 
-    obs: Array
     action: Array
     log_prob: Array
     value: Array
@@ -47,19 +46,20 @@ class PPO:
     ) -> tuple[Params, PyTree, Metrics]:
         """Learn from a rollout that `policy` made."""
         config = self._config
-        batch = self._batch(policy, rollout, hparams)
-        size = config.batch_size // config.num_minibatches
+        facts = self._facts(policy, rollout, hparams)
+        samples = as_samples(policy, rollout, facts)
+        size = samples.total // config.num_minibatches
         indices = minibatch_indices(key, config.update_epochs, config.num_minibatches, size)
 
-        def loss(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
+        def loss(params: Params, minibatch: Samples) -> tuple[Array, Metrics]:
             return self._loss(policy.replace(params=params), minibatch, hparams)
 
         optimizer = Optimizer(config.optimizer, policy.params, self._instruction_set)
-        params, opt_state, metrics = descend(loss, optimizer, opt_state, batch, indices, hparams)
-        metrics["explained_variance"] = explained_variance(batch.value, batch.target)
+        params, opt_state, metrics = descend(loss, optimizer, opt_state, samples, indices, hparams)
+        metrics["explained_variance"] = explained_variance(facts.value, facts.target)
         return params, opt_state, metrics
 
-    def _batch(self, policy: Policy, rollout: Rollout, hparams: Hparams) -> Batch:
+    def _facts(self, policy: Policy, rollout: Rollout, hparams: Hparams) -> Facts:
         values, next_values = rollout_values(policy, rollout)
         terminated = rollout.terminated if self._config.bootstrap_truncation else rollout.ended
         advantages = gae(
@@ -74,19 +74,18 @@ class PPO:
         targets = advantages + values
         if self._config.normalize_advantages:
             advantages = standardize(advantages)
-        batch = Batch(rollout.obs, rollout.action, rollout.log_prob, values, advantages, targets)
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+        return Facts(rollout.action, rollout.log_prob, values, advantages, targets)
 
-    def _loss(self, policy: Policy, batch: Batch, hparams: Hparams) -> tuple[Array, Metrics]:
-        actor, value = forward(policy, batch.obs)
-        log_ratio = policy.actions.log_prob(actor, batch.action) - batch.log_prob
+    def _loss(self, policy: Policy, samples: Samples, hparams: Hparams) -> tuple[Array, Metrics]:
+        (actor, value, _), old = replay(policy, samples)
+        log_ratio = policy.actions.log_prob(actor, old.action) - old.log_prob
         ratio, clip_eps = jnp.exp(log_ratio), hparams["clip_eps"]
         if self._config.clip_value:
-            value_error = losses.clipped_value_error(value, batch.value, batch.target, clip_eps)
+            value_error = losses.clipped_value_error(value, old.value, old.target, clip_eps)
         else:
-            value_error = jnp.square(value - batch.target)
+            value_error = jnp.square(value - old.target)
         terms = {
-            "policy_loss": -losses.clipped_objective(ratio, batch.advantage, clip_eps),
+            "policy_loss": -losses.clipped_objective(ratio, old.advantage, clip_eps),
             "value_loss": value_error,
             "entropy": policy.actions.entropy(actor),
             "approx_kl": losses.approx_kl(log_ratio),

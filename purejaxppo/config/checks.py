@@ -69,7 +69,7 @@ def environment(name: str, value: Any) -> Any:
         raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
     if not isinstance(value, str) and not hasattr(value, "step"):
         raise ValueError(
-            f"{name}={value!r} must be a gymnax name such as 'CartPole-v1', or an environment "
+            f"{name}={value!r} must be a name such as 'CartPole-v1', or an environment "
             "object with reset and step methods."
         )
     return value

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
+from purejaxppo.config.networks import GRU, NETWORKS, check_network
 from purejaxppo.errors import unknown_name
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
@@ -44,6 +45,7 @@ class Config:
     vf_coef: float = _traced(0.5, checks.number(0))
     max_grad_norm: float = _traced(0.5, checks.number(0, above=True, inf=True))
     target_kl: float | None = _traced(None, checks.optional(checks.number(0, above=True, inf=True)))
+    initial_std: float = _traced(1.0, checks.number(0, above=True))
 
     anneal_lr: bool = _static(True, checks.switch)
     clip_value: bool = _static(False, checks.switch)
@@ -51,11 +53,13 @@ class Config:
     normalize_obs: bool = _static(False, checks.switch)
     normalize_reward: bool = _static(True, checks.switch)
     bootstrap_truncation: bool = _static(True, checks.switch)
+    squash_actions: bool = _static(False, checks.switch)
 
-    network: str = _static("mlp", checks.choice("mlp"))
+    network: Any = _static("mlp", check_network)
     hidden_sizes: tuple[int, ...] = _static((64, 64), checks.counts)
     activation: str = _static("tanh", checks.choice(*ACTIVATIONS))
     shared_trunk: bool = _static(False, checks.switch)
+    layer_norm: bool = _static(False, checks.switch)
 
     algorithm: str = _static("ppo", checks.choice("ppo"))
     optimizer: str | Callable[[Any], Any] = _static("adam", checks.optimizer)
@@ -98,6 +102,9 @@ class Config:
         batch = f"num_envs * num_steps = {self.num_envs} * {self.num_steps} = {self.batch_size}"
         if self.batch_size > _INT32_MAX:
             raise ValueError(f"{batch} is too large: the most is {_INT32_MAX}.")
+        network = NETWORKS[self.network] if isinstance(self.network, str) else self.network
+        if isinstance(network, GRU):
+            check_sequences(self)
         if self.batch_size % self.num_minibatches:
             raise ValueError(
                 f"num_minibatches={self.num_minibatches} does not divide {batch}. The nearest "
@@ -123,6 +130,16 @@ TRACED_FIELDS = tuple(name for name, field in FIELDS.items() if field.metadata["
 def check_field(name: str, value: Any) -> Any:
     """`value` in the form that the field stores, or a `ValueError` that says what is wrong."""
     return FIELDS[name].metadata["check"](name, value)
+
+
+def check_sequences(config: Config) -> None:
+    """Raise unless the environments can be shared out among the minibatches."""
+    if config.num_envs % config.num_minibatches:
+        raise ValueError(
+            f"num_minibatches={config.num_minibatches} does not divide num_envs={config.num_envs}, "
+            "and a recurrent network learns from whole sequences, one from each environment. The "
+            f"nearest that does is {_nearest_divisor(config.num_envs, config.num_minibatches)}."
+        )
 
 
 def _nearest_divisor(total: int, wanted: int) -> int:

@@ -1,13 +1,18 @@
 """A `Config` from a mapping: keys in any letter case, PureJaxRL's among them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from purejaxppo.config.fields import FIELDS, Config
+from purejaxppo.config.networks import CNN, GRU, NETWORKS
 from purejaxppo.errors import unknown_name
 
+_NETWORK_SETTINGS = {
+    f"network.{field.name}": kind for kind in (CNN, GRU) for field in dataclasses.fields(kind)
+}
 _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in FIELDS},
+    **{name: (name,) for name in (*FIELDS, *_NETWORK_SETTINGS)},
     "lr": ("learning_rate",),
     "env_name": ("env",),
     "normalize_env": ("normalize_obs", "normalize_reward"),
@@ -40,9 +45,23 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
             key_of_field[field] = key
     if "env" not in key_of_field:
         raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
-    result = Config(**{field: config[key] for field, key in key_of_field.items()})
+    settings = {field: config[key] for field, key in key_of_field.items()}
+    if dotted := {name: settings.pop(name) for name in _NETWORK_SETTINGS if name in settings}:
+        settings["network"] = _with_settings(settings.get("network", Config.network), dotted)
+    result = Config(**settings)
     _check_derived_keys(config, result)
     return result
+
+
+def _with_settings(given: Any, dotted: Mapping[str, Any]) -> Any:
+    network: Any = NETWORKS.get(given) if isinstance(given, str) else given
+    for name in dotted:
+        if not isinstance(network, kind := _NETWORK_SETTINGS[name]):
+            raise ValueError(
+                f"{name} is a setting of network={kind.__name__.lower()!r}, not of {given!r}."
+            )
+    changes = {name.removeprefix("network."): value for name, value in dotted.items()}
+    return dataclasses.replace(network, **changes)
 
 
 def _check_derived_keys(mapping: Mapping[str, Any], config: Config) -> None:

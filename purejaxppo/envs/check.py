@@ -11,12 +11,16 @@ from purejaxppo.distributions import Actions, BoxActions
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.errors import summarize
 from purejaxppo.observations import Observations
-from purejaxppo.types import EnvBatch, PyTree
+from purejaxppo.types import ActorOutput, EnvBatch, PyTree
 
 _RESET = "reset(key, params)"
 _STEP = "step(key, state, action, params)"
 _STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
 _NEEDS_CONCRETE_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+class FiveValuesError(Exception):
+    """The environment's `step` is in the older style, and needs an adapter."""
 
 
 def check_methods(env: Any) -> None:
@@ -55,20 +59,21 @@ def check_transitions(
     needs_final_obs: bool,
 ) -> EnvBatch:
     """Trace `reset` and `step`, and return the dtypes that observation and state settle on."""
-    action_shape = actions.shape if isinstance(actions, BoxActions) else ()
-    action = jax.ShapeDtypeStruct(action_shape, actions.dtype)
+    action = jax.eval_shape(_any_action, actions)
 
     first = call(env, _RESET, jax.eval_shape, lambda *args: env.reset(*args), key, params)
     first_obs, first_state = _unpack(env, _RESET, first, ("obs", "state"))
-    _check_obs(env, "the observation from reset", first_obs, observations)
+    first_obs = _fields(env, "reset", first_obs, observations)
 
     def step(state: PyTree) -> Any:
         arguments = (key, state, action, params)
         result = call(env, _STEP, jax.eval_shape, lambda *args: env.step(*args), *arguments)
-        return _unpack(env, _STEP, result, _STEP_RESULT)
+        if isinstance(result, tuple | list) and len(result) == 5:
+            raise FiveValuesError
+        obs, *rest = _unpack(env, _STEP, result, _STEP_RESULT)
+        return _fields(env, "step", obs, observations), *rest
 
     obs, state, reward, terminated, truncated, info = step(first_state)
-    _check_obs(env, "the observation from step", obs, observations)
     _check_state(env, first_state, state)
     for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
         if getattr(value, "size", None) != 1:
@@ -76,8 +81,8 @@ def check_transitions(
     if not isinstance(info, Mapping):
         raise _broken(env, f"info must be a dict, but is {_describe(info)}")
     if "final_observation" in info:
-        _check_obs(env, "info['final_observation']", info["final_observation"], observations)
-    elif needs_final_obs:
+        _fields(env, "info['final_observation']", info["final_observation"], observations)
+    elif needs_final_obs and resets_itself(env):
         raise _broken(
             env,
             "info has no 'final_observation', the observation before any reset, which time limits "
@@ -88,13 +93,22 @@ def check_transitions(
     settled, latest = EnvBatch(first_obs, first_state), EnvBatch(obs, state)
     while True:
         before, settled = settled, jax.tree.map(_promote, settled, latest)
-        if dtypes_of(settled) == dtypes_of(before):
+        if dtypes_of(jax.tree.leaves(settled)) == dtypes_of(jax.tree.leaves(before)):
             return dtypes_of(settled)
         latest = EnvBatch(*step(settled.state)[:2])
 
 
+def resets_itself(env: Any) -> bool:
+    return bool(getattr(env, "auto_reset", True))
+
+
 def dtypes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.dtype, tree)
+
+
+def _any_action(actions: Actions) -> PyTree:
+    zeros = jnp.zeros(actions.size)
+    return actions.to_env(actions.sample(ActorOutput(zeros, zeros), 0.0))
 
 
 def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> Any:
@@ -104,11 +118,22 @@ def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> An
     raise _broken(env, f"{signature} must return ({', '.join(names)}), but returned {got}")
 
 
-def _check_obs(env: Any, what: str, obs: Any, observations: Observations) -> None:
-    if getattr(obs, "shape", None) != observations.shape:
-        raise _broken(
-            env, f"{what} is {_describe(obs)}, but observation_space has shape {observations.shape}"
-        )
+def _fields(env: Any, source: str, obs: Any, observations: Observations) -> tuple[Any, ...]:
+    """The arrays of `obs`, which must be those of the observation space."""
+    arrays = tuple(field.find(obs) for field in observations.fields)
+    for field, array in zip(observations.fields, arrays, strict=True):
+        if getattr(array, "shape", None) != field.shape:
+            raise _broken(
+                env,
+                f"{field.name} from {source} is {_describe(array)}, but observation_space gives "
+                f"it shape {field.shape}",
+            )
+    # A mask that the space doesn't declare would otherwise be ignored in silence.
+    for path, leaf in jax.tree.leaves_with_path(obs):
+        if not any(leaf is array for array in arrays):
+            name = f"obs{jax.tree_util.keystr(path)}"
+            raise _broken(env, f"{name} from {source} is not in observation_space")
+    return arrays
 
 
 def _check_state(env: Any, first: PyTree, second: PyTree) -> None:
@@ -138,9 +163,9 @@ def _promote(first: Any, second: Any) -> Any:
 def _describe(value: Any) -> str:
     if hasattr(value, "shape"):
         return f"an array of shape {value.shape}"
-    return f"a {type(value).__name__}"
+    return "missing" if value is None else f"a {type(value).__name__}"
 
 
 def _broken(env: Any, problem: str) -> ValueError:
-    name = type(env).__name__
+    name = type(vars(env).get("wrapped", env) if hasattr(env, "__dict__") else env).__name__
     return ValueError(f"{name} does not follow the gymnax 1.x interface: {problem.rstrip('.')}.")

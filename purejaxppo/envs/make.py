@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.envs import check
+from purejaxppo.envs import check, suites
+from purejaxppo.envs.five_values import FiveValueAdapter
 from purejaxppo.envs.params import as_arrays, override_params
-from purejaxppo.envs.spaces import read_actions, read_observations
+from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
-from purejaxppo.errors import unknown_name
 from purejaxppo.threefry import UNROLLED
 from purejaxppo.types import EnvBatch, PyTree
 
@@ -23,38 +23,42 @@ def make_env(
     env_kwargs: Mapping[str, Any] | None = None,
     *,
     needs_final_obs: bool = True,
+    squash_actions: bool = False,
 ) -> EnvSpec:
     """Build `env` if it is a name, and raise `ValueError` if it breaks the interface."""
+    env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else suites.adapted(env)
+    check.check_methods(env)
     # Spaces must be concrete even when the caller builds the trainer inside `jit`.
     with jax.ensure_compile_time_eval():
-        if isinstance(env, str):
-            env = _from_registry(env, env_kwargs or {})
-        check.check_methods(env)
         params = override_params(getattr(env, "default_params", None), env_params)
         arrays = as_arrays(params)
         obs_space = check.call(env, "observation_space(params)", env.observation_space, params)
         action_space = check.call(env, "action_space(params)", env.action_space, params)
-        observations, actions = read_observations(obs_space), read_actions(action_space)
+        observations = read_observations(obs_space)
+        actions = read_actions(action_space, squash_actions)
         check.check_bounds(env, actions)
+    check_mask(observations, actions)
 
-    def trace(params: PyTree, key_impl: Any) -> EnvBatch:
+    def trace(env: Any, params: PyTree, key_impl: Any) -> EnvBatch:
         key = jax.eval_shape(lambda: jax.random.key(0, impl=key_impl))
-        dtypes = check.check_transitions(env, key, params, observations, actions, needs_final_obs)
-        if type(env).__module__.startswith("gymnax.environments.minatar."):
-            return dtypes._replace(obs=jnp.dtype(jnp.uint8))  # its float32 grids hold 0 and 1
-        return dtypes
+        return check.check_transitions(env, key, params, observations, actions, needs_final_obs)
 
-    key_impl, default_dtypes = _choose_keys(partial(trace, arrays))
+    try:
+        key_impl, default_dtypes = _choose_keys(partial(trace, env, arrays))
+    except check.FiveValuesError:
+        env = FiveValueAdapter(env)
+        key_impl, default_dtypes = _choose_keys(partial(trace, env, arrays))
     default_kinds = check.dtypes_of(jax.tree.leaves(arrays))
 
     def dtypes(params: PyTree) -> EnvBatch:
         as_default = check.dtypes_of(jax.tree.leaves(params)) == default_kinds
-        return default_dtypes if as_default else trace(params, key_impl)
+        found = default_dtypes if as_default else trace(env, params, key_impl)
+        return found._replace(obs=(jnp.dtype(jnp.uint8),)) if _is_minatar(env) else found
 
     return EnvSpec(
         env=env,
         default_params=params,
-        observations=observations,
+        observations=with_dtypes(observations, default_dtypes.obs),
         default_actions=actions,
         traceable_actions=check.has_traceable_actions(env, arrays),
         dtypes=dtypes,
@@ -74,14 +78,6 @@ def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:
     return "threefry2x32", trace("threefry2x32")
 
 
-def _from_registry(name: str, kwargs: Mapping[str, Any]) -> Any:
-    import gymnax  # takes seconds, because it imports pyplot and seaborn
-
-    by_lowercase = {known.lower(): known for known in gymnax.registered_envs}
-    known = name if name in gymnax.registered_envs else by_lowercase.get(name.lower())
-    if known is None:
-        raise unknown_name("env", name, gymnax.registered_envs)
-    try:
-        return gymnax.make(known, **kwargs)[0]
-    except TypeError as error:
-        raise ValueError(f"{known} can't be built with env_kwargs={kwargs!r}: {error}") from error
+def _is_minatar(env: Any) -> bool:
+    """Its float32 grids hold only 0 and 1, so they are stored as bytes."""
+    return type(env).__module__.startswith("gymnax.environments.minatar.")

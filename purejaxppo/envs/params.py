@@ -24,7 +24,7 @@ def override_params(base: PyTree, given: Any) -> PyTree:
                 f"not a {_type_name(given)}."
             )
         return given
-    fields = _fields(base)
+    fields = fields_of(base)
     for name in given:
         if name not in fields:
             raise unknown_name("env_params field", name, fields)
@@ -63,7 +63,7 @@ def check_same_shapes(params: PyTree, expected: PyTree) -> None:
             )
 
 
-def _fields(params: PyTree) -> dict[str, Any]:
+def fields_of(params: PyTree) -> dict[str, Any]:
     if dataclasses.is_dataclass(params):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if isinstance(params, Mapping):

@@ -1,38 +1,121 @@
 """Reading gymnax's spaces. They are recognised by their attributes, not their classes."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from purejaxppo.distributions import Actions, BoxActions, DiscreteActions
-from purejaxppo.observations import Observations
+from purejaxppo.distributions import Actions, BoxActions, DiscreteActions, MultiDiscreteActions
+from purejaxppo.observations import MASK, Field, Observations
+from purejaxppo.types import PyTree
+
+_LARGEST_DIVISOR = 2**16  # a larger bound is more likely the dtype's than the data's
 
 
-def read_actions(space: Any) -> Actions:
-    if _is_discrete(space):
-        if space.n < 1:
+# For adapters. Importing gymnax for its own would take seconds.
+@dataclass(frozen=True)
+class Box:
+    low: Any
+    high: Any
+    shape: tuple[int, ...]
+    dtype: Any = jnp.float32
+
+
+@dataclass(frozen=True)
+class Discrete:
+    n: int
+    dtype: Any = jnp.int32
+
+
+def read_actions(space: Any, squashed: bool = False) -> Actions:
+    parts = _parts(space)
+    if _is_box(space):
+        shape = _shape(space)
+        if math.prod(shape) == 0:
             raise ValueError(f"The action space {space!r} has no actions.")
-        return DiscreteActions(_size(space), _dtype(space, jnp.int32))
-    if not _is_box(space):
-        raise ValueError(f"The action space must be Discrete or Box, not {space!r}.")
-    shape = _shape(space)
-    if math.prod(shape) == 0:
-        raise ValueError(f"The action space {space!r} has no actions.")
-    low, high = (
-        jnp.broadcast_to(jnp.asarray(bound, jnp.float32), shape)
-        for bound in (space.low, space.high)
+        low, high = (
+            jnp.broadcast_to(jnp.asarray(bound, jnp.float32), shape)
+            for bound in (space.low, space.high)
+        )
+        return BoxActions(low, high, shape, _dtype(space, jnp.float32), squashed)
+    if squashed:
+        raise ValueError(f"squash_actions=True is for Box actions, but the space is {space!r}.")
+    if _is_discrete(space):
+        return _discrete_actions(space)
+    if isinstance(parts, tuple) and parts and all(map(_is_discrete, parts)):
+        return MultiDiscreteActions(tuple(map(_discrete_actions, parts)))
+    raise ValueError(
+        f"The action space must be Discrete, Box or a Tuple of Discrete spaces, not {space!r}."
     )
-    return BoxActions(low, high, shape, _dtype(space, jnp.float32))
 
 
 def read_observations(space: Any) -> Observations:
+    """The layout, as far as the space tells it. `with_dtypes` completes it."""
+    nested = _nested_fields(space, ())
+    fields, structure = jax.tree.flatten(nested)
+    if all(field.is_mask or field.is_privileged or not field.size for field in fields):
+        raise ValueError(f"The observation space {space!r} has nothing for the actor to see.")
+    return Observations(tuple(fields), structure)
+
+
+def with_dtypes(observations: Observations, dtypes: tuple[Any, ...]) -> Observations:
+    """Environments often return another dtype than they declare."""
+    fields = (
+        replace(field, dtype=dtype, divisor=field.divisor if _is_integer(dtype) else 1.0)
+        for field, dtype in zip(observations.fields, dtypes, strict=True)
+    )
+    return replace(observations, fields=tuple(fields))
+
+
+def check_mask(observations: Observations, actions: Actions) -> None:
+    masks = [field for field in observations.fields if field.is_mask]
+    if masks and isinstance(actions, BoxActions):
+        raise ValueError(f"{masks[0].name} is for discrete actions, but the action space is a Box.")
+    sizes = [field.size for field in masks]
+    by_part = [part.size for part in getattr(actions, "parts", [actions])]
+    if masks and sizes not in ([actions.size], by_part):
+        shapes = " and ".join(str(field.shape) for field in masks)
+        raise ValueError(
+            f"{MASK!r} must have one entry for each action, {' + '.join(map(str, by_part))}, "
+            f"but has shape {shapes}."
+        )
+
+
+def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
+    parts = _parts(space)
+    if isinstance(parts, dict):
+        return {key: _nested_fields(part, (*path, key)) for key, part in parts.items()}
+    if isinstance(parts, tuple):
+        return tuple(_nested_fields(part, (*path, index)) for index, part in enumerate(parts))
     if _is_discrete(space):
-        return Observations((), _size(space))
+        return Field(path, (), categories=_size(space))
     if not _is_box(space):
-        raise ValueError(f"The observation space must be Discrete or Box, not {space!r}.")
-    return Observations(_shape(space))
+        raise ValueError(
+            f"The space of {Field(path, ()).name} must be Discrete, Box, Dict or Tuple, "
+            f"not {space!r}."
+        )
+    bound = max(np.abs(np.asarray(x, float)).max(initial=1) for x in (space.low, space.high))
+    return Field(path, _shape(space), divisor=float(bound) if bound <= _LARGEST_DIVISOR else 1.0)
+
+
+def _parts(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
+    """The spaces inside a `Dict` or `Tuple`. A plain dict or tuple of spaces serves too."""
+    if _is_box(space) or _is_discrete(space):
+        return None
+    inner = getattr(space, "spaces", space)
+    if isinstance(inner, Mapping):
+        return dict(inner)
+    return tuple(inner) if isinstance(inner, tuple | list) else None
+
+
+def _discrete_actions(space: Any) -> DiscreteActions:
+    if space.n < 1:
+        raise ValueError(f"The action space {space!r} has no actions.")
+    return DiscreteActions(_size(space), _dtype(space, jnp.int32))
 
 
 def _is_discrete(space: Any) -> bool:
@@ -47,6 +130,10 @@ def _size(space: Any) -> int:
 
 def _is_box(space: Any) -> bool:
     return all(hasattr(space, name) for name in ("low", "high", "shape"))
+
+
+def _is_integer(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.integer))
 
 
 def _shape(space: Any) -> tuple[int, ...]:

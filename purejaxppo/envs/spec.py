@@ -1,5 +1,6 @@
 """`EnvSpec`: the one view of an environment that the trainer has."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.distributions import Actions
-from purejaxppo.envs.check import dtypes_of
+from purejaxppo.envs.check import dtypes_of, resets_itself
 from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.observations import Observations
-from purejaxppo.types import EnvBatch, PyTree
+from purejaxppo.types import EnvBatch, Flat, PyTree
 from purejaxppo.varying import vary_alike
+
+# Environments that don't reset by themselves are reset in groups of this share of them all.
+_RESET_SHARE = 1 / 32
 
 
 class Outcome(NamedTuple):
@@ -23,7 +27,7 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
-    next_obs: Array  # before any reset
+    next_obs: Flat  # before any reset
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +62,8 @@ class EnvSpec:
         """The action space under `params`, on which its bounds may depend."""
         if not self.traceable_actions:
             return self.default_actions
-        return read_actions(self.env.action_space(params))
+        squashed = getattr(self.default_actions, "squashed", False)
+        return read_actions(self.env.action_space(params), squashed)
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""
@@ -68,27 +73,48 @@ class EnvSpec:
         )
 
     def step(
-        self, keys: Array, envs: EnvBatch, actions: Array, params: PyTree
+        self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
     ) -> tuple[EnvBatch, Outcome]:
-        """Step every environment; those that end start again."""
+        """Step every environment; those that end start again, or may if not `restart`."""
 
-        def step_one(key: Array, state: PyTree, action: Array) -> tuple[EnvBatch, Outcome]:
+        def step_one(key: Array, state: PyTree, action: PyTree) -> tuple[EnvBatch, Outcome]:
             obs, state, reward, terminated, truncated, info = self.env.step(
                 key, state, action, params
             )
             # It may be missing only where time limits are not bootstrapped.
-            next_obs = info.get("final_observation", obs)
-            obs, next_obs = (self.observations.flatten(jnp.asarray(o)) for o in (obs, next_obs))
+            next_obs = info.get("final_observation", obs) if resets_itself(self.env) else obs
+            obs, next_obs = map(self.observations.flatten, (obs, next_obs))
             return EnvBatch(obs, state), Outcome(
                 jnp.asarray(reward, jnp.float32).reshape(()),
                 jnp.asarray(terminated, bool).reshape(()),
                 jnp.asarray(truncated, bool).reshape(()),
-                _cast(next_obs, envs.obs.dtype),
+                jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
             )
 
         after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
         jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
-        return vary_alike((jax.tree.map(_cast, after, dtypes_of(envs)), outcome), keys)
+        after, outcome = vary_alike((jax.tree.map(_cast, after, dtypes_of(envs)), outcome), keys)
+        if restart and not resets_itself(self.env):
+            after = self._restart(keys, after, outcome.terminated | outcome.truncated, params)
+        return after, outcome
+
+    def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
+        """Reset the environments that `ended`, a few at a time, and compute no other reset.
+
+        Under `vmap` a `cond` would run at every step, whereas a loop still runs only if it must.
+        """
+        count = len(ended)
+
+        def restart_some(progress: tuple[EnvBatch, Array]) -> tuple[EnvBatch, Array]:
+            envs, waiting = progress
+            (rows,) = jnp.nonzero(waiting, size=math.ceil(count * _RESET_SHARE), fill_value=count)
+            # No split of the step's key gives this one, as it would with a small number.
+            reset_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[rows % count], 2**31 - 1)
+            fresh = self.reset(reset_keys, params)
+            envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
+            return envs, waiting.at[rows].set(False, mode="drop")
+
+        return jax.lax.while_loop(lambda now: now[1].any(), restart_some, (envs, ended))[0]
 
     def _convert(self, keys: Array) -> Array:
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)

@@ -5,23 +5,32 @@ from typing import Protocol
 
 from jax import Array
 
-from purejaxppo.types import ActorOutput, Params, PyTree
+from purejaxppo.types import Flat, Outputs, Params, PyTree
 
 
 class Network(Protocol):
     """An actor and a critic. It is hashable, and equal to any network with the same settings.
 
-    Callers drop the output that they don't need, and the compiler then drops its work.
+    Inputs have one row for each observation, and a carry one for each episode. Callers drop the
+    outputs that they don't need, and the compiler then drops their work.
     """
 
-    def init(self, key: Array, features: Array) -> Params:
+    @property
+    def recurrent(self) -> bool: ...
+
+    def init(self, key: Array, inputs: Flat) -> Params:
         """New parameters, under the keys `"actor"`, `"critic"` and `"shared"`."""
 
-    def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
-        """The actor's output and the value, for features of shape `[batch, size]`."""
+    def apply(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        """One step, or several if a recurrent network is given `ended`, `[steps, episodes]`.
 
-    def freeze(self, params: Params) -> Callable[[Array], tuple[ActorOutput, Array]]:
+        The rows are then time-major, and the carry starts again after each step that ended.
+        """
+
+    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         """`apply` for a loop that only acts: work that depends on `params` alone is done here."""
 
     def initial_carry(self) -> PyTree:
-        """The memory at the start of an episode; empty for a feed-forward network."""
+        """The memory at the start of one episode; empty for a feed-forward network."""

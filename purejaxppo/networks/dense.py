@@ -27,17 +27,17 @@ class Dense(nn.Module):
 def batch_last(features: Array) -> Array:
     """`features.T` in float32. Wide ones aren't moved, as that would cost more than it saves."""
     features = features.astype(jnp.float32)
-    return _transposed(features) if features.shape[1] <= _FEW else features.T
+    return transposed(features) if features.shape[1] <= _FEW else features.T
 
 
-def _transposed(matrix: Array) -> Array:
+def transposed(matrix: Array) -> Array:
     """A transpose that really moves the data: XLA would fold a plain one into the product."""
     return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
 
 
 @jax.custom_jvp
 def _product(kernel: Array, x: Array) -> Array:
-    return _transposed(kernel) @ x
+    return transposed(kernel) @ x
 
 
 def _along_kernel(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:

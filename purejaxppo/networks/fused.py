@@ -7,43 +7,51 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.kernels import MLPKernel
-from purejaxppo.networks.mlp import MLP
-from purejaxppo.types import ActorOutput, Params, PyTree
+from purejaxppo.networks.builtin import ActorCritic
+from purejaxppo.types import ActorOutput, Flat, Outputs, Params, PyTree
 
 
 @dataclass(frozen=True)
 class FusedMLP:
-    plain: MLP
+    plain: ActorCritic
     instruction_set: str
+    recurrent = False
 
-    def init(self, key: Array, features: Array) -> Params:
-        return self.plain.init(key, features)
+    def init(self, key: Array, inputs: Flat) -> Params:
+        return self.plain.init(key, inputs)
 
-    def apply(self, params: Params, features: Array) -> tuple[ActorOutput, Array]:
+    def apply(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
         # In the optimiser's own order, so that XLA passes its vector on without a copy.
         packed = _pack(params["shared"], params["actor"], params["critic"])
-        outputs = self._kernel(self.plain.action_size, 1).train(packed, features)
-        return ActorOutput(outputs[:-1].T, params["actor"].get("log_std")), outputs[-1]
+        outputs = self._kernel(self.plain.action_size, 1).train(packed, self._features(inputs))
+        return Outputs(ActorOutput(outputs[:-1].T, params["actor"].get("log_std")), outputs[-1], ())
 
-    def freeze(self, params: Params) -> Callable[[Array], tuple[ActorOutput, Array]]:
+    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         actor_params = _pack(params["shared"], params["actor"])
         critic_params = _pack(params["shared"], params["critic"])
 
         # Two calls, so that the compiler can drop the one whose output is not used.
-        def apply(features: Array) -> tuple[ActorOutput, Array]:
+        def apply(inputs: Flat, carry: PyTree) -> Outputs:
+            features = self._features(inputs)
             location = self._kernel(self.plain.action_size).infer(actor_params, features)
             value = self._kernel(1).infer(critic_params, features)
-            return ActorOutput(location.T, params["actor"].get("log_std")), value[0]
+            return Outputs(ActorOutput(location.T, params["actor"].get("log_std")), value[0], ())
 
         return apply
 
     def initial_carry(self) -> PyTree:
-        return self.plain.initial_carry()
+        return ()
+
+    def _features(self, inputs: Flat) -> Array:
+        pairs = zip(self.plain.observations.fields, inputs, strict=True)
+        return jnp.concatenate([field.features(x) for field, x in pairs if not field.is_mask], 1)
 
     def _kernel(self, *heads: int) -> MLPKernel:
-        plain = self.plain
+        layers, shared = self.plain.layers, self.plain.shared_trunk
         return MLPKernel(
-            plain.hidden_sizes, heads, plain.shared_trunk, plain.activation, self.instruction_set
+            layers.hidden_sizes, heads, shared, layers.activation, self.instruction_set
         )
 
 

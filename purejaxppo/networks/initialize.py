@@ -1,6 +1,8 @@
 """Orthogonal weights for a whole network at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +21,17 @@ def orthogonal_matrices(key: Array, shapes: Sequence[tuple[int, ...]]) -> list[A
         normal = jax.random.normal(
             jax.random.fold_in(key, length), (len(group), length, width), jnp.float32
         )
-        for index, columns in zip(group, jax.vmap(_orthonormalize)(normal), strict=True):
+        orthonormal = jax.vmap(partial(never_batched_on_cpu, _signed_q))(normal)
+        for index, columns in zip(group, orthonormal, strict=True):
             rows, size = shapes[index]
             matrices[index] = columns[:, :size] if rows >= size else columns[:, :rows].T
     return [matrices[index] for index in range(len(shapes))]
 
 
-def _orthonormalize(matrix: Array) -> Array:
-    # A batched QR on the CPU can block every thread of XLA's pool, and so hang for ever.
-    one_at_a_time = jax.custom_batching.sequential_vmap(_signed_q)
-    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=_signed_q)
+def never_batched_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A batched QR on the CPU can block every thread of XLA's pool, and so hang for ever."""
+    one_at_a_time = jax.custom_batching.sequential_vmap(function)
+    return jax.lax.platform_dependent(*arguments, cpu=one_at_a_time, default=function)
 
 
 def _signed_q(matrix: Array) -> Array:

@@ -77,7 +77,9 @@ def test_two_updates_match_numpy(continuous, settings, kernel, monkeypatch):
     trainer = make_trainer(config.replace(kernel=kernel))
     run = jax.jit(partial(trainer.run, num_updates=1))
     state = jax.jit(trainer.init)(jax.random.key(0))
-    params, first_obs = jax.tree.map(partial(np.array, dtype=float), (state.params, state.envs.obs))
+    params, first_obs = jax.tree.map(
+        partial(np.array, dtype=float), (state.params, *state.envs.obs)
+    )
     reference = NumpyPPO(config, params, first_obs)
 
     for _ in range(2):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from purejaxppo import Config
+from purejaxppo import CNN, GRU, Config
 
 CONFIG = Config(env="CartPole-v1", num_envs=4, num_steps=128, num_minibatches=4)
 
@@ -64,6 +64,10 @@ def test_later_edits_of_a_mapping_do_not_reach_it():
         ({"hidden_sizes": (64, 0)}, r"hidden_sizes\[1\]=0"),
         ({"activation": "rleu"}, "Did you mean 'relu'"),
         ({"network": "transformer"}, "network 'transformer'.*mlp"),
+        ({"network": 3}, "network=3 must be one of"),
+        ({"network": GRU}, r"pass GRU\(\) instead"),
+        ({"network": "gru", "num_minibatches": 8}, "num_envs=4.*whole sequences.*does is 4"),
+        ({"initial_std": 0}, "initial_std=0.*above 0"),
         ({"optimizer": optax.sgd(0.1)}, "ready-built"),
         ({"optimizer": "sgd"}, "optimizer='sgd'"),
         ({"env": 3}, "env=3"),
@@ -73,3 +77,18 @@ def test_later_edits_of_a_mapping_do_not_reach_it():
 def test_a_bad_setting_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         CONFIG.replace(**changes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (GRU, {"size": 0}, "network.size=0"),
+        (CNN, {"channels": 16}, "network.channels=16.*sequence"),
+        (CNN, {"channels": ()}, "one or more layers"),
+        (CNN, {"channels": (8, 8), "strides": (2,)}, r"network.strides=\(2,\).*\(8, 8\)"),
+        (CNN, {"kernel_sizes": (5,)}, "network.channels=None"),
+    ],
+)
+def test_a_bad_network_setting_is_named(kind, settings, message):
+    with pytest.raises(ValueError, match=message):
+        kind(**settings)

@@ -1,6 +1,7 @@
 import pytest
 
-from purejaxppo import Config, make_train, make_trainer
+from purejaxppo import CNN, GRU, Config, make_train, make_trainer
+from purejaxppo.config import as_config
 
 
 def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
@@ -27,6 +28,13 @@ def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
     assert mapping == before
 
 
+def test_a_networks_settings_have_dotted_names():
+    by_name = as_config({"env": "a", "NETWORK": "gru", "Network.Size": 8})
+    assert by_name.network == GRU(size=8)
+    by_object = as_config({"env": "a", "network": CNN(channels=[4]), "network.strides": [2]})
+    assert by_object.network == CNN(channels=(4,), strides=(2,))
+
+
 @pytest.mark.parametrize(
     ("mapping", "message"),
     [
@@ -34,6 +42,8 @@ def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
         ({"env": "CartPole-v1", "LR": 1, "learning_rate": 2}, "both set learning_rate"),
         ({"env": "CartPole-v1", 3: 4}, "Unknown config key 3"),
         ({"env": "CartPole-v1", "MINIBATCH_SIZE": 3}, "MINIBATCH_SIZE=3.*make it 256"),
+        ({"env": "CartPole-v1", "network.size": 8}, "of network='gru', not of 'mlp'"),
+        ({"env": "CartPole-v1", "network.sise": 8}, "Did you mean 'network.size'"),
         ({"lr": 1}, "needs an env"),
         ("CartPole-v1", "Config or a mapping"),
     ],

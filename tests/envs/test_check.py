@@ -23,6 +23,14 @@ def step_returning(**edits):
     return probe_with(step=step)
 
 
+def masked(mask_space, **methods):
+    def observe(*args):
+        return {"x": Probe.observe(*args), "action_mask": jnp.ones(2, bool)}
+
+    spaces = {"x": box(0, 1, (3,))} | ({"action_mask": mask_space} if mask_space else {})
+    return probe_with(observe=observe, observation_space=lambda *_: spaces, **methods)
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
@@ -30,7 +38,14 @@ def step_returning(**edits):
         (probe_with(reset=lambda self, key: 0), r"reset\(key, params\) raised TypeError"),
         (probe_with(step=lambda *args: Probe.step(*args)[:4]), "returned 4 values"),
         (probe_with(observation_space=lambda *_: box(0, 1, (7,))), r"\(3,\).*\(7,\)"),
-        (probe_with(action_space=lambda *_: "left"), "must be Discrete or Box"),
+        (probe_with(action_space=lambda *_: "left"), "must be Discrete, Box or a Tuple"),
+        (probe_with(action_space=lambda *_: (discrete(2), box(0, 1, ()))), "Tuple of Discrete"),
+        (probe_with(observation_space=lambda *_: {"a": {"b": 3}}), r"obs\['a'\]\['b'\] must be"),
+        (probe_with(observation_space=lambda *_: {"x": discrete(2)}), r"obs\['x'\] .* is missing"),
+        (probe_with(observation_space=lambda *_: {"privileged": discrete(2)}), "nothing for the"),
+        (masked(box(0, 1, (3,))), "one entry for each action, 2, but has shape .3,."),
+        (masked(box(0, 1, (2,)), action_space=lambda *_: box(0, 1, (2,))), "for discrete actions"),
+        (masked(None), r"obs\['action_mask'\] from reset is not in observation_space"),
         (probe_with(action_space=lambda *_: box(1, 0, (2,))), "bounds.*empty"),
         (probe_with(action_space=lambda *_: SimpleNamespace(n=3, start=-1)), "must start at 0"),
         (step_returning(reward=lambda r: jnp.ones(2)), "reward must be a scalar"),
@@ -44,6 +59,11 @@ def step_returning(**edits):
 def test_a_broken_environment_is_refused_when_the_trainer_is_built(env, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(tiny_config(env))
+
+
+def test_only_box_actions_can_be_squashed():
+    with pytest.raises(ValueError, match="squash_actions=True is for Box"):
+        make_trainer(tiny_config(Probe(), squash_actions=True))
 
 
 def test_no_final_observation_is_needed_without_the_bootstrap():

@@ -46,12 +46,12 @@ def test_minatar_observations_lose_nothing_as_bytes(name):
 
 def test_names_match_in_any_case():
     trainer = make_trainer(tiny_config("cartpole-V1"))
-    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 4)
+    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs[0].shape == (4, 4)
 
 
 def test_env_kwargs_reach_the_constructor():
     trainer = make_trainer(tiny_config("Catch-bsuite", env_kwargs={"rows": 6, "columns": 3}))
-    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs.shape == (4, 18)
+    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs[0].shape == (4, 18)
 
 
 @pytest.mark.parametrize(

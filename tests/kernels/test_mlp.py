@@ -126,6 +126,7 @@ def test_nested_vmap_is_one_call_with_the_bits_of_separate_ones(outer):
         assert_same_bits(tuple(result[i, j] for result in results), single(*one))
 
 
+@pytest.mark.every_python
 def test_every_other_derivative_matches_plain_jax():
     kernel = kernel_for()
     params, x, _ = draw(kernel, np.random.default_rng(0))

@@ -13,9 +13,8 @@ import pytest
 from purejaxppo import make_train, make_trainer
 from purejaxppo.kernels import instruction_sets
 from purejaxppo.networks.fused import FusedMLP
-from purejaxppo.networks.mlp import MLP
 from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
-from tests.networks.test_mlp import random_params
+from tests.networks.test_builtin import mlp, random_params
 from tests.probes import Probe
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
@@ -24,22 +23,23 @@ pytestmark = pytest.mark.usefixtures("kernel_is_built")
 @pytest.mark.parametrize(
     ("plain", "dtype"),
     [
-        (MLP((64, 64), "tanh", False, 2, continuous=False), "float32"),
-        (MLP((9, 33), "relu", True, 3, continuous=True), "uint8"),
-        (MLP((), "tanh", True, 4, continuous=True), "bool"),
-        (MLP((5,) * 11, "tanh", False, 1, continuous=True), "float32"),  # hidden_10 sorts early
+        (mlp(40, (64, 64), "tanh", False, 2, continuous=False), "float32"),
+        (mlp(40, (9, 33), "relu", True, 3, continuous=True), "uint8"),
+        (mlp(40, (), "tanh", True, 4, continuous=True), "bool"),
+        (mlp(40, (5,) * 11, "tanh", False, 1, continuous=True), "float32"),  # hidden_10 sorts early
     ],
 )
+@pytest.mark.every_python
 def test_values_and_gradients_match_the_plain_network(plain, dtype):
     rng = np.random.default_rng(0)
     x = rng.poisson(0.3, size=(50, 40)).astype(dtype)
-    params = random_params(plain, x, rng)
+    params, x = random_params(plain, x, rng), (x,)
 
     def results(network, params):
         def loss(params):
-            return sum(jnp.sin(out).mean() for out in jax.tree.leaves(network.apply(params, x)))
+            return sum(jnp.sin(out).mean() for out in jax.tree.leaves(network.apply(params, x, ())))
 
-        return network.apply(params, x), network.freeze(params)(x), jax.grad(loss)(params)
+        return network.apply(params, x, ()), network.freeze(params)(x, ()), jax.grad(loss)(params)
 
     fused = FusedMLP(plain, instruction_sets()[0])
     got, expected = (jax.jit(partial(results, network))(params) for network in (fused, plain))
@@ -47,10 +47,10 @@ def test_values_and_gradients_match_the_plain_network(plain, dtype):
 
 
 def test_transposed_weights_are_refused():
-    plain, x = MLP((8,), "tanh", False, 2, continuous=False), np.zeros((1, 3), "f")
+    plain, x = mlp(3, (8,), "tanh", False, 2), np.zeros((1, 3), "f")
     params = jax.tree.map(np.transpose, random_params(plain, x, np.random.default_rng(0)))
     with pytest.raises(ValueError, match=r"hidden_0 has a kernel of shape \(8, 3\)"):
-        FusedMLP(plain, instruction_sets()[0]).apply(params, x)
+        FusedMLP(plain, instruction_sets()[0]).apply(params, (x,), ())
 
 
 def test_the_learning_curves_are_the_same():

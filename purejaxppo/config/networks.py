@@ -1,0 +1,65 @@
+"""The settings that only one built-in network has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from purejaxppo.config import checks
+from purejaxppo.errors import unknown_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class CNN:
+    """Convolutions over each image, before the hidden layers. `network="cnn"` is `CNN()`.
+
+    Without `channels`, they are chosen by the image's size. Otherwise each entry is one layer,
+    with a kernel size of 3 and a stride of 1 unless those are given.
+    """
+
+    channels: tuple[int, ...] | None = None
+    kernel_sizes: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("channels", "kernel_sizes", "strides"):
+            sizes = checks.optional(checks.counts)(f"network.{name}", getattr(self, name))
+            object.__setattr__(self, name, sizes)
+            if sizes is not None and not 0 < len(sizes) == len(self.channels or ()):
+                raise ValueError(
+                    f"network.{name}={sizes} must have one entry for each of one or more layers, "
+                    f"and network.channels={self.channels} sets their number."
+                )
+
+    def layers(self) -> list[tuple[int, int, int]]:
+        """The channels, kernel size and stride of each layer."""
+        channels = self.channels or ()
+        sizes, strides = (
+            self.kernel_sizes or (3,) * len(channels),
+            self.strides or (1,) * len(channels),
+        )
+        return list(zip(channels, sizes, strides, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRU:
+    """A recurrent layer of `size` units, after the hidden layers. `network="gru"` is `GRU()`."""
+
+    size: int = 64
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", checks.count("network.size", self.size))
+
+
+NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU()}
+
+
+def check_network(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value not in NETWORKS:
+        raise unknown_name(name, value, NETWORKS)
+    if value is CNN or value is GRU:
+        raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
+    if not isinstance(value, str | CNN | GRU) and not callable(value):
+        raise ValueError(
+            f"{name}={value!r} must be one of {', '.join(map(repr, NETWORKS))}, a CNN(...) or "
+            "GRU(...), a Flax Linen module, or a function from rngs to a Flax NNX module."
+        )
+    return value

@@ -1,0 +1,42 @@
+"""Craftax."""
+
+from typing import Any
+
+import jax
+from craftax.craftax_env import make_craftax_env_from_name
+from jax import Array
+
+from purejaxppo.types import PyTree
+
+
+def names() -> list[str]:
+    return [
+        f"{game}-{view}-v1"
+        for game in ("Craftax", "Craftax-Classic")
+        for view in ("Symbolic", "Pixels")
+    ]
+
+
+def build(name: str, **kwargs: Any) -> Any:
+    env = make_craftax_env_from_name(name, auto_reset=False)
+    return type(env)(**kwargs) if kwargs else env
+
+
+class CraftaxAdapter:
+    auto_reset = False
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.default_params = env.default_params
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.reset = env.reset
+        self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and this remembers
+
+    def step(self, key: Array, state: PyTree, action: Array, params: Any) -> PyTree:
+        obs, state, reward, done, _ = self._step_env(key, state, action, params)
+        # Its `done` includes the time limit.
+        terminated = self._env.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
+        return obs, state, reward, terminated, done & ~terminated, {}
+
+
+adapt = CraftaxAdapter

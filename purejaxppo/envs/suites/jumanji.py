@@ -1,0 +1,117 @@
+"""Jumanji."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jumanji
+import numpy as np
+from jax import Array
+from jumanji import specs, wrappers
+
+from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.envs.suites.shared import Timed, refuse_wrappers
+from purejaxppo.observations import MASK
+from purejaxppo.types import PyTree
+
+
+def names() -> list[str]:
+    return sorted(jumanji.registered_environments())
+
+
+def build(name: str, **kwargs: Any) -> Any:
+    return jumanji.make(name, **kwargs)
+
+
+class JumanjiAdapter:
+    auto_reset = False
+
+    def __init__(self, env: Any) -> None:
+        refuse_wrappers(env, "jumanji.make")
+        if env.reward_spec.shape != ():
+            raise ValueError(
+                f"{type(env).__name__} gives a reward to each of several agents, and PPO trains "
+                "one. Wrap it in jumanji.wrappers.MultiToSingleWrapper for their sum."
+            )
+        self._obs_space = _read_space(env.observation_spec)
+        self._action_spec = env.action_spec
+        self._time_limit = getattr(env, "time_limit", None)
+        # Jumanji reports its time limits as termination, so ours comes one step sooner.
+        self._env = env if self._time_limit is None else _with_time_limit(env, self._time_limit + 1)
+
+        mask = self._obs_space.get(MASK) if isinstance(self._obs_space, dict) else None
+        self._sizes = _action_sizes(self._action_spec, mask)
+        # A mask over combinations, such as rows by columns, needs one choice among them all.
+        self._joint = mask is not None and len(self._sizes) > 1 and mask.shape == self._sizes
+
+    def observation_space(self, params: None) -> PyTree:
+        return self._obs_space
+
+    def action_space(self, params: None) -> PyTree:
+        spec = self._action_spec
+        if not self._sizes:
+            return Box(spec.minimum, spec.maximum, spec.shape, spec.dtype)
+        if self._joint or spec.shape == ():
+            return Discrete(math.prod(self._sizes))
+        return tuple(map(Discrete, self._sizes))
+
+    def reset(self, key: Array, params: None) -> tuple[PyTree, Timed]:
+        inner, timestep = self._env.reset(jax.random.key_data(key))
+        return _select(self._obs_space, timestep.observation), Timed(inner, jnp.int32(0))
+
+    def step(self, key: Array, state: Timed, action: PyTree, params: None) -> PyTree:
+        action = jnp.unravel_index(action, self._sizes) if self._joint else action
+        action = jnp.asarray(action, self._action_spec.dtype).reshape(self._action_spec.shape)
+        inner, timestep = self._env.step(state.inner, action)
+        time = state.time + 1
+        terminated = timestep.last() & (timestep.discount == 0)
+        truncated = timestep.last() & ~terminated
+        if self._time_limit is not None:
+            truncated |= time >= self._time_limit
+        obs = _select(self._obs_space, timestep.observation)
+        return obs, Timed(inner, time), timestep.reward, terminated, truncated, {}
+
+
+adapt = JumanjiAdapter
+
+
+def _with_time_limit(env: Any, limit: int) -> Any:
+    # `copy.copy` would recurse for ever through a wrapper's `__getattr__`.
+    other = object.__new__(type(env))
+    vars(other).update(vars(env))
+    if isinstance(env, wrappers.Wrapper):
+        other._env = _with_time_limit(env._env, limit)
+    else:
+        other.time_limit = limit
+    return other
+
+
+def _read_space(spec: Any, name: str = "") -> PyTree:
+    if not isinstance(spec, specs.Array):
+        return {name: _read_space(part, name) for name, part in spec._specs.items()}
+    # A step count is a quantity, though some specs make it thousands of categories.
+    if isinstance(spec, specs.DiscreteArray) and name != "step_count":
+        return Discrete(spec.num_values)
+    return Box(getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf), spec.shape)
+
+
+def _select(space: PyTree, obs: Any) -> PyTree:
+    """Named tuples and dataclasses become the dicts that `space` describes."""
+    if not isinstance(space, dict):
+        return obs
+    return {
+        name: _select(part, obs[name] if isinstance(obs, Mapping) else getattr(obs, name))
+        for name, part in space.items()
+    }
+
+
+def _action_sizes(spec: Any, mask: Box | None) -> tuple[int, ...]:
+    """The number of choices in each part of an action; empty if it is continuous."""
+    if not jnp.issubdtype(spec.dtype, jnp.integer):
+        return ()
+    sizes = tuple((np.broadcast_to(spec.maximum, spec.shape).ravel() + 1).tolist())
+    if mask is not None and mask.shape != sizes and mask.shape[:-1] == spec.shape:
+        return (mask.shape[-1],) * len(sizes)  # MultiCVRP's spec allows one more than its mask
+    return sizes

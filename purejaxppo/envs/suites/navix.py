@@ -1,0 +1,46 @@
+"""NAVIX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import navix
+from jax import Array
+
+from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.types import PyTree
+
+
+def names() -> list[str]:
+    return list(navix.registry())
+
+
+def build(name: str, **kwargs: Any) -> Any:
+    return navix.make(name, **kwargs)
+
+
+class NavixAdapter:
+    auto_reset = False
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def observation_space(self, params: None) -> Box:
+        space = self._env.observation_space
+        return Box(space.minimum, space.maximum, space.shape)
+
+    def action_space(self, params: None) -> Discrete:
+        return Discrete(int(self._env.action_space.maximum) + 1)
+
+    def reset(self, key: Array, params: None) -> tuple[Array, PyTree]:
+        timestep = self._env.reset(jax.random.key_data(key))
+        return timestep.observation, timestep
+
+    def step(self, key: Array, timestep: PyTree, action: Array, params: None) -> PyTree:
+        # NAVIX would spend the step after an end on a reset. A constant lets XLA drop that branch.
+        timestep = self._env.step(timestep.replace(step_type=jnp.int32(0)), action)
+        flags = timestep.is_termination(), timestep.is_truncation()
+        return timestep.observation, timestep, timestep.reward, *flags, {}
+
+
+adapt = NavixAdapter

@@ -1,0 +1,105 @@
+"""The built-in networks: an actor and a critic, separate or on a shared trunk."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+
+from purejaxppo.carries import repeated
+from purejaxppo.networks.initialize import orthogonal_matrices
+from purejaxppo.networks.tower import Layers, Tower
+from purejaxppo.observations import Observations
+from purejaxppo.types import ActorOutput, Flat, Outputs, Params, PyTree
+
+_HIDDEN_GAIN = math.sqrt(2)
+_OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}  # the policy starts near uniform
+_MEMORY_GAIN = math.sqrt(3)  # its matrices are three gates wide, so each gate gets about 1
+
+
+@dataclass(frozen=True)
+class ActorCritic:
+    """What `"mlp"`, `"cnn"` and `"gru"` name. They differ only in their `layers`."""
+
+    observations: Observations = field(repr=False)
+    layers: Layers
+    shared_trunk: bool
+    action_size: int
+    continuous: bool
+
+    @property
+    def recurrent(self) -> bool:
+        return self.layers.memory_size is not None
+
+    def init(self, key: Array, inputs: Flat) -> Params:
+        carry = repeated(self.initial_carry(), len(inputs[0]))
+        params: Params = {"shared": {}}
+        shared = None
+        for part, tower in self._towers().items():
+            arguments = (inputs, shared, _carry_of(part, carry), None)
+            (output, _), variables = tower.init_with_output(key, *arguments)
+            params[part] = variables.get("params", {})
+            shared = output if part == "shared" else shared
+
+        arrays: Any = flatten_dict(params)
+        paths = [path for path in arrays if path[-1].endswith("kernel")]
+        matrices = orthogonal_matrices(key, [arrays[path].shape for path in paths])
+        for (part, layer, name), matrix in zip(paths, matrices, strict=True):
+            arrays[part, layer, name] = _gain(part, layer) * matrix
+        if self.continuous:
+            arrays["actor", "log_std"] = jnp.zeros(self.action_size, jnp.float32)
+        return {"shared": {}, **unflatten_dict(arrays)}
+
+    def apply(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        outputs: dict[str, Array] = {}
+        carries: dict[str, Any] = {}
+        for part, tower in self._towers().items():
+            arguments = (inputs, outputs.get("shared"), _carry_of(part, carry), ended)
+            result: Any = tower.apply({"params": params[part]}, *arguments)
+            outputs[part], carries[part] = result
+        actor = ActorOutput(outputs["actor"].T, params["actor"].get("log_std"))
+        carry = {part: carries[part] for part in carry} if self.recurrent else ()
+        return Outputs(actor, outputs["critic"][0], carry)
+
+    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
+        return partial(self.apply, params)
+
+    def initial_carry(self) -> PyTree:
+        if self.layers.memory_size is None:
+            return ()
+        parts = ("shared",) if self.shared_trunk else ("actor", "critic")
+        return {part: jnp.zeros(self.layers.memory_size, jnp.float32) for part in parts}
+
+    def _towers(self) -> dict[str, Tower]:
+        """Each part with the fields that it reads. Only the critic is shown privileged ones."""
+        fields = [None if field.is_mask else field for field in self.observations.fields]
+        public = tuple(None if field and field.is_privileged else field for field in fields)
+        private = tuple(field if field and field.is_privileged else None for field in fields)
+        if not self.shared_trunk:
+            return {
+                "actor": Tower(public, self.layers, self.action_size),
+                "critic": Tower(tuple(fields), self.layers, 1),
+            }
+        linear = Layers((), self.layers.activation)
+        critic_layers = replace(self.layers, memory_size=None) if any(private) else linear
+        return {
+            "shared": Tower(public, self.layers, None),
+            "actor": Tower((None,) * len(fields), linear, self.action_size),
+            "critic": Tower(private, critic_layers, 1),
+        }
+
+
+def _carry_of(part: str, carry: PyTree) -> Array | None:
+    return carry.get(part) if carry else None
+
+
+def _gain(part: str, layer: str) -> float:
+    if layer == "output":
+        return _OUTPUT_GAIN[part]
+    return _MEMORY_GAIN if layer == "memory" else _HIDDEN_GAIN

@@ -1,0 +1,161 @@
+"""Each adapter against its real package. `benchmarks/tasks.py` has the runs that learn."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from purejaxppo.envs import make_env
+from tests.helpers import all_finite, assert_close, keys, pick, recording_trainer, tiny_config
+
+pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
+
+LIMIT, STEPS, ENVS = 3, 15, 2
+
+
+def trained(env, **settings):
+    """A function from `env_params` to the first state and the rollout of one real update."""
+    trainer = recording_trainer(tiny_config(env, num_envs=ENVS, num_steps=STEPS, **settings))
+
+    @jax.jit
+    def update(env_params, hparams):
+        start = trainer.init(jax.random.key(0), hparams, env_params)
+        return start, *trainer.run(start, 1)
+
+    def checked(env_params=None, hparams=None):
+        start, end, metrics = update(env_params, hparams)
+        assert all_finite(end.params)
+        assert not metrics["skipped_steps"].any()
+        assert list(map(jax.typeof, jax.tree.leaves(start))) == list(
+            map(jax.typeof, jax.tree.leaves(end))
+        )
+        return start, pick(metrics["rollout"], 0)
+
+    return checked
+
+
+def assert_ten_cut_off_episodes(rollout):
+    assert not rollout.terminated.any()
+    assert np.flatnonzero(rollout.truncated.all(1)).tolist() == list(range(LIMIT - 1, STEPS, LIMIT))
+    assert rollout.truncated.sum() == 10
+    starts = np.concatenate(rollout.obs, axis=-1)[::LIMIT].reshape(10, -1)
+    assert len(np.unique(starts, axis=0)) == 10
+
+
+def assert_final_observation_is_kept(short, long):
+    """The same run with a later time limit shows what the last step really led to."""
+    assert not long.ended[:LIMIT].any()
+    assert_close(pick(short.next_obs, LIMIT - 1), pick(long.obs, LIMIT))
+    assert not np.allclose(short.next_obs[0][LIMIT - 1], short.obs[0][LIMIT])
+
+
+@pytest.mark.slow
+def test_brax():
+    update = trained("brax/inverted_pendulum", env_kwargs={"backend": "spring"})
+    gentle = {"initial_std": 0.01}
+    short, long = (update({"max_steps_in_episode": n}, gentle)[1] for n in (LIMIT, 99))
+    assert_ten_cut_off_episodes(short)
+    assert_final_observation_is_kept(short, long)
+
+    _, wild = update({"max_steps_in_episode": 99}, {"initial_std": 9.0})
+    assert wild.terminated.any()
+    np.testing.assert_array_equal(wild.terminated, abs(wild.next_obs[0][..., 1]) > 0.2)
+
+
+@pytest.mark.slow
+def test_playground():
+    update = trained("playground/CartpoleBalance")
+    short, long = (update({"max_steps_in_episode": n})[1] for n in (LIMIT, 99))
+    assert_ten_cut_off_episodes(short)
+    assert_final_observation_is_kept(short, long)
+
+
+@pytest.mark.slow
+def test_craftax():
+    update = trained("craftax/Craftax-Classic-Symbolic-v1")
+    short, long = (update({"max_timesteps": n})[1] for n in (LIMIT, 99))
+    assert_ten_cut_off_episodes(short)
+    assert_final_observation_is_kept(short, long)
+
+
+def test_jumanji():
+    import jumanji
+
+    start, rollout = trained("jumanji/Snake-v1", env_kwargs={"time_limit": LIMIT})()
+    assert_ten_cut_off_episodes(rollout)
+    assert np.take_along_axis(rollout.obs[0], rollout.action[..., None], -1).all(), (
+        "an illegal move"
+    )
+
+    step, state = jax.jit(jumanji.make("Snake-v1").step), pick(start.envs.state.inner, 0)
+    for action in rollout.action[:LIMIT, 0]:
+        state, timestep = step(state, action)
+    assert_close(rollout.next_obs[1][LIMIT - 1, 0], timestep.observation.grid.ravel())
+
+
+def test_jumanji_terminates_even_at_the_time_limit_and_unravels_joint_actions():
+    import jumanji
+
+    snake = make_env(jumanji.make("Snake-v1", num_rows=1, num_cols=4, time_limit=1))
+    up = np.zeros(2, np.int32)
+    _, outcome = jax.jit(lambda: snake.step(keys(2), snake.reset(keys(2), None), up, None))()
+    assert outcome.terminated.all()
+
+    mines = make_env("jumanji/Minesweeper-v0")
+    assert mines.default_actions.size == 100
+    cells = np.array([7, 93], np.int32)
+    _, outcome = jax.jit(lambda: mines.step(keys(2), mines.reset(keys(2), None), cells, None))()
+    assert np.nonzero(~outcome.next_obs[0])[1].tolist() == [7, 93]
+
+
+@pytest.mark.every_python  # each has its own version of NAVIX
+def test_navix():
+    import navix
+
+    name = "Navix-FourRooms-v0"
+    start, rollout = trained(f"navix/{name}", env_kwargs={"max_steps": LIMIT})()
+    assert_ten_cut_off_episodes(rollout)
+
+    step, timestep = jax.jit(navix.make(name).step), pick(start.envs.state, 0)
+    for action in rollout.action[:LIMIT, 0]:
+        timestep = step(timestep, action)
+    np.testing.assert_array_equal(rollout.next_obs[0][LIMIT - 1, 0], timestep.observation.ravel())
+
+
+def test_a_wrapper_that_would_hide_the_final_observation_is_refused():
+    import jumanji
+    from jumanji.wrappers import AutoResetWrapper
+
+    with pytest.raises(ValueError, match=r"AutoResetWrapper.*bare environment"):
+        make_env(AutoResetWrapper(jumanji.make("Snake-v1")))
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"),
+    [
+        ("jumanji/Snake-v9", {}, "Did you mean 'jumanji/Snake-v1'"),
+        ("jumanjy/Snake-v1", {}, "Unknown suite 'jumanjy'. Did you mean 'jumanji'"),
+        ("jumanji/Snake-v1", {"rows": 3}, "env_kwargs={'rows': 3}"),
+        ("jumanji/LevelBasedForaging-v0", {}, "several agents.*MultiToSingleWrapper"),
+    ],
+)
+def test_bad_names_are_refused(name, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        make_env(name, env_kwargs=kwargs)
+
+
+def test_no_suite_is_needed_until_it_is_used():
+    script = """
+import sys, pytest
+from purejaxppo.envs.suites import SUITES
+sys.modules.update(dict.fromkeys(SUITES.values()))  # importing them now fails
+from purejaxppo import make_train
+from tests.probes import Probe
+make_train({"env": Probe(), "kernel": "xla"})
+for suite in SUITES:
+    with pytest.raises(ValueError, match=rf"pip install '\\.\\[{suite}\\]'"):
+        make_train({"env": f"{suite}/any"})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,143 @@
+"""What every network promises with every space. Each of them is in at least one case."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purejaxppo import CNN, GRU, make_train, make_trainer
+from tests import modules
+from tests.helpers import (
+    all_finite,
+    assert_close,
+    assert_same_bits,
+    keys,
+    pick,
+    recording_trainer,
+    tiny_config,
+)
+from tests.probes import Everything
+
+INPUTS = 53  # and five more with a mask
+CASES = {
+    "mlp": ("multi", {"shared_trunk": True, "layer_norm": True, "normalize_obs": True}),
+    "cnn": ("box", {"network": CNN(channels=(2,)), "squash_actions": True, "activation": "relu"}),
+    "gru": ("masked", {"network": GRU(size=4), "normalize_obs": True}),
+    "linen": ("discrete", {"network": modules.Linen(5)}),
+    "linen-lstm": ("box", {"network": modules.LinenLSTM(5), "normalize_obs": True}),
+    "nnx": ("masked", {"network": partial(modules.NNX, INPUTS + 5, 5)}),
+    "nnx-gru": ("multi-masked", {"network": partial(modules.NNXGRU, INPUTS + 5, 5)}),
+}
+
+
+class Case:
+    """Two seeds, trained for three updates, one call at a time."""
+
+    def __init__(self, actions, settings):
+        self.env = Everything(actions)
+        self.config = tiny_config(self.env, total_timesteps=96, learning_rate=0.03, **settings)
+        self.trainer = make_trainer(self.config)
+        chex.clear_trace_counter()
+        run = chex.assert_max_traces(partial(self.trainer.run, num_updates=1), n=1)
+        self.run = jax.jit(jax.vmap(run))
+        self.start = self.end = jax.jit(jax.vmap(self.trainer.init))(keys(2))
+        self.metrics = []
+        for _ in range(3):
+            self.end, metrics = self.run(self.end)
+            self.metrics.append(metrics)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return Case(*CASES[request.param])
+
+
+def test_one_trace_serves_because_the_types_are_stable(case):
+    assert jax.tree.map(jax.typeof, case.start) == jax.tree.map(jax.typeof, case.end)
+
+
+def test_each_seed_learns_its_own_finite_weights_from_legal_actions(case):
+    assert all_finite((case.end.params, case.end.carry))
+    assert not any(metrics["skipped_steps"].any() for metrics in case.metrics)
+    for before, after in zip(
+        *map(jax.tree.leaves, (case.start.params, case.end.params)), strict=True
+    ):
+        assert not np.array_equal(before, after)
+    assert any(not np.array_equal(*weights) for weights in jax.tree.leaves(case.start.params))
+
+
+def test_the_ratio_is_one_before_the_first_step(case):
+    assert (case.metrics[0]["approx_kl"] > 1e-6).all()
+    _, metrics = case.run(case.end)  # past the budget, so the rate is 0
+    assert metrics["approx_kl"].max() < 1e-10
+    assert not metrics["clip_fraction"].any()
+
+
+def test_chunks_give_the_bits_of_one_call(case):
+    whole = jax.jit(jax.vmap(make_train(case.config)))(keys(2))
+    assert_same_bits(whole.state, case.end)
+    assert_same_bits(whole.metrics, jax.tree.map(lambda *x: np.hstack(x), *case.metrics))
+
+
+def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
+    @jax.jit
+    def play(state):
+        policy = case.trainer.policy(state)
+
+        def second_action(obs):
+            carry = policy.step(obs, policy.initial_carry())[1]
+            return policy.step(obs, carry, jax.random.key(0))[0]
+
+        obs, legal = jax.vmap(case.env.observe)(keys(40))
+        changed = {**obs, "privileged": obs["privileged"] + 3}
+        without = {name: x for name, x in obs.items() if name != "privileged"}
+        actions = [second_action(given) for given in (obs, changed, without)]
+        returns = case.trainer.evaluate(state, jax.random.key(0), 40, greedy=False).returns
+        allowed = jax.vmap(case.env.allows)(legal, actions[0])
+        return actions, policy.value(obs), policy.value(changed), allowed, returns
+
+    actions, values, changed_values, allowed, returns = play(pick(case.end, 0))
+    assert_same_bits(actions[1:], actions[:1] * 2)
+    assert (values != changed_values).all()
+    assert allowed.all()
+    assert all_finite(returns)
+
+
+@pytest.mark.parametrize("normalize_obs", [False, True])
+def test_bytes_and_bools_are_stored_as_they_are(normalize_obs):
+    trainer = recording_trainer(
+        tiny_config(Everything("masked"), network="cnn", normalize_obs=normalize_obs)
+    )
+    out = jax.eval_shape(lambda key: trainer.run(trainer.init(key), 1), jax.random.key(0))
+    rollout = out.metrics["rollout"]
+    for obs in (rollout.obs, rollout.next_obs):
+        assert [x.dtype for x in obs] == ["bool", "int32", "float32", "float32", "uint8", "bool"]
+
+
+def test_stepping_a_recurrent_policy_by_hand_repeats_the_rollout():
+    env = Everything("box")
+    trainer = recording_trainer(tiny_config(env, network=GRU(size=4), shared_trunk=True))
+    start = jax.jit(trainer.init)(jax.random.key(0))
+    start = start.replace(params=jax.tree.map(lambda x: x + 0.2, start.params))
+    rollout = pick(jax.jit(partial(trainer.run, num_updates=1))(start).metrics["rollout"], 0)
+    policy, step = trainer.policy(start), jax.jit(lambda *args: policy.step(*args))
+    with pytest.raises(ValueError, match=r"recurrent.*policy\.step"):
+        policy.act(env.observe(jax.random.key(0))[0])
+
+    assert rollout.ended[:-1, 0].any()
+    carry, std = policy.initial_carry(), np.exp(0.2)
+    for time in range(8):
+        obs = pick(policy.observations.unflatten(pick(rollout.obs, time)), 0)
+        action, carry = step(obs, carry)
+        mean = (action - 0.75) / 1.25  # from the bounds, -0.5 and 2
+        log_prob = jax.scipy.stats.norm.logpdf(rollout.action[time, 0], mean, std).sum()
+        assert_close(log_prob, rollout.log_prob[time, 0])
+        carry = policy.initial_carry() if rollout.ended[time, 0] else carry
+
+    with pytest.raises(ValueError, match=r"carry must come from initial_carry.*\(4,\).*\(5,\)"):
+        policy.step(obs, {"shared": jnp.zeros(5)})
+    with pytest.raises(ValueError, match=r"has no obs\['privileged'\]"):
+        policy.value({**obs, "privileged": None})
