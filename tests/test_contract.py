@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,14 +39,17 @@ class Case:
         self.env = Everything(actions)
         self.config = tiny_config(self.env, total_timesteps=96, learning_rate=0.03, **settings)
         self.trainer = make_trainer(self.config)
-        chex.clear_trace_counter()
-        run = chex.assert_max_traces(partial(self.trainer.run, num_updates=1), n=1)
-        self.run = jax.jit(jax.vmap(run))
+        self.traces = 0
+        self.run = jax.jit(jax.vmap(self.update))
         self.start = self.end = jax.jit(jax.vmap(self.trainer.init))(keys(2))
         self.metrics = []
         for _ in range(3):
             self.end, metrics = self.run(self.end)
             self.metrics.append(metrics)
+
+    def update(self, state):
+        self.traces += 1
+        return self.trainer.run(state, 1)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -56,6 +58,7 @@ def case(request):
 
 
 def test_one_trace_serves_because_the_types_are_stable(case):
+    assert case.traces == 1
     assert jax.tree.map(jax.typeof, case.start) == jax.tree.map(jax.typeof, case.end)
 
 
