@@ -38,6 +38,12 @@ def make_network(config: Config, observations: Observations, actions: Actions) -
 
 def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[ConvolutionShape, ...], ...]:
     """For each field, its convolutions if it is an image that they fit."""
+    for field in observations.fields:
+        if len(field.shape) == 3 and field.shape[0] <= 4 and field.shape[1] == field.shape[2] >= 8:
+            raise ValueError(
+                f"{field.name} has shape {field.shape}, which looks like channels first. A CNN "
+                "needs [height, width, channels]: move the axis with jnp.moveaxis(image, 0, -1)."
+            )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
     stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
     fitting = tuple(

@@ -33,7 +33,7 @@ class Field:
     shape: tuple[int, ...]
     dtype: Any = jnp.float32  # as the environment gives it
     categories: int | None = None  # for a `Discrete` space
-    divisor: float = 1.0  # brings bounded integers, such as pixels, into -1 to 1
+    divisor: float | tuple[float, ...] = 1.0  # brings integers, such as pixels, into -1 to 1
 
     @property
     def name(self) -> str:
@@ -61,7 +61,7 @@ class Field:
         if self.categories is not None:
             return jax.nn.one_hot(rows.ravel(), self.categories, dtype=jnp.float32)
         if self.divisor != 1:
-            return rows.astype(jnp.float32) / self.divisor
+            return rows.astype(jnp.float32) / jnp.array(self.divisor, jnp.float32)
         return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)
 
     def find(self, obs: PyTree) -> Any:

@@ -121,14 +121,14 @@ class Everything:
 
     auto_reset = False
 
-    def __init__(self, actions):
-        self.actions = actions
+    def __init__(self, actions, secret="privileged"):
+        self.actions, self.secret = actions, secret
 
     def observation_space(self, params):
         spaces = {
             "sensors": {"pixels": box(0, 255, (4, 5, 2)), "walls": box(0, 1, (3, 3))},
             "pair": (discrete(3), box(-jnp.inf, jnp.inf, ())),
-            "privileged": box(-jnp.inf, jnp.inf, (2,)),
+            self.secret: box(-jnp.inf, jnp.inf, (2,)),
         }
         masks = {"masked": box(0, 1, (5,)), "multi-masked": (box(0, 1, (2,)), box(0, 1, (3,)))}
         return spaces | ({"action_mask": masks[self.actions]} if self.actions in masks else {})
@@ -145,8 +145,8 @@ class Everything:
         obs, legal = self.observe(key)
         state = {"time": state["time"] + 1, "legal": legal}
         # A NaN makes an illegal action visible in any return, and in `skipped_steps`.
-        reward = jnp.where(illegal, jnp.nan, jnp.sum(jnp.asarray(action)) * obs["privileged"][0])
-        return obs, state, reward, obs["privileged"][1] > 1, state["time"] >= 3, {}
+        reward = jnp.where(illegal, jnp.nan, jnp.sum(jnp.asarray(action)) * obs[self.secret][0])
+        return obs, state, reward, obs[self.secret][1] > 1, state["time"] >= 3, {}
 
     def allows(self, legal, action):
         if self.actions == "box":
@@ -167,7 +167,7 @@ class Everything:
                 "walls": noise[40:49].reshape(3, 3) > 0,
             },
             "pair": ((noise[49] > 0).astype(jnp.int32), 5 + noise[50]),
-            "privileged": noise[51:53],
+            self.secret: noise[51:53],
         }
         masks = {"masked": legal, "multi-masked": (legal[:2], legal[2:])}
         return obs | ({"action_mask": masks[self.actions]} if self.actions in masks else {}), legal

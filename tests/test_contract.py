@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import CNN, GRU, make_train, make_trainer
+from purejaxppo.carries import repeated
+from purejaxppo.policy import forward
 from tests import modules
 from tests.helpers import (
     all_finite,
@@ -20,23 +22,24 @@ from tests.helpers import (
 )
 from tests.probes import Everything
 
-INPUTS = 53  # and five more with a mask
+INPUTS = 58  # with a mask
 CASES = {
-    "mlp": ("multi", {"shared_trunk": True, "layer_norm": True, "normalize_obs": True}),
-    "cnn": ("box", {"network": CNN(channels=(2,)), "squash_actions": True, "activation": "relu"}),
-    "gru": ("masked", {"network": GRU(size=4), "normalize_obs": True}),
-    "linen": ("discrete", {"network": modules.Linen(5)}),
-    "linen-lstm": ("box", {"network": modules.LinenLSTM(5), "normalize_obs": True}),
-    "nnx": ("masked", {"network": partial(modules.NNX, INPUTS + 5, 5)}),
-    "nnx-gru": ("multi-masked", {"network": partial(modules.NNXGRU, INPUTS + 5, 5)}),
+    "mlp": (Everything("multi-masked", secret="open"), {}),  # on the fused kernel, if there is one
+    "mlp-shared": (Everything("multi"), {"shared_trunk": True, "layer_norm": True}),
+    "cnn": (Everything("box"), {"network": CNN(channels=(2,)), "squash_actions": True}),
+    "gru": (Everything("masked"), {"network": GRU(size=4), "normalize_obs": True}),
+    "linen": (Everything("discrete"), {"network": modules.Linen(5), "normalize_obs": True}),
+    "linen-lstm": (Everything("box", secret="open"), {"network": modules.LinenLSTM(5)}),
+    "nnx": (Everything("masked"), {"network": partial(modules.NNX, INPUTS, 5)}),
+    "nnx-gru": (Everything("multi-masked"), {"network": partial(modules.NNXGRU, INPUTS, 5)}),
 }
 
 
 class Case:
     """Two seeds, trained for three updates, one call at a time."""
 
-    def __init__(self, actions, settings):
-        self.env = Everything(actions)
+    def __init__(self, env, settings):
+        self.env = env
         self.config = tiny_config(self.env, total_timesteps=96, learning_rate=0.03, **settings)
         self.trainer = make_trainer(self.config)
         self.traces = 0
@@ -86,27 +89,34 @@ def test_chunks_give_the_bits_of_one_call(case):
 
 
 def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
+    secret = case.env.secret
+
     @jax.jit
     def play(state):
         policy = case.trainer.policy(state)
 
-        def second_action(obs):
-            carry = policy.step(obs, policy.initial_carry())[1]
-            return policy.step(obs, carry, jax.random.key(0))[0]
+        def second_step(obs):
+            """As in training, where the secret is there to be seen."""
+            flat, carry = policy.observations.flatten(obs), repeated(policy.initial_carry(), 40)
+            return forward(policy, flat, forward(policy, flat, carry).carry)
 
         obs, legal = jax.vmap(case.env.observe)(keys(40))
-        changed = {**obs, "privileged": obs["privileged"] + 3}
-        without = {name: x for name, x in obs.items() if name != "privileged"}
-        actions = [second_action(given) for given in (obs, changed, without)]
-        returns = case.trainer.evaluate(state, jax.random.key(0), 40, greedy=False).returns
-        allowed = jax.vmap(case.env.allows)(legal, actions[0])
-        return actions, policy.value(obs), policy.value(changed), allowed, returns
+        deployed = {name: x for name, x in obs.items() if name != "privileged"}
+        action, _ = policy.step(deployed, policy.initial_carry(), jax.random.key(0))
+        allowed = jax.vmap(case.env.allows)(legal, action)
+        return second_step(obs), second_step({**obs, secret: -obs[secret]}), allowed
 
-    actions, values, changed_values, allowed, returns = play(pick(case.end, 0))
-    assert_same_bits(actions[1:], actions[:1] * 2)
-    assert (values != changed_values).all()
+    outputs, changed, allowed = play(pick(case.end, 0))
     assert allowed.all()
-    assert all_finite(returns)
+    assert (outputs.value != changed.value).all()
+    assert np.array_equal(outputs.actor.location, changed.actor.location) == (secret != "open")
+
+
+def test_evaluation_takes_no_illegal_action():
+    trainer = make_trainer(tiny_config(Everything("multi-masked"), network=GRU(size=4)))
+    stats = jax.jit(lambda key: trainer.evaluate(trainer.init(key), key, 99, False))(keys(1)[0])
+    assert all_finite(stats.returns)
+    assert set(stats.lengths.tolist()) == {1, 2, 3}
 
 
 @pytest.mark.parametrize("normalize_obs", [False, True])

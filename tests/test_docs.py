@@ -42,5 +42,9 @@ def test_the_config_page_lists_every_field_with_its_default():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+            assert anchor in ("", *anchors), f"{page.name} links to {target}#{anchor}"

@@ -85,8 +85,9 @@ def check_transitions(
     elif needs_final_obs and resets_itself(env):
         raise _broken(
             env,
-            "info has no 'final_observation', the observation before any reset, which time limits "
-            "bootstrap from. Add it, or set bootstrap_truncation=False",
+            "info has no 'final_observation'. If step leaves the next episode to the trainer, give "
+            "the class auto_reset = False. If it starts that itself, add the observation from "
+            "before the reset, which time limits bootstrap from, or set bootstrap_truncation=False",
         )
 
     # A reset often leaves a Python 0 that becomes a float only after a step, or after several.

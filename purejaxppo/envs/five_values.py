@@ -1,12 +1,15 @@
 """Environments in the style of gymnax 0.x, whose `step` has one `done` for both kinds of end."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.envs.params import fields_of, override_params
+from purejaxppo.envs.suites.shared import layers_of
 from purejaxppo.types import PyTree
 
 _LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's and Craftax's
@@ -18,7 +21,7 @@ class FiveValueAdapter:
 
     def __init__(self, env: Any) -> None:
         self.wrapped = env
-        self.auto_reset = getattr(env, "auto_reset", True)
+        self.auto_reset = getattr(env, "auto_reset", not _is_craftax_without_reset(env))
         self.reset, self.action_space = env.reset, env.action_space
 
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
@@ -26,16 +29,29 @@ class FiveValueAdapter:
         info = info if isinstance(info, Mapping) else {}
         done = terminated = jnp.asarray(done, bool)
         flag = next((info[name] for name in _TRUNCATION_NAMES if name in info), None)
-        limit = next((name for name in _LIMIT_NAMES if name in fields_of(params)), None)
-        if limit is not None:
-            # The same step with one more allowed shows how the episode would have gone on. The
-            # compiler merges nearly all of the two, or drops this one if `info` says as much.
+        if "terminated" in info:
+            terminated = jnp.asarray(info["terminated"], bool)
+        elif flag is not None:
+            terminated = done & (flag == 0)
+        is_told = flag is not None or "terminated" in info
+        final_obs = info.get("final_observation", None if self.auto_reset else obs)
+
+        if limit := next((name for name in _LIMIT_NAMES if name in fields_of(params)), None):
+            # The same step with one more allowed shows how the episode would have gone on, as
+            # every wrapper sees it. The compiler merges nearly all of the two.
             later = override_params(params, {limit: fields_of(params)[limit] + 1})
-            final_obs, _, _, still_done, _ = self.wrapped.step(key, state, action, later)
-            terminated = done & jnp.asarray(still_done, bool)
-            info = {"final_observation": final_obs, **info}
-        elif flag is None:
-            info = {"final_observation": obs}  # with no time limit, nothing reads it
-        if flag is not None:
-            terminated = jnp.asarray(info.get("terminated", done & (flag == 0)), bool)
+            later_obs, _, _, still_done, _ = self.wrapped.step(key, state, action, later)
+            still_done = jnp.asarray(still_done, bool)
+            if final_obs is None or not is_told:
+                terminated = done & still_done
+            own = later_obs if final_obs is None else final_obs
+            final_obs = jax.tree.map(partial(jnp.where, still_done.reshape(())), own, later_obs)
+        elif not is_told:
+            final_obs = obs  # with no time limit, nothing reads it
+        info = {} if final_obs is None else {"final_observation": final_obs}
         return obs, next_state, reward, terminated, done & ~terminated, info
+
+
+def _is_craftax_without_reset(env: Any) -> bool:
+    kinds = (kind for layer in layers_of(env) for kind in type(layer).__mro__)
+    return any(kind.__name__ == "EnvironmentNoAutoReset" for kind in kinds)

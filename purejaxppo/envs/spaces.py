@@ -75,8 +75,15 @@ def check_mask(observations: Observations, actions: Actions) -> None:
     masks = [field for field in observations.fields if field.is_mask]
     if masks and isinstance(actions, BoxActions):
         raise ValueError(f"{masks[0].name} is for discrete actions, but the action space is a Box.")
+    if len(masks) > 1 and not all(isinstance(field.path[-1], int) for field in masks):
+        raise ValueError(
+            f"{' and '.join(field.name for field in masks)} have no order. Make {MASK!r} one tuple "
+            "of masks, in the order of the action's parts."
+        )
     sizes = [field.size for field in masks]
     by_part = [part.size for part in getattr(actions, "parts", [actions])]
+    if len(masks) == 1 < len(by_part) and len(masks[0].shape) == 2:
+        sizes = [masks[0].shape[1]] * masks[0].shape[0]  # a row for each part
     if masks and sizes not in ([actions.size], by_part):
         shapes = " and ".join(str(field.shape) for field in masks)
         raise ValueError(
@@ -98,8 +105,12 @@ def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
             f"The space of {Field(path, ()).name} must be Discrete, Box, Dict or Tuple, "
             f"not {space!r}."
         )
-    bound = max(np.abs(np.asarray(x, float)).max(initial=1) for x in (space.low, space.high))
-    return Field(path, _shape(space), divisor=float(bound) if bound <= _LARGEST_DIVISOR else 1.0)
+    shape = _shape(space)
+    bounds = np.maximum(*(np.abs(np.asarray(x, float)) for x in (space.low, space.high)))
+    divisors = np.where((bounds > 1) & (bounds <= _LARGEST_DIVISOR), bounds, 1)
+    if np.unique(divisors).size > 1 and divisors.shape == shape[len(shape) - divisors.ndim :]:
+        return Field(path, shape, divisor=tuple(np.broadcast_to(divisors, shape).ravel().tolist()))
+    return Field(path, shape, divisor=float(divisors.max(initial=1)))
 
 
 def _parts(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:

@@ -8,6 +8,8 @@ from typing import Any
 import flax
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from purejaxppo.errors import summarize
@@ -40,7 +42,10 @@ class LinenModule:
         return hasattr(self.module, "initial_carry")
 
     def initial_carry(self) -> PyTree:
-        return self.module.initial_carry()
+        try:
+            return self.module.initial_carry()
+        except AttributeError:  # it reads what `setup` defines
+            return self.module.apply({}, method="initial_carry")
 
     def init(self, key: Array, *arguments: PyTree) -> dict[str, PyTree]:
         variables = nn.meta.unbox(self.module.init(key, *arguments))
@@ -57,11 +62,22 @@ class LinenModule:
             raise ContractError(_DROPOUT) from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NNXModule:
     """Built from `rngs` by `build`, so that each seed gets its own weights."""
 
-    build: Callable[..., Any] = field(hash=False)
+    build: Callable[..., Any]
+
+    def __eq__(self, other: object) -> bool:
+        from flax import nnx
+
+        return isinstance(other, NNXModule) and (
+            self.build is other.build
+            or nnx.graphdef(self._abstract) == nnx.graphdef(other._abstract)
+        )
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     def __str__(self) -> str:
         return type(self._abstract).__name__
@@ -82,7 +98,7 @@ class NNXModule:
                 raise ContractError(_BATCH_STATISTICS)
             if isinstance(node, nnx.Dropout) and node.rate and not node.deterministic:
                 raise ContractError(_DROPOUT)
-            is_state = isinstance(node, nnx.Variable | jax.Array)
+            is_state = isinstance(node, nnx.Variable | jax.Array | np.ndarray)
             if is_state and not isinstance(node, nnx.Param | nnx.RngState):
                 raise ContractError(_has_state(".".join(map(str, path))))
         weights: dict[Any, PyTree] = nnx.to_pure_dict(nnx.state(module, nnx.Param))
@@ -96,7 +112,7 @@ class NNXModule:
         params = jax.tree.map(lambda x: x, params)  # new variables, that belong to this trace
         nnx.replace_by_pure_dict(params, weights)
         # Some layers keep their `rngs` and never use them.
-        rngs = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), rngs)
+        rngs = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), rngs)
         module = nnx.merge(graph, params, rngs)
         before = jax.tree.leaves(rngs)
         result = module(*arguments)

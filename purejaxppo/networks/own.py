@@ -139,10 +139,15 @@ class OwnNetwork:
     def _module_carry(self) -> PyTree:
         if not self.recurrent:
             return ()
-        # Strongly typed, so that a function fed its own output compiles once.
-        return jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.result_type(x)), self.module.initial_carry()
-        )
+        try:
+            carry = self.module.initial_carry()
+            # Strongly typed, so that a function fed its own output compiles once.
+            return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
+        except Exception as error:
+            raise ContractError(
+                "initial_carry() must return arrays, such as jnp.zeros(64), and has no weights, "
+                f"keys or new layers to use. It raised {summarize(error).rstrip('.')}"
+            ) from error
 
     @property
     def _signature(self) -> str:
@@ -189,7 +194,9 @@ def _describe(tree: Any) -> str:
     """Such as `(float32[7, 2], a Categorical)`."""
     if _is_array(tree):
         return f"{tree.dtype}{list(tree.shape)}"
-    if isinstance(tree, tuple | list):
+    if type(tree) is list:
+        return f"[{', '.join(map(_describe, tree))}]"
+    if type(tree) is tuple:
         return f"({', '.join(map(_describe, tree))})"
     if isinstance(tree, dict):
         return f"{{{', '.join(f'{key!r}: {_describe(tree[key])}' for key in sorted(tree))}}}"

@@ -45,6 +45,8 @@ def masked(mask_space, **methods):
         (probe_with(observation_space=lambda *_: {"privileged": discrete(2)}), "nothing for the"),
         (masked(box(0, 1, (3,))), "one entry for each action, 2, but has shape .3,."),
         (masked(box(0, 1, (2,)), action_space=lambda *_: box(0, 1, (2,))), "for discrete actions"),
+        (masked({"b": box(0, 1, (1,)), "a": box(0, 1, (1,))}), "have no order"),
+        (masked(box(0, 1, (3, 2)), action_space=lambda *_: [discrete(3)] * 2), r"3 \+ 3.*\(3, 2\)"),
         (masked(None), r"obs\['action_mask'\] from reset is not in observation_space"),
         (probe_with(action_space=lambda *_: box(1, 0, (2,))), "bounds.*empty"),
         (probe_with(action_space=lambda *_: SimpleNamespace(n=3, start=-1)), "must start at 0"),
@@ -53,7 +55,7 @@ def masked(mask_space, **methods):
         (step_returning(state=tuple), "same kind of state"),
         (step_returning(state=lambda s: s._replace(cue=jnp.ones(2))), r"state\.cue has shape"),
         (step_returning(info=lambda _: None), "info must be a dict"),
-        (step_returning(info=lambda _: {}), "final_observation.*bootstrap_truncation=False"),
+        (step_returning(info=lambda _: {}), "final_observation.*auto_reset = False"),
     ],
 )
 def test_a_broken_environment_is_refused_when_the_trainer_is_built(env, message):

@@ -10,7 +10,7 @@ import pytest
 from gymnax.wrappers import LegacyStepAPIWrapper
 
 from purejaxppo.envs import make_env
-from tests.helpers import keys, pick
+from tests.helpers import keys
 from tests.probes import box, discrete
 
 
@@ -114,7 +114,20 @@ def test_gymnaxs_own_five_value_wrapper_changes_nothing():
     np.testing.assert_array_equal(old[1].terminated, new[1].terminated)
     np.testing.assert_array_equal(old[1].truncated, new[1].truncated & ~new[1].terminated)
     np.testing.assert_array_equal(old[1].next_obs, new[1].next_obs)
-    assert all(pick((old[1].terminated.any(), old[1].truncated.any())))
+    assert old[1].terminated.any()
+    assert old[1].truncated.any()
+
+
+def test_an_old_wrapper_that_knows_nothing_of_final_observations_still_shapes_them():
+    class Doubling(LegacyStepAPIWrapper):
+        def step(self, *arguments):
+            obs, *rest = super().step(*arguments)
+            return 2 * obs, *rest
+
+    env, actions = gymnax.make("CartPole-v1")[0], np.zeros((2, 1), np.int32)
+    doubled, bare = (play(e, actions, max_steps_in_episode=2)[1] for e in (Doubling(env), env))
+    assert doubled.truncated[1].all()
+    np.testing.assert_array_equal(doubled.next_obs, 2 * bare.next_obs)
 
 
 class NoLimit(OldClock):
@@ -128,6 +141,14 @@ def test_with_no_sign_of_a_time_limit_every_end_is_a_termination():
     _, outcome = play(NoLimit(), np.zeros((3, 1), np.int32))
     assert outcome.terminated.ravel().tolist() == [False, False, True]
     assert not outcome.truncated.any()
+
+
+def test_a_reset_observation_is_never_taken_for_a_final_one():
+    class UnusedLimit(NoLimit):
+        default_params = Limits(max_steps_in_episode=50)
+
+    _, outcome = play(UnusedLimit("truncated"), np.zeros((3, 1), np.int32))
+    assert outcome.terminated[2].all()
 
 
 def test_a_flagged_time_limit_without_its_final_observation_is_refused():

@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from purejaxppo.envs import make_env
+from purejaxppo.envs.five_values import FiveValueAdapter
+from purejaxppo.envs.suites.physics import PhysicsAdapter
 from tests.helpers import all_finite, assert_close, keys, pick, recording_trainer, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
@@ -19,13 +22,12 @@ def trained(env, **settings):
     """A function from `env_params` to the first state and the rollout of one real update."""
     trainer = recording_trainer(tiny_config(env, num_envs=ENVS, num_steps=STEPS, **settings))
 
-    @jax.jit
-    def update(env_params, hparams):
-        start = trainer.init(jax.random.key(0), hparams, env_params)
-        return start, *trainer.run(start, 1)
+    init, update = jax.jit(trainer.init), jax.jit(lambda state: trainer.run(state, 1))
 
-    def checked(env_params=None, hparams=None):
-        start, end, metrics = update(env_params, hparams)
+    def checked(env_params=None, hparams=None, edit=lambda env_state: env_state):
+        start = init(jax.random.key(0), hparams, env_params)
+        start = start.replace(envs=start.envs._replace(state=edit(start.envs.state)))
+        end, metrics = update(start)
         assert all_finite(end.params)
         assert not metrics["skipped_steps"].any()
         assert list(map(jax.typeof, jax.tree.leaves(start))) == list(
@@ -79,6 +81,43 @@ def test_craftax():
     assert_ten_cut_off_episodes(short)
     assert_final_observation_is_kept(short, long)
 
+    _, dying = update({"max_timesteps": 1}, edit=lambda s: s.replace(player_health=0 * s.timestep))
+    assert dying.terminated.tolist() == [[True] * ENVS] + [[False] * ENVS] * (STEPS - 1)
+    assert dying.truncated[1:].all()
+
+
+def test_a_users_brax_environment_with_privileged_state():
+    from brax import envs
+
+    class Counter(envs.Env):
+        action_size = observation_size = 1
+        backend = "none"
+
+        def reset(self, rng):
+            zero = jax.numpy.zeros(())
+            return envs.State(None, {"state": zero, "privileged_state": zero}, zero, zero)
+
+        def step(self, state, action):
+            obs = jax.tree.map(lambda x: x + 1, state.obs)
+            return state.replace(obs=obs, reward=obs["state"], done=1.0 * (obs["state"] == 2))
+
+    assert make_env(Counter()).observations.has_privileged
+    repeating = PhysicsAdapter(Counter(), episode_length=9, action_repeat=3)
+    key, params = jax.random.key(0), repeating.default_params
+    _, _, reward, terminated, *_ = repeating.step(key, repeating.reset(key, params)[1], 0, params)
+    assert (params.max_steps_in_episode, reward, terminated) == (3, 1 + 2, True)
+    with pytest.raises(ValueError, match=r"EpisodeWrapper.*bare environment"):
+        make_env(envs.training.EpisodeWrapper(Counter(), 9, 1))
+
+
+def test_a_wrapped_craftax_that_does_not_reset_is_reset_for_it():
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    for auto_reset in (False, True):
+        inner = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset)
+        wrapper = SimpleNamespace(_env=inner, reset=inner.reset, action_space=inner.action_space)
+        assert FiveValueAdapter(wrapper).auto_reset == auto_reset
+
 
 def test_jumanji():
     import jumanji
@@ -122,6 +161,18 @@ def test_navix():
     for action in rollout.action[:LIMIT, 0]:
         timestep = step(timestep, action)
     np.testing.assert_array_equal(rollout.next_obs[0][LIMIT - 1, 0], timestep.observation.ravel())
+
+
+def test_navix_terminates_at_the_goal():
+    env = make_env("navix/Navix-Empty-5x5-v0")
+
+    def step(envs, action):
+        return env.step(keys(1), envs, action[None], None, restart=False)
+
+    path = np.array([2, 2, 1, 2, 2])  # forward, and one turn to the right
+    _, outcome = jax.jit(lambda: jax.lax.scan(step, env.reset(keys(1), None), path))()
+    assert outcome.terminated.ravel().tolist() == [False] * 4 + [True]
+    assert not outcome.truncated.any()
 
 
 def test_a_wrapper_that_would_hide_the_final_observation_is_refused():

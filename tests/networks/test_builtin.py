@@ -125,6 +125,16 @@ def test_a_cnn_needs_an_image_that_its_kernels_fit():
         make_trainer(tiny_config(Everything("box"), network=CNN(channels=(2, 2))))
 
 
+def test_channels_first_is_refused():
+    with pytest.raises(ValueError, match=r"\(4, 84, 84\).*moveaxis"):
+        make_trainer(tiny_config(seeing((4, 84, 84), 1, bool), network="cnn"))
+
+
+def test_each_integer_is_scaled_by_its_own_bound():
+    (field,) = read_observations(box(np.array([-8, 0, 0]), np.array([4, 1000, 2**31]), (3,))).fields
+    assert_close(field.features(jnp.array([[4, 10, 7]])), np.array([[0.5, 0.01, 7]]))
+
+
 def test_the_initial_deviation_can_be_swept():
     init = jax.vmap(make_trainer(tiny_config(Target())).init, (None, 0))
     swept = jax.jit(init)(jax.random.key(0), {"initial_std": jnp.array([0.1, 2.0])})

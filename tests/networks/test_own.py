@@ -9,6 +9,7 @@ import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -53,6 +54,19 @@ class Noise(nnx.Module):
         return x + jax.random.normal(self.rngs.noise(), x.shape)
 
 
+class Scaled(nnx.Module):
+    def __init__(self, rngs):
+        self.scale = np.ones(3)
+
+    def __call__(self, x):
+        return self.scale * x
+
+
+class BuildsACell(Remembering):
+    def initial_carry(self):
+        return nn.GRUCell(3).initialize_carry(jax.random.key(0), (3,))
+
+
 def through(layer):
     return Returning(lambda module, x: (layer(module, x), x[:, 0]))
 
@@ -79,6 +93,8 @@ def start_of(env, network, **settings):
         (Remembering(lambda carry: carry[:, :2]), r"carry like .*\[1, 3\].*\[1, 2\]"),
         (Remembering(lambda carry: (carry,)), "carry like"),
         (partial(NNXWith, lambda rngs: nnx.Dropout(0.1, rngs=rngs)), "NNXWith.*dropout.*ratio"),
+        (partial(NNXWith, Scaled), r"not a parameter \(layer.scale\)"),
+        (BuildsACell(abs), r"initial_carry\(\) must return arrays.*AssignSubModuleError"),
         (partial(NNXWith, Noise), "draws other random numbers"),
         (partial(NNXWith, lambda rngs: nnx.BatchNorm(3, rngs=rngs)), "batch statistics"),
         (modules.NNX, "takes rngs=nnx.Rngs.*TypeError.*'inputs'"),
@@ -110,6 +126,32 @@ def test_a_built_nnx_module_must_come_through_a_function():
 def test_dropout_that_is_off_is_accepted(network):
     out = jax.eval_shape(make_train(tiny_config(Probe(), network=network)), jax.random.key(0))
     assert out.metrics["entropy"].shape == (4,)
+
+
+def test_a_carry_may_come_from_a_cell_that_setup_defines():
+    class WithSetup(nn.Module):
+        def setup(self):
+            self.cell = nn.GRUCell(2)
+
+        def initial_carry(self):
+            return self.cell.initialize_carry(jax.random.key(0), (3,))
+
+        def __call__(self, obs, carry):
+            carry, hidden = self.cell(carry, obs)
+            return hidden, hidden[:, 0], carry
+
+    assert start_of(Probe(), WithSetup()).carry.shape == (4, 2)
+
+
+def test_two_functions_that_build_the_same_nnx_module_share_policies():
+    first, second = (
+        make_trainer(tiny_config(Probe(), network=lambda rngs: modules.NNX(3, 2, rngs)))
+        for _ in range(2)
+    )
+    state = jax.eval_shape(
+        lambda key: second.init(key, policy=first.policy(first.init(key))), jax.random.key(0)
+    )
+    assert state.params["actor"]["actor"]["kernel"].shape == (8, 2)
 
 
 def test_a_recurrent_module_needs_whole_sequences():

@@ -35,8 +35,11 @@ class CraftaxAdapter:
     def step(self, key: Array, state: PyTree, action: Array, params: Any) -> PyTree:
         obs, state, reward, done, _ = self._step_env(key, state, action, params)
         # Its `done` includes the time limit.
-        terminated = self._env.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
-        return obs, state, reward, terminated, done & ~terminated, {}
+        ended_anyway = self._env.is_terminal(
+            state, params.replace(max_timesteps=state.timestep + 1)
+        )
+        truncated = done & (state.timestep >= params.max_timesteps) & ~ended_anyway
+        return obs, state, reward, done & ~truncated, truncated, {}
 
 
 adapt = CraftaxAdapter

@@ -63,8 +63,9 @@ class JumanjiAdapter:
 
     def step(self, key: Array, state: Timed, action: PyTree, params: None) -> PyTree:
         action = jnp.unravel_index(action, self._sizes) if self._joint else action
-        action = jnp.asarray(action, self._action_spec.dtype).reshape(self._action_spec.shape)
-        inner, timestep = self._env.step(state.inner, action)
+        spec = self._action_spec
+        action = jnp.asarray(action).reshape(spec.shape) + (spec.minimum if self._sizes else 0)
+        inner, timestep = self._env.step(state.inner, action.astype(spec.dtype))
         time = state.time + 1
         terminated = timestep.last() & (timestep.discount == 0)
         truncated = timestep.last() & ~terminated
@@ -111,7 +112,9 @@ def _action_sizes(spec: Any, mask: Box | None) -> tuple[int, ...]:
     """The number of choices in each part of an action; empty if it is continuous."""
     if not jnp.issubdtype(spec.dtype, jnp.integer):
         return ()
-    sizes = tuple((np.broadcast_to(spec.maximum, spec.shape).ravel() + 1).tolist())
+    sizes = tuple(
+        np.broadcast_to(np.subtract(spec.maximum, spec.minimum) + 1, spec.shape).ravel().tolist()
+    )
     if mask is not None and mask.shape != sizes and mask.shape[:-1] == spec.shape:
         return (mask.shape[-1],) * len(sizes)  # MultiCVRP's spec allows one more than its mask
     return sizes

@@ -8,6 +8,7 @@ import navix
 from jax import Array
 
 from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.envs.suites.shared import refuse_wrappers
 from purejaxppo.types import PyTree
 
 
@@ -23,6 +24,7 @@ class NavixAdapter:
     auto_reset = False
 
     def __init__(self, env: Any) -> None:
+        refuse_wrappers(env, "navix.make")
         self._env = env
 
     def observation_space(self, params: None) -> Box:
