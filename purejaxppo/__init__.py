@@ -1,13 +1,15 @@
 """PPO that never leaves the device: one JAX function to `jit` and `vmap`."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from purejaxppo.lazy import on_first_use
 
 if TYPE_CHECKING:
     from purejaxppo.advantages import gae
+    from purejaxppo.checkpoints import load_checkpoint, save_checkpoint
     from purejaxppo.config import CNN, GRU, Config
     from purejaxppo.losses import clipped_objective
-    from purejaxppo.policy import Policy
+    from purejaxppo.policy import Policy, load_policy
     from purejaxppo.train import Trainer, make_train, make_trainer
     from purejaxppo.types import EpisodeStats, TrainResult, TrainState
 
@@ -22,31 +24,25 @@ __all__ = [
     "Trainer",
     "clipped_objective",
     "gae",
+    "load_checkpoint",
+    "load_policy",
     "make_train",
     "make_trainer",
+    "save_checkpoint",
 ]
 
-# Imported on first use: JAX and distrax take seconds, which `--help` should not pay.
-_MODULE_OF = {
-    "CNN": "config",
-    "GRU": "config",
-    "Config": "config",
-    "EpisodeStats": "types",
-    "Policy": "policy",
-    "TrainResult": "types",
-    "TrainState": "types",
-    "Trainer": "train",
-    "clipped_objective": "losses",
-    "gae": "advantages",
-    "make_train": "train",
-    "make_trainer": "train",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "advantages": ("gae",),
+        "checkpoints": ("load_checkpoint", "save_checkpoint"),
+        "config": ("CNN", "GRU", "Config"),
+        "losses": ("clipped_objective",),
+        "policy": ("Policy", "load_policy"),
+        "train": ("Trainer", "make_train", "make_trainer"),
+        "types": ("EpisodeStats", "TrainResult", "TrainState"),
+    },
+)
 
 
 def __dir__() -> list[str]:

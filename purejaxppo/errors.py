@@ -7,7 +7,12 @@ from difflib import get_close_matches
 def summarize(error: Exception) -> str:
     """The type and first line of an error from a user's code; JAX's run to many lines."""
     first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def name_of(value: object) -> str:
+    """The name of a function or a class, or else of the object's class."""
+    return str(getattr(value, "__name__", type(value).__name__))
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> ValueError:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from purejaxppo.distributions import Actions, masked
 from purejaxppo.networks import Network
 from purejaxppo.normalize import Moments, reward_scale
 from purejaxppo.observations import Observations, network_inputs
+from purejaxppo.policy_files import read_policy, write_policy
+from purejaxppo.storage import PathLike
 from purejaxppo.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
 
 Forward = Callable[[Flat, PyTree], Outputs]  # from observations and a carry
@@ -60,11 +64,20 @@ class Policy(struct.PyTreeNode):
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
         return self.actions.to_env(self.actions.sample(actor, noise)), carry
 
+    def save(self, path: PathLike) -> None:
+        """Write all of it to one file, for `load_policy`. Of your own network, only the name."""
+        write_policy(Path(path), self)
+
     def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
         batch_shape = obs[0].shape[:-1]
         outputs = forward(self, obs, batch_of_carries(carry, self.initial_carry(), batch_shape))
         carry = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), outputs.carry)
         return outputs._replace(carry=carry)
+
+
+def load_policy(path: PathLike, *, network: Any = None) -> Policy:
+    """What `Policy.save` wrote. If the network is your own, pass it as you gave it to `Config`."""
+    return Policy(**read_policy(Path(path), network))
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:

@@ -46,7 +46,8 @@ class Trainer:
         )
         observations = self._env.observations
         self._network = make_network(config, observations, self._env.default_actions)
-        instruction_set = choose_path(config, observations.has_privileged).instruction_set
+        self._path = choose_path(config, observations.has_privileged)
+        instruction_set = self._path.instruction_set
         self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set)
         self._fast_network = self._network
         if instruction_set and isinstance(self._network, ActorCritic):

@@ -9,6 +9,12 @@ from purejaxppo.kernels import KernelUnavailableError, instruction_sets
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Equal programs compile once, and the command line leaves the user's own cache alone."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+
+
 @pytest.fixture(scope="session")
 def kernel_is_built():
     """The suite passes without a compiler, but CI must not pass without testing the kernel."""

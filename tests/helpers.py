@@ -29,6 +29,17 @@ def recording_trainer(config):
     return trainer
 
 
+def random_policy(config):
+    """Its arrays are random, which is quicker than training and leaves none at its default."""
+    trainer, rng = make_trainer(config), np.random.default_rng(0)
+
+    def draw(like):
+        return rng.uniform(0.1, 1, like.shape).astype(like.dtype)
+
+    state = jax.tree.map(draw, jax.eval_shape(trainer.init, jax.random.key(0)))
+    return trainer.policy(state.replace(params=jax.tree.map(lambda x: x - 0.55, state.params)))
+
+
 def keys(count, seed=0):
     return jax.random.split(jax.random.key(seed), count)
 

@@ -63,6 +63,9 @@ class Probe:
         terminated, truncated = ended & params.terminates, ended & ~params.terminates
         return self.observe(state, params), state, reward, terminated, truncated, info
 
+    def render(self, state, params):
+        return jnp.arange(6).reshape(2, 3) == state.time
+
     def observe(self, state, params):
         obs = jnp.array(
             [2 * state.cue - 1, params.clock * state.time, params.clock * state.matched]
@@ -159,7 +162,8 @@ class Everything:
         return jnp.all(jnp.array([mask[chosen] | ~mask.any() for mask, chosen in parts]))
 
     def observe(self, key):
-        noise = jax.random.normal(key, (58,))
+        # Without the barrier, XLA compiles the generator again for each use.
+        noise = jax.lax.optimization_barrier(jax.random.normal(key, (58,)))
         legal = noise[53:] > 0.3 if "masked" in self.actions else jnp.ones(5, bool)
         obs = {
             "sensors": {

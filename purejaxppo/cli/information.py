@@ -8,8 +8,7 @@ import jax
 
 from purejaxppo.config import Config
 from purejaxppo.paths import choose_path
-
-_PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
+from purejaxppo.runs.training import PACKAGES
 
 
 def print_information() -> None:
@@ -21,7 +20,7 @@ def print_information() -> None:
         "path": path.description + reason,
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
-        **{name: version(name) for name in _PACKAGES},
+        **{name: version(name) for name in PACKAGES},
     }
     for name, value in rows.items():
         print(f"{name:<12}{value}")

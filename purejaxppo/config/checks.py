@@ -38,6 +38,14 @@ def count(name: str, value: Any) -> int:
     return int(result)
 
 
+def seed(name: str, value: Any) -> int:
+    expected = f"a whole number from 0 to {2**32 - 1}"
+    result = _real(name, value, expected)
+    if not 0 <= result < 2**32 or result != int(result):
+        raise ValueError(f"{name}={value!r} must be {expected}.")
+    return int(result)
+
+
 def counts(name: str, value: Any) -> tuple[int, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str) or not isinstance(value, Sequence):
@@ -112,4 +120,6 @@ def _real(name: str, value: Any, expected: str) -> int | float:
     result = value.item() if shape == () else value
     if isinstance(result, bool) or not isinstance(result, int | float):
         raise ValueError(f"{name}={value!r} must be {expected}.")
+    if isinstance(result, int) and result.bit_length() > 1000:  # no float can hold it
+        raise ValueError(f"{name} is far too large.")
     return result

@@ -11,15 +11,15 @@ from purejaxppo.errors import unknown_name
 _NETWORK_SETTINGS = {
     f"network.{field.name}": kind for kind in (CNN, GRU) for field in dataclasses.fields(kind)
 }
+DERIVED_KEYS = ("num_updates", "minibatch_size")  # PureJaxRL writes them into its config
+SETTINGS = (*FIELDS, *_NETWORK_SETTINGS)
 _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in (*FIELDS, *_NETWORK_SETTINGS)},
+    **{name: (name,) for name in SETTINGS},
     "lr": ("learning_rate",),
     "env_name": ("env",),
     "normalize_env": ("normalize_obs", "normalize_reward"),
     "debug": (),
-    # PureJaxRL writes these two into the dict that it is given.
-    "num_updates": (),
-    "minibatch_size": (),
+    **dict.fromkeys(DERIVED_KEYS, ()),
 }
 
 
@@ -32,8 +32,20 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
             f"config must be a Config or a mapping, such as Config(env='CartPole-v1'), "
             f"not {config!r}."
         )
+    settings = by_field(config)
+    if "env" not in settings:
+        raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
+    if dotted := {name: settings.pop(name) for name in _NETWORK_SETTINGS if name in settings}:
+        settings["network"] = _with_settings(settings.get("network", Config.network), dotted)
+    result = Config(**settings)
+    _check_derived_keys(config, result)
+    return result
+
+
+def by_field(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """The values under the names of the `SETTINGS` that their keys spell."""
     key_of_field: dict[str, str] = {}
-    for key in config:
+    for key in mapping:
         if str(key).lower() not in _FIELDS_OF_KEY:
             raise unknown_name("config key", key, _FIELDS_OF_KEY)
         for field in _FIELDS_OF_KEY[key.lower()]:
@@ -43,14 +55,7 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
                     "Keep one of them."
                 )
             key_of_field[field] = key
-    if "env" not in key_of_field:
-        raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
-    settings = {field: config[key] for field, key in key_of_field.items()}
-    if dotted := {name: settings.pop(name) for name in _NETWORK_SETTINGS if name in settings}:
-        settings["network"] = _with_settings(settings.get("network", Config.network), dotted)
-    result = Config(**settings)
-    _check_derived_keys(config, result)
-    return result
+    return {field: mapping[key] for field, key in key_of_field.items()}
 
 
 def _with_settings(given: Any, dotted: Mapping[str, Any]) -> Any:

@@ -62,4 +62,9 @@ def check_network(name: str, value: Any) -> Any:
             f"{name}={value!r} must be one of {', '.join(map(repr, NETWORKS))}, a CNN(...) or "
             "GRU(...), a Flax Linen module, or a function from rngs to a Flax NNX module."
         )
-    return value
+    names = [
+        name
+        for name, default in NETWORKS.items()
+        if isinstance(value, CNN | GRU) and value == default
+    ]
+    return names[0] if names else value  # so that equal settings make equal configs

@@ -26,11 +26,15 @@ def make_env(
     squash_actions: bool = False,
 ) -> EnvSpec:
     """Build `env` if it is a name, and raise `ValueError` if it breaks the interface."""
-    env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else suites.adapted(env)
+    env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else env
+    # A factory may return the parameters too, as `gymnax.make` does.
+    env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
+    env = suites.adapted(env)
     check.check_methods(env)
     # Spaces must be concrete even when the caller builds the trainer inside `jit`.
     with jax.ensure_compile_time_eval():
-        params = override_params(getattr(env, "default_params", None), env_params)
+        defaults = getattr(env, "default_params", None) if defaults is None else defaults
+        params = override_params(defaults, env_params)
         arrays = as_arrays(params)
         obs_space = check.call(env, "observation_space(params)", env.observation_space, params)
         action_space = check.call(env, "action_space(params)", env.action_space, params)

@@ -25,6 +25,8 @@ def override_params(base: PyTree, given: Any) -> PyTree:
             )
         return given
     fields = fields_of(base)
+    by_lowercase = {str(name).lower(): name for name in fields}
+    given = {x if x in fields else by_lowercase.get(x, x): value for x, value in given.items()}
     for name in given:
         if name not in fields:
             raise unknown_name("env_params field", name, fields)
@@ -77,6 +79,8 @@ def _like(default: Any, value: Any, name: str) -> Any:
         raise ValueError(f"env_params[{name!r}]={value!r} must be one number, like {default!r}.")
     if isinstance(default, float) and isinstance(value, int):
         return float(value)
+    if type(default) is int and isinstance(value, float) and value.is_integer():
+        return int(value)
     if hasattr(default, "dtype") and isinstance(value, list | tuple):
         return jnp.asarray(value, default.dtype)
     return value

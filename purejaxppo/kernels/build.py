@@ -15,6 +15,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from purejaxppo.storage import cache_folder
+
 SOURCES = Path(__file__).parent / "cpp"
 
 # Widest first. All are built, and the library asks the CPU which it may use.
@@ -47,9 +49,8 @@ def cached_path() -> Path:
     digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     name = f"mlp-{sys.platform}-{platform.machine()}-{jaxlib.__version__}-{digest.hexdigest()[:16]}"
-    return Path(folder, "purejaxppo", f"{name}.so")
+    return cache_folder() / f"{name}.so"
 
 
 def build(target: Path) -> None:

@@ -7,28 +7,38 @@ import pytest
 
 from purejaxppo.cli import main
 
+COMMANDS_ON_A_RUN = ("resume", "evaluate", "render", "diagnose", "report", "export")
 
-def python(*args):
-    result = subprocess.run([sys.executable, *args], capture_output=True, text=True, timeout=600)
+
+def python(*args, **options):
+    command = [sys.executable, *args]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == 0, result.stderr
-    return result.stdout
+    return result
 
 
-def test_the_defaults_solve_cartpole():
+@pytest.mark.slow
+def test_the_defaults_solve_cartpole_and_no_fault_is_found(tmp_path):
     command = "train CartPole-v1 --seeds 8 --seed 7 --total-timesteps 3e5"
-    output = python("-m", "purejaxppo", *command.split())
-    assert re.findall(r"^ +(\d) +[\d.]+ +[\d.]+ *$", output, re.MULTILINE) == list("01234567")
-    assert float(re.search(r"interquartile mean +[\d.]+ +([\d.]+)", output)[1]) >= 475
-    assert re.search(r"2,392,064 steps in .* [\d,]+ steps per second", output)
+    result = python("-m", "purejaxppo", *command.split(), cwd=tmp_path)
+    assert re.findall(r"^ +(\d)(?: +[\d.]+){3} *$", result.stdout, re.M) == list("01234567")
+    assert float(re.search(r"interquartile mean +[\d.]+ +([\d.]+)", result.stdout)[1]) >= 475
+    assert result.stdout.endswith("No faults found.\n")
+    assert re.search(r"2,392,064 steps in .* [\d,]+ steps per second", result.stderr)
+    assert (
+        len(re.findall(r"(?m)^ *\d+%  return \S+  [\d,]+ steps/s  \S+ left$", result.stderr)) > 19
+    )
+    (run,) = (tmp_path / "runs").iterdir()
+    assert f"runs/{run.name}" in result.stdout
 
 
 @pytest.mark.slow
 def test_without_a_compiler_it_trains_and_says_so_once(tmp_path):
-    command = [sys.executable, "-m", "purejaxppo", "train", "CartPole-v1", "--total-timesteps=4096"]
     bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     bare["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    result = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
-    assert "4,096 steps in" in result.stdout
+    command = f"-m purejaxppo train tests.probes:Probe --total-timesteps=4096 --out {tmp_path}/run"
+    result = python(*command.split(), env=os.environ | bare)
+    assert "4,096 steps in" in result.stderr
     assert result.stderr.count("no C++ compiler was found") == 1
 
 
@@ -48,22 +58,34 @@ with contextlib.suppress(SystemExit):
     main(["train", "--help"])
 assert "jax" not in sys.modules
 """
-    assert "--seeds" in python("-c", script)
+    assert "--seeds" in python("-c", script).stdout
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("Cartpole", "Did you mean 'CartPole-v1'"),
-        ("CartPole-v1 --seeds 0", "--seeds=0"),
-        ("CartPole-v1 --seed -1", "--seed=-1"),
-        ("CartPole-v1 --total-timesteps 10", "total_timesteps=10"),
-        ("CartPole-v1 --total-timesteps nan", "--total-timesteps=nan"),
+        ("train Cartpole", "Did you mean 'CartPole-v1'"),
+        ("train", "Name an environment"),
+        ("train nowhere:Env", "'nowhere:Env' can't be imported"),
+        ("train CartPole-v1 --env Acrobot-v1", "given twice"),
+        ("train CartPole-v1 --seeds 0", "--seeds=0"),
+        ("train CartPole-v1 --seed -1", "--seed=-1"),
+        ("train CartPole-v1 --checkpoint-seconds soon", "--checkpoint-seconds='soon'"),
+        ("train CartPole-v1 --total-timesteps 10", "total_timesteps=10"),
+        ("train CartPole-v1 --total-timesteps nan", "total_timesteps=nan"),
+        ("train CartPole-v1 --learning-rat 1", "Did you mean '--learning-rate'"),
+        ("train CartPole-v1 --anneal-lr=maybe", "anneal_lr='maybe'"),
+        ("train CartPole-v1 --env-params.gravty 1", "Did you mean 'gravity'"),
+        ("train CartPole-v1 --config absent.toml", "absent.toml: it can't be read"),
+        ("trian", "invalid choice: 'trian'"),
+        *((f"{name} absent", "absent is not a run") for name in COMMANDS_ON_A_RUN),
     ],
 )
-def test_bad_input_gets_one_line(args, message, capsys):
+def test_bad_input_gets_one_line_and_leaves_nothing(args, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit) as stop:
-        main(["train", *args.split()])
+        main(args.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert stop.value.code == 2
+    assert not list(tmp_path.iterdir())

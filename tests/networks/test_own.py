@@ -94,7 +94,7 @@ def start_of(env, network, **settings):
         (Remembering(lambda carry: (carry,)), "carry like"),
         (partial(NNXWith, lambda rngs: nnx.Dropout(0.1, rngs=rngs)), "NNXWith.*dropout.*ratio"),
         (partial(NNXWith, Scaled), r"not a parameter \(layer.scale\)"),
-        (BuildsACell(abs), r"initial_carry\(\) must return arrays.*AssignSubModuleError"),
+        (BuildsACell(abs), r"initial_carry\(\) must return arrays.*new layers"),
         (partial(NNXWith, Noise), "draws other random numbers"),
         (partial(NNXWith, lambda rngs: nnx.BatchNorm(3, rngs=rngs)), "batch statistics"),
         (modules.NNX, "takes rngs=nnx.Rngs.*TypeError.*'inputs'"),

@@ -4,15 +4,17 @@ Each suite has a module with `build`, from a name to the suite's own environment
 imported only when used. No adapter resets by itself: `EnvSpec` does, where an episode has ended.
 """
 
+import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import jax
 
 from purejaxppo.errors import summarize, unknown_name
+from purejaxppo.lazy import from_extra
 
 # Each suite, which is also its extra, with the package that defines its environments.
 SUITES = {
@@ -25,26 +27,44 @@ SUITES = {
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Any:
-    """The adapted environment for `suite/name`, or for a gymnax name, in any letter case."""
+    """The environment for a gymnax name, `suite/name` or `module:factory`."""
+    # Suites make arrays as they are imported and built, and some print.
+    with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
+        name, build = _find(name)
+        try:
+            env = build(**kwargs)
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"{name} can't be built with env_kwargs={kwargs!r}: {summarize(error)}"
+            ) from error
+    return env
+
+
+def canonical_name(name: str) -> str:
+    """Names match in any letter case. This is the suite's own spelling."""
+    if ":" in name:
+        return name
+    with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
+        return _find(name)[0]
+
+
+def _find(name: str) -> tuple[str, Callable[..., Any]]:
+    if ":" in name:
+        try:
+            return name, pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"env={name!r} can't be imported: {summarize(error)}") from error
     prefix, slash, rest = name.partition("/")
     suite, wanted = (prefix.lower(), rest) if slash else ("gymnax", name)
     if suite not in (*SUITES, "gymnax"):
         raise unknown_name("suite", prefix, SUITES)
-    # Suites make arrays as they are imported and built, and some print.
-    with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
-        module = _import(suite)
-        names = module.names()
-        by_lowercase = {known.lower(): known for known in names}
-        known = wanted if wanted in names else by_lowercase.get(wanted.lower())
-        if known is None:
-            raise unknown_name("env", name, [f"{prefix}/{x}" if slash else x for x in names])
-        try:
-            env = module.build(known, **kwargs)
-        except (TypeError, KeyError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"{known} can't be built with env_kwargs={kwargs!r}: {summarize(error)}"
-            ) from error
-    return adapted(env)
+    module = from_extra(f"{__name__}.{suite}", suite)
+    full_names = {x: x if suite == "gymnax" else f"{suite}/{x}" for x in module.names()}
+    by_lowercase = {known.lower(): known for known in full_names}
+    known = wanted if wanted in full_names else by_lowercase.get(wanted.lower())
+    if known is None:
+        raise unknown_name("env", name, full_names.values())
+    return full_names[known], partial(module.build, known)
 
 
 def adapted(env: Any) -> Any:
@@ -52,15 +72,5 @@ def adapted(env: Any) -> Any:
     packages = {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
     for suite, package in SUITES.items():
         if package in packages:
-            return _import(suite).adapt(env)
+            return from_extra(f"{__name__}.{suite}", suite).adapt(env)
     return env
-
-
-def _import(suite: str) -> Any:
-    try:
-        return import_module(f"{__name__}.{suite}")
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"The {suite} suite is not installed ({error}). Install it with "
-            f"pip install 'purejaxppo[{suite}]', or in a checkout, pip install '.[{suite}]'."
-        ) from error

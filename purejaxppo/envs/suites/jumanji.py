@@ -1,6 +1,7 @@
 """Jumanji."""
 
 import math
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ import jumanji
 import numpy as np
 from jax import Array
 from jumanji import specs, wrappers
+from matplotlib import pyplot
+from PIL import Image
 
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import Timed, refuse_wrappers
@@ -73,6 +76,14 @@ class JumanjiAdapter:
             truncated |= time >= self._time_limit
         obs = _select(self._obs_space, timestep.observation)
         return obs, Timed(inner, time), timestep.reward, terminated, truncated, {}
+
+    def render(self, state: Timed, params: None) -> Any:
+        """Jumanji's viewers open a window, or return nothing, unless they make an animation."""
+        animation = self._env.animate([state.inner] * 2)  # some draw pairs of states
+        with tempfile.TemporaryDirectory() as folder:
+            animation.save(f"{folder}/frame.gif", writer="pillow", dpi=50)
+            pyplot.close("all")
+            return np.array(Image.open(f"{folder}/frame.gif").convert("RGB"))
 
 
 adapt = JumanjiAdapter

@@ -44,5 +44,9 @@ class NavixAdapter:
         flags = timestep.is_termination(), timestep.is_truncation()
         return timestep.observation, timestep, timestep.reward, *flags, {}
 
+    def render(self, timestep: PyTree, params: None) -> Array:
+        image: Array = jax.jit(navix.observations.rgb)(timestep.state)
+        return image
+
 
 adapt = NavixAdapter

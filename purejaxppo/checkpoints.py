@@ -1,0 +1,180 @@
+"""A config and a `TrainState` in a folder, through Orbax. `docs/formats.md` describes it."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.config import Config, as_config
+from purejaxppo.config.records import from_record, to_record
+from purejaxppo.errors import summarize
+from purejaxppo.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
+from purejaxppo.train import Trainer, make_trainer
+from purejaxppo.types import TrainState
+
+MANIFEST = "checkpoint.json"
+_ARRAYS = "arrays-"
+_ENV_STATE = ".envs.state"
+
+
+def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
+    """Write one agent, or a batch of them, to the folder `path`.
+
+    A checkpoint that is already there is replaced, but only once the new one is whole.
+    """
+    if not isinstance(state, TrainState):
+        raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
+    record, folder = to_record(as_config(config)), Path(path).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
+        raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
+
+    arrays = {name: np.asarray(_without_keys(leaf)) for name, leaf in _by_name(state).items()}
+    stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
+    _write_arrays(stored, list(arrays.values()))
+    # Until this file names them, the new arrays are not part of the checkpoint.
+    contents = {
+        "config": record,
+        "folder": stored.name,
+        "files": _digests(stored),
+        "arrays": [[name, x.dtype.name, x.shape] for name, x in arrays.items()],
+    }
+    write_json(folder / MANIFEST, "checkpoint", {**contents, "sha256": _digest_of(contents)})
+    for outdated in set(folder.glob(f"{_ARRAYS}*")) - {stored}:
+        shutil.rmtree(outdated)
+
+
+def load_checkpoint(
+    path: PathLike, config: Config | Mapping[str, Any] | None = None
+) -> tuple[Config, TrainState]:
+    """The config and the state that were saved.
+
+    Of your own environment, network or optimiser only the name is saved. Pass those again in
+    `config`: the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+    """
+    manifest = read_manifest(Path(path))
+    config = from_record(manifest["config"], path, config)
+    return config, read_state(Path(path), manifest, make_trainer(config.replace(kernel="xla")))
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Raises `DamagedError` unless every file of the checkpoint is as it was written."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    if (path / "checkpoints").is_dir():
+        raise ValueError(f"{path} is a run. Its newest checkpoint is purejaxppo.runs.load(path).")
+    try:
+        manifest = parse_json((path / MANIFEST).read_bytes(), "checkpoint", path / MANIFEST)
+        contents = {name: manifest[name] for name in ("config", "folder", "files", "arrays")}
+        whole = (
+            _digest_of(contents) == manifest["sha256"]
+            and re.fullmatch(f"{_ARRAYS}[0-9a-f]+", manifest["folder"])
+            and _digests(path / manifest["folder"]) == manifest["files"]
+        )
+    except PermissionError:
+        raise
+    except (OSError, KeyError) as error:
+        raise DamagedError(f"The checkpoint {path} is damaged: {summarize(error)}.") from error
+    if not whole:
+        raise DamagedError(f"The checkpoint {path} is damaged: its files fail their checksums.")
+    return manifest
+
+
+def read_state(
+    path: Path, manifest: Mapping[str, Any], trainer: Trainer, *, only_to_act: bool = False
+) -> TrainState:
+    """If it is `only_to_act`, environments that no longer fit their library are started afresh."""
+    import orbax.checkpoint as orbax
+
+    stored = orbax.PyTreeCheckpointer().restore(path.resolve() / manifest["folder"])
+    arrays = {
+        name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
+        for index, (name, dtype, shape) in enumerate(manifest["arrays"])
+    }
+    batch_shape = arrays[".update_index"].shape
+
+    def fresh_state() -> TrainState:
+        return jax.tree.map(
+            lambda x: jax.lax.broadcast(x, batch_shape), trainer.init(jax.random.key(0))
+        )
+
+    template = jax.eval_shape(fresh_state)
+    leaves = _by_name(template)
+    misfits = _misfits(arrays, leaves)
+    if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
+        fresh = _by_name(jax.jit(fresh_state)())
+        arrays |= {name: _without_keys(x) for name, x in fresh.items() if name.startswith(".envs")}
+    elif misfits:
+        raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
+
+    def restore(array: np.ndarray, like: Any) -> jax.Array:
+        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise ValueError(f"{path} was saved in 64-bit mode. Set JAX_ENABLE_X64=1 to open it.")
+        restored = jnp.asarray(array)
+        return jax.random.wrap_key_data(restored, dtype=like.dtype) if _is_key(like) else restored
+
+    state: TrainState = jax.tree.unflatten(
+        jax.tree.structure(template), [restore(arrays[name], like) for name, like in leaves.items()]
+    )
+    return state
+
+
+def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
+    import orbax.checkpoint as orbax  # takes seconds
+
+    # Orbax refuses empty arrays, and gives some characters in a name a meaning.
+    by_index = {str(index): array for index, array in enumerate(arrays) if array.size}
+    log = logging.getLogger("absl")  # where it prints the traceback of what it then raises
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        orbax.PyTreeCheckpointer().save(folder, by_index)
+    except Exception as error:
+        cause = re.sub(r" \[\w+='.*", "", summarize(error))  # less TensorStore's internals
+        raise OSError(f"A checkpoint can't be written: {cause}") from error
+    finally:
+        log.disabled = was_disabled
+    for part in (*folder.rglob("*"), folder):
+        sync(part)
+
+
+def _misfits(arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> dict[str, str]:
+    misfits = {x: f"only one of them has state{x}" for x in sorted(arrays.keys() ^ expected.keys())}
+    for name in filter(arrays.__contains__, expected):
+        shape, like = arrays[name].shape, expected[name]
+        if shape[: -1 if _is_key(like) else None] != like.shape:
+            misfits[name] = f"state{name} has shape {shape}, but the config makes it {like.shape}"
+    return misfits
+
+
+def _by_name(state: TrainState) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _without_keys(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+
+
+def _digest_of(contents: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+        if not path.name.startswith(".")  # file managers leave hidden files
+    }

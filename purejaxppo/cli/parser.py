@@ -1,0 +1,131 @@
+"""The commands and their flags. A flag that is not given is left out, so that a file can set it."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from purejaxppo.cli.settings import MAPPINGS
+from purejaxppo.config.fields import FIELDS
+from purejaxppo.config.mapping import SETTINGS
+from purejaxppo.config.text import SIZE_FIELDS, SWITCH_WORDS
+from purejaxppo.errors import unknown_name
+
+_SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See {self.prog} --help.")
+
+
+def parse(args: Sequence[str]) -> dict[str, Any]:
+    """The `command`, and the arguments of its function in `commands`."""
+    parser = _Parser(prog="purejaxppo", description="PPO that never leaves the device.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, on_a_run: bool = True) -> argparse.ArgumentParser:
+        subparser: argparse.ArgumentParser = subparsers.add_parser(
+            name, help=summary, description=summary
+        )
+        if on_a_run:
+            subparser.add_argument("run", type=Path, metavar="DIR", help="a run's folder")
+        return subparser
+
+    train = command("train", "Train agents side by side, in a new run folder.", on_a_run=False)
+    _add_training_flags(train)
+    resume = command("resume", "Go on with a run, to the same bits as an unbroken one.")
+    evaluate = command("evaluate", "Play whole episodes with each seed's agent.")
+    evaluate.add_argument("--episodes", type=int, metavar="N", help="for each seed (128)")
+    render = command("render", "Draw an episode as a GIF.")
+    render.add_argument("--max-steps", type=int, metavar="N", help="where to cut it off (500)")
+    command("diagnose", "Say what is wrong with each seed, and what to change.")
+    report = command("report", "Draw and compare runs, as PNG, PDF and HTML.", on_a_run=False)
+    report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
+    report.add_argument(
+        "--out", type=Path, metavar="DIR", help="(DIR/report; ./report for several)"
+    )
+    export = command("export", "Write a policy to a file.")
+    export.add_argument("--format", choices=("stablehlo", "onnx", "npz"), help="(stablehlo)")
+    command("info", "Show the devices, the versions, and which path trains.", on_a_run=False)
+    for subparser in (resume, evaluate, render, export):
+        again = "the run's own environment, which is imported only if you name it again"
+        subparser.add_argument("--env", metavar="MODULE:FACTORY", help=again)
+    for subparser in (evaluate, render):
+        ways = subparser.add_mutually_exclusive_group()
+        ways.add_argument("--greedy", action="store_true", help="the likeliest actions (default)")
+        ways.add_argument("--sampled", dest="greedy", action="store_false", help="as in training")
+    for subparser in (render, export):
+        subparser.add_argument("--seed-index", type=int, metavar="I", help="whose agent (0)")
+        subparser.add_argument("--out", type=Path, metavar="FILE", help="(inside the run's folder)")
+
+    words = _tidied(args)
+    for flag in _flags(words):
+        if flag.startswith(tuple(f"{_flag(name)}." for name in MAPPINGS)):
+            field, _, key = flag.removeprefix("--").partition(".")
+            if flag not in train._option_string_actions:
+                name = f"{field}.{key}".replace("-", "_")
+                train.add_argument(flag, dest=name, help=argparse.SUPPRESS)
+    arguments, unknown = parser.parse_known_args(words)
+    if flags := _flags(unknown):
+        choices = subparsers.choices[arguments.command]._option_string_actions
+        raise ValueError(str(unknown_name("flag", flags[0], choices)).partition(" The choices")[0])
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return vars(arguments)
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    env = "such as CartPole-v1 or brax/ant, or module:factory for your own"
+    add("named_env", nargs="?", metavar="ENV", help=env)
+    add("--seeds", metavar="N", help="how many agents to train (1)")
+    add("--seed", metavar="S", help="the number that all their random keys derive from (0)")
+    add("--out", type=Path, metavar="DIR", help="the run's folder (a new one under runs/)")
+    add("--config", type=Path, metavar="FILE", help="settings in JSON, TOML or YAML; flags win")
+    add("--dry-run", action="store_true", help="print the resolved config as JSON, and stop")
+    add("--checkpoint-seconds", metavar="T", help="between checkpoints; 0 for every 5%% (60)")
+    add("--tensorboard", action="store_true", help="also log for TensorBoard")
+
+    group = parser.add_argument_group(
+        "config fields",
+        "Each is explained in docs/config.md. A switch takes true or false, or stands alone, or "
+        "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7.",
+    )
+    for name in SETTINGS:
+        default = FIELDS[name].default if name in FIELDS else dataclasses.MISSING
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+        group.add_argument(
+            _flag(name),
+            dest=name,
+            nargs="*" if name in SIZE_FIELDS else None,
+            metavar="N" if name in SIZE_FIELDS else "JSON" if name in MAPPINGS else "X",
+            help="" if default is dataclasses.MISSING else f"({shown})",
+        )
+
+
+def _tidied(args: Sequence[str]) -> list[str]:
+    """Underscores count as hyphens, and each switch is joined to its value."""
+    switches, words = [_flag(name) for name in _SWITCHES], list(args)
+    for index, word in enumerate(words):
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            word = words[index] = flag.replace("_", "-") + equals + value
+        if word.startswith("--no-") and (flag := word.replace("no-", "", 1)) in switches:
+            words[index] = f"{flag}=false"
+        elif word in switches:
+            following = "".join(words[index + 1 : index + 2]).lower()
+            words[index] += "" if following in (*SWITCH_WORDS, "0", "1") else "=true"
+    return words
+
+
+def _flags(words: Sequence[str]) -> list[str]:
+    return [word.partition("=")[0] for word in words if word.startswith("--")]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

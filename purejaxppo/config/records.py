@@ -1,0 +1,111 @@
+"""A `Config` as flat JSON, and back. A user's own objects are recorded by name only."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from purejaxppo.config.fields import FIELDS, Config
+from purejaxppo.config.mapping import as_config, by_field
+from purejaxppo.config.networks import CNN, GRU, NETWORKS
+from purejaxppo.errors import name_of
+
+_OWN = "own object: "
+
+
+def to_record(config: Config) -> dict[str, Any]:
+    """Every setting is spelled out, so that a change of defaults doesn't reach it."""
+    record = {}
+    for name in FIELDS:
+        value = getattr(config, name)
+        if name == "network":
+            record.update(_network_record(value))
+        elif name == "env_params" and dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            record[name] = _plain_or_named(fields, value)
+        else:
+            is_object = name in ("env", "optimizer") and not isinstance(value, str)
+            record[name] = _OWN + name_of(value) if is_object else _plain_or_named(value, value)
+    return record
+
+
+def from_record(record: Mapping[str, Any], source: object, given: Any = None) -> Config:
+    """The config that `source` recorded, with the fields of a `given` config or mapping over it.
+
+    A record never supplies code. Whatever it only names, the caller must give.
+    """
+    if not isinstance(given, Mapping | None):
+        return as_config(given)
+    supplied = by_field(given or {})
+    settings = {name: _with_infinity(x) for name, x in record.items() if name not in supplied}
+    if "network" in supplied and not isinstance(supplied["network"], str):
+        settings = {name: x for name, x in settings.items() if not name.startswith("network.")}
+    if own := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_own(x)}:
+        raise ValueError(
+            f"{source} records {' and '.join(f'{name}={x}' for name, x in own.items())} by name "
+            f"only. In Python, pass config={{{', '.join(f'{name!r}: ...' for name in own)}}}."
+        )
+    if is_factory(env := settings.get("env")):
+        raise ValueError(
+            f"{source} names the code {env!r} as its environment. If you trust it, name it again: "
+            f"--env {shlex.quote(str(env))}, or in Python, config={{'env': {env!r}}}."
+        )
+    return as_config(settings | supplied)
+
+
+def is_factory(env: Any) -> bool:
+    """Whether it is a `module:factory` name, which is imported and called."""
+    return isinstance(env, str) and ":" in env and not is_own(env)
+
+
+def is_own(recorded: Any) -> bool:
+    return isinstance(recorded, str) and recorded.startswith(_OWN)
+
+
+def differences(record: Mapping[str, Any], config: Config) -> list[str]:
+    """Where `config` departs from `record`. An own object may have been renamed or moved."""
+    now = to_record(config)
+    return [
+        f"{name} is {now.get(name)!r}, but was {before!r}"
+        for name, before in record.items()
+        if now.get(name) != before and not (is_own(before) and is_own(now.get(name)))
+    ]
+
+
+def _network_record(network: Any) -> dict[str, Any]:
+    settings = NETWORKS[network] if isinstance(network, str) else network
+    if settings is None:
+        return {"network": network}
+    if not isinstance(settings, CNN | GRU):
+        return {"network": _OWN + name_of(network)}
+    dotted = {f"network.{name}": _plain(x) for name, x in dataclasses.asdict(settings).items()}
+    return {"network": type(settings).__name__.lower(), **dotted}
+
+
+def _with_infinity(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_infinity(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_infinity(item) for item in value]
+    return float(value) if value in ("inf", "-inf", "nan") else value
+
+
+def _plain_or_named(value: Any, source: Any) -> Any:
+    try:
+        return _plain(value)
+    except TypeError:
+        return _OWN + name_of(source)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no infinity
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_plain(item) for item in value]
+    raise TypeError(f"{value!r} has no form in JSON.")

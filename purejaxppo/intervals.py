@@ -1,0 +1,27 @@
+"""Summaries over seeds, which are on the first axis. Values that are not finite are left out."""
+
+import numpy as np
+
+_RESAMPLES = 1000
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean of the middle half: `scipy.stats.trim_mean(values, 0.25)`, but for NaN."""
+    finite = np.isfinite(values)
+    ordered, count = np.sort(np.where(finite, values, np.nan), axis=0), finite.sum(0)
+    rank = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
+    middle = (rank >= count // 4) & (rank < count - count // 4)
+    with np.errstate(invalid="ignore"):
+        mean: np.ndarray = np.where(middle, ordered, 0).sum(0) / middle.sum(0)
+    return mean
+
+
+def bootstrap_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% percentile interval of the interquartile mean; NaN for a single seed."""
+    if len(values) < 2:
+        return (np.full(values.shape[1:], np.nan),) * 2
+    draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
+    means = np.array([interquartile_mean(values[draw]) for draw in draws])
+    means = np.where(np.isnan(means), interquartile_mean(values), means)  # drew only unknowns
+    low, high = np.quantile(means, [0.025, 0.975], axis=0)
+    return low, high

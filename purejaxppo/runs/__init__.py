@@ -1,0 +1,40 @@
+"""Runs kept in folders. Each command of the `purejaxppo` program is a function here."""
+
+from typing import TYPE_CHECKING
+
+from purejaxppo.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from purejaxppo.runs.agents import evaluate, load
+    from purejaxppo.runs.diagnosis import Finding, diagnose
+    from purejaxppo.runs.exporting import export
+    from purejaxppo.runs.folder import read_metrics
+    from purejaxppo.runs.rendering import render
+    from purejaxppo.runs.reporting import report
+    from purejaxppo.runs.training import resume, train
+
+__all__ = [
+    "Finding",
+    "diagnose",
+    "evaluate",
+    "export",
+    "load",
+    "read_metrics",
+    "render",
+    "report",
+    "resume",
+    "train",
+]
+
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "agents": ("evaluate", "load"),
+        "diagnosis": ("Finding", "diagnose"),
+        "exporting": ("export",),
+        "folder": ("read_metrics",),
+        "rendering": ("render",),
+        "reporting": ("report",),
+        "training": ("resume", "train"),
+    },
+)

@@ -1,0 +1,99 @@
+"""The agents of a run, from its newest good checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax import Array
+
+from purejaxppo.checkpoints import read_state
+from purejaxppo.config import Config
+from purejaxppo.config.records import differences, from_record
+from purejaxppo.envs.suites import canonical_name
+from purejaxppo.runs.folder import RunFolder, open_run
+from purejaxppo.runs.history import newest_good
+from purejaxppo.storage import PathLike
+from purejaxppo.train import Trainer, make_trainer
+from purejaxppo.types import EpisodeStats, TrainState
+
+OwnConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
+
+_log = logging.getLogger(__name__)
+
+
+def load(run: PathLike, *, config: OwnConfig = None) -> tuple[Config, TrainState]:
+    """The config, and the state with the seeds on its first axis. The run may be live."""
+    folder = open_run(run)
+    config = config_of(folder, config)
+    trainer = make_trainer(config.replace(kernel="xla"))
+    return config, _newest_state(folder, config, trainer, only_to_act=False)
+
+
+def evaluate(
+    run: PathLike, *, num_episodes: int = 128, greedy: bool = True, config: OwnConfig = None
+) -> EpisodeStats:
+    """Returns and lengths of shape `[seeds, num_episodes]`, the same at every call."""
+    folder = open_run(run)
+    trainer, state = open_agents(folder, config)
+
+    def play(state: TrainState, key: Array) -> EpisodeStats:
+        return trainer.evaluate(state, unused_key(key), num_episodes, greedy)
+
+    stats: EpisodeStats = jax.jit(jax.vmap(play))(state, seed_keys(folder))
+    return stats
+
+
+def open_agents(run: RunFolder, given: OwnConfig) -> tuple[Trainer, TrainState]:
+    """For acting, on any machine."""
+    config = config_of(run, given)
+    trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
+    state = _newest_state(run, config, trainer, only_to_act=True)
+    if (done := int(state.update_index[0])) < config.num_updates:
+        _log.warning(
+            "%s is unfinished: this is from after %d of its %d updates.",
+            *(run.path, done, config.num_updates),
+        )
+    return trainer, state
+
+
+def open_agent(run: RunFolder, seed_index: int, given: OwnConfig) -> tuple[Trainer, TrainState]:
+    if seed_index not in range(run.seeds):
+        raise ValueError(
+            f"seed_index={seed_index!r} must be from 0 to {run.seeds - 1} in this run."
+        )
+    trainer, states = open_agents(run, given)
+    return trainer, jax.tree.map(lambda x: x[seed_index], states)
+
+
+def _newest_state(
+    run: RunFolder, config: Config, trainer: Trainer, only_to_act: bool
+) -> TrainState:
+    while True:
+        listed = run.checkpoints()
+        try:
+            return read_state(*newest_good(run, config), trainer, only_to_act=only_to_act)
+        except Exception:
+            # A live run may have discarded it meanwhile, and Orbax's errors have no one type.
+            if all(path.exists() for path in listed[:1]):
+                raise
+
+
+def config_of(run: RunFolder, given: OwnConfig) -> Config:
+    config = with_canonical_name(from_record(run.record, run.path, given))
+    if changed := differences(run.record, config):
+        raise ValueError(f"This is not the config of {run.path}: {'; '.join(changed)}.")
+    return config
+
+
+def with_canonical_name(config: Config) -> Config:
+    return config.replace(env=canonical_name(config.env)) if isinstance(config.env, str) else config
+
+
+def seed_keys(run: RunFolder) -> Array:
+    return jax.random.split(jax.random.key(run.facts["seed"]), run.seeds)
+
+
+def unused_key(seed_key: Array) -> Array:
+    """Keys 0 to 2 of this split started the training."""
+    return jax.random.split(seed_key, 4)[3]

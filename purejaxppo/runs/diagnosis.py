@@ -1,0 +1,299 @@
+"""What a run's metrics say is wrong. `docs/diagnosis.md` gives each rule and its reason."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.runs.folder import open_run
+from purejaxppo.storage import PathLike
+
+MIN_UPDATES = 10  # fewer show no trend
+HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
+HEALTHY_CLIP_FRACTION, HIGH_CLIP_FRACTION = (0.05, 0.2), 0.5
+_COLLAPSED_ENTROPY = 0.05
+_COLLAPSED_BOX_ENTROPY = -2.5  # for each dimension: a deviation of 0.02
+_HUGE_VALUE_LOSS = 1e5
+_KL_THAT_CLIPS = 0.003  # at the usual clip_eps
+
+Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
+
+
+@dataclass(frozen=True)
+class Finding:
+    seed: int  # an index, as in `metrics.csv`
+    metric: str
+    update: int  # from which it holds
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"seed {self.seed}, from update {self.update}: {self.problem} {self.remedy}"
+
+
+def diagnose(run: PathLike) -> list[Finding]:
+    """Each seed's faults; none for a healthy run. A metric that is NaN throughout is skipped."""
+    folder = open_run(run)
+    return find_faults(folder.metrics(), folder.facts)
+
+
+def find_faults(metrics: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> list[Finding]:
+    """`metrics` have shape `[seeds, updates]`, and `facts` are those of `config.json`."""
+    seeds = [
+        _Seed({name: values[index] for name, values in metrics.items()}, facts)
+        for index in range(len(metrics["update"]))
+    ]
+    best = np.nan_to_num([seed.smooth_returns[-1] for seed in seeds], nan=-np.inf).max()
+    findings = []
+    for index, seed in enumerate(seeds):
+        faults = list(_skipped_steps(seed))
+        if seed.updates >= MIN_UPDATES:
+            rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance, _returns)
+            faults += [fault for rule in rules for fault in rule(seed)]
+            faults += _lagging(seed, best)
+        findings += [Finding(index, *fault) for fault in faults]
+    return findings
+
+
+def summary(findings: Sequence[Finding], updates: int) -> list[str]:
+    """Lines to print. Seeds that share a remedy share a line, with the figures of the first."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.remedy, []).append(finding)
+    lines = []
+    for first, *others in groups.values():
+        also = ", ".join(f"seed {other.seed} from update {other.update}" for other in others)
+        lines.append(f"{first} Likewise {also}." if others else str(first))
+    if updates < MIN_UPDATES:
+        return [*lines, f"Trends need {MIN_UPDATES} updates to judge, and this run has {updates}."]
+    return lines or ["No faults found."]
+
+
+@dataclass(frozen=True)
+class _Seed:
+    metrics: Mapping[str, np.ndarray]
+    facts: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.metrics.get(name, np.full(self.updates, np.nan))
+
+    @property
+    def updates(self) -> int:
+        return len(self.metrics["update"])
+
+    @property
+    def window(self) -> int:
+        return max(self.updates // 10, MIN_UPDATES // 2)
+
+    def stays(self, condition: np.ndarray) -> int | None:
+        """The first update from which `condition` holds in four fifths of a window."""
+        shares = _moving_mean(condition, self.window)
+        starts = np.flatnonzero((shares > 0.799) & condition[: len(shares)])
+        return int(starts[0]) if starts.size else None
+
+    def level(self, name: str, start: int) -> float:
+        """The median of a window, or NaN. A negative `start` counts from the end."""
+        values = self[name][start:][: self.window]
+        known = values[~np.isnan(values)]
+        return float(np.median(known)) if known.size else np.nan
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """Only the updates in which an episode ended: the others repeat the last value."""
+        return self["episode_return"][self.ended_at]
+
+    @cached_property
+    def ended_at(self) -> np.ndarray:
+        return np.flatnonzero(np.isfinite(self["episode_return"]) & ~(self["episodes"] == 0))
+
+    @cached_property
+    def first_return(self) -> float:
+        return (
+            float(np.median(self.returns[: 3 if len(self.returns) >= 30 else 1]))
+            if self.returns.size
+            else np.nan
+        )
+
+    @cached_property
+    def smooth_returns(self) -> np.ndarray:
+        size = min(max(len(self.returns) // 10, 3), len(self.returns))
+        return _moving_mean(self.returns, size) if size else np.full(1, np.nan)
+
+    @cached_property
+    def least_change(self) -> float:
+        """A smaller change of return could be chance, or is of no account."""
+        early = self.returns[: max(len(self.returns) // 4, 10)]
+        # Second differences, so that a steady rise isn't taken for noise.
+        noise = np.median(np.abs(np.diff(early, 2))) if early.size > 2 else np.nan
+        return float(max(2 * noise, 0.1 * abs(self.first_return)))
+
+    @property
+    def collapse(self) -> int | None:
+        """The update from which the policy is as good as deterministic."""
+        floor = _COLLAPSED_BOX_ENTROPY * self.dimensions if self.dimensions else _COLLAPSED_ENTROPY
+        return self.stays(self["entropy"] < floor)
+
+    @property
+    def dimensions(self) -> int:
+        """Of continuous actions; 0 for discrete ones."""
+        return int(self.facts["action_space"]["size"] * self.facts["action_space"]["continuous"])
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the run ends no better than it began, as far as its episodes can tell."""
+        rise = self.smooth_returns[-1] - self.first_return
+        return len(self.returns) >= MIN_UPDATES // 2 and rise <= self.least_change
+
+
+def _skipped_steps(seed: _Seed) -> Iterator[Fault]:
+    skipped = np.nan_to_num(seed["skipped_steps"])
+    if skipped.any():
+        yield (
+            "skipped_steps",
+            int(np.flatnonzero(skipped)[0]),
+            f"skipped_steps counts {skipped.sum():,.0f} gradient steps that were not finite.",
+            "Look for NaN or infinity in observations and rewards, or lower learning_rate.",
+        )
+
+
+def _kl(seed: _Seed) -> Iterator[Fault]:
+    if (start := seed.stays(seed["approx_kl"] > HIGH_KL)) is not None:
+        yield (
+            "approx_kl",
+            start,
+            f"approx_kl stays above {HIGH_KL}, near {seed.level('approx_kl', start):.2g}: each "
+            "update moves the policy too far.",
+            "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs or a "
+            "smaller clip_eps, or set target_kl=0.02.",
+        )
+
+
+def _clipping(seed: _Seed) -> Iterator[Fault]:
+    clipped = seed["clip_fraction"]
+    if (start := seed.stays(clipped > HIGH_CLIP_FRACTION)) is not None:
+        yield (
+            "clip_fraction",
+            start,
+            f"clip_fraction stays above {HIGH_CLIP_FRACTION}, near "
+            f"{seed.level('clip_fraction', start):.2f}: most samples give no gradient.",
+            "Lower learning_rate or update_epochs, or raise clip_eps if approx_kl is low.",
+        )
+    # Near 0 is natural once the rate has annealed or the task is solved, so it must never rise.
+    elif not np.isnan(clipped).all() and np.nanquantile(clipped, 0.9) < 0.001:
+        problem = "clip_fraction stays near 0, so clipping does nothing."
+        if seed.stays(seed["approx_kl"] > _KL_THAT_CLIPS) is not None:
+            yield "clip_fraction", 0, problem, "Lower clip_eps towards 0.2."
+        elif seed.stalled and seed.collapse is None:
+            remedy = "Raise learning_rate, and check the advantages' scale: normalize_advantages."
+            yield "clip_fraction", 0, problem, remedy
+
+
+def _entropy(seed: _Seed) -> Iterator[Fault]:
+    first, start = seed["entropy"][0], seed.collapse
+    change = seed.level("entropy", -seed.window) - first
+    # Late in a run, a policy that has learned its task may well be certain.
+    if start is not None and (start < seed.updates / 2 or seed.stalled or any(_kl(seed))):
+        yield (
+            "entropy",
+            start,
+            f"entropy has collapsed to {seed.level('entropy', start):.2g}: the policy no longer "
+            "explores.",
+            "Unless the task is solved, lower learning_rate, and then raise ent_coef.",
+        )
+    elif start is None and (
+        (seed.stalled and change > -0.02 * abs(first)) or change > seed.dimensions > 0
+    ):
+        yield (
+            "entropy",
+            0,
+            f"entropy never falls: it began at {first:.2g} and ends at {first + change:.2g}.",
+            "Lower ent_coef, and check that the reward carries a signal.",
+        )
+
+
+def _value_loss(seed: _Seed) -> Iterator[Fault]:
+    loss = seed["value_loss"]
+    # Normalised returns are at most about 10. A critic that says 0 has their square as its error.
+    squared_returns = np.abs(seed.returns).max(initial=1) ** 2
+    limit = 100 if seed.facts.get("normalize_reward") else max(squared_returns, 10 * loss[0])
+    out_of_reach = (loss > _HUGE_VALUE_LOSS) & ~(seed["explained_variance"] > 0.05)
+    if (start := seed.stays((loss > limit) | out_of_reach)) is not None:
+        yield (
+            "value_loss",
+            start,
+            f"value_loss has exploded to {seed.level('value_loss', start):.2g}: the critic's "
+            "targets are out of its reach.",
+            "Scale rewards with normalize_reward, lower learning_rate or vf_coef, and check that "
+            "the environment flags its episode ends.",
+        )
+
+
+def _explained_variance(seed: _Seed) -> Iterator[Fault]:
+    # Once a task is solved the targets hardly vary, and this ratio of two tiny numbers is noise.
+    matters = seed["value_loss"] > 0.1 * seed.level("value_loss", 0)
+    trained = np.arange(seed.updates) >= seed.window
+    start = seed.stays((seed["explained_variance"] < -0.05) & matters & trained)
+    if start is not None:
+        level = seed.level("explained_variance", start)
+        yield (
+            "explained_variance",
+            start,
+            f"explained_variance stays below 0, near {level:.2g}: the critic predicts worse than "
+            "a constant would.",
+            "Train the critic more, with vf_coef or update_epochs, and set normalize_obs.",
+        )
+
+
+def _returns(seed: _Seed) -> Iterator[Fault]:
+    if (seed["episodes"] == 0).all():
+        remedy = "Train for longer, or give the environment a time limit."
+        yield "episode_return", 0, "No episode has ended, so episode_return is unknown.", remedy
+    if fall := _fall(seed):
+        yield (
+            "episode_return",
+            fall[0],
+            f"episode_return swings from {fall[1]:.4g} down to {fall[2]:.4g}.",
+            "Lower learning_rate, use a larger batch, and keep gae_lambda from 0.9 to 0.95.",
+        )
+    elif seed.stalled:
+        first, last = seed.first_return, seed.smooth_returns[-1]
+        yield (
+            "episode_return",
+            0,
+            f"episode_return shows no clear rise, from {first:.4g} to {last:.4g}.",
+            "If nothing else is wrong, check the reward, train for longer, or use a larger batch.",
+        )
+
+
+def _fall(seed: _Seed) -> tuple[int, float, float] | None:
+    """The update, peak and trough, if half the gain is lost for a twelfth of the run in all."""
+    if len(seed.returns) < MIN_UPDATES:
+        return None
+    returns = _moving_mean(seed.returns, 3)
+    # The best level that was held for a while, so that one lucky update is no peak.
+    peak = np.minimum(np.maximum.accumulate(returns), np.quantile(returns, 0.9))
+    gain = peak - seed.first_return
+    fallen = (gain > 2 * seed.least_change) & (gain > gain[-1] / 2) & (peak - returns > gain / 2)
+    if fallen.mean() < 1 / 12:
+        return None
+    worst = np.argmax(np.where(fallen, peak - returns, 0))
+    return int(seed.ended_at[np.argmax(fallen) + 1]), peak[worst], returns[worst]
+
+
+def _lagging(seed: _Seed, best: float) -> Iterator[Fault]:
+    final, first = seed.smooth_returns[-1], seed.first_return
+    if final - first < (best - first) / 3 and not any(_returns(seed)):
+        yield (
+            "episode_return",
+            seed.updates - seed.window,
+            f"episode_return ends at {final:.4g}, while the best seed reaches {best:.4g}.",
+            "Don't judge by one good curve: run more seeds, and use a larger batch.",
+        )
+
+
+def _moving_mean(values: np.ndarray, size: int) -> np.ndarray:
+    sums = np.concatenate([[0], np.cumsum(values, dtype=float)])
+    means: np.ndarray = (sums[size:] - sums[:-size]) / size
+    return means

@@ -1,0 +1,133 @@
+"""Real runs, healthy and broken on purpose. They share one compile, as a sweep."""
+
+import jax
+import numpy as np
+import pytest
+
+from purejaxppo import Config, make_train
+from purejaxppo.config.records import to_record
+from purejaxppo.runs.diagnosis import find_faults, summary
+from tests.helpers import keys
+
+CONFIG = Config(env="CartPole-v1", total_timesteps=120_000)
+FACTS = to_record(CONFIG) | {"action_space": {"continuous": False, "size": 2}}
+HEALTHY = 4
+BROKEN = {
+    "hasty": {"learning_rate": 0.1},
+    "wild": {"learning_rate": 3.0},
+    "frozen": {"learning_rate": 0.0},
+    "random": {"ent_coef": 50.0},
+    "unclipped": {"clip_eps": 1e6},
+    "pinched": {"clip_eps": 1e-4},
+    "not finite": {"vf_coef": np.nan},
+}
+
+
+@pytest.fixture(scope="module")
+def metrics():
+    changes = [*[{}] * HEALTHY, *BROKEN.values(), *[{"vf_coef": 0.0}] * 4]
+    hparams = {
+        name: np.float32([own.get(name, getattr(CONFIG, name)) for own in changes])
+        for name in ("learning_rate", "ent_coef", "clip_eps", "vf_coef")
+    }
+    found = jax.jit(jax.vmap(make_train(CONFIG)))(keys(len(changes), 11), hparams).metrics
+    return {**jax.tree.map(np.array, found), "update": np.indices(found["entropy"].shape)[1]}
+
+
+def of(metrics, seeds):
+    return {name: values[seeds] for name, values in metrics.items()}
+
+
+def broken(metrics, name):
+    return of(metrics, [HEALTHY + list(BROKEN).index(name)])
+
+
+def test_healthy_runs_are_quiet_though_their_kl_fades(metrics):
+    healthy = of(metrics, np.arange(HEALTHY))
+    assert (healthy["approx_kl"][:, -5:] < 0.001).all()
+    assert summary(find_faults(healthy, FACTS), CONFIG.num_updates) == ["No faults found."]
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "remedy"),
+    [
+        ("hasty", "approx_kl stays above", "Cut learning_rate"),
+        ("wild", "entropy has collapsed", "lower learning_rate"),
+        ("wild", "value_loss has exploded", "lower learning_rate"),
+        ("frozen", "clip_fraction stays near 0", "Raise learning_rate"),
+        ("frozen", "episode_return shows no clear rise", "check the reward"),
+        ("random", "entropy never falls", "Lower ent_coef"),
+        ("unclipped", "clip_fraction stays near 0", "Lower clip_eps"),
+        ("pinched", "clip_fraction stays above", "raise clip_eps"),
+        ("not finite", "skipped_steps counts", "NaN"),
+    ],
+)
+def test_each_fault_is_found_with_its_remedy(metrics, name, problem, remedy):
+    findings = find_faults(broken(metrics, name), FACTS)
+    assert [remedy in x.remedy for x in findings if x.problem.startswith(problem)] == [True]
+
+
+def test_an_untrained_critic_is_found_where_it_is_worse_than_a_constant(metrics):
+    idle = of(metrics, slice(HEALTHY + len(BROKEN), None))
+    blamed = {x.seed for x in find_faults(idle, FACTS) if x.remedy.startswith("Train the critic")}
+    worse = np.flatnonzero(np.median(idle["explained_variance"], axis=1) < -0.1)
+    assert worse.size
+    assert blamed >= set(worse.tolist())
+
+
+def test_a_rate_that_is_too_high_is_never_told_to_rise(metrics):
+    assert not any(
+        "Raise learning" in x.remedy for x in find_faults(broken(metrics, "wild"), FACTS)
+    )
+
+
+def test_a_fault_names_its_seed_and_the_update_where_it_began(metrics):
+    spliced = of(metrics, [0, 1, 2])
+    spliced["approx_kl"][1:, 30:] = 0.08
+    spliced["episode_return"][0, 40:] = 30
+    findings = find_faults(spliced, FACTS)
+    assert [(x.seed, x.metric) for x in findings] == [
+        (0, "episode_return"),
+        (1, "approx_kl"),
+        (2, "approx_kl"),
+    ]
+    assert findings[0].update == 40
+    assert summary(findings, 58)[1].startswith("seed 1, from update 30: approx_kl")
+    assert summary(findings, 58)[1].endswith("Likewise seed 2 from update 30.")
+
+
+def test_quick_swings_are_found(metrics):
+    swinging = of(metrics, [0])
+    swinging["episode_return"][0, 20:] = np.where(np.arange(38) % 8 < 4, 500, 100)
+    assert [x.problem[:21] for x in find_faults(swinging, FACTS)] == ["episode_return swings"]
+
+
+@pytest.mark.parametrize("returns", [[-1200, -900, -600, -350, -200, -180, -170], range(1, 6)])
+def test_a_steep_rise_over_few_episodes_is_no_noise(metrics, returns):
+    sparse = of(metrics, [0])
+    sparse["episodes"][:] = 0
+    ends = 8 * np.arange(len(returns))
+    sparse["episodes"][0, ends], sparse["episode_return"][0, ends] = 256, returns
+    assert not find_faults(sparse, FACTS)
+
+
+def test_one_good_curve_is_pointed_out(metrics):
+    seeds = of(metrics, [0, 1])
+    seeds["episode_return"][1] = np.linspace(20, 60, CONFIG.num_updates)
+    (finding,) = find_faults(seeds, FACTS)
+    assert (finding.seed, "best seed" in finding.problem) == (1, True)
+
+
+def test_metrics_that_an_algorithm_lacks_are_skipped(metrics):
+    frozen = broken(metrics, "frozen")
+    for name in ("clip_fraction", "value_loss", "explained_variance", "approx_kl"):
+        frozen[name] *= np.nan
+    del frozen["entropy"]
+    assert [finding.metric for finding in find_faults(frozen, FACTS)] == ["episode_return"]
+
+
+def test_a_short_run_is_not_judged(metrics):
+    short = {name: values[:, :4] for name, values in broken(metrics, "frozen").items()}
+    assert summary(find_faults(short, FACTS), 4) == [
+        "Trends need 10 updates to judge, and this run has 4."
+    ]
