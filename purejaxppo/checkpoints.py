@@ -138,8 +138,8 @@ def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
     try:
         orbax.PyTreeCheckpointer().save(folder, by_index)
     except Exception as error:
-        cause = re.sub(r" \[\w+='.*", "", summarize(error))  # less TensorStore's internals
-        raise OSError(f"A checkpoint can't be written: {cause}") from error
+        cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]  # the system's
+        raise OSError(f"A checkpoint can't be written in {folder.parent}: {cause}") from error
     finally:
         log.disabled = was_disabled
     for part in (*folder.rglob("*"), folder):

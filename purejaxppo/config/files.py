@@ -29,7 +29,7 @@ def read_file(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MB, too large for a config.")
-        contents = parse(data.decode(json.detect_encoding(data)))
+        contents = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
         _check_depth(contents, _MAX_DEPTH)
     except RecursionError:
         raise ValueError(_TOO_NESTED) from None

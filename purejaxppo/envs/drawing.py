@@ -1,5 +1,6 @@
 """Pictures of an environment's states, by whichever means it has."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ def drawer_for(env: Any) -> tuple[Draw, int]:
     env = getattr(env, "wrapped", env)
     name = getattr(env, "name", type(env).__name__)
     if type(env).__module__.startswith(_CLASSIC_CONTROL):
+        for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or it complains at every frame
+            os.environ.setdefault(driver, "dummy")
         from_extra("pygame", "render")
         from gymnax.visualize.vis_gym import render_gym_frame
 

@@ -202,15 +202,22 @@ def _entropy(seed: _Seed) -> Iterator[Fault]:
             "explores.",
             "Unless the task is solved, lower learning_rate, and then raise ent_coef.",
         )
-    elif start is None and (
-        (seed.stalled and change > -0.02 * abs(first)) or change > seed.dimensions > 0
-    ):
+    elif start is None and _stays_random(seed, change):
         yield (
             "entropy",
             0,
             f"entropy never falls: it began at {first:.2g} and ends at {first + change:.2g}.",
             "Lower ent_coef, and check that the reward carries a signal.",
         )
+
+
+def _stays_random(seed: _Seed, change: float) -> bool:
+    if change > seed.dimensions > 0:
+        return True
+    # A policy can learn much while its entropy hardly moves, if few of its actions matter.
+    rise = seed.smooth_returns[-1] - seed.first_return
+    is_weak = not seed.dimensions and seed.updates >= 30 and rise < abs(seed.first_return) / 2
+    return change > -0.02 * abs(seed["entropy"][0]) and (seed.stalled or is_weak)
 
 
 def _value_loss(seed: _Seed) -> Iterator[Fault]:

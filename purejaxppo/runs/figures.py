@@ -15,7 +15,7 @@ from purejaxppo.runs.diagnosis import HEALTHY_CLIP_FRACTION, HEALTHY_KL, HIGH_CL
 _COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _LINES = ("-", "--", ":", "-.")
 _HEALTHY, _TROUBLE = "#009E73", "#B00020"
-_MAX_POINTS = 150
+_POINTS_OF_CURVE, _POINTS_OF_DIAGNOSTIC = 150, 40
 
 
 class Curves(NamedTuple):
@@ -29,7 +29,8 @@ class Curves(NamedTuple):
     def final_returns(self) -> np.ndarray:
         """Each seed's mean over the last twentieth of the updates."""
         returns = self.metrics["episode_return"]
-        return _mean_of_known(returns[:, -max(returns.shape[1] // 20, 1) :])
+        last = _known(returns[:, -max(returns.shape[1] // 20, 1) :])
+        return np.asarray(last.mean(axis=1).filled(np.nan))
 
 
 class _Panel(NamedTuple):
@@ -54,7 +55,7 @@ def learning_curves(runs: Sequence[Curves]) -> Figure:
     """A panel for each environment, since their returns have different scales."""
     figure, panels = _by_env(runs, height=3.6)
     for index, run in enumerate(runs):
-        _draw_curve(panels[run.env], run, "episode_return", index)
+        _draw_curve(panels[run.env], run, "episode_return", index, _POINTS_OF_CURVE)
     for axes in panels.values():
         axes.set_ylabel("episode return")
         axes.legend(frameon=False)
@@ -71,7 +72,7 @@ def diagnostics(runs: Sequence[Curves]) -> Figure:
         if panel.trouble is not None:
             axes.axhline(panel.trouble, color=_TROUBLE, linestyle=":", label="trouble beyond")
         for index, run in enumerate(runs):
-            _draw_curve(axes, run, panel.metric, index)
+            _draw_curve(axes, run, panel.metric, index, _POINTS_OF_DIAGNOSTIC)
         if panel.scale == "log" and any(np.any(x.metrics.get(panel.metric, 0) > 0) for x in runs):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
@@ -120,9 +121,9 @@ def _by_env(runs: Sequence[Curves], height: float) -> tuple[Figure, dict[str, Ax
     return figure, panels
 
 
-def _draw_curve(axes: Axes, run: Curves, metric: str, index: int) -> None:
-    steps = _thinned(run.metrics["step"][:1])[0]
-    values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]))
+def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -> None:
+    steps = _thinned(run.metrics["step"][:1], points)[0]
+    values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
     seeds, style = len(values), _style(index)
     # A legend leaves out a label that starts with an underscore.
     label = f"{' ' * run.label.startswith('_')}{run.label} ({seeds} seed{'s' * (seeds > 1)})"
@@ -133,15 +134,16 @@ def _draw_curve(axes: Axes, run: Curves, metric: str, index: int) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def _thinned(values: np.ndarray) -> np.ndarray:
-    """Means of neighbouring updates, so that a long run gives a readable line."""
-    groups = np.array_split(values, min(values.shape[1], _MAX_POINTS), axis=1)
-    return np.stack([_mean_of_known(group) for group in groups], axis=1)
+def _thinned(values: np.ndarray, points: int) -> np.ndarray:
+    """Neighbouring updates as one, so that a long run gives a readable line."""
+    groups = np.array_split(values, min(values.shape[1], points), axis=1)
+    return np.stack(
+        [np.ma.median(_known(group), axis=1).filled(np.nan) for group in groups], axis=1
+    )
 
 
-def _mean_of_known(values: np.ndarray) -> np.ndarray:
-    mean: np.ndarray = np.ma.masked_invalid(values.astype(float)).mean(axis=1).filled(np.nan)
-    return mean
+def _known(values: np.ndarray) -> Any:
+    return np.ma.masked_invalid(values.astype(float))
 
 
 def _style(index: int) -> dict[str, Any]:
