@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from purejaxppo.runs.folder import open_run
+from purejaxppo.runs.trends import MIN_UPDATES, Trends, moving_mean
 from purejaxppo.storage import PathLike
 
-MIN_UPDATES = 10  # fewer show no trend
 HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
 HEALTHY_CLIP_FRACTION, HIGH_CLIP_FRACTION = (0.05, 0.2), 0.5
-_COLLAPSED_ENTROPY = 0.05
-_COLLAPSED_BOX_ENTROPY = -2.5  # for each dimension: a deviation of 0.02
 _HUGE_VALUE_LOSS = 1e5
 _KL_THAT_CLIPS = 0.003  # at the usual clip_eps
 
@@ -42,7 +39,7 @@ def diagnose(run: PathLike) -> list[Finding]:
 def find_faults(metrics: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> list[Finding]:
     """`metrics` have shape `[seeds, updates]`, and `facts` are those of `config.json`."""
     seeds = [
-        _Seed({name: values[index] for name, values in metrics.items()}, facts)
+        Trends({name: values[index] for name, values in metrics.items()}, facts)
         for index in range(len(metrics["update"]))
     ]
     best = np.nan_to_num([seed.smooth_returns[-1] for seed in seeds], nan=-np.inf).max()
@@ -71,83 +68,7 @@ def summary(findings: Sequence[Finding], updates: int) -> list[str]:
     return lines or ["No faults found."]
 
 
-@dataclass(frozen=True)
-class _Seed:
-    metrics: Mapping[str, np.ndarray]
-    facts: Mapping[str, Any]
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.metrics.get(name, np.full(self.updates, np.nan))
-
-    @property
-    def updates(self) -> int:
-        return len(self.metrics["update"])
-
-    @property
-    def window(self) -> int:
-        return max(self.updates // 10, MIN_UPDATES // 2)
-
-    def stays(self, condition: np.ndarray) -> int | None:
-        """The first update from which `condition` holds in four fifths of a window."""
-        shares = _moving_mean(condition, self.window)
-        starts = np.flatnonzero((shares > 0.799) & condition[: len(shares)])
-        return int(starts[0]) if starts.size else None
-
-    def level(self, name: str, start: int) -> float:
-        """The median of a window, or NaN. A negative `start` counts from the end."""
-        values = self[name][start:][: self.window]
-        known = values[~np.isnan(values)]
-        return float(np.median(known)) if known.size else np.nan
-
-    @cached_property
-    def returns(self) -> np.ndarray:
-        """Only the updates in which an episode ended: the others repeat the last value."""
-        return self["episode_return"][self.ended_at]
-
-    @cached_property
-    def ended_at(self) -> np.ndarray:
-        return np.flatnonzero(np.isfinite(self["episode_return"]) & ~(self["episodes"] == 0))
-
-    @cached_property
-    def first_return(self) -> float:
-        return (
-            float(np.median(self.returns[: 3 if len(self.returns) >= 30 else 1]))
-            if self.returns.size
-            else np.nan
-        )
-
-    @cached_property
-    def smooth_returns(self) -> np.ndarray:
-        size = min(max(len(self.returns) // 10, 3), len(self.returns))
-        return _moving_mean(self.returns, size) if size else np.full(1, np.nan)
-
-    @cached_property
-    def least_change(self) -> float:
-        """A smaller change of return could be chance, or is of no account."""
-        early = self.returns[: max(len(self.returns) // 4, 10)]
-        # Second differences, so that a steady rise isn't taken for noise.
-        noise = np.median(np.abs(np.diff(early, 2))) if early.size > 2 else np.nan
-        return float(max(2 * noise, 0.1 * abs(self.first_return)))
-
-    @property
-    def collapse(self) -> int | None:
-        """The update from which the policy is as good as deterministic."""
-        floor = _COLLAPSED_BOX_ENTROPY * self.dimensions if self.dimensions else _COLLAPSED_ENTROPY
-        return self.stays(self["entropy"] < floor)
-
-    @property
-    def dimensions(self) -> int:
-        """Of continuous actions; 0 for discrete ones."""
-        return int(self.facts["action_space"]["size"] * self.facts["action_space"]["continuous"])
-
-    @property
-    def stalled(self) -> bool:
-        """Whether the run ends no better than it began, as far as its episodes can tell."""
-        rise = self.smooth_returns[-1] - self.first_return
-        return len(self.returns) >= MIN_UPDATES // 2 and rise <= self.least_change
-
-
-def _skipped_steps(seed: _Seed) -> Iterator[Fault]:
+def _skipped_steps(seed: Trends) -> Iterator[Fault]:
     skipped = np.nan_to_num(seed["skipped_steps"])
     if skipped.any():
         yield (
@@ -158,7 +79,7 @@ def _skipped_steps(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _kl(seed: _Seed) -> Iterator[Fault]:
+def _kl(seed: Trends) -> Iterator[Fault]:
     if (start := seed.stays(seed["approx_kl"] > HIGH_KL)) is not None:
         yield (
             "approx_kl",
@@ -170,7 +91,7 @@ def _kl(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _clipping(seed: _Seed) -> Iterator[Fault]:
+def _clipping(seed: Trends) -> Iterator[Fault]:
     clipped = seed["clip_fraction"]
     if (start := seed.stays(clipped > HIGH_CLIP_FRACTION)) is not None:
         yield (
@@ -190,7 +111,7 @@ def _clipping(seed: _Seed) -> Iterator[Fault]:
             yield "clip_fraction", 0, problem, remedy
 
 
-def _entropy(seed: _Seed) -> Iterator[Fault]:
+def _entropy(seed: Trends) -> Iterator[Fault]:
     first, start = seed["entropy"][0], seed.collapse
     change = seed.level("entropy", -seed.window) - first
     # Late in a run, a policy that has learned its task may well be certain.
@@ -211,7 +132,7 @@ def _entropy(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _stays_random(seed: _Seed, change: float) -> bool:
+def _stays_random(seed: Trends, change: float) -> bool:
     if change > seed.dimensions > 0:
         return True
     # A policy can learn much while its entropy hardly moves, if few of its actions matter.
@@ -220,7 +141,7 @@ def _stays_random(seed: _Seed, change: float) -> bool:
     return change > -0.02 * abs(seed["entropy"][0]) and (seed.stalled or is_weak)
 
 
-def _value_loss(seed: _Seed) -> Iterator[Fault]:
+def _value_loss(seed: Trends) -> Iterator[Fault]:
     loss = seed["value_loss"]
     # Normalised returns are at most about 10. A critic that says 0 has their square as its error.
     squared_returns = np.abs(seed.returns).max(initial=1) ** 2
@@ -237,7 +158,7 @@ def _value_loss(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _explained_variance(seed: _Seed) -> Iterator[Fault]:
+def _explained_variance(seed: Trends) -> Iterator[Fault]:
     # Once a task is solved the targets hardly vary, and this ratio of two tiny numbers is noise.
     matters = seed["value_loss"] > 0.1 * seed.level("value_loss", 0)
     trained = np.arange(seed.updates) >= seed.window
@@ -253,7 +174,7 @@ def _explained_variance(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _returns(seed: _Seed) -> Iterator[Fault]:
+def _returns(seed: Trends) -> Iterator[Fault]:
     if (seed["episodes"] == 0).all():
         remedy = "Train for longer, or give the environment a time limit."
         yield "episode_return", 0, "No episode has ended, so episode_return is unknown.", remedy
@@ -274,11 +195,11 @@ def _returns(seed: _Seed) -> Iterator[Fault]:
         )
 
 
-def _fall(seed: _Seed) -> tuple[int, float, float] | None:
+def _fall(seed: Trends) -> tuple[int, float, float] | None:
     """The update, peak and trough, if half the gain is lost for a twelfth of the run in all."""
     if len(seed.returns) < MIN_UPDATES:
         return None
-    returns = _moving_mean(seed.returns, 3)
+    returns = moving_mean(seed.returns, 3)
     # The best level that was held for a while, so that one lucky update is no peak.
     peak = np.minimum(np.maximum.accumulate(returns), np.quantile(returns, 0.9))
     gain = peak - seed.first_return
@@ -289,18 +210,12 @@ def _fall(seed: _Seed) -> tuple[int, float, float] | None:
     return int(seed.ended_at[np.argmax(fallen) + 1]), peak[worst], returns[worst]
 
 
-def _lagging(seed: _Seed, best: float) -> Iterator[Fault]:
+def _lagging(seed: Trends, best: float) -> Iterator[Fault]:
     final, first = seed.smooth_returns[-1], seed.first_return
-    if final - first < (best - first) / 3 and not any(_returns(seed)):
+    if seed.has_returns and final - first < (best - first) / 3 and not any(_returns(seed)):
         yield (
             "episode_return",
             seed.updates - seed.window,
             f"episode_return ends at {final:.4g}, while the best seed reaches {best:.4g}.",
             "Don't judge by one good curve: run more seeds, and use a larger batch.",
         )
-
-
-def _moving_mean(values: np.ndarray, size: int) -> np.ndarray:
-    sums = np.concatenate([[0], np.cumsum(values, dtype=float)])
-    means: np.ndarray = (sums[size:] - sums[:-size]) / size
-    return means

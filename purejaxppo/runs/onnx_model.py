@@ -22,9 +22,9 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
     jax2onnx, onnxruntime = (from_extra(name, "onnx") for name in ("jax2onnx", "onnxruntime"))
     arguments = tuple(inputs.values())
     result = jax.jit(jax.vmap(step))(*arguments)
-    outputs = dict(
-        zip(("action", "next_carry"), result if "carry" in inputs else [result], strict=False)
-    )
+    outputs = {"action": result}
+    if "carry" in inputs:
+        outputs["action"], outputs["next_carry"] = result
     given, expected = _by_name(inputs), _by_name(outputs)
     program = jax.make_jaxpr(step)(*jax.tree.map(lambda x: x[0], arguments))
 
@@ -87,11 +87,8 @@ def _replay(program: Any, *arguments: Any) -> list[Any]:
         return variable.val if isinstance(variable, core.Literal) else values[variable]
 
     for equation in jaxpr.eqns:
-        name, params, operands = (
-            equation.primitive.name,
-            equation.params,
-            [*map(read, equation.invars)],
-        )
+        name, params = equation.primitive.name, equation.params
+        operands = list(map(read, equation.invars))
         if name == "optimization_barrier":
             results = operands
         elif name == "platform_index":
