@@ -27,7 +27,7 @@ class CraftaxAdapter:
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self.default_params = env.default_params
+        self.name, self.default_params = type(env).__name__, env.default_params
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.reset = env.reset
         self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and this remembers

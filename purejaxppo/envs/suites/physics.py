@@ -29,6 +29,7 @@ class PhysicsAdapter:
 
     def __init__(self, env: Any, episode_length: int, action_repeat: int = 1) -> None:
         self._env, self._action_repeat = env, action_repeat
+        self.name = type(env).__name__
         self.default_params = PhysicsParams(-(-episode_length // action_repeat))
         self._obs = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
 
