@@ -68,8 +68,11 @@ class Loop:
         patience, self._saved_at = run.facts["checkpoint_seconds"], time.monotonic()
         board = tensorboard_logger(run, self._done) if run.facts["tensorboard"] else nullcontext()
         with board as log_to_board, progress.training(self._done):
+            under_way = update(self._state)
             while self._done < config.num_updates and not stop_requested():
-                self._state, metrics = update(self._state)
+                self._state, metrics = under_way
+                if self._done + 1 < config.num_updates:
+                    under_way = update(self._state)  # it runs while the host writes
                 rows = _rows(metrics, self._done, config.batch_size)
                 self._report(rows)
                 if log_to_board:
