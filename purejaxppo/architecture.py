@@ -1,6 +1,6 @@
 """The network that a config names, fitted to an environment's spaces."""
 
-from purejaxppo.config import CNN, GRU, NETWORKS, Config, check_sequences
+from purejaxppo.config import CNN, GRU, Config, check_sequences, settings_of
 from purejaxppo.distributions import Actions, BoxActions
 from purejaxppo.networks import Network
 from purejaxppo.networks.builtin import ActorCritic
@@ -19,7 +19,7 @@ def make_network(config: Config, observations: Observations, actions: Actions) -
     if config.normalize_obs:
         observations = observations.normalized()
     continuous = isinstance(actions, BoxActions)
-    choice = NETWORKS[config.network] if isinstance(config.network, str) else config.network
+    choice = settings_of(config.network)
     if choice is None or isinstance(choice, CNN | GRU):
         layers = Layers(
             config.hidden_sizes,

@@ -17,6 +17,7 @@ import numpy as np
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import from_record, to_record
 from purejaxppo.errors import summarize
+from purejaxppo.misuse import check_is_state
 from purejaxppo.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.types import TrainState
@@ -31,8 +32,7 @@ def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: T
 
     A checkpoint that is already there is replaced, but only once the new one is whole.
     """
-    if not isinstance(state, TrainState):
-        raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
+    check_is_state(state)
     record, folder = to_record(as_config(config)), Path(path).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):

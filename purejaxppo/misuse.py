@@ -17,9 +17,13 @@ def static(name: str, value: Any) -> Any:
     return value
 
 
-def check_one_agent(state: TrainState) -> None:
+def check_is_state(state: TrainState) -> None:
     if not isinstance(state, TrainState):
         raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
+
+
+def check_one_agent(state: TrainState) -> None:
+    check_is_state(state)
     if state.update_index.ndim:
         raise ValueError(
             f"This state holds a batch of agents, of shape {state.update_index.shape}. Map over it "

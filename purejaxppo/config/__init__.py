@@ -2,15 +2,15 @@
 
 from purejaxppo.config.fields import TRACED_FIELDS, Config, check_field, check_sequences
 from purejaxppo.config.mapping import as_config
-from purejaxppo.config.networks import CNN, GRU, NETWORKS
+from purejaxppo.config.networks import CNN, GRU, settings_of
 
 __all__ = [
     "CNN",
     "GRU",
-    "NETWORKS",
     "TRACED_FIELDS",
     "Config",
     "as_config",
     "check_field",
     "check_sequences",
+    "settings_of",
 ]

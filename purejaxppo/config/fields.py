@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
-from purejaxppo.config.networks import GRU, NETWORKS, check_network
+from purejaxppo.config.networks import GRU, check_network, settings_of
 from purejaxppo.errors import unknown_name
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
@@ -102,8 +102,7 @@ class Config:
         batch = f"num_envs * num_steps = {self.num_envs} * {self.num_steps} = {self.batch_size}"
         if self.batch_size > _INT32_MAX:
             raise ValueError(f"{batch} is too large: the most is {_INT32_MAX}.")
-        network = NETWORKS[self.network] if isinstance(self.network, str) else self.network
-        if isinstance(network, GRU):
+        if isinstance(settings_of(self.network), GRU):
             check_sequences(self)
         if self.batch_size % self.num_minibatches:
             raise ValueError(

@@ -52,6 +52,11 @@ class GRU:
 NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU()}
 
 
+def settings_of(network: Any) -> Any:
+    """A name's default settings, which for the MLP are None. Anything else is left as it is."""
+    return NETWORKS[network] if isinstance(network, str) else network
+
+
 def check_network(name: str, value: Any) -> Any:
     if isinstance(value, str) and value not in NETWORKS:
         raise unknown_name(name, value, NETWORKS)

@@ -8,7 +8,8 @@ from typing import Any
 
 from purejaxppo.config.fields import FIELDS, Config
 from purejaxppo.config.mapping import as_config, by_field
-from purejaxppo.config.networks import CNN, GRU, NETWORKS
+from purejaxppo.config.networks import CNN, GRU, settings_of
+from purejaxppo.config.text import on_each_text
 from purejaxppo.errors import name_of
 
 _OWN = "own object: "
@@ -38,7 +39,7 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
     if not isinstance(given, Mapping | None):
         return as_config(given)
     supplied = by_field(given or {})
-    settings = {name: _with_infinity(x) for name, x in record.items() if name not in supplied}
+    settings = on_each_text(_read_infinity, {k: x for k, x in record.items() if k not in supplied})
     if "network" in supplied and not isinstance(supplied["network"], str):
         settings = {name: x for name, x in settings.items() if not name.startswith("network.")}
     if own := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_own(x)}:
@@ -74,7 +75,7 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
 
 
 def _network_record(network: Any) -> dict[str, Any]:
-    settings = NETWORKS[network] if isinstance(network, str) else network
+    settings = settings_of(network)
     if settings is None:
         return {"network": network}
     if not isinstance(settings, CNN | GRU):
@@ -83,12 +84,8 @@ def _network_record(network: Any) -> dict[str, Any]:
     return {"network": type(settings).__name__.lower(), **dotted}
 
 
-def _with_infinity(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _with_infinity(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_infinity(item) for item in value]
-    return float(value) if value in ("inf", "-inf", "nan") else value
+def _read_infinity(text: str) -> str | float:
+    return float(text) if text in ("inf", "-inf", "nan") else text
 
 
 def _plain_or_named(value: Any, source: Any) -> Any:

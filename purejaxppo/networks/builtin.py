@@ -37,7 +37,7 @@ class ActorCritic:
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self.initial_carry(), len(inputs[0]))
-        params: Params = {"shared": {}}
+        params: Params = {}
         shared = None
         for part, tower in self._towers().items():
             arguments = (inputs, shared, _carry_of(part, carry), None)

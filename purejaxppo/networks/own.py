@@ -1,4 +1,4 @@
-"""A user's own module as a `Network`. `docs/networks.md` gives the contract."""
+"""A user's own module as a `Network`. `docs/own-network.md` gives the contract."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
