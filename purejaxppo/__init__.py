@@ -7,9 +7,11 @@ from purejaxppo.lazy import on_first_use
 if TYPE_CHECKING:
     from purejaxppo.advantages import gae
     from purejaxppo.checkpoints import load_checkpoint, save_checkpoint
-    from purejaxppo.config import CNN, GRU, Config
+    from purejaxppo.config import CNN, GRU, Config, Range
     from purejaxppo.losses import clipped_objective
+    from purejaxppo.pbt import PBTResult, make_pbt
     from purejaxppo.policy import Policy, load_policy
+    from purejaxppo.sharding import ShardedTrainer, make_sharded_trainer
     from purejaxppo.train import Trainer, make_train, make_trainer
     from purejaxppo.types import EpisodeStats, TrainResult, TrainState
 
@@ -18,7 +20,10 @@ __all__ = [
     "GRU",
     "Config",
     "EpisodeStats",
+    "PBTResult",
     "Policy",
+    "Range",
+    "ShardedTrainer",
     "TrainResult",
     "TrainState",
     "Trainer",
@@ -26,6 +31,8 @@ __all__ = [
     "gae",
     "load_checkpoint",
     "load_policy",
+    "make_pbt",
+    "make_sharded_trainer",
     "make_train",
     "make_trainer",
     "save_checkpoint",
@@ -36,9 +43,11 @@ __getattr__ = on_first_use(
     {
         "advantages": ("gae",),
         "checkpoints": ("load_checkpoint", "save_checkpoint"),
-        "config": ("CNN", "GRU", "Config"),
+        "config": ("CNN", "GRU", "Config", "Range"),
         "losses": ("clipped_objective",),
+        "pbt": ("PBTResult", "make_pbt"),
         "policy": ("Policy", "load_policy"),
+        "sharding": ("ShardedTrainer", "make_sharded_trainer"),
         "train": ("Trainer", "make_train", "make_trainer"),
         "types": ("EpisodeStats", "TrainResult", "TrainState"),
     },

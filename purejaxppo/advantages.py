@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from purejaxppo.replicas import Axes, mean_across
+
 
 def gae(
     rewards: ArrayLike,
@@ -40,8 +42,12 @@ def gae(
     return jax.lax.scan(step_back, last, (deltas, terminated | truncated), reverse=True)[1]
 
 
-def explained_variance(values: Array, targets: Array) -> Array:
+def explained_variance(values: Array, targets: Array, axes: Axes = ()) -> Array:
     """`1 - Var(targets - values) / Var(targets)`; NaN where the targets don't vary."""
     chex.assert_equal_shape([values, targets])
-    variance = jnp.var(targets)
-    return jnp.where(variance > 0, 1 - jnp.var(targets - values) / variance, jnp.nan)
+    both = (targets, targets - values)
+    means = mean_across([x.mean() for x in both], axes)
+    variance, unexplained = mean_across(
+        [jnp.square(x - mean).mean() for x, mean in zip(both, means, strict=True)], axes
+    )
+    return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo import hosts
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import from_record, to_record
 from purejaxppo.errors import summarize
@@ -30,10 +31,22 @@ _ENV_STATE = ".envs.state"
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
     """Write one agent, or a batch of them, to the folder `path`.
 
-    A checkpoint that is already there is replaced, but only once the new one is whole.
+    A checkpoint that is already there is replaced, but only once the new one is whole. If the state
+    is spread over several processes, all must call this, and the first writes it.
     """
     check_is_state(state)
-    record, folder = to_record(as_config(config)), Path(path).resolve()
+    config = as_config(config)
+    if hosts.is_spread(state):
+        whole = hosts.gathered(state)
+        hosts.on_leader(lambda: _write_checkpoint(path, config, whole))
+    elif hosts.is_leader():
+        _write_checkpoint(path, config, state)
+    else:  # Orbax would write no arrays, in silence
+        raise ValueError("Only process 0 can save a state that is not spread over the processes.")
+
+
+def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None:
+    record, folder = to_record(config), Path(path).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
         raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
@@ -93,9 +106,7 @@ def read_state(
     path: Path, manifest: Mapping[str, Any], trainer: Trainer, *, only_to_act: bool = False
 ) -> TrainState:
     """If it is `only_to_act`, environments that no longer fit their library are started afresh."""
-    import orbax.checkpoint as orbax
-
-    stored = orbax.PyTreeCheckpointer().restore(path.resolve() / manifest["folder"])
+    stored = _checkpointer().restore(path.resolve() / manifest["folder"])
     arrays = {
         name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
         for index, (name, dtype, shape) in enumerate(manifest["arrays"])
@@ -128,15 +139,23 @@ def read_state(
     return state
 
 
-def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
+def _checkpointer() -> Any:
+    """One that waits for no other process."""
     import orbax.checkpoint as orbax  # takes seconds
 
+    process = jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return orbax.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
     # Orbax refuses empty arrays, and gives some characters in a name a meaning.
     by_index = {str(index): array for index, array in enumerate(arrays) if array.size}
     log = logging.getLogger("absl")  # where it prints the traceback of what it then raises
     was_disabled, log.disabled = log.disabled, True
     try:
-        orbax.PyTreeCheckpointer().save(folder, by_index)
+        _checkpointer().save(folder, by_index)
     except Exception as error:
         cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]  # the system's
         raise OSError(f"A checkpoint can't be written in {folder.parent}: {cause}") from error

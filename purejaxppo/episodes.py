@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.replicas import Axes, sum_across
 from purejaxppo.types import EpisodeLog, Metrics, PyTree, Rollout
 
 
@@ -13,7 +14,7 @@ def empty_log(num_envs: int) -> EpisodeLog:
 
 
 def track_episodes(
-    log: EpisodeLog, rollout: Rollout, gamma: Array
+    log: EpisodeLog, rollout: Rollout, gamma: Array, axes: Axes
 ) -> tuple[EpisodeLog, Array, Metrics]:
     """The log after `rollout`, the running discounted return at each step, and the metrics."""
 
@@ -26,17 +27,18 @@ def track_episodes(
     under_way, (returns, discounted, lengths) = jax.lax.scan(
         step, under_way, (rollout.reward, rollout.ended)
     )
-    mean_return = _mean_or(log.mean_return, returns, rollout.ended & jnp.isfinite(returns))
-    mean_length = _mean_or(log.mean_length, lengths, rollout.ended)
+    mean_return = _mean_or(log.mean_return, returns, rollout.ended & jnp.isfinite(returns), axes)
+    mean_length = _mean_or(log.mean_length, lengths, rollout.ended, axes)
     metrics = {
         "episode_return": mean_return,
         "episode_length": mean_length,
-        "episodes": rollout.ended.sum(dtype=jnp.int32),
+        "episodes": sum_across(rollout.ended.sum(dtype=jnp.int32), axes),
     }
     return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 
 
-def _mean_or(fallback: Array, values: Array, chosen: Array) -> Array:
+def _mean_or(fallback: Array, values: Array, chosen: Array, axes: Axes) -> Array:
     count = chosen.sum(dtype=jnp.float32)
     total = jnp.where(chosen, values, 0).sum(dtype=jnp.float32)
+    count, total = sum_across((count, total), axes)
     return jnp.where(count > 0, total / jnp.maximum(count, 1), fallback)

@@ -1,7 +1,11 @@
-"""Wording shared by error messages."""
+"""What errors in several modules share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+
+class LostContactError(OSError):
+    """Another process of the job has died, or the network has."""
 
 
 def summarize(error: Exception) -> str:

@@ -31,10 +31,10 @@ def check_one_agent(state: TrainState) -> None:
         )
 
 
-def check_fits(state: TrainState, config: Config) -> None:
+def check_fits(state: TrainState, config: Config, replicas: int) -> None:
     """A state from another config would otherwise train on the wrong samples, in silence."""
     of_state = {
-        "num_envs": len(state.envs.obs[0]),
+        "num_envs": len(state.envs.obs[0]) * replicas,
         "normalize_obs": state.obs_moments is not None,
         "normalize_reward": state.return_moments is not None,
     }

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.replicas import Axes, sum_across
+
 EPSILON = 1e-8
 OBS_CLIP = 10.0
 
@@ -27,20 +29,22 @@ def initial_moments(mean: Array) -> Moments:
     return Moments(mean, jnp.ones_like(mean), jnp.zeros_like(mean))
 
 
-def finite_moments(samples: Array) -> Moments:
-    """The moments of the finite entries along the first axis."""
+def finite_moments(samples: Array, axes: Axes = ()) -> Moments:
+    """The moments of the finite entries along the first axis, in all replicas."""
     samples = samples.astype(jnp.float32)
     finite = jnp.isfinite(samples)
-    count = finite.sum(0, dtype=samples.dtype)
+    count, total = sum_across(
+        (finite.sum(0, dtype=samples.dtype), jnp.where(finite, samples, 0).sum(0)), axes
+    )
     divisor = jnp.maximum(count, 1)
-    mean = jnp.where(finite, samples, 0).sum(0) / divisor
-    var = jnp.square(jnp.where(finite, samples - mean, 0)).sum(0) / divisor
+    mean = total / divisor
+    var = sum_across(jnp.square(jnp.where(finite, samples - mean, 0)).sum(0), axes) / divisor
     return Moments(mean, var, count)
 
 
-def update_moments(old: Moments, samples: Array) -> Moments:
+def update_moments(old: Moments, samples: Array, axes: Axes = ()) -> Moments:
     """Add `samples` of shape `[..., *old.mean.shape]`, by Chan's pairwise formula."""
-    batch = finite_moments(samples.reshape(-1, *old.mean.shape))
+    batch = finite_moments(samples.reshape(-1, *old.mean.shape), axes)
     count = old.weight + batch.weight
     share = batch.weight / jnp.maximum(count, 1)
     shift = batch.mean - old.mean
@@ -69,7 +73,7 @@ def reward_scale(return_moments: Moments | None) -> Array | float:
     return jnp.sqrt(jnp.maximum(return_moments.var, floor) + EPSILON)
 
 
-def standardize(values: Array) -> Array:
+def standardize(values: Array, axes: Axes = ()) -> Array:
     """Shift and scale all of `values` to mean 0 and deviation 1."""
-    moments = finite_moments(values.ravel())
+    moments = finite_moments(values.ravel(), axes)
     return (values - moments.mean) / (jnp.sqrt(moments.var) + EPSILON)

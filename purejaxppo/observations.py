@@ -20,6 +20,7 @@ from purejaxppo.normalize import (
     normalize_obs,
     update_moments,
 )
+from purejaxppo.replicas import Axes
 from purejaxppo.types import Flat, ObsMoments, PyTree
 
 MASK, PRIVILEGED = "action_mask", "privileged"
@@ -112,10 +113,10 @@ class Observations:
         parts = [rows for field, rows in zip(self.fields, obs, strict=True) if field.is_mask]
         return jnp.concatenate(parts, axis=-1).astype(bool) if parts else None
 
-    def moments(self, first_obs: Flat) -> ObsMoments:
+    def moments(self, first_obs: Flat, axes: Axes = ()) -> ObsMoments:
         """A guess from the first observations, for each field that is normalised."""
         return tuple(
-            initial_moments(finite_moments(rows).mean) if field.is_quantity else None
+            initial_moments(finite_moments(rows, axes).mean) if field.is_quantity else None
             for field, rows in zip(self.fields, first_obs, strict=True)
         )
 
@@ -137,11 +138,11 @@ def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
     )
 
 
-def updated_obs_moments(moments: ObsMoments | None, obs: Flat) -> ObsMoments | None:
+def updated_obs_moments(moments: ObsMoments | None, obs: Flat, axes: Axes) -> ObsMoments | None:
     if moments is None:
         return None
     pairs = zip(moments, obs, strict=True)
-    return tuple(None if old is None else update_moments(old, rows) for old, rows in pairs)
+    return tuple(None if old is None else update_moments(old, rows, axes) for old, rows in pairs)
 
 
 def _flatten(field: Field, given: Any) -> Array:

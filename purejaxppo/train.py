@@ -24,6 +24,7 @@ from purejaxppo.normalize import initial_moments, reward_scale, update_moments
 from purejaxppo.observations import network_inputs, updated_obs_moments
 from purejaxppo.paths import choose_path
 from purejaxppo.policy import Policy, check_interchangeable
+from purejaxppo.replicas import Axes, own_key, own_rows, replica_count
 from purejaxppo.rollout import collect_rollout
 from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
 from purejaxppo.varying import vary_alike
@@ -35,8 +36,9 @@ class Trainer:
     Every method is pure and handles one agent: apply `jax.jit` and `jax.vmap` yourself.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, _axes: Axes = ()) -> None:
         self.config = config
+        self._axes = _axes  # of the mesh, if other devices have some of the environments
         self._env = make_env(
             config.env,
             config.env_params,
@@ -48,7 +50,7 @@ class Trainer:
         self._network = make_network(config, observations, self._env.default_actions)
         self._path = choose_path(config, observations.has_privileged)
         instruction_set = self._path.instruction_set
-        self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set)
+        self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set, _axes)
         self._fast_network = self._network
         if instruction_set and isinstance(self._network, ActorCritic):
             self._fast_network = FusedMLP(self._network, instruction_set)
@@ -66,12 +68,13 @@ class Trainer:
         `hparams` and `env_params` override the config's, and stay in the state. `policy` gives
         the parameters and normalisers to start from.
         """
-        config = self.config
+        config, axes = self.config, self._axes
         hparams = resolve_hparams(config, hparams)
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
-        envs = self._env.reset(jax.random.split(reset_key, config.num_envs), env_params)
-        obs_moments = self._env.observations.moments(envs.obs) if config.normalize_obs else None
+        reset_keys = own_rows(jax.random.split(reset_key, config.num_envs), axes)
+        envs, observations = self._env.reset(reset_keys, env_params), self._env.observations
+        obs_moments = observations.moments(envs.obs, axes) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self._network.init(params_key, inputs)
         if "log_std" in params["actor"]:
@@ -83,8 +86,8 @@ class Trainer:
             obs_moments=obs_moments,
             return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
             envs=envs,
-            carry=repeated(self._network.initial_carry(), config.num_envs),
-            episodes=empty_log(config.num_envs),
+            carry=repeated(self._network.initial_carry(), len(reset_keys)),
+            episodes=empty_log(len(reset_keys)),
             algorithm_state=None,
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
@@ -102,7 +105,7 @@ class Trainer:
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         check_one_agent(state)
-        check_fits(state, self.config)
+        check_fits(state, self.config, replica_count(self._axes))
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         state = vary_alike(state.replace(hparams=resolve_hparams(self.config, state.hparams)))
         state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
@@ -110,6 +113,7 @@ class Trainer:
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
+        rollout_key, update_key = own_key(rollout_key, self._axes), own_key(update_key, self._axes)
         hparams = annealed(state.hparams, state.update_index, self.config)
         policy = self._fast_policy(state)
 
@@ -117,11 +121,11 @@ class Trainer:
             self._env, state, policy, rollout_key, self.config.num_steps
         )
         episodes, discounted_returns, episode_metrics = track_episodes(
-            state.episodes, rollout, hparams["gamma"]
+            state.episodes, rollout, hparams["gamma"], self._axes
         )
         return_moments = state.return_moments
         if return_moments is not None:
-            return_moments = update_moments(return_moments, discounted_returns)
+            return_moments = update_moments(return_moments, discounted_returns, self._axes)
         rollout = rollout._replace(reward=rollout.reward / reward_scale(return_moments))
 
         params, algorithm_state, metrics = self._algorithm.update(
@@ -129,7 +133,7 @@ class Trainer:
         )
 
         # Last, so that the loss saw observations exactly as the rollout did.
-        obs_moments = updated_obs_moments(state.obs_moments, rollout.obs)
+        obs_moments = updated_obs_moments(state.obs_moments, rollout.obs, self._axes)
 
         state = state.replace(
             params=params,
@@ -188,11 +192,17 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
     def train(
         key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
-        state = trainer.init(key, hparams, env_params)
-        # Two things keep the last bits those of a chunked run. Under `vmap` its state has hparams
-        # for each seed, so here they are tied to the key. And the barrier stops constant folding.
-        always = state.key_data[0] == state.key_data[0]
-        state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
-        return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
+        return whole_run(trainer, key, hparams, env_params)
 
     return train
+
+
+def whole_run(
+    trainer: Trainer, key: Array, hparams: Mapping[str, Any] | None, env_params: Any
+) -> TrainResult:
+    state = trainer.init(key, hparams, env_params)
+    # Two things keep the last bits those of a chunked run. Under `vmap` its state has hparams
+    # for each seed, so here they are tied to the key. And the barrier stops constant folding.
+    always = state.key_data[0] == state.key_data[0]
+    state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
+    return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)

@@ -7,6 +7,7 @@ from purejaxppo.kernels import KernelUnavailableError, instruction_sets
 
 # Compiling is most of the suite's time, and the programs under test are tiny.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.algorithms.optimizer import Learner, Optimizer
+from purejaxppo.replicas import Axes, mean_across
 from purejaxppo.types import Hparams, Metrics, Params, PyTree
 from purejaxppo.varying import vary_alike
 
@@ -21,12 +22,14 @@ def descend(
     batch: PyTree,
     indices: Array,
     hparams: Hparams,
+    axes: Axes = (),
 ) -> tuple[Params, PyTree, Metrics]:
     """Take a gradient step on the samples of `batch` in each row of `indices`.
 
     A step that is not finite is dropped and counted. Once a minibatch's `approx_kl` passes
     `target_kl`, its step and all later ones are dropped. Dropped steps are computed and then
-    discarded, as they would be under `vmap` in any case.
+    discarded, as they would be under `vmap` in any case. Replicas average first, so they all decide
+    alike.
     """
 
     def mean_loss(flat_params: Array, minibatch: PyTree) -> tuple[Array, Metrics]:
@@ -41,6 +44,7 @@ def descend(
         grads, metrics = jax.grad(mean_loss, has_aux=True)(learner.flat_params, minibatch)
         names[:] = metrics
         means = jnp.stack([x.ravel() for x in metrics.values()], dtype=jnp.float32).mean(axis=1)
+        grads, means = mean_across((grads, means), axes)
         measured = jnp.isfinite(means.sum())
         past_target = means[names.index("approx_kl")] > hparams["target_kl"]
         wanted = going & measured & ~past_target

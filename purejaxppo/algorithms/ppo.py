@@ -13,6 +13,7 @@ from purejaxppo.algorithms.samples import Samples, as_samples, replay
 from purejaxppo.config import Config
 from purejaxppo.normalize import standardize
 from purejaxppo.policy import Policy
+from purejaxppo.replicas import Axes
 from purejaxppo.shuffle import minibatch_indices
 from purejaxppo.types import Hparams, Metrics, Params, PyTree, Rollout
 from purejaxppo.values import rollout_values
@@ -34,9 +35,10 @@ class PPO:
     # Whether `update` takes second or forward-mode derivatives, which the fused kernel doesn't.
     needs_higher_derivatives = False
 
-    def __init__(self, config: Config, instruction_set: str | None) -> None:
+    def __init__(self, config: Config, instruction_set: str | None, axes: Axes = ()) -> None:
         self._config = config
         self._instruction_set = instruction_set  # the fused kernel's, if it is in use
+        self._axes = axes
 
     def init(self, params: Params, hparams: Hparams) -> PyTree:
         return Optimizer(self._config.optimizer, params).init(hparams["learning_rate"])
@@ -55,8 +57,10 @@ class PPO:
             return self._loss(policy.replace(params=params), minibatch, hparams)
 
         optimizer = Optimizer(config.optimizer, policy.params, self._instruction_set)
-        params, opt_state, metrics = descend(loss, optimizer, opt_state, samples, indices, hparams)
-        metrics["explained_variance"] = explained_variance(facts.value, facts.target)
+        params, opt_state, metrics = descend(
+            loss, optimizer, opt_state, samples, indices, hparams, self._axes
+        )
+        metrics["explained_variance"] = explained_variance(facts.value, facts.target, self._axes)
         return params, opt_state, metrics
 
     def _facts(self, policy: Policy, rollout: Rollout, hparams: Hparams) -> Facts:
@@ -73,7 +77,7 @@ class PPO:
         )
         targets = advantages + values
         if self._config.normalize_advantages:
-            advantages = standardize(advantages)
+            advantages = standardize(advantages, self._axes)
         return Facts(rollout.action, rollout.log_prob, values, advantages, targets)
 
     def _loss(self, policy: Policy, samples: Samples, hparams: Hparams) -> tuple[Array, Metrics]:

@@ -3,42 +3,64 @@
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
-from purejaxppo.cli.settings import resolve
+from purejaxppo.cli.settings import device_options, resolve, resolve_sweep
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_factory, to_record
 
+if TYPE_CHECKING:
+    from purejaxppo.runs import SweepResult
+
+_CLUSTER_FLAGS = ("distributed", "coordinator", "num_processes", "process_id")
+
 
 def train(
-    named_env: str | None = None,
-    config: Path | None = None,
-    out: Path | None = None,
-    dry_run: bool = False,
-    **flags: Any,
+    config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
 ) -> None:
-    if named_env is not None and flags.setdefault("env", named_env) != named_env:
-        raise ValueError(f"The environment is given twice: {named_env} and --env {flags['env']}.")
-    try:
-        resolved, options = resolve(flags, config)
+    cluster = _take_cluster_flags(flags)
+    with _blamed_on(config):
+        resolved, options = resolve(_with_env(**flags), config)
         own = _prepare(resolved.env, cache=not dry_run)
         if dry_run:
-            _print_config(resolved, options.get("seeds", 1))
+            _print_config(resolved, options)
             return
+        _join(cluster, options)
         run = purejaxppo.runs.train(resolved, out, progress=True, **options)
-    except ValueError as error:
-        if config is None:
-            raise
-        raise ValueError(f"With {config}: {error}") from error
     _conclude(run, own)
 
 
-def resume(run: Path, env: str | None = None) -> None:
-    own = _prepare(env)
-    _conclude(purejaxppo.runs.resume(run, config=own, progress=True), own)
+def sweep(
+    config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
+) -> None:
+    cluster = _take_cluster_flags(flags)
+    with _blamed_on(config):
+        resolved, options = resolve_sweep(_with_env(**flags), config)
+        _prepare(resolved.env, cache=not dry_run)
+        if dry_run:
+            _print_plan(resolved, options)
+            return
+        _join(cluster, options)
+        result = purejaxppo.runs.sweep(resolved, out=out, progress=True, **options)
+    _conclude_sweep(result)
+
+
+def resume(run: Path, env: str | None = None, **flags: Any) -> None:
+    from purejaxppo.runs.claims import SWEEP
+
+    cluster = _take_cluster_flags(flags)
+    options, own = device_options(flags), _prepare(env)
+    _join(cluster, options)
+    if (run / SWEEP).exists():
+        from purejaxppo.runs.sweeps.sweeping import resume_sweep
+
+        _conclude_sweep(resume_sweep(run, own, progress=True, **options))
+    else:
+        _conclude(purejaxppo.runs.resume(run, config=own, progress=True, **options), own)
 
 
 def evaluate(run: Path, env: str | None = None, episodes: int = 128, greedy: bool = True) -> None:
@@ -74,23 +96,77 @@ def info() -> None:
     print_information()
 
 
+def _with_env(named_env: str | None = None, **flags: Any) -> dict[str, Any]:
+    if named_env is not None and flags.setdefault("env", named_env) != named_env:
+        raise ValueError(f"The environment is given twice: {named_env} and --env {flags['env']}.")
+    return flags
+
+
+@contextmanager
+def _blamed_on(file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if file is None:
+            raise
+        raise ValueError(f"With {file}: {error}") from error
+
+
+def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags.pop(name) for name in _CLUSTER_FLAGS if name in flags}
+
+
+def _join(cluster: dict[str, Any], options: dict[str, Any]) -> None:
+    if cluster:
+        from purejaxppo.cli.cluster import join
+
+        join(options.get("devices"), **cluster)
+
+
 def _conclude(run: Path, own: dict[str, str]) -> None:
     from purejaxppo.cli.tables import print_returns
+    from purejaxppo.hosts import on_leader
 
-    print(f"The run is in {run}")
-    print_returns(run, own, episodes=128, greedy=True)
-    diagnose(run)
+    def conclude() -> None:
+        print(f"The run is in {run}")
+        print_returns(run, own, episodes=128, greedy=True)
+        diagnose(run)
+
+    on_leader(conclude)
 
 
-def _print_config(config: Config, seeds: int) -> None:
+def _conclude_sweep(result: "SweepResult") -> None:
+    from purejaxppo.cli.tables import print_ranking
+    from purejaxppo.hosts import on_leader
+
+    on_leader(lambda: print_ranking(result))
+
+
+def _print_config(config: Config, options: dict[str, Any]) -> None:
     from purejaxppo.runs.agents import with_canonical_name
+    from purejaxppo.runs.layout import choose_mesh
     from purejaxppo.runs.memory import check_memory
-    from purejaxppo.train import make_trainer
+    from purejaxppo.sharding import ShardedTrainer
 
+    mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
     with redirect_stdout(sys.stderr):  # a user's own code may print
         config = with_canonical_name(config)
-        check_memory(make_trainer(config.replace(kernel="xla")), seeds)  # so no kernel is built
+        trainer = ShardedTrainer(config.replace(kernel="xla"), mesh)  # so no kernel is built
+        check_memory(trainer, options.get("seeds", 1))
     print(json.dumps(to_record(config), indent=2))
+
+
+def _print_plan(config: Config, options: dict[str, Any]) -> None:
+    from purejaxppo.runs.layout import choose_mesh
+    from purejaxppo.runs.sweeps.plan import make_plan
+    from purejaxppo.runs.sweeps.sweeping import checked_groups, sweep
+
+    options = (sweep.__kwdefaults__ or {}) | options
+    mesh = choose_mesh(options["devices"], options["devices_per_agent"])
+    with redirect_stdout(sys.stderr):
+        plan = make_plan(config, **options)
+        programs = len(checked_groups(plan, mesh))
+    print(json.dumps({**plan.record(), "programs": programs}, indent=2))
 
 
 def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:

@@ -37,8 +37,16 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
         return subparser
 
     train = command("train", "Train agents side by side, in a new run folder.", on_a_run=False)
-    _add_training_flags(train)
-    resume = command("resume", "Go on with a run, to the same bits as an unbroken one.")
+    _add_training_flags(train, "agents to train (1)", "runs")
+    train.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
+    sweep = command("sweep", "Rank settings by a grid or a random search.", on_a_run=False)
+    _add_training_flags(sweep, "agents for each setting (4)", "sweeps")
+    _add_search_flags(sweep)
+    resume = command("resume", "Go on with a run or a sweep, to the same bits as an unbroken one.")
+    for subparser in (train, sweep, resume):
+        _add_device_flags(subparser)
+    for subparser in (train, sweep):
+        _add_config_flags(subparser)
     evaluate = command("evaluate", "Play whole episodes with each seed's agent.")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="for each seed (128)")
     render = command("render", "Draw an episode as a GIF.")
@@ -55,7 +63,7 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     for subparser in (resume, evaluate, render, export):
         again = "the run's own environment, which is imported only if you name it again"
         subparser.add_argument("--env", metavar="MODULE:FACTORY", help=again)
-    for subparser in (evaluate, render):
+    for subparser in (evaluate, render, sweep):
         ways = subparser.add_mutually_exclusive_group()
         ways.add_argument("--greedy", action="store_true", help="the likeliest actions (default)")
         ways.add_argument("--sampled", dest="greedy", action="store_false", help="as in training")
@@ -69,7 +77,8 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
             field, _, key = flag.removeprefix("--").partition(".")
             if flag not in train._option_string_actions:
                 name = f"{field}.{key}".replace("-", "_")
-                train.add_argument(flag, dest=name, help=argparse.SUPPRESS)
+                for subparser in (train, sweep):
+                    subparser.add_argument(flag, dest=name, help=argparse.SUPPRESS)
     arguments, unknown = parser.parse_known_args(words)
     if flags := _flags(unknown):
         choices = subparsers.choices[arguments.command]._option_string_actions
@@ -79,18 +88,44 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     return vars(arguments)
 
 
-def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+def _add_training_flags(parser: argparse.ArgumentParser, seeds: str, parent: str) -> None:
     add = parser.add_argument
     env = "such as CartPole-v1 or brax/ant, or module:factory for your own"
     add("named_env", nargs="?", metavar="ENV", help=env)
-    add("--seeds", metavar="N", help="how many agents to train (1)")
+    add("--seeds", metavar="N", help=f"how many {seeds}")
     add("--seed", metavar="S", help="the number that all their random keys derive from (0)")
-    add("--out", type=Path, metavar="DIR", help="the run's folder (a new one under runs/)")
+    add("--out", type=Path, metavar="DIR", help=f"its folder (a new one under {parent}/)")
     add("--config", type=Path, metavar="FILE", help="settings in JSON, TOML or YAML; flags win")
-    add("--dry-run", action="store_true", help="print the resolved config as JSON, and stop")
+    add("--dry-run", action="store_true", help="check it all, print it as JSON, and stop")
     add("--checkpoint-seconds", metavar="T", help="between checkpoints; 0 for every 5%% (60)")
-    add("--tensorboard", action="store_true", help="also log for TensorBoard")
 
+
+def _add_search_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the search").add_argument
+    add(
+        "--vary",
+        action="append",
+        metavar="NAME=VALUES",
+        help="a list, as in num_steps=32,128 or env_params.g=5,10 or hidden_sizes=[64],[64,64]; or "
+        "a range, as in gamma=0.9:0.99 or learning_rate=log:1e-4:1e-2. Repeat it for each name.",
+    )
+    add("--samples", metavar="N", help="try so many random settings (the whole grid)")
+    add("--fresh-seeds", metavar="N", help="on which the best is scored again (16)")
+    add("--episodes", dest="num_episodes", metavar="N", help="in each agent's score (128)")
+    add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 16)")
+
+
+def _add_device_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("devices and hosts", "See docs/devices.md.").add_argument
+    add("--devices", metavar="N", help="spread the agents over so many; a CPU is split to suit")
+    add("--devices-per-agent", metavar="M", help="share out each agent's environments among M")
+    add("--distributed", action="store_true", help="join a SLURM, Open MPI or TPU pod job")
+    add("--coordinator", metavar="HOST:PORT", help="or join by hand: where process 0 listens,")
+    add("--num-processes", type=int, metavar="P", help="how many processes there are,")
+    add("--process-id", type=int, metavar="I", help="and which this is, from 0")
+
+
+def _add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "config fields",
         "Each is explained in docs/config.md. A switch takes true or false, or stands alone, or "

@@ -1,30 +1,70 @@
 """A run's settings: flags over the config file, over the defaults."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.files import read_file, unique
 from purejaxppo.config.mapping import DERIVED_KEYS, by_field
+from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.records import is_factory, is_own
 from purejaxppo.config.text import from_text, parse_word
 
 MAPPINGS = ("env_params", "env_kwargs")
 # What a file may hold besides the config. With these, a run's `config.json` is a config file.
-_OPTIONS = {
+_SHARED_OPTIONS = {
     "seeds": checks.count,
     "seed": checks.seed,
+    "devices": checks.count,
+    "devices_per_agent": checks.count,
     "checkpoint_seconds": checks.number(0),
-    "tensorboard": checks.switch,
 }
+_TRAIN_OPTIONS = _SHARED_OPTIONS | {"tensorboard": checks.switch}
+_SWEEP_OPTIONS = _SHARED_OPTIONS | {
+    **dict.fromkeys(("samples", "num_episodes", "max_parallel"), checks.count),
+    "fresh_seeds": checks.count_or_zero,
+    "greedy": checks.switch,
+}
+_OPTIONS = _TRAIN_OPTIONS | _SWEEP_OPTIONS
 _OF_A_RUN = ("format_version", "versions", "action_space")
 
 
 def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Config, dict[str, Any]]:
     """The config, and the other arguments of `runs.train`."""
     contents = {} if file is None else read_file(file)
+    if _vary_keys(contents):
+        raise ValueError("it has a vary table, so it is for purejaxppo sweep.")
+    config, options = _resolve(flags, contents)
+    if others := options.keys() - _TRAIN_OPTIONS:
+        raise ValueError(f"{min(others)} is for purejaxppo sweep. Remove it.")
+    return config, options
+
+
+def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Config, dict[str, Any]]:
+    """The config, and the other arguments of `runs.sweep`."""
+    flags, contents = dict(flags), {} if file is None else read_file(file)
+    tables = [contents.pop(key) for key in _vary_keys(contents)]
+    if len(tables) > 1 or not all(isinstance(table, Mapping) for table in tables):
+        raise ValueError("vary must be one table, of names and their values.")
+    from_flags = _space([_split_vary(text) for text in flags.pop("vary", ())])
+    if both := from_flags.keys() & flags.keys():
+        raise ValueError(f"{min(both)} is both varied and set by a flag. Keep one of them.")
+    from_file = _space([pair for table in tables for pair in table.items()])
+    space = {name: x for name, x in from_file.items() if name not in flags} | from_flags
+    if not space:
+        raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
+    config, options = _resolve(flags, contents)
+    if options.pop("tensorboard", False):
+        raise ValueError("tensorboard is for purejaxppo train. Remove it.")
+    return config, options | {"space": space}
+
+
+def _resolve(
+    flags: Mapping[str, Any], contents: Mapping[str, Any]
+) -> tuple[Config, dict[str, Any]]:
     from_file = _flat(contents)
     from_flags = _flat({name: _from_flag(name, value) for name, value in flags.items()})
     networks = [source["network"] for source in (from_file, from_flags) if "network" in source]
@@ -41,11 +81,44 @@ def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Config, dict[s
             f"env={settings['env']!r} is code that a run names. If you trust it, give it as ENV."
         )
     options = {
-        name: check(f"--{name.replace('_', '-')}" if name in flags else name, settings.pop(name))
+        name: check(_flag(name) if name in flags else name, settings.pop(name))
         for name, check in _OPTIONS.items()
         if name in settings
     }
     return as_config(_nested(settings)), options
+
+
+def device_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _OPTIONS[name](_flag(name), parse_word(text)) for name, text in flags.items()}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('num_episodes', 'episodes').replace('_', '-')}"
+
+
+def _vary_keys(contents: Mapping[str, Any]) -> list[str]:
+    return [key for key in contents if key.strip().lower() == "vary"]
+
+
+def _split_vary(text: str) -> tuple[str, str]:
+    name, equals, values = text.partition("=")
+    if not equals:
+        raise ValueError(f"--vary {text} must be NAME=VALUES, such as learning_rate=1e-4,1e-3.")
+    return name, values
+
+
+def _space(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    space = {}
+    for name, values in _named(unique(pairs)).items():
+        if isinstance(values, str) and ":" in values:
+            values = parse_range(name, values)
+        elif isinstance(values, str):
+            words = re.split(r",(?![^\[(]*[\])])", values)  # at commas outside brackets
+            values = [_from_text(name, _from_flag(name, word.strip())) for word in words]
+        elif isinstance(values, list):
+            values = [_from_text(name, value) for value in values]
+        space[name] = values
+    return space
 
 
 def _from_flag(name: str, value: Any) -> Any:
@@ -58,11 +131,15 @@ def _from_flag(name: str, value: Any) -> Any:
     try:
         return json.loads(value, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from error
+        raise ValueError(f"{_flag(name)} is not valid JSON: {error}") from error
 
 
 def _flat(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value, read from any text, under its one proper and perhaps dotted name."""
+    return {name: _from_text(name, value) for name, value in _named(source).items()}
+
+
+def _named(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value under its one proper and perhaps dotted name."""
     given = unique(_dotted(source))
     entries = tuple(f"{field}." for field in MAPPINGS)
     apart = [name for name in given if name in _OPTIONS or name.startswith(entries)]
@@ -70,10 +147,11 @@ def _flat(source: Mapping[str, Any]) -> dict[str, Any]:
     for name in DERIVED_KEYS:
         if name in given:
             raise ValueError(f"{name} can't be set, since it follows from the others. Remove it.")
-    return {
-        name: from_text("env_kwargs" if name.startswith("env_kwargs") else name, value)
-        for name, value in settings.items()
-    }
+    return settings
+
+
+def _from_text(name: str, value: Any) -> Any:
+    return from_text("env_kwargs" if name.startswith("env_kwargs") else name, value)
 
 
 def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,16 +1,21 @@
-"""The table of a run's returns."""
+"""The tables of a run's returns and of a sweep's ranking."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from purejaxppo import runs
 from purejaxppo.config import checks
 from purejaxppo.intervals import interquartile_mean
 from purejaxppo.runs.progress import as_text
+from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
+
+_SHOWN = 20  # rows of a ranking
 
 
 def print_returns(run: Path, own: dict[str, str], episodes: int, greedy: bool) -> None:
@@ -33,3 +38,39 @@ def print_returns(run: Path, own: dict[str, str], episodes: int, greedy: bool) -
     if len(values) > 1:
         table.add_row("interquartile mean", *map(as_text, interquartile_mean(values)), style="bold")
     Console().print(table)
+
+
+def print_ranking(result: SweepResult) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("rank", *result.trials[0].setting, "score", "95% interval", "worst seed"):
+        table.add_column(heading, justify="right")
+    for place, trial in enumerate(result.trials[:_SHOWN], 1):
+        values = (
+            f"{x:.4g}" if type(x) is float else value_as_text(x) for x in trial.setting.values()
+        )
+        table.add_row(str(place), *map(Text, values), *_summary(trial))
+    console = Console(width=10_000)  # a cell is never cut short
+    console.print(table)
+    if hidden := result.trials[_SHOWN:]:
+        diverged = sum(np.isnan(trial.scores).any() for trial in hidden)
+        print(f"{len(hidden)} more settings rank lower, and {diverged} of them diverged.")
+    if result.fresh:
+        score, interval, worst = _summary(result.fresh)
+        print(
+            f"On {len(result.fresh.scores)} fresh seeds, the best scores {score} (95% interval: "
+            f"{interval}; worst seed: {worst})."
+        )
+    if result.best is None:
+        print("Every agent diverged, so there is no best setting.")
+    else:
+        print(
+            f"To train it: purejaxppo train --config {shlex.quote(str(result.path / 'best.json'))}"
+        )
+    print(f"ranking.csv, scores.csv and sweep.png are in {result.path}")
+
+
+def _summary(trial: Trial) -> tuple[str, str, str]:
+    interval = "-" if np.isnan(trial.low) else f"{as_text(trial.low)} to {as_text(trial.high)}"
+    diverged = np.isnan(trial.scores).sum()
+    worst = f"{diverged} diverged" if diverged else as_text(min(trial.scores))
+    return as_text(trial.score), interval, worst

@@ -27,6 +27,13 @@ def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool
     return check
 
 
+def finite(name: str, value: Any) -> float:
+    result = _real(name, value, "a finite number")
+    if not math.isfinite(result):
+        raise ValueError(f"{name}={value!r} must be a finite number.")
+    return float(result)
+
+
 def count(name: str, value: Any) -> int:
     """A whole number of 1 or more; `5e5` is one."""
     expected = "a whole number of 1 or more"
@@ -35,6 +42,13 @@ def count(name: str, value: Any) -> int:
         raise ValueError(f"{name}={value!r} must be {expected}.")
     if result < 1 or result != int(result):
         raise ValueError(f"{name}={value!r} must be {expected}, such as {max(1, round(result))}.")
+    return int(result)
+
+
+def count_or_zero(name: str, value: Any) -> int:
+    result = _real(name, value, "a whole number of 0 or more")
+    if not 0 <= result < math.inf or result != int(result):
+        raise ValueError(f"{name}={value!r} must be a whole number of 0 or more.")
     return int(result)
 
 

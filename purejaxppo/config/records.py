@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from purejaxppo.config.fields import FIELDS, Config
@@ -53,6 +53,15 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
             f"--env {shlex.quote(str(env))}, or in Python, config={{'env': {env!r}}}."
         )
     return as_config(settings | supplied)
+
+
+def record_values(values: Sequence[Any]) -> list[Any]:
+    """Any values as JSON. A built-in network is named with its settings."""
+    return [_OWN + repr(x) if isinstance(x, CNN | GRU) else _plain_or_named(x, x) for x in values]
+
+
+def read_values(recorded: Sequence[Any]) -> list[Any]:
+    return list(on_each_text(_read_infinity, recorded))
 
 
 def is_factory(env: Any) -> bool:

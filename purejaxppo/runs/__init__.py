@@ -1,4 +1,4 @@
-"""Runs kept in folders. Each command of the `purejaxppo` program is a function here."""
+"""Runs and sweeps kept in folders. Each command of the `purejaxppo` program is a function here."""
 
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,14 @@ if TYPE_CHECKING:
     from purejaxppo.runs.folder import read_metrics
     from purejaxppo.runs.rendering import render
     from purejaxppo.runs.reporting import report
+    from purejaxppo.runs.sweeps.ranking import SweepResult, Trial
+    from purejaxppo.runs.sweeps.sweeping import sweep
     from purejaxppo.runs.training import resume, train
 
 __all__ = [
     "Finding",
+    "SweepResult",
+    "Trial",
     "diagnose",
     "evaluate",
     "export",
@@ -23,6 +27,7 @@ __all__ = [
     "render",
     "report",
     "resume",
+    "sweep",
     "train",
 ]
 
@@ -35,6 +40,8 @@ __getattr__ = on_first_use(
         "folder": ("read_metrics",),
         "rendering": ("render",),
         "reporting": ("report",),
+        "sweeps.ranking": ("SweepResult", "Trial"),
+        "sweeps.sweeping": ("sweep",),
         "training": ("resume", "train"),
     },
 )

@@ -65,7 +65,7 @@ def learning_curves(runs: Sequence[Curves]) -> Figure:
 def diagnostics(runs: Sequence[Curves]) -> Figure:
     figure = Figure((12, 6.4), layout="constrained")
     for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
-        _tidy(axes)
+        tidy(axes)
         axes.set_title(f"{panel.metric}\nhealthy: {panel.healthy}", loc="left", fontsize=10)
         if panel.band:
             axes.axhspan(*panel.band, color=_HEALTHY, alpha=0.12, linewidth=0, label="healthy")
@@ -92,7 +92,7 @@ def comparison(runs: Sequence[Curves]) -> Figure:
     for env, axes in panels.items():
         own = [(index, run) for index, run in enumerate(runs) if run.env == env]
         for row, (index, run) in enumerate(own):
-            colour, finals = _style(index)["color"], run.final_returns
+            colour, finals = style(index)["color"], run.final_returns
             axes.barh(
                 row,
                 np.ptp(bootstrap_interval(finals)),
@@ -116,7 +116,7 @@ def _by_env(runs: Sequence[Curves], height: float) -> tuple[Figure, dict[str, Ax
     figure = Figure((2 + 4.4 * columns, height * rows), layout="constrained")
     panels = {env: figure.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
     for env, axes in panels.items():
-        _tidy(axes)
+        tidy(axes)
         axes.set_title(env, loc="left")
     return figure, panels
 
@@ -124,12 +124,12 @@ def _by_env(runs: Sequence[Curves], height: float) -> tuple[Figure, dict[str, Ax
 def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -> None:
     steps = _thinned(run.metrics["step"][:1], points)[0]
     values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
-    seeds, style = len(values), _style(index)
+    seeds, look = len(values), style(index)
     # A legend leaves out a label that starts with an underscore.
     label = f"{' ' * run.label.startswith('_')}{run.label} ({seeds} seed{'s' * (seeds > 1)})"
     marker = "o" if len(steps) < 3 else None
-    axes.plot(steps, interquartile_mean(values), label=label, marker=marker, **style)
-    axes.fill_between(steps, *bootstrap_interval(values), color=style["color"], alpha=0.2, lw=0)
+    axes.plot(steps, interquartile_mean(values), label=label, marker=marker, **look)
+    axes.fill_between(steps, *bootstrap_interval(values), color=look["color"], alpha=0.2, lw=0)
     axes.set_xlabel("environment steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
@@ -146,11 +146,11 @@ def _known(values: np.ndarray) -> Any:
     return np.ma.masked_invalid(values.astype(float))
 
 
-def _style(index: int) -> dict[str, Any]:
+def style(index: int) -> dict[str, Any]:
     turn, colour = divmod(index, len(_COLOURS))
     return {"color": _COLOURS[colour], "linestyle": _LINES[turn % len(_LINES)]}
 
 
-def _tidy(axes: Axes) -> None:
+def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -10,10 +10,11 @@ import numpy as np
 
 from purejaxppo.config.mapping import SETTINGS
 from purejaxppo.config.records import is_factory
+from purejaxppo.runs.claims import CONFIG, METRICS, SWEEP
 from purejaxppo.runs.metrics_file import read_table
 from purejaxppo.storage import PathLike, parse_json
 
-CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.csv", "checkpoints"
+CHECKPOINTS = "checkpoints"
 _NEEDED: dict[str, Any] = {
     **dict.fromkeys(("seed", "seeds", "num_envs", "num_steps", "total_timesteps"), int),
     "env": str,
@@ -53,14 +54,20 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        env = self.facts["env"]
-        return shlex.join(
-            ["purejaxppo", "resume", str(self.path), *["--env", env] * is_factory(env)]
-        )
+        return resume_command(self.path, self.facts["env"])
+
+
+def resume_command(path: Path, env: str) -> str:
+    return shlex.join(["purejaxppo", "resume", str(path), *["--env", env] * is_factory(env)])
 
 
 def open_run(path: PathLike) -> RunFolder:
     file = Path(path, CONFIG)
+    if Path(path, SWEEP).exists():
+        raise ValueError(
+            f"{path} is a sweep, which keeps no agents. For a run of its best setting: "
+            f"purejaxppo train --config {Path(path, 'best.json')}"
+        )
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")
     facts = parse_json(file.read_bytes(), "run", file)

@@ -1,17 +1,15 @@
 """`metrics.csv`: a row for each update and seed. Holding it open is also the run's lock."""
 
-import fcntl
 import io
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-INDEX_COLUMNS = ("seed", "update", "step")
+from purejaxppo.runs.claims import open_locked
 
-_log = logging.getLogger(__name__)
+INDEX_COLUMNS = ("seed", "update", "step")
 
 
 class MetricsWriter:
@@ -19,17 +17,9 @@ class MetricsWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file = path.open("a+b", buffering=0)
+        self._file = open_locked(path)
         self._position = 0  # where the next rows belong
         self._columns: Sequence[str] = ()
-        try:
-            # The system releases this when the process ends, however it ends.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise ValueError(f"Another process is writing to {path.parent}.") from None
-        except OSError as error:
-            _log.warning("%s can't be locked (%s). Start no second process on it.", path, error)
 
     def close(self) -> None:
         self._file.close()

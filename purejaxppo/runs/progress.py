@@ -9,13 +9,17 @@ import numpy as np
 from rich import progress
 from rich.console import Console
 
+from purejaxppo.hosts import is_leader
 from purejaxppo.intervals import interquartile_mean
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 60
 
 
 class Progress:
+    """It counts updates, or, where they differ in size, single steps."""
+
     def __init__(self, total_updates: int, steps_per_update: int, visible: bool) -> None:
+        visible = visible and is_leader()
         self._total, self._steps_per_update = total_updates, steps_per_update
         self._console = Console(stderr=True, quiet=not visible, highlight=False)
         self._bar = progress.Progress(
@@ -28,23 +32,45 @@ class Progress:
         self._task = self._bar.add_task("", total=total_updates)
         self._started = self._refreshed = time.perf_counter()
         self._first_update = self._done = 0
+        self._waited = 0.0
 
     def say(self, line: str) -> None:
         self._console.out(line)
 
     @contextmanager
-    def training(self, first_update: int) -> Iterator[None]:
-        waited = time.perf_counter() - self._started
+    def training(self, first_update: int, total: int | None = None) -> Iterator[None]:
+        self._total = total or self._total
+        self._bar.update(self._task, completed=first_update, total=self._total)
+        self._waited = time.perf_counter() - self._started
         self._first_update = self._done = first_update
         self._started = self._refreshed = time.perf_counter()
         with nullcontext() if self._bar.disable else self._bar:
             yield
-        steps = (self._done - first_update) * self._steps_per_update
-        seconds = time.perf_counter() - self._started
-        self.say(
-            f"{steps:,} steps in {seconds:.1f} s: {steps / seconds:,.0f} steps per second, after "
-            f"{waited:.1f} s to start."
-        )
+        steps = (self._done - self._first_update) * self._steps_per_update
+        seconds, self._started = time.perf_counter() - self._started, time.perf_counter()
+        if steps:
+            self.say(
+                f"{steps:,} steps in {seconds:.1f} s: {steps / seconds:,.0f} steps per second, "
+                f"after {self._waited:.1f} s to start."
+            )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For compiling, which says nothing of the speed or the time left."""
+        before = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - before
+        self._started += seconds
+        self._waited += seconds
+
+    def skip(self, updates: int) -> None:
+        """Count work that an earlier process did."""
+        self._first_update += updates
+        self._done += updates
+
+    def advance(self, updates: int, returns: np.ndarray) -> None:
+        before, after = (20 * x // self._total for x in (self._done, self._done + updates))
+        self.show(self._done + updates, returns, milestone=after > before)
 
     def show(self, done: int, returns: np.ndarray, milestone: bool) -> None:
         self._done, now = done, time.perf_counter()

@@ -1,34 +1,53 @@
-"""Ctrl-C, SIGTERM and a closed terminal, put off until the run has been saved."""
+"""Ctrl-C, SIGTERM and a closed terminal, put off until the work has been saved."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from purejaxppo import hosts
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.signal: int | None = None  # the first that came
+
+    def requested(self) -> bool:
+        return self.signal is not None
+
+    def request(self, number: int = signal.SIGTERM) -> None:
+        """Also for a process that stops because another got the signal."""
+        self.signal = self.signal or number
+
 
 @contextmanager
-def deferred_stop() -> Iterator[Callable[[], bool]]:
-    """Yields whether a stop has been asked for, and stops on leaving, or at a second Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield lambda: False
-        return
-    received: list[int] = []
+def resumable(command: str) -> Iterator[Stop]:
+    """For work that `command` picks up again. It stops on leaving, or at a second Ctrl-C."""
+    stop = Stop()
 
     def note(number: int, _: Any) -> None:
         # Only a person repeats a signal on purpose: a job's wrapper may pass SIGTERM on twice.
-        if received and number == signal.SIGINT:
+        if stop.requested() and number == signal.SIGINT:
             raise KeyboardInterrupt
-        received.append(number)
+        stop.request(number)
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup ignores it
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, note) or signal.SIG_DFL for number in numbers}
+    before = {number: signal.signal(number, note) or signal.SIG_DFL for number in _deferrable()}
     try:
-        yield lambda: bool(received)
+        with hosts.watching_contact():
+            yield stop
+    except OSError as error:
+        error.add_note(f"The last checkpoint is whole. To go on: {command}")
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    if received:
-        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+    if stop.signal:
+        raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal)
+
+
+def _deferrable() -> list[int]:
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    heeds_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # nohup ignores it
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * heeds_hangup]

@@ -1,32 +1,32 @@
 """Starting a run in a folder, and picking it up again."""
 
-import datetime
 import logging
 import platform
-import re
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from purejaxppo.checkpoints import read_state
+from purejaxppo import hosts
+from purejaxppo.checkpoints import read_manifest, read_state
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import to_record
 from purejaxppo.distributions import BoxActions
-from purejaxppo.errors import name_of
 from purejaxppo.runs.agents import config_of, with_canonical_name
-from purejaxppo.runs.folder import CONFIG, METRICS, RunFolder, open_run
+from purejaxppo.runs.claims import CONFIG, METRICS, SWEEP, check_is_free, new_folder
+from purejaxppo.runs.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.runs.history import newest_good
+from purejaxppo.runs.layout import choose_mesh, layout_of
 from purejaxppo.runs.loop import Loop
 from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.metrics_file import MetricsWriter
 from purejaxppo.runs.trackers import Callback, import_tensorboard
-from purejaxppo.storage import UNFINISHED, PathLike, write_json
-from purejaxppo.train import Trainer, make_trainer
+from purejaxppo.sharding import ShardedTrainer
+from purejaxppo.storage import PathLike, write_json
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
 
@@ -39,6 +39,8 @@ def train(
     *,
     seeds: int = 1,
     seed: int = 0,
+    devices: int | None = None,
+    devices_per_agent: int = 1,
     checkpoint_seconds: float = 60,
     tensorboard: bool = False,
     callback: Callback | None = None,
@@ -49,106 +51,106 @@ def train(
     The agents are those of `jax.vmap(train)(jax.random.split(jax.random.key(seed), seeds))`.
     `callback` receives each row of `metrics.csv` as a dict.
     """
+    mesh = choose_mesh(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))
-    options: dict[str, Any] = {
+    settings = to_record(config) | {
         "seeds": checks.count("seeds", seeds),
         "seed": checks.seed("seed", seed),
+        **layout_of(mesh),
         "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
         "tensorboard": checks.switch("tensorboard", tensorboard),
     }
+    hosts.check_agreement(settings)
     if out is not None:
-        _check_is_free(Path(out))
+        hosts.on_leader(lambda: check_is_free(Path(out)))
     if tensorboard:
         import_tensorboard()
-    trainer = _prepare(config)
+    trainer = _prepare(config, mesh)
     check_memory(trainer, int(seeds))
 
-    path = _new_folder(config) if out is None else Path(out)
-    path.mkdir(parents=True, exist_ok=True)
-    with closing(MetricsWriter(path / METRICS)) as table:
-        _check_is_free(path)  # again, now that no other process can take it
-        write_json(path / CONFIG, "run", to_record(config) | options | _surroundings(trainer))
-        Loop(open_run(path), trainer, None, table, callback).finish(progress)
-    return path
+    facts, table = settings | _surroundings(trainer), None
+    with ExitStack() as stack:
+
+        def create() -> str:
+            nonlocal table
+            path = new_folder("runs", config.env) if out is None else Path(out)
+            path.mkdir(parents=True, exist_ok=True)
+            table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
+            check_is_free(path)  # again, now that no other process can take it
+            write_json(path / CONFIG, "run", facts)
+            return str(path)
+
+        folder = RunFolder(Path(hosts.on_leader(create)), facts)
+        Loop(folder, trainer, table, callback, progress).finish(None)
+    return folder.path
 
 
 def resume(
     run: PathLike,
     *,
     config: Config | Mapping[str, Any] | None = None,
+    devices: int | None = None,
+    devices_per_agent: int | None = None,
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Go on from the newest good checkpoint, to the same bits as an unbroken run.
+    """Go on with a run or a sweep, to the same bits as an unbroken one on the same devices.
 
     Pass your own environment, network or optimiser again, such as `config={"env": MyEnv()}`.
     """
+    if Path(run, SWEEP).exists():
+        from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib
+
+        if callback:
+            raise ValueError(f"{run} is a sweep, which has no metrics for a callback.")
+        return resume_sweep(Path(run), config, devices, devices_per_agent, progress).path
     folder = open_run(run)
-    with closing(MetricsWriter(folder.path / METRICS)) as table:
-        trainer, state = _prepare(config_of(folder, config)), None
+    mesh = choose_mesh(devices, devices_per_agent, folder.facts)
+    hosts.check_agreement({**folder.record, **layout_of(mesh)})
+    config, table = config_of(folder, config), None
+    with ExitStack() as stack:
+
+        def claim() -> str | None:
+            nonlocal table
+            table = stack.enter_context(closing(MetricsWriter(folder.path / METRICS)))
+            # With neither, it was killed before its first checkpoint.
+            if folder.checkpoints() or (folder.path / METRICS).stat().st_size:
+                return newest_good(folder, config, set_aside=True)[0].name
+            return None
+
+        trainer, state = _prepare(config, mesh), None
+        if newest := hosts.on_leader(claim):
+            path = folder.path / CHECKPOINTS / newest
+            state = read_state(path, read_manifest(path), trainer._trainer)
         _warn_of_changes(folder, trainer)
-        # With neither, it was killed before its first checkpoint.
-        if folder.checkpoints() or (folder.path / METRICS).stat().st_size:
-            state = read_state(*newest_good(folder, trainer.config, set_aside=True), trainer)
-        Loop(folder, trainer, state, table, callback).finish(progress)
+        Loop(folder, trainer, table, callback, progress).finish(state)
     return folder.path
 
 
-def _check_is_free(path: Path) -> None:
-    if (path / CONFIG).exists():
-        raise ValueError(
-            f"{path} already exists and has a {CONFIG}. A run is never overwritten: choose another "
-            f"folder, or go on with purejaxppo resume {path}."
-        )
-    if path.exists() and not (path.is_dir() and all(map(_is_leftover, path.iterdir()))):
-        raise ValueError(f"{path} already exists and is not an empty folder. Choose another.")
-
-
-def _is_leftover(path: Path) -> bool:
-    """What a process leaves if it is killed before its run has begun."""
-    return path.name.startswith(UNFINISHED) or (path.name == METRICS and not path.stat().st_size)
-
-
-def _new_folder(config: Config) -> Path:
-    env = config.env if isinstance(config.env, str) else name_of(config.env)
-    name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', env)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    Path("runs").mkdir(exist_ok=True)
-    for attempt in count(1):
-        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
-        with suppress(FileExistsError):
-            path.mkdir()
-            break
-    return path
-
-
-def _prepare(config: Config) -> Trainer:
-    trainer = make_trainer(config)
-    if trainer._path.unavailable:
-        _log.warning(
-            "Training is slower than it could be: it runs on %s.", trainer._path.description
-        )
+def _prepare(config: Config, mesh: Mesh) -> ShardedTrainer:
+    trainer = ShardedTrainer(config, mesh)
+    if (path := trainer._trainer._path).unavailable:
+        _log.warning("Training is slower than it could be: it runs on %s.", path.description)
     return trainer
 
 
-def _surroundings(trainer: Trainer) -> dict[str, Any]:
-    actions = trainer._env.default_actions
+def _surroundings(trainer: ShardedTrainer) -> dict[str, Any]:
+    actions = trainer._trainer._env.default_actions
     return {
         "action_space": {"continuous": isinstance(actions, BoxActions), "size": actions.size},
         "versions": {
             "python": platform.python_version(),
             **{name: version(name) for name in PACKAGES},
             "device": jax.devices()[0].device_kind,
-            "kernel": trainer._path.instruction_set,
+            "kernel": trainer._trainer._path.instruction_set,
         },
     }
 
 
-def _warn_of_changes(run: RunFolder, trainer: Trainer) -> None:
-    now = _surroundings(trainer)["versions"]
-    changed = [
-        f"{name} was {before} and is {now.get(name)}"
-        for name, before in run.facts["versions"].items()
-        if now.get(name) != before
-    ]
-    if changed:
-        _log.warning("The last bits may differ from an unbroken run's: %s.", "; ".join(changed))
+def _warn_of_changes(run: RunFolder, trainer: ShardedTrainer) -> None:
+    layout = layout_of(trainer.mesh)
+    then = run.facts["versions"] | {name: run.facts.get(name, 1) for name in layout}
+    now = _surroundings(trainer)["versions"] | layout
+    changed = [f"{x} was {then[x]} and is {now.get(x)}" for x in then if now.get(x) != then[x]]
+    if changed and hosts.is_leader():
+        _log.warning("The numbers may differ from an unbroken run's: %s.", "; ".join(changed))

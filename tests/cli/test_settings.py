@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from purejaxppo import GRU, Config
+from purejaxppo import GRU, Config, Range
 from purejaxppo.cli import main
 from purejaxppo.cli.parser import parse
-from purejaxppo.cli.settings import resolve
+from purejaxppo.cli.settings import resolve, resolve_sweep
 from purejaxppo.config.fields import FIELDS
 
 FILES = {
@@ -136,3 +136,25 @@ def test_a_dry_run_prints_only_a_config_that_reads_back(capsys, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
     (tmp_path / "b.json").write_text(printed)
     assert resolved("--config b.json")[0] == EXPECTED.replace(env="CartPole-v1")
+
+
+def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        """env = "e"\nsamples = 5\n[vary]\nLR = "log:1e-4:1e-2"\ngamma = [0.9, 1]\nvf_coef = [1, 2]
+        env_params.g = "-1:1"\nnetwork.size = ["8", 16]"""
+    )
+    line = "sweep --vf-coef 1 --vary gamma=0.5 --vary hidden-sizes=[8],[8,4] --sampled"
+    flags = parse([*line.split(), "--vary", "target_kl=none, 1e-2"])
+    del flags["command"]
+    space = {
+        "learning_rate": Range(1e-4, 1e-2, log=True),
+        "gamma": [0.5],
+        "env_params.g": Range(-1, 1),
+        "network.size": [8, 16],
+        "hidden_sizes": [[8], [8, 4]],
+        "target_kl": [None, 0.01],
+    }
+    options = {"samples": 5, "greedy": False, "space": space}
+    assert resolve_sweep(flags, tmp_path / "s.toml") == (Config(env="e", vf_coef=1), options)
+    with pytest.raises(ValueError, match="for purejaxppo sweep"):
+        resolved("--config s.toml")

@@ -1,8 +1,5 @@
 """A parameter tree means the same on both paths, and both learn alike."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -14,6 +11,7 @@ from purejaxppo import make_train, make_trainer
 from purejaxppo.kernels import instruction_sets
 from purejaxppo.networks.fused import FusedMLP
 from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
+from tests.kernels.test_mlp import draw, kernel_for
 from tests.networks.test_builtin import mlp, random_params
 from tests.probes import Probe
 
@@ -69,32 +67,30 @@ def test_a_policy_from_one_path_starts_a_run_on_the_other():
     assert_same_bits(plain.policy(jax.jit(plain.init)(keys(2)[1], policy=policy)), policy)
 
 
-@pytest.mark.slow
-def test_it_trains_under_shard_map():
-    script = """
-import jax, tests.conftest
-from purejaxppo import make_trainer
-from tests.helpers import assert_close, keys, tiny_config
-trainer = make_trainer(tiny_config("CartPole-v1", kernel="fused"))
-@jax.vmap
-def train(key):
-    state, metrics = trainer.run(trainer.init(key), 3)
-    return metrics, trainer.evaluate(state, key, 2)
-mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
-sharded = jax.shard_map(train, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
-assert_close(jax.jit(sharded)(keys(4)), jax.jit(train)(keys(4)), 1e-3, 1e-5)
+def test_it_trains_under_a_users_own_shard_map():
+    trainer = make_trainer(tiny_config("CartPole-v1", kernel="fused"))
 
-# Parameters that all devices share get the sum of their gradients.
-import numpy as np
-from tests.kernels.test_mlp import draw, kernel_for
-kernel = kernel_for()
-params, x, _ = draw(kernel, np.random.default_rng(0), batch=10)
-def gradient(function):
-    def loss(params, x):
-        return jax.lax.psum(jax.numpy.sin(function(params, x)).sum(), "seeds")
-    specs = (jax.P(), jax.P("seeds"))
-    return jax.jit(jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=specs, out_specs=jax.P()))
-assert_close(gradient(kernel.train)(params, x), gradient(kernel.reference)(params, x), 1e-3, 1e-4)
-"""
-    two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    assert subprocess.run([sys.executable, "-c", script], env=two_devices).returncode == 0
+    @jax.vmap
+    def train(key):
+        state, metrics = trainer.run(trainer.init(key), 3)
+        return metrics, trainer.evaluate(state, key, 2)
+
+    mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(train, mesh=mesh, in_specs=jax.P("seeds"), out_specs=jax.P("seeds"))
+    assert_close(jax.jit(sharded)(keys(4)), jax.jit(train)(keys(4)), 1e-3, 1e-5)
+
+
+def test_parameters_that_devices_share_get_the_sum_of_their_gradients():
+    mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
+    kernel = kernel_for()
+    params, x, _ = draw(kernel, np.random.default_rng(0), batch=10)
+
+    def gradient(function):
+        def loss(params, x):
+            return jax.lax.psum(jax.numpy.sin(function(params, x)).sum(), "seeds")
+
+        specs = (jax.P(), jax.P("seeds"))
+        sharded = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=specs, out_specs=jax.P())
+        return jax.jit(sharded)(params, x)
+
+    assert_close(gradient(kernel.train), gradient(kernel.reference), 1e-3, 1e-4)

@@ -1,60 +1,19 @@
 """One run meets every kind of death in turn, in real processes, and still ends on the same bits."""
 
-import os
-import resource
 import signal
-import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import pytest
 
 from purejaxppo import runs
 from tests.helpers import assert_same_bits
+from tests.processes import ends, wait_for
 
 ENV = "tests.probes:Probe"
 TRAIN = f"""train {ENV} --seeds 2 --checkpoint-seconds 0 --num-envs 4 --num-steps 8
 --total-timesteps 38400 --hidden-sizes 16 --normalize-obs --env-params.match-reward 1 --kernel xla
 --out"""
-
-
-@pytest.fixture
-def launch(tmp_path):
-    processes = []
-
-    def launch(*args, file_size=None, **variables):
-        variables |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-        process = subprocess.Popen(
-            [sys.executable, "-m", "purejaxppo", *map(str, args)],
-            env=os.environ | variables,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        if file_size:  # writes then fail, as on a full disk
-            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (file_size, file_size))
-        processes.append(process)
-        return process
-
-    yield launch
-    for process in processes:
-        process.kill()
-
-
-def ends(process, status):
-    errors = process.communicate(timeout=600)[1]
-    assert process.returncode == status, errors
-    assert "Traceback" not in errors
-    return errors
-
-
-def wait_for(process, condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.mark.slow

@@ -1,0 +1,54 @@
+"""Ranges of a number, for random search and population-based training."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from purejaxppo.config import checks
+from purejaxppo.config.text import parse_word
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`, drawn evenly, or with `log=True` evenly in their logs."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "log", checks.switch("log", self.log))
+        check = checks.number(0, above=True) if self.log else checks.finite
+        for name in ("low", "high"):
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+        if self.low >= self.high:
+            raise ValueError(f"low={self.low!r} must be below high={self.high!r}.")
+
+    def __str__(self) -> str:
+        return f"{'log:' * self.log}{self.low!r}:{self.high!r}"
+
+
+def value_at(span: Range, share: Any) -> Any:
+    """The number that lies `share` of the way along, for a number or an array from 0 to 1."""
+    if span.log:
+        return span.low * (span.high / span.low) ** share
+    return span.low + (span.high - span.low) * share
+
+
+def rounded_at(span: Range, share: float) -> float:
+    """With few digits, for tables and files, but enough for a hundred values in any range."""
+    narrowness = max(abs(span.low), abs(span.high)) / (span.high - span.low)
+    digits = 3 + max(math.ceil(math.log10(narrowness)), 0)
+    return min(max(float(f"{value_at(span, share):.{digits}g}"), span.low), span.high)
+
+
+def parse_range(name: str, text: str) -> Range:
+    """What `str` gives: `LOW:HIGH` or `log:LOW:HIGH`."""
+    log = text.strip().lower().startswith("log:")
+    ends = text.split(":")[log:]
+    try:
+        if len(ends) != 2:
+            raise ValueError("write LOW:HIGH or log:LOW:HIGH.")
+        return Range(parse_word(ends[0]), parse_word(ends[1]), log)
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a range for {name}: {error}") from error

@@ -1,0 +1,133 @@
+"""Training a group's agents, in batches that fit on the devices."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from purejaxppo import hosts
+from purejaxppo.checkpoints import read_manifest, read_state
+from purejaxppo.meshes import SEEDS
+from purejaxppo.runs import memory
+from purejaxppo.runs.agents import unused_key
+from purejaxppo.runs.progress import Progress
+from purejaxppo.runs.stepper import Stepper, fetch
+from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
+from purejaxppo.runs.sweeps.groups import Group
+from purejaxppo.runs.sweeps.plan import Plan
+from purejaxppo.types import Params, TrainState
+
+Agent = tuple[int, int]  # the indices of its setting and its seed
+
+_CPU_AGENTS = 16  # on a device at once. More are no faster there, and only take more memory.
+_MEMORY_SHARE = 0.7  # the rest is for evaluating and saving
+_RUNAWAY = 1e4  # no weight of a healthy network is near it
+
+
+class Stopped(Exception):
+    """A signal came, and the batch under way is saved."""
+
+
+class Executor:
+    """Every process runs one, and only the leader's reads or writes the outcomes."""
+
+    def __init__(
+        self, plan: Plan, group: Group, progress: Progress, stop_requested: Callable[[], bool]
+    ) -> None:
+        self._plan, self._group, self._progress, self._stop = plan, group, progress, stop_requested
+        self._config, self._rows = group.trainer.config, group.trainer.mesh.shape[SEEDS]
+        keys = jax.random.split(jax.random.key(plan.seed), plan.seeds + plan.fresh_seeds)
+        self._keys, self._scoring_keys = (
+            np.asarray(jax.random.key_data(x)) for x in (keys, jax.vmap(unused_key)(keys))
+        )
+        self._budget = _MEMORY_SHARE * min(
+            hosts.on_each(lambda: memory.capacity(group.trainer.mesh))
+        )
+        self._limit = self._first_limit()
+        self._stepper: Stepper | None = None
+
+    def train(self, agents: Sequence[Agent], folder: Path) -> list[Batch]:
+        """Whatever `folder` already holds of them is kept."""
+        spans, batches = dict(hosts.on_leader(lambda: list(begun_spans(folder).items()))), []
+        start = 0
+        while start < len(agents):
+            end_of_gap = min([len(agents), *(x for x in spans if x > start)])
+            stop = spans.get(start) or start + self._fitting_count(agents[start:end_of_gap])
+            batch = Batch(folder, start, stop, self._config)
+            if hosts.on_leader(batch.is_finished):
+                hosts.on_leader(batch.tidy)
+                self._progress.skip(
+                    batch.count * self._config.num_updates * self._config.batch_size
+                )
+            else:
+                self._train_batch(batch, agents[start:stop])
+            batches.append(batch)
+            start = stop
+        return batches
+
+    def _train_batch(self, batch: Batch, agents: Sequence[Agent]) -> None:
+        plan, stepper = self._plan, self._stepper
+        if not stepper or batch.count > stepper.size:  # an earlier process chose its size
+            stepper = self._stepper = Stepper(self._group.trainer, batch.count)
+        if hosts.on_leader(batch.reopen):
+            manifest = read_manifest(batch.checkpoint)
+            stored = read_state(batch.checkpoint, manifest, self._group.trainer._trainer)
+            self._progress.skip(batch.count * int(stored.update_index[0]) * self._config.batch_size)
+            state = stepper.place(stored)
+        else:
+            state = self._start(stepper, agents)
+        with self._progress.paused():
+            stepper.compiled_update(state)
+        recorder = BatchRecorder(batch, self._config, self._progress)
+        done, state = stepper.train(
+            state, batch.count, recorder, plan.checkpoint_seconds, self._stop
+        )
+        if done < self._config.num_updates:
+            raise Stopped
+
+        keys = self._scoring_keys[[seed for _, seed in agents]]
+        scores = stepper.evaluate(state, keys, plan.num_episodes, plan.greedy).returns.mean(axis=1)
+        sane = np.isfinite(scores) & _are_sane(fetch(state.params, batch.count))
+        hosts.on_leader(
+            lambda: batch.finish(np.where(sane & ~batch.keeps_skipping(), scores, np.nan))
+        )
+
+    def _start(self, stepper: Stepper, agents: Sequence[Agent]) -> TrainState:
+        settings, seeds = zip(*agents, strict=True)
+        return stepper.start(self._keys[list(seeds)], *self._group.overrides(settings))
+
+    def _first_limit(self) -> int:
+        """The most agents in a batch, until the compiler has counted their bytes."""
+        trainer = self._group.trainer
+        each = max(int(self._budget // (3 * memory.least_bytes(trainer))), 1)
+        if self._plan.max_parallel:
+            return min(self._plan.max_parallel, each * self._rows)
+        return (min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each) * self._rows
+
+    def _fitting_count(self, agents: Sequence[Agent]) -> int:
+        """How many of them go into the next batch, so that the batches come out even."""
+        count = math.ceil(len(agents) / math.ceil(len(agents) / self._limit))
+        if self._stepper and self._stepper.suits(count):
+            return min(count, self._stepper.size)
+        stepper = Stepper(self._group.trainer, count)
+        with self._progress.paused():
+            update = stepper.compiled_update(self._start(stepper, agents[:count]))
+        needed = max(hosts.on_each(partial(memory.program_bytes, update)))
+        if needed <= self._budget or count <= self._rows:
+            self._stepper = stepper
+            return count
+        self._limit = max(int(count // self._rows * self._budget / needed), 1) * self._rows
+        return self._fitting_count(agents)
+
+
+def joined(batches: Sequence[Batch]) -> Outcomes:
+    parts = zip(*(batch.outcomes() for batch in batches), strict=True)
+    return Outcomes(*map(np.concatenate, parts))
+
+
+def _are_sane(params: Params) -> np.ndarray:
+    within = [(abs(x) < _RUNAWAY).reshape(len(x), -1).all(axis=1) for x in jax.tree.leaves(params)]
+    return np.asarray(np.all(within, axis=0))

@@ -1,0 +1,84 @@
+"""Settings that differ only in traced numbers, and so share their programs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from purejaxppo.config import TRACED_FIELDS, Config
+from purejaxppo.envs.params import as_arrays, override_params
+from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
+from purejaxppo.sharding import ShardedTrainer
+from purejaxppo.types import PyTree
+
+
+class Group:
+    def __init__(self, config: Config, setting: Setting, mesh: Mesh) -> None:
+        self.trainer = ShardedTrainer(config, mesh)
+        self.configs: dict[int, Config] = {}  # by the setting's index
+        self._env, self._static = self.trainer._trainer._env, _static_part(setting)
+        self._first_changes = entries(setting, ENV_PARAMS)
+        self._env_params: dict[int, PyTree] = {}
+
+    def admit(self, index: int, config: Config, setting: Setting) -> bool:
+        """Add the setting, if the group's programs can train it."""
+        if _static_part(setting) != self._static:
+            return False
+        changes, defaults = entries(setting, ENV_PARAMS), self._env.default_params
+        if changes and self._env.traceable_actions:
+            params = jax.device_get(as_arrays(override_params(defaults, changes)))
+            # They differ in a field that the environment marks as static, say.
+            if _types(params) != _types(as_arrays(defaults)):
+                return False
+            self._env_params[index] = params
+        elif changes != self._first_changes:
+            return False
+        self.configs[index] = config
+        return True
+
+    def overrides(self, indices: Sequence[int]) -> tuple[PyTree, PyTree]:
+        """The `hparams` and `env_params` of an agent for each of these settings."""
+        hparams = {}
+        for name in TRACED_FIELDS:
+            values = (getattr(self.configs[index], name) for index in indices)
+            hparams[name] = np.array([math.inf if x is None else x for x in values], np.float32)
+        params = [self._env_params.get(index) for index in indices]
+        return hparams, jax.tree.map(lambda *leaves: np.stack(leaves), *params)
+
+
+def group_settings(base: Config, settings: Sequence[Setting], mesh: Mesh) -> list[Group]:
+    """A bad setting raises `ValueError` here, before anything trains."""
+    groups: list[Group] = []
+    for index, setting in enumerate(settings):
+        with _blamed_on(setting):
+            config = config_with(base, setting)
+            if not any(group.admit(index, config, setting) for group in groups):
+                groups.append(Group(config, setting, mesh))
+                groups[-1].admit(index, config, setting)
+    return groups
+
+
+@contextmanager
+def _blamed_on(setting: Setting) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        values = ", ".join(f"{name}={value!r}" for name, value in setting.items())
+        raise ValueError(f"With {values}: {error}") from error
+
+
+def _static_part(setting: Setting) -> Setting:
+    return {
+        name: value
+        for name, value in setting.items()
+        if name not in TRACED_FIELDS and not name.startswith(ENV_PARAMS)
+    }
+
+
+def _types(params: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(params)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]

@@ -1,0 +1,99 @@
+"""A sweep's settings from best to worst, and its tables."""
+
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from purejaxppo.config import Config
+from purejaxppo.config.records import record_values
+from purejaxppo.intervals import bootstrap_interval, interquartile_mean
+from purejaxppo.runs.sweeps.batches import Outcomes
+from purejaxppo.runs.sweeps.space import Setting
+from purejaxppo.storage import replacing
+
+
+class Trial(NamedTuple):
+    """One setting, trained on several seeds."""
+
+    setting: dict[str, Any]
+    score: float  # the interquartile mean over the seeds that didn't diverge
+    low: float  # its 95% interval
+    high: float
+    scores: list[float]  # of each seed; NaN if it diverged
+
+
+class SweepResult(NamedTuple):
+    """`best` is None if every agent diverged, and `fresh` then too, or with no fresh seeds."""
+
+    path: Path
+    trials: list[Trial]  # the best first
+    best: Config | None
+    fresh: Trial | None  # the best again, on seeds that didn't choose it
+
+
+def rank(outcomes: Outcomes) -> list[int]:
+    """The arrays have shape `[settings, seeds, ...]`. Of equals, the quicker learner wins."""
+    scores = outcomes.scores.T
+    known = np.ma.masked_invalid(outcomes.returns)
+    keys = (
+        -known.mean(axis=(1, 2)).filled(np.nan),
+        -scores.min(axis=0),
+        -interquartile_mean(scores),
+        np.isnan(scores).sum(axis=0),
+    )
+    return list(map(int, np.lexsort(keys)))
+
+
+def trials_of(settings: Sequence[Setting], scores: np.ndarray) -> list[Trial]:
+    summaries = np.array([interquartile_mean(scores.T), *bootstrap_interval(scores.T)]).T.tolist()
+    return [
+        Trial(setting, score, low, high, own)
+        for setting, (score, low, high), own in zip(
+            settings, summaries, scores.tolist(), strict=True
+        )
+    ]
+
+
+def ranking_rows(result: SweepResult) -> list[dict[str, Any]]:
+    return [
+        {
+            "rank": place,
+            **{name: value_as_text(value) for name, value in trial.setting.items()},
+            **{name: np.float32(getattr(trial, name)) for name in ("score", "low", "high")},
+            "worst": np.float32(np.min(trial.scores)),
+            "diverged": np.isnan(trial.scores).sum(),
+        }
+        for place, trial in enumerate(result.trials, 1)
+    ]
+
+
+def score_rows(result: SweepResult) -> list[dict[str, Any]]:
+    """The fresh seeds' numbers follow on from the search's."""
+    seeds = [list(trial.scores) for trial in result.trials]
+    searched = len(seeds[0])
+    seeds[0] += result.fresh.scores if result.fresh else []
+    return [
+        {"rank": place, "seed": seed, "fresh": int(seed >= searched), "score": np.float32(score)}
+        for place, scores in enumerate(seeds, 1)
+        for seed, score in enumerate(scores)
+    ]
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: str(value) for name, value in row.items()} for row in rows)
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def value_as_text(value: Any) -> str:
+    """As a flag would take it."""
+    (plain,) = record_values([value])
+    return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))

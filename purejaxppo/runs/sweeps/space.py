@@ -1,0 +1,104 @@
+"""From a search space to the settings that are tried, and from a setting to its config."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from purejaxppo.config import TRACED_FIELDS, Config, Range, as_config, check_field
+from purejaxppo.config.fields import FIELDS
+from purejaxppo.config.mapping import by_field
+from purejaxppo.config.ranges import rounded_at
+from purejaxppo.envs.params import override_params
+
+ENV_PARAMS, ENV_KWARGS = "env_params.", "env_kwargs."
+_MAX_SETTINGS = 100_000
+
+Space = dict[str, Range | list[Any]]
+Setting = dict[str, Any]  # a value for each name in the space
+
+
+def checked_space(given: Mapping[str, Any]) -> Space:
+    """With proper names, and lists for any kind of sequence."""
+    if not isinstance(given, Mapping) or not given:
+        raise ValueError("space must name what to vary, such as {'learning_rate': [1e-4, 1e-3]}.")
+    of_env = [name for name in given if str(name).startswith((ENV_PARAMS, ENV_KWARGS))]
+    space = by_field({name: given[name] for name in given if name not in of_env})
+    if len(space) + len(of_env) != len(given):
+        raise ValueError(f"Each name in the space must be one field, unlike in {list(given)}.")
+    if "env" in space:
+        raise ValueError("env can't vary, as returns can't be ranked across environments.")
+    for name in ("env_params", "env_kwargs"):
+        if name in space:
+            raise ValueError(f"To vary {name}, name one entry at a time: '{name}.NAME'.")
+    space |= {name: given[name] for name in of_env}
+    return {name: _checked_values(name, values) for name, values in space.items()}
+
+
+def choose_settings(
+    space: Space, samples: int | None, seed: int, whole_numbers: Sequence[str] = ()
+) -> list[Setting]:
+    """The whole grid, or up to `samples` random settings, no two of which are the same draw."""
+    lists = [values for values in space.values() if isinstance(values, list)]
+    size = math.prod(map(len, lists)) if len(lists) == len(space) else math.inf
+    if samples is None and size == math.inf:
+        raise ValueError("A range can't be part of a grid. Set samples, for a random search.")
+    if (count := min(size, samples or size)) > _MAX_SETTINGS:
+        raise ValueError(
+            f"{count:,} settings are too many. Set samples to {_MAX_SETTINGS} or less."
+        )
+    if count == size:
+        return [dict(zip(space, values, strict=True)) for values in product(*lists)]
+
+    rng = random.Random(seed)  # whose `random` gives the same numbers in every Python
+    draws: dict[tuple[float, ...], None] = {}
+    while len(draws) < count:
+        scales = (len(x) if isinstance(x, list) else None for x in space.values())
+        draws[tuple(int(n * rng.random()) if n else rng.random() for n in scales)] = None
+
+    def value(name: str, draw: float) -> Any:
+        if isinstance(values := space[name], list):
+            return values[int(draw)]
+        return (
+            round(rounded_at(values, draw)) if name in whole_numbers else rounded_at(values, draw)
+        )
+
+    return [{name: value(name, x) for name, x in zip(space, draw, strict=True)} for draw in draws]
+
+
+def config_with(base: Config, setting: Setting) -> Config:
+    fields = {name: getattr(base, name) for name in FIELDS}
+    fields |= {x: setting[x] for x in setting if not x.startswith((ENV_PARAMS, ENV_KWARGS))}
+    if changes := entries(setting, ENV_KWARGS):
+        fields["env_kwargs"] = {**(base.env_kwargs or {}), **changes}
+    if changes := entries(setting, ENV_PARAMS):
+        is_object = not isinstance(base.env_params, Mapping | None)
+        fields["env_params"] = (
+            override_params(base.env_params, changes)
+            if is_object
+            else {**(base.env_params or {}), **changes}
+        )
+    return as_config(fields)
+
+
+def entries(setting: Setting, prefix: str) -> dict[str, Any]:
+    return {x.removeprefix(prefix): setting[x] for x in setting if x.startswith(prefix)}
+
+
+def _checked_values(name: str, values: Any) -> Range | list[Any]:
+    if isinstance(values, Range):
+        if name in TRACED_FIELDS:
+            check_field(name, values.low)
+            check_field(name, values.high)
+        elif not name.startswith(ENV_PARAMS):
+            raise ValueError(f"{name} is static, so each value is a compile: list its values.")
+        return values
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+        raise ValueError(f"{name}={values!r} must be a list of values to try, or a range.")
+    values = [x.tolist() if hasattr(x, "tolist") else x for x in values]
+    for index, value in enumerate(values):
+        if value in values[:index]:
+            raise ValueError(f"{name} has the value {value!r} twice.")
+    return values

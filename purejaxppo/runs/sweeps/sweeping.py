@@ -1,0 +1,177 @@
+"""Starting a sweep in a folder, and picking it up again."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from purejaxppo import hosts
+from purejaxppo.config import Config
+from purejaxppo.config.records import to_record
+from purejaxppo.runs.agents import OwnConfig
+from purejaxppo.runs.claims import LOCK, SWEEP, check_is_free, new_folder, open_locked
+from purejaxppo.runs.folder import resume_command
+from purejaxppo.runs.layout import choose_mesh, layout_of
+from purejaxppo.runs.memory import check_memory
+from purejaxppo.runs.progress import Progress
+from purejaxppo.runs.signals import resumable
+from purejaxppo.runs.sweeps import ranking
+from purejaxppo.runs.sweeps.batches import Batch, Outcomes
+from purejaxppo.runs.sweeps.execution import Executor, Stopped, joined
+from purejaxppo.runs.sweeps.figure import write_figure
+from purejaxppo.runs.sweeps.groups import Group, group_settings
+from purejaxppo.runs.sweeps.plan import Plan, check_is_same, make_plan, read_facts, stored_plan
+from purejaxppo.runs.sweeps.ranking import SweepResult
+from purejaxppo.storage import PathLike, replacing, write_json
+
+BATCHES = "batches"
+
+
+def sweep(
+    config: Config | Mapping[str, Any],
+    space: Mapping[str, Any],
+    out: PathLike | None = None,
+    *,
+    samples: int | None = None,
+    seeds: int = 4,
+    seed: int = 0,
+    fresh_seeds: int = 16,
+    num_episodes: int = 128,
+    greedy: bool = True,
+    devices: int | None = None,
+    devices_per_agent: int = 1,
+    max_parallel: int | None = None,
+    checkpoint_seconds: float = 60,
+    progress: bool = False,
+) -> SweepResult:
+    """Train `seeds` agents for each setting, rank the settings, and score the best again.
+
+    `space` gives each name a list of values or a `Range`. The settings are the whole grid, or
+    `samples` random ones. If `out` already holds this same sweep, it goes on from there.
+    """
+    mesh = choose_mesh(devices, devices_per_agent)
+    plan = make_plan(
+        config,
+        space,
+        samples,
+        seeds=seeds,
+        seed=seed,
+        fresh_seeds=fresh_seeds,
+        num_episodes=num_episodes,
+        greedy=greedy,
+        max_parallel=max_parallel,
+        checkpoint_seconds=checkpoint_seconds,
+    )
+    return _carry_out(plan, None if out is None else Path(out), mesh, progress)
+
+
+def resume_sweep(
+    folder: Path,
+    config: OwnConfig,
+    devices: int | None = None,
+    devices_per_agent: int | None = None,
+    progress: bool = False,
+) -> SweepResult:
+    facts = read_facts(folder)
+    mesh = choose_mesh(devices, devices_per_agent, facts)
+    return _carry_out(stored_plan(folder, facts, config), folder, mesh, progress)
+
+
+def checked_groups(plan: Plan, mesh: Mesh) -> list[Group]:
+    groups = group_settings(plan.config, plan.settings, mesh)
+    for group in groups:
+        check_memory(group.trainer, 1)
+    return groups
+
+
+def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) -> SweepResult:
+    facts: dict[str, Any] = layout_of(mesh) | plan.record()
+    hosts.check_agreement(facts)
+    if out is not None:
+        hosts.on_leader(lambda: _check_folder(plan, out))
+    groups = checked_groups(plan, mesh)
+    with ExitStack() as stack:
+
+        def claim() -> str:
+            path = out or new_folder("sweeps", plan.config.env)
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(open_locked(path / LOCK))
+            _check_folder(plan, path)  # again, now that no other process can take it
+            if not (path / SWEEP).exists():
+                write_json(path / SWEEP, "sweep", facts)
+            return str(path)
+
+        path = Path(hosts.on_leader(claim))
+        command = resume_command(path, facts["config"]["env"])
+        steps = [len(group.configs) * plan.seeds * _steps(group) for group in groups]
+        progress = Progress(sum(steps), 1, show_progress)
+        with resumable(command) as stop:
+            progress.say(
+                f"Sweeping {len(plan.settings)} settings x {plan.seeds} seeds in {path}, as "
+                f"{len(groups)} program{'s' * (len(groups) > 1)}."
+            )
+            try:
+                return _search(plan, groups, path, progress, stop.requested)
+            except Stopped:
+                progress.say(f"Saved. To go on: {command}")
+                stop.request()
+    raise AssertionError("leaving resumable() raises after a stop")
+
+
+def _search(
+    plan: Plan, groups: Sequence[Group], path: Path, progress: Progress, stop: Callable[[], bool]
+) -> SweepResult:
+    executors = [Executor(plan, group, progress, stop) for group in groups]
+    batches: list[Batch] = []
+    with progress.training(0):
+        for number, (group, executor) in enumerate(zip(groups, executors, strict=True)):
+            agents = [(index, seed) for index in group.configs for seed in range(plan.seeds)]
+            batches += executor.train(agents, path / BATCHES / f"group-{number}")
+
+    def read_outcomes() -> Outcomes:
+        by_index = np.argsort([index for group in groups for index in group.configs])
+        return Outcomes(
+            *(x.reshape(-1, plan.seeds, *x.shape[1:])[by_index] for x in joined(batches))
+        )
+
+    order = hosts.on_leader(lambda: ranking.rank(read_outcomes()))
+    scores = np.array(hosts.on_leader(lambda: read_outcomes().scores[order].tolist()))
+    trials = ranking.trials_of([plan.settings[index] for index in order], scores)
+    result, winner = SweepResult(path, trials, None, None), order[0]
+    number = next(number for number, group in enumerate(groups) if winner in group.configs)
+    if not np.isnan(trials[0].score):
+        result = result._replace(best=groups[number].configs[winner])
+    if result.best and plan.fresh_seeds:
+        agents = [(winner, plan.seeds + seed) for seed in range(plan.fresh_seeds)]
+        progress.say(f"Training the best setting again, on {plan.fresh_seeds} fresh seeds.")
+        with progress.training(0, total=plan.fresh_seeds * _steps(groups[number])):
+            again = executors[number].train(agents, path / BATCHES / f"fresh-{winner}")
+        scores = np.array([hosts.on_leader(lambda: joined(again).scores.tolist())])
+        (fresh,) = ranking.trials_of([plan.settings[winner]], scores)
+        result = result._replace(fresh=fresh)
+    hosts.on_leader(lambda: _write(plan, result, Outcomes(*(x[order] for x in read_outcomes()))))
+    return result
+
+
+def _write(plan: Plan, result: SweepResult, outcomes: Outcomes) -> None:
+    ranking.write_csv(result.path / "ranking.csv", ranking.ranking_rows(result))
+    ranking.write_csv(result.path / "scores.csv", ranking.score_rows(result))
+    if result.best:
+        with replacing(result.path / "best.json") as file:
+            file.write(f"{json.dumps(to_record(result.best), indent=2)}\n".encode())
+    write_figure(result.path / "sweep.png", plan, result, outcomes)
+
+
+def _check_folder(plan: Plan, path: Path) -> None:
+    if (path / SWEEP).exists():
+        check_is_same(plan, path)
+    else:
+        check_is_free(path)
+
+
+def _steps(group: Group) -> int:
+    return group.trainer.config.num_updates * group.trainer.config.batch_size
