@@ -4,6 +4,7 @@ With one process, none of them sends anything.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from jax.experimental.multihost_utils import process_allgather
 from purejaxppo.errors import LostContactError, summarize
 
 Result = TypeVar("Result")
+
+_NETWORK_STATUS = re.compile("(UNKNOWN|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED): |.*(Gloo|NCCL)")
 
 
 def is_leader() -> bool:
@@ -79,8 +82,8 @@ def watching_contact() -> Iterator[None]:
     """Says in plain words what a failed collective operation means."""
     try:
         yield
-    except jax.errors.JaxRuntimeError as error:
-        if jax.process_count() == 1 or "RESOURCE_EXHAUSTED" in str(error):
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # which, depends on who waited
+        if jax.process_count() == 1 or not _NETWORK_STATUS.match(str(error)):
             raise
         raise LostContactError(
             f"Process {jax.process_index()} of {jax.process_count()} has lost contact with "

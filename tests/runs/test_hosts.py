@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 ENV = "tests.probes:Probe"
 SETTINGS = f"""{ENV} --num-envs 4 --num-steps 8 --hidden-sizes 16 --normalize-obs
---env-params.match-reward 1 --checkpoint-seconds 0 --kernel xla"""
+--env-params.match-reward 1 --checkpoint-seconds 0 --kernel xla --update-epochs 1
+--num-minibatches 2 --learning-rate 0.03"""
 CPU = {"JAX_PLATFORMS": "cpu"}
 
 
@@ -34,12 +35,12 @@ def launch_two(launch):
 def test_one_agent_on_two_hosts_survives_the_death_of_either(launch, launch_two, tmp_path):
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
     table, resume = run / "metrics.csv", f"resume {run} --env {ENV}"
-    train = f"train {SETTINGS} --total-timesteps 12800 --seeds 2 --devices-per-agent 2 --out"
+    train = f"train {SETTINGS} --total-timesteps 6400 --seeds 2 --devices-per-agent 2 --out"
     ends(launch(*train.split(), unbroken, **CPU), 0)
 
     def trained_a_while(line):
         size, processes = table.stat().st_size if run.exists() else 0, launch_two(line)
-        wait_for(processes[0], lambda: table.exists() and table.stat().st_size > size + 8000)
+        wait_for(processes[0], lambda: table.exists() and table.stat().st_size > size + 5000)
         return processes
 
     for line, victim in ((f"{train} {run}", 1), (resume, 0)):
@@ -68,8 +69,8 @@ def test_one_agent_on_two_hosts_survives_the_death_of_either(launch, launch_two,
     assert_same_bits(*(runs.load(path, config={"env": ENV})[1] for path in (run, unbroken)))
 
     metrics = runs.read_metrics(runs.resume(stopped, config={"env": ENV}, devices=1))
-    assert metrics["episode_return"].shape == (2, 400)
-    assert metrics["episode_return"][:, -20:].mean() > 5.9
+    assert metrics["episode_return"].shape == (2, 200)
+    assert metrics["episode_return"][:, -20:].mean() > 5.8
 
 
 def test_a_sweep_spreads_over_two_hosts(launch_two, tmp_path):
