@@ -51,7 +51,7 @@ def main(
     for env in envs:
         config = Config(env=env, total_timesteps=total_timesteps, hidden_sizes=(32, 32))
         pbt = winners_returns(config, keys, population)
-        searched = winners_returns(config, keys, population, replaced=0)
+        searched = winners_returns(config, keys, population, replace_fraction=0)
         results[env] = {"pbt": pbt.tolist(), "random_search": searched.tolist()}
         cells = map(_with_interval, (pbt, searched, pbt - searched))
         table.add_row(env, *cells, f"{(pbt > searched).sum()} of {searches}")

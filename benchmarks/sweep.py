@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ import numpy as np
 import tyro
 
 from benchmarks import machine
-from purejaxppo import Config, make_train, make_trainer, runs
+from purejaxppo import Config, make_train, make_trainer
+from purejaxppo.runs import sweep
 
 SPACE = {
     "learning_rate": np.logspace(-4, -2, 8),
     "gae_lambda": [0.8, 0.9, 0.95, 0.99],
     "env_params.gravity": [9.8, 15.0],
 }
-AGENTS, EPISODES = 256, 128
+AGENTS, EPISODES = 256, 32
 
 
 def plain_seeds(config: Config) -> None:
@@ -28,12 +30,14 @@ def plain_seeds(config: Config) -> None:
     train, trainer = make_train(config), make_trainer(config)
     keys = jax.random.split(jax.random.key(0), AGENTS)
     state = jax.block_until_ready(jax.jit(jax.vmap(train))(keys)).state
-    jax.block_until_ready(jax.jit(jax.vmap(trainer.evaluate))(state, keys))
+    jax.block_until_ready(
+        jax.jit(jax.vmap(partial(trainer.evaluate, num_episodes=EPISODES)))(state, keys)
+    )
 
 
-def sweep(config: Config) -> None:
+def swept(config: Config, **options: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        runs.sweep(config, SPACE, folder, seeds=4, fresh_seeds=0, num_episodes=EPISODES)
+        sweep(config, SPACE, folder, seeds=4, fresh_seeds=0, num_episodes=EPISODES, **options)
 
 
 def timed(function: Callable[[Config], None], config: Config) -> dict[str, Any]:
@@ -56,16 +60,21 @@ def timed(function: Callable[[Config], None], config: Config) -> dict[str, Any]:
 
 
 def main(
-    total_timesteps: int = 32_768,
+    total_timesteps: int = 16_384,
     repeats: int = 3,
     out: Path = machine.OUTPUT_FOLDER / "sweep.json",
 ) -> None:
-    """Time both in turn on CartPole-v1, from the config to the scores. Run nothing else."""
+    """Time each in turn on CartPole-v1, from the config to the scores. Run nothing else."""
     config = Config(env="CartPole-v1", total_timesteps=total_timesteps)
-    make_trainer(config), runs.sweep  # noqa: B018, the imports and the kernel are not timed
-    rows: dict[str, list[dict[str, Any]]] = {"plain seeds": [], "sweep": []}
+    make_trainer(config)  # the imports and the kernel's build are not timed
+    ways = {
+        "plain seeds": plain_seeds,
+        "sweep": swept,
+        "sweep in one batch": partial(swept, max_parallel=AGENTS),
+    }
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in ways}
     for _ in range(repeats):
-        for name, function in zip(rows, (plain_seeds, sweep), strict=True):
+        for name, function in ways.items():
             rows[name].append(timed(function, config))
 
     steps, speeds = AGENTS * config.num_updates * config.batch_size, {}
@@ -74,13 +83,13 @@ def main(
             steps / statistics.median(row["seconds"] - row["compiling"] for row in own),
             steps / statistics.median(row["seconds"] for row in own),
         ]
+        ratios = np.divide(speeds[name], speeds["plain seeds"])
         print(
-            f"{name}: {speeds[name][0]:,.0f} steps/s, or {speeds[name][1]:,.0f} with compiling. "
-            f"Compiles of over 0.5 s: {own[0]['compiles']}"
+            f"{name}: {speeds[name][0]:,.0f} steps/s, a ratio of {ratios[0]:.2f}, or "
+            f"{ratios[1]:.2f} with compiling. Compiles of over 0.5 s: {own[0]['compiles']}"
         )
-    ratios = np.divide(speeds["sweep"], speeds["plain seeds"]).tolist()
-    print(f"Ratio: {ratios[0]:.2f}, or {ratios[1]:.2f} with compiling; {machine.caption()}")
-    machine.write_json(out, {"total_timesteps": total_timesteps, "runs": rows, "ratios": ratios})
+    print(machine.caption())
+    machine.write_json(out, {"total_timesteps": total_timesteps, "runs": rows, "speeds": speeds})
 
 
 if __name__ == "__main__":

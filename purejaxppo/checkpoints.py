@@ -103,9 +103,17 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def read_state(
-    path: Path, manifest: Mapping[str, Any], trainer: Trainer, *, only_to_act: bool = False
+    path: Path,
+    manifest: Mapping[str, Any],
+    trainer: Trainer,
+    *,
+    only_to_act: bool = False,
+    on_host: bool = False,
 ) -> TrainState:
-    """If it is `only_to_act`, environments that no longer fit their library are started afresh."""
+    """If it is `only_to_act`, environments that no longer fit their library are started afresh.
+
+    `on_host` leaves the arrays to NumPy, for a state that one device may not hold.
+    """
     stored = _checkpointer().restore(path.resolve() / manifest["folder"])
     arrays = {
         name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
@@ -127,10 +135,10 @@ def read_state(
     elif misfits:
         raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
 
-    def restore(array: np.ndarray, like: Any) -> jax.Array:
+    def restore(array: np.ndarray, like: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise ValueError(f"{path} was saved in 64-bit mode. Set JAX_ENABLE_X64=1 to open it.")
-        restored = jnp.asarray(array)
+        restored: Any = array if on_host else jnp.asarray(array)
         return jax.random.wrap_key_data(restored, dtype=like.dtype) if _is_key(like) else restored
 
     state: TrainState = jax.tree.unflatten(

@@ -58,7 +58,7 @@ def check_agreement(settings: dict[str, Any]) -> None:
             if first.get(name) != other.get(name):
                 raise ValueError(
                     f"{name} is {first.get(name)!r} in process 0, but {other.get(name)!r} in "
-                    f"process {index}. Give every process the same settings."
+                    f"process {index}. It must be the same in all."
                 )
 
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from purejaxppo.config import TRACED_FIELDS, Config, Range, check_field, checks
 from purejaxppo.config.ranges import value_at
+from purejaxppo.divergence import SKIPPING_STREAK, have_run_away
 from purejaxppo.errors import unknown_name
 from purejaxppo.keys import as_key
 from purejaxppo.train import make_trainer
@@ -34,6 +35,7 @@ class _Population(NamedTuple):
     positions: dict[str, Array]  # in each range, from 0 to 1
     episodes: Array  # that have ended in this round
     total_return: Array  # of those
+    skipping: Array  # the latest updates in a row that dropped a step as not finite
 
 
 def make_pbt(
@@ -42,14 +44,14 @@ def make_pbt(
     *,
     population: int = 16,
     interval: int | None = None,
-    replaced: float = 0.25,
-    mutation: float = 0.15,
+    replace_fraction: float = 0.25,
+    mutation_scale: float = 0.15,
 ) -> Callable[[Array], PBTResult]:
     """`pbt(key)` trains a population whose hyperparameters are drawn from `space`.
 
-    Every `interval` updates, by default a tenth of the run, the worst `replaced` share become
+    Every `interval` updates, by default a tenth of the run, the worst `replace_fraction` become
     copies of the best. Each hyperparameter of a copy then takes a normal step, whose deviation is
-    the share `mutation` of its range.
+    `mutation_scale` times its range.
     """
     trainer, space = make_trainer(config), _checked(space)
     num_updates = trainer.config.num_updates
@@ -58,9 +60,9 @@ def make_pbt(
     interval = checks.optional(checks.count)("interval", interval) or max(num_updates // 10, 1)
     if interval > num_updates:
         raise ValueError(f"interval={interval} counts updates, and the run has only {num_updates}.")
-    replaced = checks.number(0, 0.5)("replaced", replaced)
-    losers = min(max(round(replaced * population), replaced > 0), population // 2)
-    select = partial(_select, space, losers, checks.number(0, 1)("mutation", mutation))
+    fraction = checks.number(0, 0.5)("replace_fraction", replace_fraction)
+    losers = min(max(round(fraction * population), fraction > 0), population // 2)
+    select = partial(_select, space, losers, checks.number(0, 1)("mutation_scale", mutation_scale))
 
     def update(members: _Population, now: tuple[Array, Array]) -> tuple[_Population, PyTree]:
         done, key = now
@@ -73,8 +75,11 @@ def make_pbt(
         metrics = {name: values[:, 0] for name, values in metrics.items()}
         ended = jnp.where(jnp.isfinite(metrics["episode_return"]), metrics["episodes"], 0)
         earned = jnp.where(ended > 0, ended * metrics["episode_return"], 0)
-        members = _Population(
-            state, members.positions, members.episodes + ended, members.total_return + earned
+        members = members._replace(
+            state=state,
+            episodes=members.episodes + ended,
+            total_return=members.total_return + earned,
+            skipping=jnp.where(metrics["skipped_steps"] > 0, members.skipping + 1, 0),
         )
         return members, (parents, (metrics, {name: state.hparams[name] for name in space}))
 
@@ -86,7 +91,7 @@ def make_pbt(
         state = jax.vmap(trainer.init)(keys, _hparams(space, positions))
         schedule = jnp.arange(num_updates), jax.random.split(select_key, num_updates)
         members, (parents, history) = jax.lax.scan(
-            update, _Population(state, positions, zeros, zeros), schedule
+            update, _Population(state, positions, zeros, zeros, zeros), schedule
         )
         order = _ranking(members)
         lineage = jax.lax.scan(lambda at, row: (row[at], at), order, parents, reverse=True)[1]
@@ -116,13 +121,15 @@ def _select(
         hparams=state.hparams | _hparams(space, positions), key_data=members.state.key_data
     )
     zeros = jnp.zeros_like(members.episodes)
-    return _Population(state, positions, zeros, zeros), parents
+    return _Population(state, positions, zeros, zeros, members.skipping[parents]), parents
 
 
 def _fitness(members: _Population) -> Array:
-    """If no episode has ended in this round, the last return that is known."""
+    """If no episode has ended in this round, the last return that is known. NaN if diverged."""
     mean = members.total_return / jnp.maximum(members.episodes, 1)
-    return jnp.where(members.episodes > 0, mean, members.state.episodes.mean_return)
+    mean = jnp.where(members.episodes > 0, mean, members.state.episodes.mean_return)
+    diverged = have_run_away(members.state.params) | (members.skipping >= SKIPPING_STREAK)
+    return jnp.where(diverged, jnp.nan, mean)
 
 
 def _ranking(members: _Population) -> Array:

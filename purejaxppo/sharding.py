@@ -35,26 +35,28 @@ class ShardedTrainer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         replicas = mesh.shape[ENVS]
-        self._trainer = Trainer(config, (ENVS,) if replicas > 1 else ())
+        self._trainer = Trainer(config)
+        # This one works only inside the mesh.
+        self._replica = Trainer(config, (ENVS,)) if replicas > 1 else self._trainer
         _check_shares(config, replicas, self._trainer._network.recurrent)
 
     def train(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
         """The whole run, as `jax.vmap(make_train(config))` gives it."""
-        train = partial(whole_run, self._trainer)
+        train = partial(whole_run, self._replica)
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
     def init(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainState:
         """The state before the first update."""
-        return self._spread(self._trainer.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
+        return self._spread(self._replica.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         check_is_state(state)
-        run = partial(self._trainer.run, num_updates=num_updates)
+        run = partial(self._replica.run, num_updates=num_updates)
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
 
     def evaluate(

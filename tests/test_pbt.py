@@ -68,12 +68,21 @@ def test_a_copy_inherits_weights_but_not_its_key(results):
 
 
 def test_selection_raises_the_rate_and_the_return(results):
-    without = make_pbt(CONFIG, SPACE, population=8, interval=5, replaced=0)
+    without = make_pbt(CONFIG, SPACE, population=8, interval=5, replace_fraction=0)
     searched = jax.jit(jax.vmap(without))(keys(8))
     assert (np.diff(searched.lineage) == 0).all()
     rates = [np.log10(x.state.hparams["learning_rate"]).mean() for x in (results, searched)]
     assert rates[0] > rates[1] + 0.5
     assert results.fitness.mean() > searched.fitness.mean() + 0.1
+
+
+def test_a_diverged_member_ranks_last_though_its_return_is_as_good():
+    config = CONFIG.replace(env_params={"length": 2}, total_timesteps=128)
+    space = {"learning_rate": Range(1e-6, 1e12, log=True)}
+    result = jax.jit(make_pbt(config, space, population=8))(keys(1)[0])
+    diverged = np.asarray(result.state.hparams["learning_rate"]) > 1e4
+    assert diverged.tolist() == sorted(diverged) != sorted(diverged, reverse=True)
+    np.testing.assert_array_equal(result.fitness, np.where(diverged, np.nan, 2))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +95,7 @@ def test_selection_raises_the_rate_and_the_return(results):
         ({"gamma": Range(0.9, 1.1)}, {}, "gamma=1.1 is out of range"),
         (SPACE, {"population": 1}, "2 or more"),
         (SPACE, {"interval": 27}, "only 26"),
-        (SPACE, {"replaced": 0.6}, "replaced=0.6"),
+        (SPACE, {"replace_fraction": 0.6}, "replace_fraction=0.6"),
     ],
 )
 def test_bad_arguments_are_refused(space, options, message):

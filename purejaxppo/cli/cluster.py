@@ -43,6 +43,7 @@ def join(
             cluster_detection_method=None if distributed else "deactivate",
             initialization_timeout=_JOIN_SECONDS,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=_HEARTBEAT_SECONDS,  # how long one that has failed lingers
             # By default it listens on every interface, and it asks no one for a password.
             coordinator_bind_address=address if _is_loopback(address) else None,
         )

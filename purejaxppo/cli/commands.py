@@ -144,8 +144,8 @@ def _conclude_sweep(result: "SweepResult") -> None:
 
 def _print_config(config: Config, options: dict[str, Any]) -> None:
     from purejaxppo.runs.agents import with_canonical_name
-    from purejaxppo.runs.layout import choose_mesh
     from purejaxppo.runs.memory import check_memory
+    from purejaxppo.runs.surroundings import choose_mesh
     from purejaxppo.sharding import ShardedTrainer
 
     mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
@@ -157,7 +157,7 @@ def _print_config(config: Config, options: dict[str, Any]) -> None:
 
 
 def _print_plan(config: Config, options: dict[str, Any]) -> None:
-    from purejaxppo.runs.layout import choose_mesh
+    from purejaxppo.runs.surroundings import choose_mesh
     from purejaxppo.runs.sweeps.plan import make_plan
     from purejaxppo.runs.sweeps.sweeping import checked_groups, sweep
 

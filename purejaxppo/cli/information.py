@@ -8,7 +8,7 @@ import jax
 
 from purejaxppo.config import Config
 from purejaxppo.paths import choose_path
-from purejaxppo.runs.training import PACKAGES
+from purejaxppo.runs.surroundings import PACKAGES
 
 
 def print_information() -> None:

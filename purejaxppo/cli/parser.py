@@ -42,7 +42,7 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     sweep = command("sweep", "Rank settings by a grid or a random search.", on_a_run=False)
     _add_training_flags(sweep, "agents for each setting (4)", "sweeps")
     _add_search_flags(sweep)
-    resume = command("resume", "Go on with a run or a sweep, to the same bits as an unbroken one.")
+    resume = command("resume", "Go on with a run or a sweep from where it stopped.")
     for subparser in (train, sweep, resume):
         _add_device_flags(subparser)
     for subparser in (train, sweep):
@@ -109,7 +109,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
         help="a list, as in num_steps=32,128 or env_params.g=5,10 or hidden_sizes=[64],[64,64]; or "
         "a range, as in gamma=0.9:0.99 or learning_rate=log:1e-4:1e-2. Repeat it for each name.",
     )
-    add("--samples", metavar="N", help="try so many random settings (the whole grid)")
+    add("--trials", metavar="N", help="try so many random settings (the whole grid)")
     add("--fresh-seeds", metavar="N", help="on which the best is scored again (16)")
     add("--episodes", dest="num_episodes", metavar="N", help="in each agent's score (128)")
     add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 16)")

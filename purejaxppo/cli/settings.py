@@ -24,11 +24,12 @@ _SHARED_OPTIONS = {
 }
 _TRAIN_OPTIONS = _SHARED_OPTIONS | {"tensorboard": checks.switch}
 _SWEEP_OPTIONS = _SHARED_OPTIONS | {
-    **dict.fromkeys(("samples", "num_episodes", "max_parallel"), checks.count),
+    **dict.fromkeys(("trials", "num_episodes", "max_parallel"), checks.count),
     "fresh_seeds": checks.count_or_zero,
     "greedy": checks.switch,
 }
 _OPTIONS = _TRAIN_OPTIONS | _SWEEP_OPTIONS
+_SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches")
 _OF_A_RUN = ("format_version", "versions", "action_space")
 
 
@@ -50,27 +51,29 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Config, 
     if len(tables) > 1 or not all(isinstance(table, Mapping) for table in tables):
         raise ValueError("vary must be one table, of names and their values.")
     from_flags = _space([_split_vary(text) for text in flags.pop("vary", ())])
-    if both := from_flags.keys() & flags.keys():
+    if both := from_flags.keys() & flags.keys() - {"env"}:
         raise ValueError(f"{min(both)} is both varied and set by a flag. Keep one of them.")
     from_file = _space([pair for table in tables for pair in table.items()])
     space = {name: x for name, x in from_file.items() if name not in flags} | from_flags
     if not space:
         raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
-    config, options = _resolve(flags, contents)
+    # The base must make a config, though its value of a varied field is never used.
+    firsts = {x: space[x][0] for x in _SHAPES if isinstance(space.get(x), list) and space[x]}
+    config, options = _resolve(flags, contents, **firsts)
     if options.pop("tensorboard", False):
         raise ValueError("tensorboard is for purejaxppo train. Remove it.")
     return config, options | {"space": space}
 
 
 def _resolve(
-    flags: Mapping[str, Any], contents: Mapping[str, Any]
+    flags: Mapping[str, Any], contents: Mapping[str, Any], **fixed: Any
 ) -> tuple[Config, dict[str, Any]]:
     from_file = _flat(contents)
     from_flags = _flat({name: _from_flag(name, value) for name, value in flags.items()})
     networks = [source["network"] for source in (from_file, from_flags) if "network" in source]
     if networks[1:] and networks[0] != networks[1]:
         from_file = {name: x for name, x in from_file.items() if not name.startswith("network.")}
-    settings = from_file | from_flags
+    settings = from_file | from_flags | fixed
 
     if "env" not in settings:
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
@@ -108,6 +111,8 @@ def _split_vary(text: str) -> tuple[str, str]:
 
 
 def _space(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if any(name.strip().lower().replace("-", "_") == "normalize_env" for name, _ in pairs):
+        raise ValueError("normalize_env is two fields. Vary normalize_obs or normalize_reward.")
     space = {}
     for name, values in _named(unique(pairs)).items():
         if isinstance(values, str) and ":" in values:

@@ -12,7 +12,7 @@ from jax import Array
 from purejaxppo.distributions import Actions
 from purejaxppo.envs.check import dtypes_of, resets_itself
 from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
-from purejaxppo.envs.spaces import read_actions
+from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.observations import Observations
 from purejaxppo.types import EnvBatch, Flat, PyTree
 from purejaxppo.varying import vary_alike
@@ -64,6 +64,15 @@ class EnvSpec:
             return self.default_actions
         squashed = getattr(self.default_actions, "squashed", False)
         return read_actions(self.env.action_space(params), squashed)
+
+    def keeps_layout(self, params: PyTree) -> bool:
+        """Whether concrete `params` leave the observations' shapes and scales as they are."""
+        observations = read_observations(self.env.observation_space(params))
+        dtypes = tuple(field.dtype for field in self.observations.fields)
+        return (
+            observations.structure == self.observations.structure
+            and with_dtypes(observations, dtypes) == self.observations
+        )
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""

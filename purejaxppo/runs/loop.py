@@ -50,7 +50,6 @@ class Loop:
             done = self._train(state, done, stop.requested)
             if done < total:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")
-                stop.request()
 
     def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
         run, stepper = self._run, self._stepper

@@ -17,7 +17,6 @@ class Stop:
         return self.signal is not None
 
     def request(self, number: int = signal.SIGTERM) -> None:
-        """Also for a process that stops because another got the signal."""
         self.signal = self.signal or number
 
 
@@ -36,6 +35,9 @@ def resumable(command: str) -> Iterator[Stop]:
     try:
         with hosts.watching_contact():
             yield stop
+        # Any process may have had a signal since they last asked each other.
+        if any(hosts.on_each(stop.requested)):
+            stop.request()
     except OSError as error:
         error.add_note(f"The last checkpoint is whole. To go on: {command}")
         raise

@@ -1,15 +1,9 @@
 """Starting a run in a folder, and picking it up again."""
 
-import logging
-import platform
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-import jax
-from jax.sharding import Mesh
 
 from purejaxppo import hosts
 from purejaxppo.checkpoints import read_manifest, read_state
@@ -20,17 +14,13 @@ from purejaxppo.runs.agents import config_of, with_canonical_name
 from purejaxppo.runs.claims import CONFIG, METRICS, SWEEP, check_is_free, new_folder
 from purejaxppo.runs.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.runs.history import newest_good
-from purejaxppo.runs.layout import choose_mesh, layout_of
 from purejaxppo.runs.loop import Loop
 from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.metrics_file import MetricsWriter
+from purejaxppo.runs.surroundings import check_surroundings, choose_mesh, layout_of, warn_of_changes
 from purejaxppo.runs.trackers import Callback, import_tensorboard
 from purejaxppo.sharding import ShardedTrainer
 from purejaxppo.storage import PathLike, write_json
-
-PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
-
-_log = logging.getLogger(__name__)
 
 
 def train(
@@ -61,14 +51,14 @@ def train(
         "tensorboard": checks.switch("tensorboard", tensorboard),
     }
     hosts.check_agreement(settings)
-    if out is not None:
-        hosts.on_leader(lambda: check_is_free(Path(out)))
+    hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
     if tensorboard:
         import_tensorboard()
-    trainer = _prepare(config, mesh)
+    trainer = ShardedTrainer(config, mesh)
     check_memory(trainer, int(seeds))
 
-    facts, table = settings | _surroundings(trainer), None
+    facts = settings | {"action_space": _action_space(trainer)}
+    facts["versions"], table = check_surroundings(trainer), None
     with ExitStack() as stack:
 
         def create() -> str:
@@ -94,7 +84,7 @@ def resume(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Go on with a run or a sweep, to the same bits as an unbroken one on the same devices.
+    """Go on with a sweep, or with a run, which ends on the bits of an unbroken one.
 
     Pass your own environment, network or optimiser again, such as `config={"env": MyEnv()}`.
     """
@@ -118,39 +108,16 @@ def resume(
                 return newest_good(folder, config, set_aside=True)[0].name
             return None
 
-        trainer, state = _prepare(config, mesh), None
+        trainer, state = ShardedTrainer(config, mesh), None
+        check_memory(trainer, folder.seeds)
         if newest := hosts.on_leader(claim):
             path = folder.path / CHECKPOINTS / newest
-            state = read_state(path, read_manifest(path), trainer._trainer)
-        _warn_of_changes(folder, trainer)
+            state = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
+        warn_of_changes(folder.facts, mesh, check_surroundings(trainer))
         Loop(folder, trainer, table, callback, progress).finish(state)
     return folder.path
 
 
-def _prepare(config: Config, mesh: Mesh) -> ShardedTrainer:
-    trainer = ShardedTrainer(config, mesh)
-    if (path := trainer._trainer._path).unavailable:
-        _log.warning("Training is slower than it could be: it runs on %s.", path.description)
-    return trainer
-
-
-def _surroundings(trainer: ShardedTrainer) -> dict[str, Any]:
+def _action_space(trainer: ShardedTrainer) -> dict[str, Any]:
     actions = trainer._trainer._env.default_actions
-    return {
-        "action_space": {"continuous": isinstance(actions, BoxActions), "size": actions.size},
-        "versions": {
-            "python": platform.python_version(),
-            **{name: version(name) for name in PACKAGES},
-            "device": jax.devices()[0].device_kind,
-            "kernel": trainer._trainer._path.instruction_set,
-        },
-    }
-
-
-def _warn_of_changes(run: RunFolder, trainer: ShardedTrainer) -> None:
-    layout = layout_of(trainer.mesh)
-    then = run.facts["versions"] | {name: run.facts.get(name, 1) for name in layout}
-    now = _surroundings(trainer)["versions"] | layout
-    changed = [f"{x} was {then[x]} and is {now.get(x)}" for x in then if now.get(x) != then[x]]
-    if changed and hosts.is_leader():
-        _log.warning("The numbers may differ from an unbroken run's: %s.", "; ".join(changed))
+    return {"continuous": isinstance(actions, BoxActions), "size": actions.size}

@@ -140,7 +140,7 @@ def test_a_dry_run_prints_only_a_config_that_reads_back(capsys, tmp_path):
 
 def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
     (tmp_path / "s.toml").write_text(
-        """env = "e"\nsamples = 5\n[vary]\nLR = "log:1e-4:1e-2"\ngamma = [0.9, 1]\nvf_coef = [1, 2]
+        """env = "e"\ntrials = 5\n[vary]\nLR = "log:1e-4:1e-2"\ngamma = [0.9, 1]\nvf_coef = [1, 2]
         env_params.g = "-1:1"\nnetwork.size = ["8", 16]"""
     )
     line = "sweep --vf-coef 1 --vary gamma=0.5 --vary hidden-sizes=[8],[8,4] --sampled"
@@ -154,7 +154,7 @@ def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
         "hidden_sizes": [[8], [8, 4]],
         "target_kl": [None, 0.01],
     }
-    options = {"samples": 5, "greedy": False, "space": space}
+    options = {"trials": 5, "greedy": False, "space": space}
     assert resolve_sweep(flags, tmp_path / "s.toml") == (Config(env="e", vf_coef=1), options)
     with pytest.raises(ValueError, match="for purejaxppo sweep"):
         resolved("--config s.toml")

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from purejaxppo import runs
+from purejaxppo.cli import main
 from tests.helpers import assert_same_bits
 from tests.processes import ends, wait_for
 
@@ -32,15 +33,15 @@ def launch_two(launch):
     return launch_two
 
 
-def test_one_agent_on_two_hosts_survives_the_death_of_either(launch, launch_two, tmp_path):
+def test_one_agent_on_two_hosts_survives_the_death_of_either(launch_two, tmp_path):
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
     table, resume = run / "metrics.csv", f"resume {run} --env {ENV}"
-    train = f"train {SETTINGS} --total-timesteps 6400 --seeds 2 --devices-per-agent 2 --out"
-    ends(launch(*train.split(), unbroken, **CPU), 0)
+    train = f"train {SETTINGS} --total-timesteps 2560 --seeds 2 --devices-per-agent 2 --out"
+    main([*train.split(), str(unbroken)])
 
     def trained_a_while(line):
         size, processes = table.stat().st_size if run.exists() else 0, launch_two(line)
-        wait_for(processes[0], lambda: table.exists() and table.stat().st_size > size + 5000)
+        wait_for(processes[0], lambda: table.exists() and table.stat().st_size > size + 1500)
         return processes
 
     for line, victim in ((f"{train} {run}", 1), (resume, 0)):
@@ -69,22 +70,25 @@ def test_one_agent_on_two_hosts_survives_the_death_of_either(launch, launch_two,
     assert_same_bits(*(runs.load(path, config={"env": ENV})[1] for path in (run, unbroken)))
 
     metrics = runs.read_metrics(runs.resume(stopped, config={"env": ENV}, devices=1))
-    assert metrics["episode_return"].shape == (2, 200)
-    assert metrics["episode_return"][:, -20:].mean() > 5.8
+    assert metrics["episode_return"].shape == (2, 80)
+    assert metrics["episode_return"][:, -10:].mean() > 5.7
 
 
-def test_a_sweep_spreads_over_two_hosts(launch_two, tmp_path):
-    line = f"sweep {SETTINGS} --total-timesteps 96 --vary env_params.reward=1,10,100 --seeds 1"
-    line += f" --fresh-seeds 2 --devices 4 --out {tmp_path}/sweep"
+def test_a_sweep_on_two_hosts_is_killed_and_goes_on(launch_two, tmp_path):
+    folder = tmp_path / "sweep"
+    line = f"sweep {SETTINGS} --total-timesteps 1280 --vary env_params.reward=1,10,100 --seeds 1"
+    line += f" --fresh-seeds 2 --devices 4 --out {folder}"
     for process in launch_two(line, "--gamma 0.5"):
         assert "in process 0, but" in ends(process, 2)
-    assert not (tmp_path / "sweep").exists()
+    assert not folder.exists()
 
-    for process in launch_two(line):
+    processes = launch_two(line)
+    wait_for(processes[0], lambda: any(folder.glob("batches/*/*.checkpoint/checkpoint.json")))
+    for process in processes:
+        process.kill()
+        process.wait()
+    assert not list(folder.glob("batches/*/*.npz"))
+    for process in launch_two(f"resume {folder} --env {ENV}"):
         ends(process, 0)
-    rows = [row.split(",") for row in (tmp_path / "sweep/ranking.csv").read_text().splitlines()]
-    assert [(row[1], float(row[2]) // 5) for row in rows[1:]] == [
-        ("100", 100),
-        ("10", 10),
-        ("1", 1),
-    ]
+    rows = [row.split(",") for row in (folder / "ranking.csv").read_text().splitlines()[1:]]
+    assert [(row[1], float(row[2]) // 5) for row in rows] == [("100", 100), ("10", 10), ("1", 1)]

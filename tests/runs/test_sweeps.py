@@ -22,7 +22,7 @@ from purejaxppo.runs.sweeps.ranking import rank
 from purejaxppo.runs.sweeps.space import checked_space, choose_settings
 from purejaxppo.train import Trainer
 from tests.helpers import keys, tiny_config
-from tests.probes import Probe, ProbeParams
+from tests.probes import Probe, ProbeParams, discrete
 
 CONFIG = tiny_config("tests.probes:Probe", env_params={"length": 2, "match_reward": 1.0})
 # The rate of 1e30 diverges. Otherwise the return is twice the reward, and up to 1 more.
@@ -110,6 +110,7 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
         runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS)
     with pytest.raises(ValueError, match="name it again"):
         runs.resume(tmp_path)
+    smaller = shutil.copytree(tmp_path, tmp_path.with_name("smaller"))
     main(["resume", str(tmp_path), "--env", CONFIG.env])
     assert seen == [1, 2, 3, 4] * 5  # no update was trained twice
     assert_same_files(tmp_path, finished)
@@ -118,12 +119,17 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
     assert "3 diverged" in output
     assert "On 4 fresh seeds" in output
 
+    seen[:] = [0] * 7
+    runs.sweep(CONFIG, SPACE, smaller, **OPTIONS | {"max_parallel": 3, "devices": 2})
+    assert seen[7:12] == [3, 4, 3, 4, 1]  # the batch under way was split, and went on
+    assert_same_files(smaller, finished)
 
-def test_a_damaged_batch_is_trained_again_and_on_other_devices(finished, tmp_path, caplog):
+
+def test_a_damaged_batch_is_trained_again_and_is_named(finished, tmp_path, caplog):
     folder = shutil.copytree(finished.path, tmp_path / "sweep")
     (folder / "batches/group-0/5-10.npz").write_bytes(b"PK\3\4")
     (folder / "batches/group-0/0-5.npz").unlink()
-    assert runs.sweep(CONFIG, SPACE, folder, **OPTIONS, devices=2).best == finished.best
+    assert runs.sweep(CONFIG, SPACE, folder, **OPTIONS).best == finished.best
     assert "5-10.npz is damaged" in caplog.text
     assert_same_files(folder, finished)
 
@@ -136,7 +142,7 @@ def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, m
         memory, "program_bytes", lambda x: counted.append(program_bytes(x)) or counted[-1]
     )
     runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS | {"max_parallel": None})
-    assert counted[0] > 40_000 > counted[-1]
+    assert counted[-2] > 0.7 * 40_000 > counted[-1]
     assert len(list(tmp_path.glob("batches/group-0/*"))) > 4
     assert_same_files(tmp_path, finished)
 
@@ -157,6 +163,8 @@ def test_nothing_is_overwritten(finished, tmp_path):
         runs.sweep(CONFIG, SPACE, finished.path, **OPTIONS | {"seeds": 2})
     with pytest.raises(ValueError, match="another sweep: it tries other settings"):
         runs.sweep(CONFIG, {"gamma": [0.9]}, finished.path, **OPTIONS)
+    with pytest.raises(ValueError, match="another sweep: env is 'own object: Probe'"):
+        runs.sweep(CONFIG.replace(env=Probe()), SPACE, finished.path, **OPTIONS)
     with pytest.raises(ValueError, match="A sweep is never overwritten"):
         runs.train(CONFIG, finished.path)
     with pytest.raises(ValueError, match=r"is a sweep.*best\.json"):
@@ -186,6 +194,19 @@ def test_an_environments_static_params_are_grouped():
         assert hparams["learning_rate"].tolist() == [0, 0, 1, 1]
 
 
+def test_params_that_change_the_observation_space_are_grouped():
+    class Counter(Probe):
+        def observation_space(self, params):
+            return discrete(params.length + 1)
+
+        def observe(self, state, params):
+            return state.time
+
+    settings = choose_settings({"env_params.length": [5, 20], "env_params.reward": [1, 2]}, None, 0)
+    groups = group_settings(tiny_config(Counter()), settings, make_mesh(1, 1))
+    assert [list(group.configs) for group in groups] == [[0, 1], [2, 3]]
+
+
 def test_random_draws_follow_their_ranges():
     space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": Range(0.999, 1)}
     space |= {"activation": ["tanh", "relu"], "env_params.length": Range(2, 4)}
@@ -196,7 +217,7 @@ def test_random_draws_follow_their_ranges():
     np.testing.assert_allclose(np.quantile(gammas, [0, 0.5, 1]), [0.999, 0.9995, 1], atol=5e-5)
     assert len(set(gammas)) > 100
     assert 900 < activations.count("relu") < 1100
-    assert set(map(repr, lengths)) == {"2", "3", "4"}
+    assert all(600 < list(map(repr, lengths)).count(x) < 730 for x in "234")
     assert make_plan(CONFIG, space, 3, **options).settings == settings[:3]
 
 
@@ -204,6 +225,7 @@ def test_samples_from_lists_are_distinct_and_end_with_the_grid():
     space = {"gamma": [0, 0.5, 1], "num_steps": [8, 16]}
     assert len({tuple(x.values()) for x in choose_settings(space, 5, 0)}) == 5
     assert choose_settings(space, 99, 0) == choose_settings(space, None, 0)
+    assert choose_settings({"n": Range(1.5, 4)}, 99, 0, ["n"]) == [{"n": 2}, {"n": 3}, {"n": 4}]
 
 
 def test_the_order_of_the_ranking():

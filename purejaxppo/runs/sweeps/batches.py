@@ -1,16 +1,20 @@
 """A sweep's agents on the disk: the outcomes of finished batches, and the one under way."""
 
 import logging
+import math
 import re
 import shutil
 import zipfile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from purejaxppo.checkpoints import read_manifest, save_checkpoint
 from purejaxppo.config import Config
+from purejaxppo.divergence import SKIPPING_STREAK
 from purejaxppo.runs.progress import Progress
 from purejaxppo.storage import DamagedError, replacing
 from purejaxppo.types import TrainState
@@ -46,8 +50,8 @@ class Batch:
         self.skipped[:, points] = metrics["skipped_steps"][:, None]
 
     def keeps_skipping(self) -> np.ndarray:
-        """Whether each of the last three updates on the curve dropped a step as not finite."""
-        last = np.unique(self._updates, return_index=True)[1][-3:]
+        """Whether each of the last few updates on the curve dropped a step as not finite."""
+        last = np.unique(self._updates, return_index=True)[1][-SKIPPING_STREAK:]
         return np.asarray((self.skipped[:, last] > 0).all(axis=1))
 
     def save(self, state: TrainState) -> None:
@@ -66,6 +70,17 @@ class Batch:
             _log.warning("%s Those agents start again.", error)
             return False
         return True
+
+    def split(self, state: TrainState, limit: int) -> None:
+        """Turn its checkpoint into those of smaller batches."""
+        size = math.ceil(self.count / math.ceil(self.count / limit))
+        # The first comes last, since `begun_spans` then no longer finds this one.
+        for start in reversed(range(self.start, self.stop, size)):
+            part = Batch(self.checkpoint.parent, start, min(start + size, self.stop), self._config)
+            own = itemgetter(slice(part.start - self.start, part.stop - self.start))
+            part.returns, part.skipped = own(self.returns), own(self.skipped)
+            part.save(jax.tree.map(own, state))
+        self.tidy()
 
     def finish(self, scores: np.ndarray) -> None:
         steps = np.tile(self._updates * self._config.batch_size, (self.count, 1))
@@ -105,10 +120,12 @@ class BatchRecorder:
         self._batch.save(state)
 
 
-def begun_spans(folder: Path) -> dict[int, int]:
-    """The start and stop of each batch that has left anything."""
-    found = (re.fullmatch(r"(\d+)-(\d+)\.(npz|checkpoint)", x.name) for x in folder.glob("*"))
-    return {int(match[1]): int(match[2]) for match in found if match}
+def begun_spans(folder: Path) -> list[tuple[int, int]]:
+    """The start and stop of each batch that has left something. Of two, the shorter is newer."""
+    pattern = r"(\d+)-(\d+)\.(npz|checkpoint/checkpoint\.json)"
+    names = (x.relative_to(folder).as_posix() for x in (*folder.glob("*"), *folder.glob("*/*")))
+    found = {(int(x[1]), int(x[2])) for name in names if (x := re.fullmatch(pattern, name))}
+    return list(dict(sorted(found, reverse=True)).items())
 
 
 def _write(path: Path, **arrays: Any) -> None:

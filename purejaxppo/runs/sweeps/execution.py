@@ -10,6 +10,7 @@ import numpy as np
 
 from purejaxppo import hosts
 from purejaxppo.checkpoints import read_manifest, read_state
+from purejaxppo.divergence import have_run_away
 from purejaxppo.meshes import SEEDS
 from purejaxppo.runs import memory
 from purejaxppo.runs.agents import unused_key
@@ -18,13 +19,12 @@ from purejaxppo.runs.stepper import Stepper, fetch
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.groups import Group
 from purejaxppo.runs.sweeps.plan import Plan
-from purejaxppo.types import Params, TrainState
+from purejaxppo.types import TrainState
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 
 _CPU_AGENTS = 16  # on a device at once. More are no faster there, and only take more memory.
 _MEMORY_SHARE = 0.7  # the rest is for evaluating and saving
-_RUNAWAY = 1e4  # no weight of a healthy network is near it
 
 
 class Stopped(Exception):
@@ -51,31 +51,43 @@ class Executor:
 
     def train(self, agents: Sequence[Agent], folder: Path) -> list[Batch]:
         """Whatever `folder` already holds of them is kept."""
-        spans, batches = dict(hosts.on_leader(lambda: list(begun_spans(folder).items()))), []
-        start = 0
+        spans = dict(hosts.on_leader(partial(self._spans_that_fit, folder)))
+        batches, start = [], 0
         while start < len(agents):
             end_of_gap = min([len(agents), *(x for x in spans if x > start)])
             stop = spans.get(start) or start + self._fitting_count(agents[start:end_of_gap])
             batch = Batch(folder, start, stop, self._config)
             if hosts.on_leader(batch.is_finished):
                 hosts.on_leader(batch.tidy)
-                self._progress.skip(
-                    batch.count * self._config.num_updates * self._config.batch_size
-                )
+                self._skip(batch, self._config.num_updates)
             else:
                 self._train_batch(batch, agents[start:stop])
             batches.append(batch)
             start = stop
         return batches
 
+    def _spans_that_fit(self, folder: Path) -> list[tuple[int, int]]:
+        """The batch under way may be from more devices, or a higher `max_parallel`."""
+        for start, stop in begun_spans(folder):
+            batch = Batch(folder, start, stop, self._config)
+            if batch.count > self._limit and batch.reopen() and not batch.is_finished():
+                batch.split(self._stored_state(batch), self._limit)
+        return begun_spans(folder)
+
+    def _stored_state(self, batch: Batch) -> TrainState:
+        manifest = read_manifest(batch.checkpoint)
+        return read_state(batch.checkpoint, manifest, self._group.trainer._trainer, on_host=True)
+
+    def _skip(self, batch: Batch, updates: int) -> None:
+        self._progress.skip(batch.count * updates * self._config.batch_size)
+
     def _train_batch(self, batch: Batch, agents: Sequence[Agent]) -> None:
         plan, stepper = self._plan, self._stepper
         if not stepper or batch.count > stepper.size:  # an earlier process chose its size
             stepper = self._stepper = Stepper(self._group.trainer, batch.count)
         if hosts.on_leader(batch.reopen):
-            manifest = read_manifest(batch.checkpoint)
-            stored = read_state(batch.checkpoint, manifest, self._group.trainer._trainer)
-            self._progress.skip(batch.count * int(stored.update_index[0]) * self._config.batch_size)
+            stored = self._stored_state(batch)
+            self._skip(batch, int(stored.update_index[0]))
             state = stepper.place(stored)
         else:
             state = self._start(stepper, agents)
@@ -90,7 +102,7 @@ class Executor:
 
         keys = self._scoring_keys[[seed for _, seed in agents]]
         scores = stepper.evaluate(state, keys, plan.num_episodes, plan.greedy).returns.mean(axis=1)
-        sane = np.isfinite(scores) & _are_sane(fetch(state.params, batch.count))
+        sane = np.isfinite(scores) & ~np.asarray(have_run_away(fetch(state.params, batch.count)))
         hosts.on_leader(
             lambda: batch.finish(np.where(sane & ~batch.keeps_skipping(), scores, np.nan))
         )
@@ -126,8 +138,3 @@ class Executor:
 def joined(batches: Sequence[Batch]) -> Outcomes:
     parts = zip(*(batch.outcomes() for batch in batches), strict=True)
     return Outcomes(*map(np.concatenate, parts))
-
-
-def _are_sane(params: Params) -> np.ndarray:
-    within = [(abs(x) < _RUNAWAY).reshape(len(x), -1).all(axis=1) for x in jax.tree.leaves(params)]
-    return np.asarray(np.all(within, axis=0))

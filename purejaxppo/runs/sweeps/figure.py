@@ -73,7 +73,8 @@ def _draw_effect(axes: Axes, name: str, values: Range | list, trials: list[Trial
     else:
         axes.set_xticks(range(len(values)), [_short(value) for value in values], fontsize=8)
         axes.set_xlim(-0.5, len(values) - 0.5)
-        at = np.array([values.index(trial.setting[name]) for trial in trials])
+        texts = list(map(value_as_text, values))
+        at = np.array([texts.index(value_as_text(trial.setting[name])) for trial in trials])
     colours = [_colour(place) for place in range(len(trials))]
     axes.scatter(at[::-1], [trial.score for trial in trials[::-1]], s=14, c=colours[::-1])
     if len(diverged := at[[np.isnan(trial.scores).any() for trial in trials]]):

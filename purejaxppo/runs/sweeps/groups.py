@@ -30,9 +30,10 @@ class Group:
             return False
         changes, defaults = entries(setting, ENV_PARAMS), self._env.default_params
         if changes and self._env.traceable_actions:
-            params = jax.device_get(as_arrays(override_params(defaults, changes)))
+            given = override_params(defaults, changes)
+            params = jax.device_get(as_arrays(given))
             # They differ in a field that the environment marks as static, say.
-            if _types(params) != _types(as_arrays(defaults)):
+            if _types(params) != _types(as_arrays(defaults)) or not self._env.keeps_layout(given):
                 return False
             self._env_params[index] = params
         elif changes != self._first_changes:

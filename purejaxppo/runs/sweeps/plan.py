@@ -66,18 +66,18 @@ class Plan:
 
 
 def make_plan(
-    config: Config | Mapping[str, Any], space: Mapping[str, Any], samples: Any, **options: Any
+    config: Config | Mapping[str, Any], space: Mapping[str, Any], trials: Any, **options: Any
 ) -> Plan:
     config, space = with_canonical_name(as_config(config)), checked_space(space)
     options = _checked(options)
-    samples = checks.optional(checks.count)("samples", samples)
-    settings = choose_settings(space, samples, options["seed"], _whole_numbers(config, space))
+    trials = checks.optional(checks.count)("trials", trials)
+    settings = choose_settings(space, trials, options["seed"], _whole_numbers(config, space))
     return Plan(config, space, settings, **options)
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
     facts = parse_json((folder / SWEEP).read_bytes(), "sweep", folder / SWEEP)
-    for name, kind in {"config": dict, "space": dict, "settings": list}.items():
+    for name, kind in {"config": dict, "space": dict, "settings": list, "versions": dict}.items():
         if not isinstance(facts.get(name), kind):
             raise ValueError(f"{folder / SWEEP} is damaged: its {name} is {facts.get(name)!r}.")
     return facts
@@ -101,7 +101,12 @@ def stored_plan(folder: Path, facts: Mapping[str, Any], given: OwnConfig) -> Pla
 
 def check_is_same(plan: Plan, folder: Path) -> None:
     before, now = read_facts(folder), plan.record()
-    changed = differences(before["config"], plan.config)
+    # Stricter than a resume, which takes it on trust that an own object was only renamed.
+    changed = [
+        f"{name} is {now['config'].get(name)!r}, but was {value!r}"
+        for name, value in before["config"].items()
+        if now["config"].get(name) != value
+    ]
     changed += [
         f"{x} is {now[x]}, but was {before.get(x)}" for x in _SCORING if now[x] != before.get(x)
     ]

@@ -9,7 +9,7 @@ from typing import Any
 from purejaxppo.config import TRACED_FIELDS, Config, Range, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.mapping import by_field
-from purejaxppo.config.ranges import rounded_at
+from purejaxppo.config.ranges import rounded_at, value_at
 from purejaxppo.envs.params import override_params
 
 ENV_PARAMS, ENV_KWARGS = "env_params.", "env_kwargs."
@@ -37,34 +37,45 @@ def checked_space(given: Mapping[str, Any]) -> Space:
 
 
 def choose_settings(
-    space: Space, samples: int | None, seed: int, whole_numbers: Sequence[str] = ()
+    space: Space, trials: int | None, seed: int, whole_numbers: Sequence[str] = ()
 ) -> list[Setting]:
-    """The whole grid, or up to `samples` random settings, no two of which are the same draw."""
-    lists = [values for values in space.values() if isinstance(values, list)]
-    size = math.prod(map(len, lists)) if len(lists) == len(space) else math.inf
-    if samples is None and size == math.inf:
-        raise ValueError("A range can't be part of a grid. Set samples, for a random search.")
-    if (count := min(size, samples or size)) > _MAX_SETTINGS:
-        raise ValueError(
-            f"{count:,} settings are too many. Set samples to {_MAX_SETTINGS} or less."
-        )
+    """The whole grid, or up to `trials` random settings, no two of which are the same draw."""
+    if trials is None and any(isinstance(values, Range) for values in space.values()):
+        raise ValueError("A range can't be part of a grid. Set trials, for a random search.")
+    choices = {
+        name: _integers(name, values) if isinstance(values, Range) else values
+        for name, values in space.items()
+        if isinstance(values, list) or name in whole_numbers
+    }
+    size = math.prod(map(len, choices.values())) if len(choices) == len(space) else math.inf
+    if (count := min(size, trials or size)) > _MAX_SETTINGS:
+        raise ValueError(f"{count:,} settings are too many. Set trials to {_MAX_SETTINGS} or less.")
     if count == size:
-        return [dict(zip(space, values, strict=True)) for values in product(*lists)]
+        return [dict(zip(space, values, strict=True)) for values in product(*choices.values())]
 
     rng = random.Random(seed)  # whose `random` gives the same numbers in every Python
-    draws: dict[tuple[float, ...], None] = {}
-    while len(draws) < count:
-        scales = (len(x) if isinstance(x, list) else None for x in space.values())
-        draws[tuple(int(n * rng.random()) if n else rng.random() for n in scales)] = None
 
-    def value(name: str, draw: float) -> Any:
-        if isinstance(values := space[name], list):
-            return values[int(draw)]
-        return (
-            round(rounded_at(values, draw)) if name in whole_numbers else rounded_at(values, draw)
-        )
+    def draw(name: str) -> tuple[Any, Any]:
+        """What tells this draw from others, and its value."""
+        values, share = space[name], rng.random()
+        if isinstance(values, list):
+            return (index := int(share * len(values))), values[index]
+        if name not in choices:
+            return share, rounded_at(values, share)
+        widened = Range(choices[name][0], choices[name][-1] + 1, values.log)
+        return (whole := math.floor(value_at(widened, share))), whole
 
-    return [{name: value(name, x) for name, x in zip(space, draw, strict=True)} for draw in draws]
+    settings: dict[tuple[Any, ...], Setting] = {}
+    while len(settings) < count:
+        marks, values = zip(*map(draw, space), strict=True)
+        settings[marks] = dict(zip(space, values, strict=True))
+    return list(settings.values())
+
+
+def _integers(name: str, span: Range) -> Sequence[Any]:
+    if integers := range(math.ceil(span.low), math.floor(span.high) + 1):
+        return integers
+    raise ValueError(f"{name} is a whole number, and there is none in {span}.")
 
 
 def config_with(base: Config, setting: Setting) -> Config:

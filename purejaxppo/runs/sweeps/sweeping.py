@@ -15,10 +15,10 @@ from purejaxppo.config.records import to_record
 from purejaxppo.runs.agents import OwnConfig
 from purejaxppo.runs.claims import LOCK, SWEEP, check_is_free, new_folder, open_locked
 from purejaxppo.runs.folder import resume_command
-from purejaxppo.runs.layout import choose_mesh, layout_of
 from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.progress import Progress
 from purejaxppo.runs.signals import resumable
+from purejaxppo.runs.surroundings import check_surroundings, choose_mesh, layout_of, warn_of_changes
 from purejaxppo.runs.sweeps import ranking
 from purejaxppo.runs.sweeps.batches import Batch, Outcomes
 from purejaxppo.runs.sweeps.execution import Executor, Stopped, joined
@@ -36,7 +36,7 @@ def sweep(
     space: Mapping[str, Any],
     out: PathLike | None = None,
     *,
-    samples: int | None = None,
+    trials: int | None = None,
     seeds: int = 4,
     seed: int = 0,
     fresh_seeds: int = 16,
@@ -51,13 +51,13 @@ def sweep(
     """Train `seeds` agents for each setting, rank the settings, and score the best again.
 
     `space` gives each name a list of values or a `Range`. The settings are the whole grid, or
-    `samples` random ones. If `out` already holds this same sweep, it goes on from there.
+    `trials` random ones. If `out` already holds this same sweep, it goes on from there.
     """
     mesh = choose_mesh(devices, devices_per_agent)
     plan = make_plan(
         config,
         space,
-        samples,
+        trials,
         seeds=seeds,
         seed=seed,
         fresh_seeds=fresh_seeds,
@@ -91,9 +91,9 @@ def checked_groups(plan: Plan, mesh: Mesh) -> list[Group]:
 def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) -> SweepResult:
     facts: dict[str, Any] = layout_of(mesh) | plan.record()
     hosts.check_agreement(facts)
-    if out is not None:
-        hosts.on_leader(lambda: _check_folder(plan, out))
+    hosts.on_leader(lambda: _check_folder(plan, out) if out else None)
     groups = checked_groups(plan, mesh)
+    versions = check_surroundings(groups[0].trainer)
     with ExitStack() as stack:
 
         def claim() -> str:
@@ -101,8 +101,10 @@ def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) ->
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(open_locked(path / LOCK))
             _check_folder(plan, path)  # again, now that no other process can take it
-            if not (path / SWEEP).exists():
-                write_json(path / SWEEP, "sweep", facts)
+            if (path / SWEEP).exists():
+                warn_of_changes(read_facts(path), mesh, versions)
+            else:
+                write_json(path / SWEEP, "sweep", {"versions": versions, **facts})
             return str(path)
 
         path = Path(hosts.on_leader(claim))
@@ -115,11 +117,10 @@ def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) ->
                 f"{len(groups)} program{'s' * (len(groups) > 1)}."
             )
             try:
-                return _search(plan, groups, path, progress, stop.requested)
+                result = _search(plan, groups, path, progress, stop.requested)
             except Stopped:
-                progress.say(f"Saved. To go on: {command}")
-                stop.request()
-    raise AssertionError("leaving resumable() raises after a stop")
+                progress.say(f"Saved. To go on: {command}")  # and leaving the block raises
+    return result
 
 
 def _search(
