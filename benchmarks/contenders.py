@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import gymnax
 import jax
-from gymnax.wrappers import LegacyStepAPIWrapper
 from jax import Array
 
 from benchmarks import modules, workloads
+from benchmarks.legacy import FiveValueSteps
 from benchmarks.workloads import Workload
 from purejaxppo import Policy, make_train, make_trainer
 
@@ -40,17 +40,12 @@ def flax_module(workload: Workload) -> Contender:
     return purejaxppo(workload, network=module(workload.activation, num_actions))
 
 
-class _FiveValueSteps(LegacyStepAPIWrapper):
-    def __deepcopy__(self, memo: Any) -> "_FiveValueSteps":
-        return self  # Rejax copies its environment, and copying a gymnax wrapper never ends
-
-
 def rejax(workload: Workload) -> Contender:
     from rejax import PPO
 
     env, env_params = gymnax.make(workload.env)
     algorithm = PPO.create(
-        env=_FiveValueSteps(env),
+        env=FiveValueSteps(env),
         env_params=env_params,
         total_timesteps=workload.steps_per_seed,
         eval_freq=workload.steps_per_seed,  # Rejax rounds the budget up to this

@@ -69,7 +69,7 @@ def _plot(seeds: tuple[int, ...], speeds: list[float], peaks: list[float]) -> Fi
     for axes, (label, values) in zip(figure.subplots(1, 2), series.items(), strict=True):
         axes.plot(seeds, values, marker="o", **style(0))
         axes.set(xscale="log", xlabel="seeds", ylabel=label, ylim=(0, 1.15 * max(values)))
-        axes.set_xticks(seeds, map(str, seeds), fontsize=8)
+        axes.set_xticks(seeds, map(str, seeds), fontsize=8, rotation=45)
         axes.minorticks_off()
         tidy(axes)
     return figure

@@ -35,43 +35,42 @@ def plain_seeds(config: Config) -> None:
     )
 
 
-def swept(config: Config, **options: int) -> None:
+def swept(config: Config) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        sweep(config, SPACE, folder, seeds=4, fresh_seeds=0, num_episodes=EPISODES, **options)
+        sweep(config, SPACE, folder, seeds=4, fresh_seeds=0, num_episodes=EPISODES)
 
 
 def timed(function: Callable[[Config], None], config: Config) -> dict[str, Any]:
-    """The whole call, and the part of it that JAX spent lowering and compiling."""
+    """The whole call, and the part of it that JAX spent tracing, lowering and compiling."""
     compiles: Counter[str] = Counter()
-    compiling = []
+    spans = []
 
-    def note(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            compiling.append(seconds)
-        if event.endswith("backend_compile_duration") and seconds > 0.5:
+    def note(event: str, start: float, end: float, fun_name: str = "", **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+        if event.endswith("backend_compile_duration") and end - start > 0.5:
             compiles[fun_name] += 1
 
-    jax.monitoring.register_event_duration_secs_listener(note)
+    jax.monitoring.register_event_time_span_listener(note)
     started = time.perf_counter()
     function(config)
     seconds = time.perf_counter() - started
-    jax.monitoring.unregister_event_duration_listener(note)
-    return {"seconds": seconds, "compiling": sum(compiling), "compiles": dict(compiles)}
+    jax.monitoring.unregister_event_time_span_listener(note)
+    compiling = covered = 0.0
+    for start, end in sorted(spans):  # traces nest
+        compiling, covered = compiling + max(end - max(start, covered), 0), max(covered, end)
+    return {"seconds": seconds, "compiling": compiling, "compiles": dict(compiles)}
 
 
 def main(
-    total_timesteps: int = 16_384,
+    total_timesteps: int = 32_768,
     repeats: int = 3,
     out: Path = machine.OUTPUT_FOLDER / "sweep.json",
 ) -> None:
     """Time each in turn on CartPole-v1, from the config to the scores. Run nothing else."""
     config = Config(env="CartPole-v1", total_timesteps=total_timesteps)
     make_trainer(config)  # the imports and the kernel's build are not timed
-    ways = {
-        "plain seeds": plain_seeds,
-        "sweep": swept,
-        "sweep in one batch": partial(swept, max_parallel=AGENTS),
-    }
+    ways = {"plain seeds": plain_seeds, "sweep": swept}
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in ways}
     for _ in range(repeats):
         for name, function in ways.items():

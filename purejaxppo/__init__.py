@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from purejaxppo.losses import clipped_objective
     from purejaxppo.pbt import PBTResult, make_pbt
     from purejaxppo.policy import Policy, load_policy
+    from purejaxppo.presets import preset
     from purejaxppo.sharding import ShardedTrainer, make_sharded_trainer
     from purejaxppo.train import Trainer, make_train, make_trainer
     from purejaxppo.types import EpisodeStats, TrainResult, TrainState
@@ -35,6 +36,7 @@ __all__ = [
     "make_sharded_trainer",
     "make_train",
     "make_trainer",
+    "preset",
     "save_checkpoint",
 ]
 
@@ -47,6 +49,7 @@ __getattr__ = on_first_use(
         "losses": ("clipped_objective",),
         "pbt": ("PBTResult", "make_pbt"),
         "policy": ("Policy", "load_policy"),
+        "presets": ("preset",),
         "sharding": ("ShardedTrainer", "make_sharded_trainer"),
         "train": ("Trainer", "make_train", "make_trainer"),
         "types": ("EpisodeStats", "TrainResult", "TrainState"),

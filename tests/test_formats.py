@@ -38,3 +38,11 @@ def test_a_stored_run_opens_and_resumes(folder, tmp_path):
     metrics = runs.read_metrics(runs.resume(run))
     for name in ("step", "episode_return", "value_loss", "learning_rate"):
         assert_close(metrics[name].T.ravel(), unbroken[name], rtol=1e-3)
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_a_stored_sweep_resumes(folder, tmp_path):
+    """It has one finished batch, one under way, and one to come."""
+    sweep = runs.resume(shutil.copytree(folder / "sweep", tmp_path / "sweep"))
+    paths = sweep / "scores.csv", folder / "sweep-scores.csv"
+    assert_close(*(np.loadtxt(path, delimiter=",", skiprows=1) for path in paths), rtol=1e-3)

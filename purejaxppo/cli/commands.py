@@ -1,6 +1,5 @@
 """A function for each command: it calls `purejaxppo.runs`, and prints the result."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
-from purejaxppo.cli.settings import device_options, resolve, resolve_sweep
+from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
 from purejaxppo.config import Config
-from purejaxppo.config.records import is_factory, to_record
+from purejaxppo.config.records import is_factory
 
 if TYPE_CHECKING:
     from purejaxppo.runs import SweepResult
@@ -24,13 +23,15 @@ def train(
 ) -> None:
     cluster = _take_cluster_flags(flags)
     with _blamed_on(config):
-        resolved, options = resolve(_with_env(**flags), config)
-        own = _prepare(resolved.env, cache=not dry_run)
+        request, options = resolve(_with_env(**flags), config)
+        own = _prepare(request.settings["env"], cache=not dry_run)
+        _find_devices({} if dry_run else cluster, options)
         if dry_run:
-            _print_config(resolved, options)
+            from purejaxppo.cli.dry_runs import print_config
+
+            print_config(_with_preset(request, config), options)
             return
-        _join(cluster, options)
-        run = purejaxppo.runs.train(resolved, out, progress=True, **options)
+        run = purejaxppo.runs.train(_with_preset(request, config), out, progress=True, **options)
     _conclude(run, own)
 
 
@@ -39,13 +40,17 @@ def sweep(
 ) -> None:
     cluster = _take_cluster_flags(flags)
     with _blamed_on(config):
-        resolved, options = resolve_sweep(_with_env(**flags), config)
-        _prepare(resolved.env, cache=not dry_run)
+        request, options = resolve_sweep(_with_env(**flags), config)
+        _prepare(request.settings["env"], cache=not dry_run)
+        _find_devices({} if dry_run else cluster, options)
         if dry_run:
-            _print_plan(resolved, options)
+            from purejaxppo.cli.dry_runs import print_plan
+
+            print_plan(_with_preset(request, config), options)
             return
-        _join(cluster, options)
-        result = purejaxppo.runs.sweep(resolved, out=out, progress=True, **options)
+        result = purejaxppo.runs.sweep(
+            _with_preset(request, config), out=out, progress=True, **options
+        )
     _conclude_sweep(result)
 
 
@@ -54,7 +59,8 @@ def resume(run: Path, env: str | None = None, **flags: Any) -> None:
 
     cluster = _take_cluster_flags(flags)
     options, own = device_options(flags), _prepare(env)
-    _join(cluster, options)
+    if cluster:
+        _find_devices(cluster, options)
     if (run / SWEEP).exists():
         from purejaxppo.runs.sweeps.sweeping import resume_sweep
 
@@ -116,11 +122,38 @@ def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags.pop(name) for name in _CLUSTER_FLAGS if name in flags}
 
 
-def _join(cluster: dict[str, Any], options: dict[str, Any]) -> None:
-    if cluster:
-        from purejaxppo.cli.cluster import join
+def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
+    """Before anything starts JAX, as building an environment does."""
+    from purejaxppo.cli.cluster import join
+    from purejaxppo.meshes import split_cpu
 
+    if cluster:
         join(options.get("devices"), **cluster)
+    else:
+        split_cpu(options.get("devices") or options.get("devices_per_agent", 1))
+
+
+def _with_preset(request: Request, file: Path | None) -> Config:
+    from purejaxppo.hosts import is_leader
+    from purejaxppo.presets import find_preset
+
+    if not request.wants_preset:
+        return request.config()
+    with redirect_stdout(sys.stderr):  # a user's own code may print
+        found = find_preset(*map(request.settings.get, ("env", "env_params", "env_kwargs")))
+    env, remedy = found.settings["env"], "--dry-run shows it, and --no-preset leaves it out"
+    try:
+        config = request.config(found.settings)
+    except ValueError as error:
+        raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
+    notice = None
+    if found.untuned_kind:
+        notice = f"{env} has no preset, so it gets untuned settings for {found.untuned_kind}."
+    elif file or config.env_params or config.env_kwargs:  # where a preset may surprise
+        notice = f"What you didn't set is from the preset tuned for plain {env}: {remedy}."
+    if notice and is_leader():
+        print(notice, file=sys.stderr)
+    return config
 
 
 def _conclude(run: Path, own: dict[str, str]) -> None:
@@ -140,33 +173,6 @@ def _conclude_sweep(result: "SweepResult") -> None:
     from purejaxppo.hosts import on_leader
 
     on_leader(lambda: print_ranking(result))
-
-
-def _print_config(config: Config, options: dict[str, Any]) -> None:
-    from purejaxppo.runs.agents import with_canonical_name
-    from purejaxppo.runs.memory import check_memory
-    from purejaxppo.runs.surroundings import choose_mesh
-    from purejaxppo.sharding import ShardedTrainer
-
-    mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
-    with redirect_stdout(sys.stderr):  # a user's own code may print
-        config = with_canonical_name(config)
-        trainer = ShardedTrainer(config.replace(kernel="xla"), mesh)  # so no kernel is built
-        check_memory(trainer, options.get("seeds", 1))
-    print(json.dumps(to_record(config), indent=2))
-
-
-def _print_plan(config: Config, options: dict[str, Any]) -> None:
-    from purejaxppo.runs.surroundings import choose_mesh
-    from purejaxppo.runs.sweeps.plan import make_plan
-    from purejaxppo.runs.sweeps.sweeping import checked_groups, sweep
-
-    options = (sweep.__kwdefaults__ or {}) | options
-    mesh = choose_mesh(options["devices"], options["devices_per_agent"])
-    with redirect_stdout(sys.stderr):
-        plan = make_plan(config, **options)
-        programs = len(checked_groups(plan, mesh))
-    print(json.dumps({**plan.record(), "programs": programs}, indent=2))
 
 
 def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from purejaxppo.cli.settings import MAPPINGS
+from purejaxppo.cli.spelling import MAPPINGS
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.mapping import SETTINGS
 from purejaxppo.config.text import SIZE_FIELDS, SWITCH_WORDS
@@ -96,6 +96,8 @@ def _add_training_flags(parser: argparse.ArgumentParser, seeds: str, parent: str
     add("--seed", metavar="S", help="the number that all their random keys derive from (0)")
     add("--out", type=Path, metavar="DIR", help=f"its folder (a new one under {parent}/)")
     add("--config", type=Path, metavar="FILE", help="settings in JSON, TOML or YAML; flags win")
+    plain = "start from Config's defaults, not the environment's preset"
+    add("--no-preset", dest="preset", action="store_false", help=plain)
     add("--dry-run", action="store_true", help="check it all, print it as JSON, and stop")
     add("--checkpoint-seconds", metavar="T", help="between checkpoints; 0 for every 5%% (60)")
 
@@ -112,7 +114,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--trials", metavar="N", help="try so many random settings (the whole grid)")
     add("--fresh-seeds", metavar="N", help="on which the best is scored again (16)")
     add("--episodes", dest="num_episodes", metavar="N", help="in each agent's score (128)")
-    add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 16)")
+    add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 32)")
 
 
 def _add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -128,7 +130,8 @@ def _add_device_flags(parser: argparse.ArgumentParser) -> None:
 def _add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "config fields",
-        "Each is explained in docs/config.md. A switch takes true or false, or stands alone, or "
+        "Each is explained in docs/config.md. The environment's preset beats the defaults shown "
+        "here, and --dry-run prints the outcome. A switch takes true or false, or stands alone, or "
         "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7.",
     )
     for name in SETTINGS:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -80,9 +81,13 @@ def _newest_state(
 
 
 def config_of(run: RunFolder, given: OwnConfig) -> Config:
-    config = with_canonical_name(from_record(run.record, run.path, given))
-    if changed := differences(run.record, config):
-        raise ValueError(f"This is not the config of {run.path}: {'; '.join(changed)}.")
+    return recorded_config(run.record, run.path, given)
+
+
+def recorded_config(record: Mapping[str, Any], folder: Path, given: OwnConfig) -> Config:
+    config = with_canonical_name(from_record(record, folder, given))
+    if changed := differences(record, config):
+        raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
     return config
 
 

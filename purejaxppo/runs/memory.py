@@ -16,9 +16,10 @@ from purejaxppo.types import PyTree
 _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, advantage, target
 
 
-def check_memory(trainer: ShardedTrainer, seeds: int) -> None:
-    config, mesh = trainer.config, trainer.mesh
-    needed = math.ceil(seeds / mesh.shape[SEEDS]) * least_bytes(trainer)
+def check_memory(trainer: ShardedTrainer, seeds: int) -> int:
+    """Returns the `least_bytes` of one agent, which take a second to work out."""
+    config, mesh, each = trainer.config, trainer.mesh, least_bytes(trainer)
+    needed = math.ceil(seeds / mesh.shape[SEEDS]) * each
     if needed > (available := capacity(mesh)):
         raise ValueError(
             f"This run needs at least {needed / 1e9:,.1f} GB of memory, and "
@@ -26,6 +27,7 @@ def check_memory(trainer: ShardedTrainer, seeds: int) -> None:
             f"seeds={seeds}, num_envs={config.num_envs}, num_steps={config.num_steps} or the "
             "network's size."
         )
+    return each
 
 
 def least_bytes(trainer: ShardedTrainer) -> int:

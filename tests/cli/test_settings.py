@@ -45,7 +45,8 @@ def resolved(line):
     flags = parse(["train", *line.split()])
     del flags["command"]
     flags.pop("named_env", None)
-    return resolve(flags, flags.pop("config", None))
+    request, options = resolve(flags, flags.pop("config", None))
+    return request.config(), options
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -130,7 +131,7 @@ def test_a_bad_file_gets_one_line_that_names_it(name, contents, message, tmp_pat
 
 
 def test_a_dry_run_prints_only_a_config_that_reads_back(capsys, tmp_path):
-    main(["train", "cartpole-V1", "--config", "a.json", "--dry-run", "--out", "run"])
+    main(["train", "cartpole-V1", "--config", "a.json", "--dry-run", "--no-preset"])
     printed = capsys.readouterr().out
     assert set(json.loads(printed, parse_constant=pytest.fail)) == {*FIELDS, "network.size"}
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
@@ -155,6 +156,7 @@ def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
         "target_kl": [None, 0.01],
     }
     options = {"trials": 5, "greedy": False, "space": space}
-    assert resolve_sweep(flags, tmp_path / "s.toml") == (Config(env="e", vf_coef=1), options)
+    request, found = resolve_sweep(flags, tmp_path / "s.toml")
+    assert (request.config(), found) == (Config(env="e", vf_coef=1), options)
     with pytest.raises(ValueError, match="for purejaxppo sweep"):
         resolved("--config s.toml")

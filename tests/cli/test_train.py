@@ -19,7 +19,7 @@ def python(*args, **options):
 
 @pytest.mark.slow
 def test_the_defaults_solve_cartpole_and_no_fault_is_found(tmp_path):
-    command = "train CartPole-v1 --seeds 8 --seed 7 --total-timesteps 3e5"
+    command = "train CartPole-v1 --seeds 8 --seed 7 --total-timesteps 3e5 --no-preset"
     result = python("-m", "purejaxppo", *command.split(), cwd=tmp_path)
     assert re.findall(r"^ +(\d)(?: +[\d.]+){3} *$", result.stdout, re.M) == list("01234567")
     assert float(re.search(r"interquartile mean +[\d.]+ +([\d.]+)", result.stdout)[1]) >= 475

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 ENV = "tests.probes:Probe"
 SETTINGS = f"""{ENV} --num-envs 4 --num-steps 8 --hidden-sizes 16 --normalize-obs
 --env-params.match-reward 1 --checkpoint-seconds 0 --kernel xla --update-epochs 1
---num-minibatches 2 --learning-rate 0.03"""
+--num-minibatches 2 --no-preset --learning-rate 0.03"""
 CPU = {"JAX_PLATFORMS": "cpu"}
 
 

@@ -72,7 +72,7 @@ class Batch:
         return True
 
     def split(self, state: TrainState, limit: int) -> None:
-        """Turn its checkpoint into those of smaller batches."""
+        """Write its state as the checkpoints of smaller batches."""
         size = math.ceil(self.count / math.ceil(self.count / limit))
         # The first comes last, since `begun_spans` then no longer finds this one.
         for start in reversed(range(self.start, self.stop, size)):
@@ -80,6 +80,9 @@ class Batch:
             own = itemgetter(slice(part.start - self.start, part.stop - self.start))
             part.returns, part.skipped = own(self.returns), own(self.skipped)
             part.save(jax.tree.map(own, state))
+
+    def discard(self) -> None:
+        self._outcomes.unlink(missing_ok=True)
         self.tidy()
 
     def finish(self, scores: np.ndarray) -> None:

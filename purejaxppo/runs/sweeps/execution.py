@@ -23,7 +23,7 @@ from purejaxppo.types import TrainState
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 
-_CPU_AGENTS = 16  # on a device at once. More are no faster there, and only take more memory.
+_CPU_AGENTS = 32  # on a device at once. More are hardly faster there, and take more memory.
 _MEMORY_SHARE = 0.7  # the rest is for evaluating and saving
 
 
@@ -51,6 +51,8 @@ class Executor:
 
     def train(self, agents: Sequence[Agent], folder: Path) -> list[Batch]:
         """Whatever `folder` already holds of them is kept."""
+        if hosts.on_leader(lambda: any(folder.glob("*.checkpoint"))):
+            self._fitting_count(agents)  # which settles the limit
         spans = dict(hosts.on_leader(partial(self._spans_that_fit, folder)))
         batches, start = [], 0
         while start < len(agents):
@@ -70,8 +72,11 @@ class Executor:
         """The batch under way may be from more devices, or a higher `max_parallel`."""
         for start, stop in begun_spans(folder):
             batch = Batch(folder, start, stop, self._config)
-            if batch.count > self._limit and batch.reopen() and not batch.is_finished():
+            if batch.count <= self._limit or batch.is_finished():
+                continue
+            if batch.reopen():
                 batch.split(self._stored_state(batch), self._limit)
+            batch.discard()
         return begun_spans(folder)
 
     def _stored_state(self, batch: Batch) -> TrainState:
@@ -113,8 +118,7 @@ class Executor:
 
     def _first_limit(self) -> int:
         """The most agents in a batch, until the compiler has counted their bytes."""
-        trainer = self._group.trainer
-        each = max(int(self._budget // (3 * memory.least_bytes(trainer))), 1)
+        each = max(int(self._budget // (3 * self._group.least_bytes)), 1)
         if self._plan.max_parallel:
             return min(self._plan.max_parallel, each * self._rows)
         return (min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each) * self._rows

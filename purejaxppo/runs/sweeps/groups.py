@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from purejaxppo.config import TRACED_FIELDS, Config
 from purejaxppo.envs.params import as_arrays, override_params
+from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
 from purejaxppo.sharding import ShardedTrainer
 from purejaxppo.types import PyTree
@@ -19,6 +20,7 @@ from purejaxppo.types import PyTree
 class Group:
     def __init__(self, config: Config, setting: Setting, mesh: Mesh) -> None:
         self.trainer = ShardedTrainer(config, mesh)
+        self.least_bytes = check_memory(self.trainer, 1)
         self.configs: dict[int, Config] = {}  # by the setting's index
         self._env, self._static = self.trainer._trainer._env, _static_part(setting)
         self._first_changes = entries(setting, ENV_PARAMS)

@@ -8,8 +8,6 @@ from typing import Any
 from purejaxppo.config import Config, Range, as_config, checks
 from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.records import (
-    differences,
-    from_record,
     is_own,
     read_values,
     record_values,
@@ -17,7 +15,7 @@ from purejaxppo.config.records import (
 )
 from purejaxppo.envs import make_env
 from purejaxppo.envs.params import fields_of
-from purejaxppo.runs.agents import OwnConfig, with_canonical_name
+from purejaxppo.runs.agents import OwnConfig, recorded_config, with_canonical_name
 from purejaxppo.runs.claims import SWEEP
 from purejaxppo.runs.sweeps.space import (
     ENV_PARAMS,
@@ -84,9 +82,7 @@ def read_facts(folder: Path) -> dict[str, Any]:
 
 
 def stored_plan(folder: Path, facts: Mapping[str, Any], given: OwnConfig) -> Plan:
-    config = with_canonical_name(from_record(facts["config"], folder, given))
-    if changed := differences(facts["config"], config):
-        raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
+    config = recorded_config(facts["config"], folder, given)
     space: Space = {}
     for name, values in facts["space"].items():
         space[name] = parse_range(name, values) if isinstance(values, str) else read_values(values)

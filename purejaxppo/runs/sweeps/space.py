@@ -10,6 +10,7 @@ from purejaxppo.config import TRACED_FIELDS, Config, Range, as_config, check_fie
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.mapping import by_field
 from purejaxppo.config.ranges import rounded_at, value_at
+from purejaxppo.config.records import to_record
 from purejaxppo.envs.params import override_params
 
 ENV_PARAMS, ENV_KWARGS = "env_params.", "env_kwargs."
@@ -81,6 +82,8 @@ def _integers(name: str, span: Range) -> Sequence[Any]:
 def config_with(base: Config, setting: Setting) -> Config:
     fields = {name: getattr(base, name) for name in FIELDS}
     fields |= {x: setting[x] for x in setting if not x.startswith((ENV_PARAMS, ENV_KWARGS))}
+    if "network" in setting and setting["network"] == to_record(base)["network"]:
+        fields["network"] = base.network  # with its settings, as the flag would leave it
     if changes := entries(setting, ENV_KWARGS):
         fields["env_kwargs"] = {**(base.env_kwargs or {}), **changes}
     if changes := entries(setting, ENV_PARAMS):

@@ -15,7 +15,6 @@ from purejaxppo.config.records import to_record
 from purejaxppo.runs.agents import OwnConfig
 from purejaxppo.runs.claims import LOCK, SWEEP, check_is_free, new_folder, open_locked
 from purejaxppo.runs.folder import resume_command
-from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.progress import Progress
 from purejaxppo.runs.signals import resumable
 from purejaxppo.runs.surroundings import check_surroundings, choose_mesh, layout_of, warn_of_changes
@@ -81,18 +80,11 @@ def resume_sweep(
     return _carry_out(stored_plan(folder, facts, config), folder, mesh, progress)
 
 
-def checked_groups(plan: Plan, mesh: Mesh) -> list[Group]:
-    groups = group_settings(plan.config, plan.settings, mesh)
-    for group in groups:
-        check_memory(group.trainer, 1)
-    return groups
-
-
 def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) -> SweepResult:
     facts: dict[str, Any] = layout_of(mesh) | plan.record()
     hosts.check_agreement(facts)
     hosts.on_leader(lambda: _check_folder(plan, out) if out else None)
-    groups = checked_groups(plan, mesh)
+    groups = group_settings(plan.config, plan.settings, mesh)
     versions = check_surroundings(groups[0].trainer)
     with ExitStack() as stack:
 

@@ -1,0 +1,34 @@
+"""`--dry-run`: every check, and JSON on standard output."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from purejaxppo.config import Config
+from purejaxppo.config.records import to_record
+from purejaxppo.runs.agents import with_canonical_name
+from purejaxppo.runs.memory import check_memory
+from purejaxppo.runs.surroundings import choose_mesh
+from purejaxppo.runs.sweeps.groups import group_settings
+from purejaxppo.runs.sweeps.plan import make_plan
+from purejaxppo.runs.sweeps.sweeping import sweep
+from purejaxppo.sharding import ShardedTrainer
+
+
+def print_config(config: Config, options: dict[str, Any]) -> None:
+    mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
+    with redirect_stdout(sys.stderr):  # a user's own code may print
+        config = with_canonical_name(config)
+        trainer = ShardedTrainer(config.replace(kernel="xla"), mesh)  # so no kernel is built
+        check_memory(trainer, options.get("seeds", 1))
+    print(json.dumps(to_record(config), indent=2))
+
+
+def print_plan(config: Config, options: dict[str, Any]) -> None:
+    options = (sweep.__kwdefaults__ or {}) | options
+    mesh = choose_mesh(options["devices"], options["devices_per_agent"])
+    with redirect_stdout(sys.stderr):
+        plan = make_plan(config, **options)
+        programs = len(group_settings(plan.config, plan.settings, mesh))
+    print(json.dumps({**plan.record(), "programs": programs}, indent=2))

@@ -1,0 +1,118 @@
+"""From the names and text of flags and files to proper names and values."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from purejaxppo.config import checks
+from purejaxppo.config.files import unique
+from purejaxppo.config.mapping import DERIVED_KEYS, by_field
+from purejaxppo.config.ranges import parse_range
+from purejaxppo.config.text import from_text, parse_word
+
+MAPPINGS = ("env_params", "env_kwargs")
+# What a file may hold besides the config. With these, a run's `config.json` is a config file.
+_SHARED_OPTIONS = {
+    "seeds": checks.count,
+    "seed": checks.seed,
+    "devices": checks.count,
+    "devices_per_agent": checks.count,
+    "checkpoint_seconds": checks.number(0),
+    "preset": checks.switch,
+}
+TRAIN_OPTIONS = _SHARED_OPTIONS | {"tensorboard": checks.switch}
+_SWEEP_OPTIONS = _SHARED_OPTIONS | {
+    **dict.fromkeys(("trials", "num_episodes", "max_parallel"), checks.count),
+    "fresh_seeds": checks.count_or_zero,
+    "greedy": checks.switch,
+}
+OPTIONS = TRAIN_OPTIONS | _SWEEP_OPTIONS
+_OF_A_RUN = ("format_version", "versions", "action_space")
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('num_episodes', 'episodes').replace('_', '-')}"
+
+
+def split_vary(text: str) -> tuple[str, str]:
+    name, equals, values = text.partition("=")
+    if not equals:
+        raise ValueError(f"--vary {text} must be NAME=VALUES, such as learning_rate=1e-4,1e-3.")
+    return name, values
+
+
+def read_space(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if any(name.strip().lower().replace("-", "_") == "normalize_env" for name, _ in pairs):
+        raise ValueError("normalize_env is two fields. Vary normalize_obs or normalize_reward.")
+    space = {}
+    for name, values in _named(unique(pairs)).items():
+        if isinstance(values, str) and ":" in values:
+            values = parse_range(name, values)
+        elif isinstance(values, str):
+            words = re.split(r",(?![^\[(]*[\])])", values)  # at commas outside brackets
+            values = [_from_text(name, from_flag(name, word.strip())) for word in words]
+        elif isinstance(values, list):
+            values = [_from_text(name, value) for value in values]
+        space[name] = values
+    return space
+
+
+def from_flag(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return " ".join(value)
+    if not name.startswith(MAPPINGS):
+        return value
+    if not value.startswith(("{", "[")):
+        return parse_word(value)
+    try:
+        return json.loads(value, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{flag_of(name)} is not valid JSON: {error}") from error
+
+
+def flat(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _from_text(name, value) for name, value in _named(source).items()}
+
+
+def _named(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value under its one proper and perhaps dotted name."""
+    given = unique(_dotted(source))
+    entries = tuple(f"{field}." for field in MAPPINGS)
+    apart = [name for name in given if name in OPTIONS or name.startswith(entries)]
+    settings = {name: given.pop(name) for name in apart} | by_field(given)
+    for name in DERIVED_KEYS:
+        if name in given:
+            raise ValueError(f"{name} can't be set, since it follows from the others. Remove it.")
+    return settings
+
+
+def _from_text(name: str, value: Any) -> Any:
+    return from_text("env_kwargs" if name.startswith("env_kwargs") else name, value)
+
+
+def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in source.items():
+        field, dot, entry = key.strip().replace("-", "_").partition(".")
+        field = field.lower()
+        if field in (*MAPPINGS, "network") and not dot and isinstance(value, Mapping):
+            for entry, item in value.items():
+                yield from _dotted({f"{field}.{entry}": item})
+        elif field == "network" and entry.lower() == "name":
+            yield field, value
+        elif field == "env_kwargs" and dot:
+            # Arguments can't be listed to match against. N, Kp and gridSize keep their case.
+            is_capitalised = len(entry) > 2 and entry[0].isupper()
+            yield f"{field}.{entry.lower() if is_capitalised else entry}", value
+        elif field not in _OF_A_RUN:
+            yield field + dot + entry.lower(), value
+
+
+def nested_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {name: x for name, x in settings.items() if name.partition(".")[0] not in MAPPINGS}
+    for field in MAPPINGS:
+        prefix = f"{field}."
+        entries = {x.removeprefix(prefix): settings[x] for x in settings if x.startswith(prefix)}
+        checks.optional(checks.keywords)(field, settings.get(field))
+        nested[field] = entries or None
+    return nested

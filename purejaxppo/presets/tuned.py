@@ -1,0 +1,86 @@
+"""Settings found with `purejaxppo sweep` on seed 0. `docs/presets.md` has their results."""
+
+from typing import Any
+
+_SMALL = {"hidden_sizes": (32, 32), "normalize_obs": True}
+_MINATAR = {
+    "total_timesteps": 10_000_000,
+    "num_envs": 64,
+    "activation": "relu",
+}
+
+TUNED: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {
+        "total_timesteps": 65_536,
+        "num_minibatches": 4,
+        "learning_rate": 0.012,
+        "gae_lambda": 0.97,
+        "hidden_sizes": (32, 32),
+    },
+    "Acrobot-v1": _SMALL
+    | {
+        "total_timesteps": 1_000_000,
+        "learning_rate": 0.015,
+        "gamma": 0.995,
+        "gae_lambda": 0.85,
+        "clip_eps": 0.35,
+        "ent_coef": 0.0,
+    },
+    "Pendulum-v1": {
+        "total_timesteps": 300_000,
+        "learning_rate": 0.0035,
+        "gamma": 0.98,
+        "gae_lambda": 0.91,
+    },
+    "MountainCar-v0": _SMALL
+    | {
+        "total_timesteps": 500_000,
+        "num_steps": 64,
+        "num_minibatches": 4,
+        "learning_rate": 0.0077,
+        "gamma": 0.995,
+        "gae_lambda": 0.89,
+        "ent_coef": 0.02,
+    },
+    "MountainCarContinuous-v0": _SMALL
+    | {
+        "total_timesteps": 100_000,
+        "num_steps": 64,
+        "learning_rate": 0.008,
+        "gamma": 0.9999,
+        "ent_coef": 0.005,
+        "initial_std": 1.5,
+    },
+    "Breakout-MinAtar": _MINATAR
+    | {
+        "total_timesteps": 8_000_000,
+        "learning_rate": 0.005,
+        "ent_coef": 0.03,
+        "hidden_sizes": (256, 32),
+    },
+    "SpaceInvaders-MinAtar": _MINATAR
+    | {"num_steps": 64, "update_epochs": 2, "learning_rate": 0.004, "gae_lambda": 0.8},
+    "Asterix-MinAtar": _MINATAR
+    | {"num_steps": 64, "update_epochs": 2, "learning_rate": 0.003, "gae_lambda": 0.8},
+    "Freeway-MinAtar": _MINATAR
+    | {
+        "total_timesteps": 7_000_000,
+        "update_epochs": 3,
+        "learning_rate": 0.004,
+        "gae_lambda": 0.85,
+        "hidden_sizes": (256, 32),
+    },
+    # Its simulator is ten times slower than the others'.
+    "Seaquest-MinAtar": _MINATAR
+    | {"total_timesteps": 500_000, "learning_rate": 0.003, "gae_lambda": 0.9},
+    "MemoryChain-bsuite": {
+        "total_timesteps": 38_400,
+        "num_envs": 32,
+        "num_steps": 12,
+        "num_minibatches": 2,
+        "learning_rate": 0.01,
+        "network": "gru",
+        "network.size": 16,
+        "hidden_sizes": (16,),
+    },
+}
