@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,7 @@ def _search(
             agents = [(index, seed) for index in group.configs for seed in range(plan.seeds)]
             batches += executor.train(agents, path / BATCHES / f"group-{number}")
 
+    @cache
     def read_outcomes() -> Outcomes:
         by_index = np.argsort([index for group in groups for index in group.configs])
         return Outcomes(
