@@ -23,7 +23,7 @@ from purejaxppo.types import TrainState
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 
-_CPU_AGENTS = 32  # on a device at once. More are hardly faster there, and take more memory.
+_CPU_AGENTS = 128  # on a device at once. More outgrow the cache, and fewer share less work.
 _MEMORY_SHARE = 0.7  # the rest is for evaluating and saving
 
 
