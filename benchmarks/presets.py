@@ -9,22 +9,19 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import machine
-from purejaxppo import preset, runs
-from purejaxppo.config.records import to_record
+from purejaxppo import Config, preset, runs
+from purejaxppo.config.records import differences
 from purejaxppo.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.presets.tuned import TUNED
 from purejaxppo.runs.figures import Curves, learning_curves
 from purejaxppo.runs.folder import open_run
 
 
-def trained(env: str, seed: int, folder: Path) -> Path:
+def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:
     """A run that is already there is finished, so that this can be stopped and started again."""
-    config, run = preset(env), folder / f"{env}-{seed}"
     if not (run / "config.json").exists():
-        return runs.train(
-            config, run, seeds=3 if "MinAtar" in env else 16, seed=seed, progress=True
-        )
-    if open_run(run).record != to_record(config):
+        return runs.train(config, run, seeds=seeds, seed=seed, progress=True)
+    if differences(open_run(run).record, config):
         raise SystemExit(f"The preset has changed since {run} was trained. Delete it.")
     return runs.resume(run, progress=True)
 
@@ -45,7 +42,12 @@ def main(
     out: Path = machine.OUTPUT_FOLDER / "presets.json",
 ) -> None:
     """Train 16 seeds of each, or 3 of MinAtar. The presets were tuned on seed 0."""
-    folders = {env: trained(env, seed, out.with_suffix("")) for env in envs}
+    folders = {
+        env: trained(
+            preset(env), 3 if "MinAtar" in env else 16, seed, out.with_suffix("") / f"{env}-{seed}"
+        )
+        for env in envs
+    }
     rows = {env: summary(run) for env, run in folders.items()}
     machine.write_json(out, {"seed": seed, "envs": rows})
     curves = [Curves("preset", env, runs.read_metrics(run)) for env, run in folders.items()]

@@ -6,8 +6,20 @@ from purejaxppo.lazy import on_first_use
 
 if TYPE_CHECKING:
     from purejaxppo.advantages import gae
+    from purejaxppo.algorithms.surrogate import Steps
     from purejaxppo.checkpoints import load_checkpoint, save_checkpoint
-    from purejaxppo.config import CNN, GRU, Config, Range
+    from purejaxppo.config import (
+        A3C,
+        CNN,
+        GRU,
+        REINFORCE,
+        TRPO,
+        Config,
+        NStep,
+        PPOPenalty,
+        QLearning,
+        Range,
+    )
     from purejaxppo.losses import clipped_objective
     from purejaxppo.pbt import PBTResult, make_pbt
     from purejaxppo.policy import Policy, load_policy
@@ -17,14 +29,21 @@ if TYPE_CHECKING:
     from purejaxppo.types import EpisodeStats, TrainResult, TrainState
 
 __all__ = [
+    "A3C",
     "CNN",
     "GRU",
+    "REINFORCE",
+    "TRPO",
     "Config",
     "EpisodeStats",
+    "NStep",
     "PBTResult",
+    "PPOPenalty",
     "Policy",
+    "QLearning",
     "Range",
     "ShardedTrainer",
+    "Steps",
     "TrainResult",
     "TrainState",
     "Trainer",
@@ -44,8 +63,12 @@ __getattr__ = on_first_use(
     __name__,
     {
         "advantages": ("gae",),
+        "algorithms.surrogate": ("Steps",),
         "checkpoints": ("load_checkpoint", "save_checkpoint"),
-        "config": ("CNN", "GRU", "Config", "Range"),
+        "config": (
+            *("Config", "Range", "CNN", "GRU", "NStep"),
+            *("A3C", "REINFORCE", "TRPO", "PPOPenalty", "QLearning"),
+        ),
         "losses": ("clipped_objective",),
         "pbt": ("PBTResult", "make_pbt"),
         "policy": ("Policy", "load_policy"),

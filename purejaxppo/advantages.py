@@ -26,12 +26,7 @@ def gae(
     A step has `ended` if it is terminated or truncated. `next_values[t]` is the value of the
     observation that step `t` led to, before any reset.
     """
-    rewards, values, next_values = map(jnp.asarray, (rewards, values, next_values))
-    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
-    chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
-
-    # Selecting, rather than multiplying by 0, keeps a NaN inside its own episode.
-    deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
+    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
 
     def step_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         delta, ended = step
@@ -39,7 +34,46 @@ def gae(
         return advantage, advantage
 
     last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
-    return jax.lax.scan(step_back, last, (deltas, terminated | truncated), reverse=True)[1]
+    return jax.lax.scan(step_back, last, (deltas, ended), reverse=True)[1]
+
+
+def n_step(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    steps: int,
+) -> Array:
+    """`A[t] = delta[t] + gamma * delta[t + 1] + ...`, with `delta` as in `gae`.
+
+    There are `steps` terms, or fewer where the episode or the arrays end.
+    """
+    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
+
+    def one_more(_: int, advantages: Array) -> Array:
+        later = jnp.roll(advantages, -1, axis=0).at[-1].set(0)
+        return deltas + jnp.where(ended, 0.0, later * gamma)
+
+    advantages: Array = jax.lax.fori_loop(1, min(steps, len(deltas)), one_more, deltas)
+    return advantages
+
+
+def _residuals(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+) -> tuple[Array, Array]:
+    rewards, values, next_values = map(jnp.asarray, (rewards, values, next_values))
+    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+    chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
+    # Selecting, rather than multiplying by 0, keeps a NaN inside its own episode.
+    deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
+    return deltas, terminated | truncated
 
 
 def explained_variance(values: Array, targets: Array, axes: Axes = ()) -> Array:

@@ -1,6 +1,8 @@
 """The network that a config names, fitted to an environment's spaces."""
 
-from purejaxppo.config import CNN, GRU, Config, check_sequences, settings_of
+from typing import Any
+
+from purejaxppo.config import CNN, GRU, Config, check_sequences, part_settings
 from purejaxppo.distributions import Actions, BoxActions
 from purejaxppo.networks import Network
 from purejaxppo.networks.builtin import ActorCritic
@@ -14,12 +16,17 @@ _FOR_GRIDS = CNN(channels=(16,))  # as in the MinAtar paper
 _FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 1))  # as in DQN
 
 
-def make_network(config: Config, observations: Observations, actions: Actions) -> Network:
-    """Raises `ValueError` if the network doesn't suit the spaces or the config."""
+def make_network(
+    config: Config, observations: Observations, actions: Actions, choice: Any = None
+) -> Network:
+    """Raises `ValueError` if the network doesn't suit the spaces or the config.
+
+    `choice` takes the place of `config.network`.
+    """
     if config.normalize_obs:
         observations = observations.normalized()
-    continuous = isinstance(actions, BoxActions)
-    choice = settings_of(config.network)
+    outputs = actions.size, isinstance(actions, BoxActions), config._traits.has_critic
+    choice = part_settings("network", config.network if choice is None else choice)
     if choice is None or isinstance(choice, CNN | GRU):
         layers = Layers(
             config.hidden_sizes,
@@ -28,8 +35,8 @@ def make_network(config: Config, observations: Observations, actions: Actions) -
             _convolutions(choice, observations) if isinstance(choice, CNN) else (),
             choice.size if isinstance(choice, GRU) else None,
         )
-        return ActorCritic(observations, layers, config.shared_trunk, actions.size, continuous)
-    network = OwnNetwork(as_module(choice), observations, actions.size, continuous)
+        return ActorCritic(observations, layers, config.shared_trunk, *outputs)
+    network = OwnNetwork(as_module(choice), observations, *outputs)
     network.check()
     if network.recurrent:
         check_sequences(config)

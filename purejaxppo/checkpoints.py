@@ -26,6 +26,7 @@ from purejaxppo.types import TrainState
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
 _ENV_STATE = ".envs.state"
+_OF_A_STAGE = (".reward_state", ".hparams['reward.")
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
@@ -110,7 +111,8 @@ def read_state(
     only_to_act: bool = False,
     on_host: bool = False,
 ) -> TrainState:
-    """If it is `only_to_act`, environments that no longer fit their library are started afresh.
+    """If it is `only_to_act`, environments that no longer fit their library are started afresh,
+    and a reward stage is left out.
 
     `on_host` leaves the arrays to NumPy, for a state that one device may not hold.
     """
@@ -118,6 +120,7 @@ def read_state(
     arrays = {
         name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
         for index, (name, dtype, shape) in enumerate(manifest["arrays"])
+        if not (only_to_act and name.startswith(_OF_A_STAGE))
     }
     batch_shape = arrays[".update_index"].shape
 

@@ -20,6 +20,8 @@ from purejaxppo.types import ActorOutput
 _UNBOUNDED = 1e30
 # Finite, so that a state with no legal action gets a uniform distribution and no gradient.
 _ILLEGAL_LOGIT = -1e30
+_NEARLY_ONE = 0.999  # tanh reaches 1 only at infinity
+_ROUNDING = 1e-5
 # For a mean over a standard normal, by Gauss-Hermite quadrature.
 _POINTS, _WEIGHTS = np.array(np.polynomial.hermite_e.hermegauss(16), np.float32)
 
@@ -45,8 +47,16 @@ class DiscreteActions(struct.PyTreeNode):
         log_probs = _log_probs(actor)
         return -(jnp.exp(log_probs) * log_probs).sum(0)
 
+    def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
+        log_probs = _log_probs(first)
+        return (jnp.exp(log_probs) * (log_probs - _log_probs(second))).sum(0)
+
     def to_env(self, action: Array) -> Array:
         return action.astype(self.dtype)
+
+    def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
+        """Of an action as `to_env` gives it."""
+        return self.log_prob(actor, action.astype(jnp.int32))
 
 
 class MultiDiscreteActions(struct.PyTreeNode):
@@ -73,8 +83,15 @@ class MultiDiscreteActions(struct.PyTreeNode):
     def entropy(self, actor: ActorOutput) -> Array:
         return jnp.stack([part.entropy(own) for part, own in self._split(actor.location)]).sum(0)
 
+    def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
+        pairs = zip(self._split(first.location), self._split(second.location), strict=True)
+        return jnp.stack([part.kl(own, other) for (part, own), (_, other) in pairs]).sum(0)
+
     def to_env(self, action: Array) -> tuple[Array, ...]:
         return tuple(part.to_env(action[..., index]) for index, part in enumerate(self.parts))
+
+    def log_prob_in_env(self, actor: ActorOutput, action: tuple[Array, ...]) -> Array:
+        return self.log_prob(actor, jnp.stack(action, axis=-1).astype(jnp.int32))
 
     def _split(self, logits: Array) -> Iterator[tuple[DiscreteActions, ActorOutput]]:
         pieces = jax.lax.split(logits, [part.size for part in self.parts], axis=logits.ndim - 1)
@@ -118,11 +135,14 @@ class BoxActions(struct.PyTreeNode):
             entropies += (_WEIGHTS.reshape(points.shape) * slopes).sum(0) / _WEIGHTS.sum()
         return entropies.sum(-1)
 
+    def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
+        """Squashing is a bijection, so it leaves this as it is."""
+        own, other = (distrax.Normal(actor.location, _std(actor)) for actor in (first, second))
+        return own.kl_divergence(other).sum(-1)
+
     def to_env(self, action: Array) -> Array:
         """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""
-        bounded = self._bounded
-        half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
-        centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
+        bounded, (centre, half_range) = self._bounded, self._units
         action = jnp.where(jnp.isfinite(action), action, 0.0)
         action = action.reshape(action.shape[:-1] + self.shape)
         if self.squashed:
@@ -131,6 +151,34 @@ class BoxActions(struct.PyTreeNode):
         if not jnp.issubdtype(self.dtype, jnp.floating):
             action = jnp.round(action)
         return jnp.clip(action, self.low, self.high).astype(self.dtype)
+
+    def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
+        """At a bound it is the chance of every sample that is clipped to it, not a density."""
+        sample, low, high = map(self._from_env, (action, self.low, self.high))
+        inside = distrax.Normal(actor.location, _std(actor)).log_prob(sample)
+        inside -= self._log_slope(sample) if self.squashed else 0
+        is_low, is_high = sample <= low + _ROUNDING, sample >= high - _ROUNDING
+        beyond = jnp.where(is_low, 1, -1) * (sample - actor.location) / _std(actor)
+        at_a_bound = jax.scipy.special.log_ndtr(jnp.where(is_low | is_high, beyond, 0))
+        return jnp.where(is_low | is_high, at_a_bound, inside).sum(-1)
+
+    def _from_env(self, action: Array) -> Array:
+        """The sample nearest the centre for which `to_env` gives this action, or nearly does."""
+        centre, half_range = self._units
+        action = (action - centre) / jnp.where(half_range > 0, half_range, 1)
+        if self.squashed:
+            unsquashed = jnp.arctanh(jnp.clip(action, -_NEARLY_ONE, _NEARLY_ONE))
+            action = jnp.where(self._bounded, unsquashed, action)
+        batch_shape = action.shape[: action.ndim - len(self.shape)]
+        return action.reshape(*batch_shape, self.size).astype(jnp.float32)
+
+    @property
+    def _units(self) -> tuple[Array, Array]:
+        """The environment's action for a sample of 0, and its change for each 1."""
+        bounded = self._bounded
+        half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
+        centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
+        return centre, half_range
 
     @property
     def _bounded(self) -> Array:
@@ -147,6 +195,19 @@ Actions = DiscreteActions | MultiDiscreteActions | BoxActions
 def masked(logits: Array, legal: Array | None) -> Array:
     """Logits under which only the `legal` actions have any probability."""
     return logits if legal is None else jnp.where(legal, logits, _ILLEGAL_LOGIT)
+
+
+def epsilon_greedy(q_values: Array, legal: Array | None, epsilon: Array) -> tuple[Array, Array]:
+    """Logits that take any legal action with chance `epsilon`, or else the best; and its value."""
+    legal = jnp.ones_like(q_values, bool) if legal is None else legal
+    places = jnp.arange(q_values.shape[-1])
+    legal |= (places == 0) & ~legal.any(-1, keepdims=True)  # as under any other policy
+    q_values = masked(q_values, legal)
+    odds = legal.sum(-1, keepdims=True, dtype=jnp.float32) * (1 - epsilon) / epsilon
+    # Even at an epsilon of 1 the best leads a little, so that it is still the greedy action.
+    lead = jnp.clip(jnp.log1p(odds), 1e-6, 1e4)
+    is_best = places == jnp.argmax(q_values, -1)[..., None]
+    return masked(jnp.where(is_best, lead, 0), legal), q_values.max(-1)
 
 
 def _log_probs(actor: ActorOutput) -> Array:

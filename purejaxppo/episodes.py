@@ -14,25 +14,29 @@ def empty_log(num_envs: int) -> EpisodeLog:
 
 
 def track_episodes(
-    log: EpisodeLog, rollout: Rollout, gamma: Array, axes: Axes
+    log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array, axes: Axes
 ) -> tuple[EpisodeLog, Array, Metrics]:
-    """The log after `rollout`, the running discounted return at each step, and the metrics."""
+    """The log after `rollout`, the running discounted return at each step, and the metrics.
 
-    def step(totals: PyTree, transition: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
-        (returns, discounted, lengths), (reward, ended) = totals, transition
-        totals = (returns + reward, gamma * discounted + reward, lengths + 1)
+    That return is of the rewards `learned_from`. The metrics are of the environment's own.
+    """
+
+    def step(totals: PyTree, transition: tuple[Array, ...]) -> tuple[PyTree, PyTree]:
+        (returns, discounted, lengths), (reward, learned, ended) = totals, transition
+        totals = (returns + reward, gamma * discounted + learned, lengths + 1)
         return tuple(jnp.where(ended, 0, total) for total in totals), totals
 
     under_way = (log.returns, log.discounted_returns, log.lengths)
     under_way, (returns, discounted, lengths) = jax.lax.scan(
-        step, under_way, (rollout.reward, rollout.ended)
+        step, under_way, (rollout.reward, learned_from, rollout.ended)
     )
-    mean_return = _mean_or(log.mean_return, returns, rollout.ended & jnp.isfinite(returns), axes)
-    mean_length = _mean_or(log.mean_length, lengths, rollout.ended, axes)
+    ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
+    mean_return = _mean_or(log.mean_return, returns, ended & jnp.isfinite(returns), axes)
+    mean_length = _mean_or(log.mean_length, lengths, ended, axes)
     metrics = {
         "episode_return": mean_return,
         "episode_length": mean_length,
-        "episodes": sum_across(rollout.ended.sum(dtype=jnp.int32), axes),
+        "episodes": sum_across(ended.sum(dtype=jnp.int32), axes),
     }
     return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 

@@ -7,21 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.config import TRACED_FIELDS, Config, check_field
+from purejaxppo.config import Config, traced_checks, traced_values
 from purejaxppo.errors import unknown_name
 from purejaxppo.types import Hparams
 
 
 def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hparams:
-    """One float32 scalar for each traced field. No `target_kl` becomes an infinite one."""
+    """One float32 scalar for each traced number. A limit of None becomes an infinite one."""
     if not isinstance(overrides, Mapping | None):
         raise ValueError(
             f"hparams must be a dict, such as {{'learning_rate': 3e-4}}, not {overrides!r}."
         )
-    values = {name: getattr(config, name) for name in TRACED_FIELDS}
+    values, checks = traced_values(config), traced_checks(config)
     for name, value in (overrides or {}).items():
-        if name not in TRACED_FIELDS:
-            error = unknown_name("hyperparameter", name, TRACED_FIELDS)
+        if name not in checks:
+            error = unknown_name("hyperparameter", name, checks)
             raise ValueError(f"{error} Every other setting is static: set it in the Config.")
         if getattr(value, "ndim", 0) or isinstance(value, list | tuple):
             raise ValueError(
@@ -29,7 +29,7 @@ def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hpar
                 "jax.vmap(train)(keys, hparams)."
             )
         # A traced value is unknown until the program runs, so its range can't be checked.
-        values[name] = value if isinstance(value, jax.core.Tracer) else check_field(name, value)
+        values[name] = value if isinstance(value, jax.core.Tracer) else checks[name](name, value)
     return {
         name: jnp.asarray(math.inf if value is None else value, jnp.float32)
         for name, value in values.items()

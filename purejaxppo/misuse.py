@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from purejaxppo.config import TRACED_FIELDS, Config
+from purejaxppo.config import Config, traced_checks
 from purejaxppo.types import TrainState
 
 
@@ -44,7 +44,7 @@ def check_fits(state: TrainState, config: Config, replicas: int) -> None:
                 f"This state has {name}={value}, but the config has {getattr(config, name)}. To go "
                 "on under other settings, start from its policy: init(key, policy=...)."
             )
-    if missing := [name for name in TRACED_FIELDS if name not in state.hparams]:
+    if missing := [name for name in traced_checks(config) if name not in state.hparams]:
         raise ValueError(
             f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "
             "state.replace(hparams={**state.hparams, 'learning_rate': ...})."

@@ -60,7 +60,9 @@ class Field:
     def features(self, rows: Array) -> Array:
         """What a built-in layer reads. Bytes stay bytes if they can: they are less to move."""
         if self.categories is not None:
-            return jax.nn.one_hot(rows.ravel(), self.categories, dtype=jnp.float32)
+            return jax.nn.one_hot(
+                rows.ravel().astype(jnp.int32), self.categories, dtype=jnp.float32
+            )
         if self.divisor != 1:
             return rows.astype(jnp.float32) / jnp.array(self.divisor, jnp.float32)
         return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from purejaxppo import kernels
-from purejaxppo.algorithms import ALGORITHMS
+from purejaxppo.algorithms import algorithm_of
 from purejaxppo.config import Config
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
@@ -44,7 +44,7 @@ def _obstacle(config: Config, privileged: bool) -> str | None:
         return "the fused kernel gives actor and critic one input, and some of it is privileged"
     if config.activation not in kernels.ACTIVATIONS:
         return f"the fused kernel has {' and '.join(kernels.ACTIVATIONS)}, not {config.activation}"
-    if ALGORITHMS[config.algorithm].needs_higher_derivatives:
+    if algorithm_of(config).needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
     if config.kernel == "auto" and max(config.hidden_sizes, default=0) > MAX_AUTO_WIDTH:
         return f"the fused kernel falls behind for layers wider than {MAX_AUTO_WIDTH}"

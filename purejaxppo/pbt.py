@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.config import TRACED_FIELDS, Config, Range, check_field, checks
+from purejaxppo.config import Config, Range, check_has_effect, checks, traced_checks
 from purejaxppo.config.ranges import value_at
 from purejaxppo.divergence import SKIPPING_STREAK, have_run_away
 from purejaxppo.errors import unknown_name
 from purejaxppo.keys import as_key
 from purejaxppo.train import make_trainer
 from purejaxppo.types import Hparams, Metrics, PyTree, TrainState
-
-# Read by `init` alone, so a later change would only look as if it had an effect.
-_CHANGEABLE = tuple(name for name in TRACED_FIELDS if name != "initial_std")
 
 
 class PBTResult(NamedTuple):
@@ -53,8 +50,8 @@ def make_pbt(
     copies of the best. Each hyperparameter of a copy then takes a normal step, whose deviation is
     `mutation_scale` times its range.
     """
-    trainer, space = make_trainer(config), _checked(space)
-    num_updates = trainer.config.num_updates
+    trainer = make_trainer(config)
+    space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
     if (population := checks.count("population", population)) < 2:
         raise ValueError("population=1 leaves nothing to select from: it must be 2 or more.")
     interval = checks.optional(checks.count)("interval", interval) or max(num_updates // 10, 1)
@@ -144,16 +141,19 @@ def _hparams(space: Mapping[str, Range], positions: Mapping[str, Array]) -> Hpar
     }
 
 
-def _checked(space: Mapping[str, Range]) -> dict[str, Range]:
+def _checked(space: Mapping[str, Range], config: Config) -> dict[str, Range]:
     example = "Range(1e-4, 1e-2, log=True)"
     if not isinstance(space, Mapping) or not space:
         raise ValueError(f"space must be a dict such as {{'learning_rate': {example}}}.")
+    changeable = traced_checks(config)
+    del changeable["initial_std"]  # which only `init` reads
     for name, span in space.items():
-        if name not in _CHANGEABLE:
-            error = unknown_name("hyperparameter", name, _CHANGEABLE)
+        if name not in changeable:
+            error = unknown_name("hyperparameter", name, changeable)
             raise ValueError(f"{error} No other setting can change during a run.")
         if not isinstance(span, Range):
             raise ValueError(f"space[{name!r}]={span!r} must be a Range, such as {example}.")
-        check_field(name, span.low)
-        check_field(name, span.high)
+        check_has_effect(name, [config])
+        changeable[name](name, span.low)
+        changeable[name](name, span.high)
     return dict(sorted(space.items()))

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from purejaxppo.carries import batch_of_carries
-from purejaxppo.distributions import Actions, masked
+from purejaxppo.distributions import Actions, epsilon_greedy, masked
 from purejaxppo.networks import Network
 from purejaxppo.normalize import Moments, reward_scale
 from purejaxppo.observations import Observations, network_inputs
@@ -34,6 +34,7 @@ class Policy(struct.PyTreeNode):
     actions: Actions
     observations: Observations = struct.field(pytree_node=False)
     network: Network = struct.field(pytree_node=False)
+    epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
         """A legal action: greedy, or sampled if there is a `key`."""
@@ -48,7 +49,10 @@ class Policy(struct.PyTreeNode):
         """The critic's estimate of the discounted return, in the environment's reward units.
 
         A recurrent critic takes the `carry` that goes with `obs`: by default an episode's first.
+        After Q-learning, it is the largest Q-value.
         """
+        if not self.network.has_critic and self.epsilon is None:
+            raise ValueError("This policy was trained without a critic, so it has no value.")
         carry = self.initial_carry() if carry is None else carry
         outputs = self._outputs(self.observations.flatten(obs), carry)
         return outputs.value * reward_scale(self.return_moments)
@@ -95,16 +99,19 @@ def frozen_forward(policy: Policy) -> Forward:
 
 def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outputs:
     batch_shape = obs[0].shape[:-1]
-    (location, log_std), value, carry = network(network_inputs(obs, policy.obs_moments), carry)
+    (location, log_std, _), value, carry = network(network_inputs(obs, policy.obs_moments), carry)
     location = location.reshape(*batch_shape, policy.actions.size)
     if log_std is not None and log_std.ndim > 1:
         log_std = log_std.reshape(location.shape)
-    actor = ActorOutput(masked(location, policy.observations.mask(obs)), log_std)
-    return Outputs(actor, value.reshape(batch_shape), carry)
+    legal = policy.observations.mask(obs)
+    if policy.epsilon is not None:
+        logits, value = epsilon_greedy(location, legal, policy.epsilon)
+        return Outputs(ActorOutput(logits, None, location), value, carry)
+    return Outputs(ActorOutput(masked(location, legal), log_std), value.reshape(batch_shape), carry)
 
 
-def check_interchangeable(given: Policy, fresh: Policy) -> None:
-    """Raise unless training can start from `given` where it would have started from `fresh`."""
+def started_from(given: Policy, fresh: Policy) -> Policy:
+    """`given`, if training can start from it in place of `fresh`, which supplies what it lacks."""
     if not isinstance(given, Policy):
         raise ValueError(f"policy must be a Policy, from Trainer.policy, not {type(given)}.")
 
@@ -112,12 +119,18 @@ def check_interchangeable(given: Policy, fresh: Policy) -> None:
         return {
             "observations": policy.observations,
             "normalize_obs": policy.obs_moments is not None,
-            "normalize_reward": policy.return_moments is not None,
+            "Q-values": policy.epsilon is not None,
             "squash_actions": getattr(policy.actions, "squashed", False),
-            "network": policy.network,
+            "network": policy.network.with_critic(True),
             "parameter shapes": jax.tree.map(jnp.shape, policy.params),
+            "normalize_reward": policy.return_moments is not None,
         }
 
+    if not ((given.network.has_critic and fresh.network.has_critic) or given.epsilon is not None):
+        # No values come across, so the rewards' scale is of no use either.
+        params = {**given.params, "critic": fresh.params["critic"]}
+        given = given.replace(params=params, return_moments=fresh.return_moments)
     for (name, got), expected in zip(traits(given).items(), traits(fresh).values(), strict=True):
         if got != expected:
             raise ValueError(f"policy has {name} {got}, but this config has {expected}.")
+    return given

@@ -28,7 +28,8 @@ from purejaxppo.types import PyTree
 _DESCRIPTION = "policy.json"
 
 
-def write_policy(path: Path, policy: Any) -> None:
+def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None) -> None:
+    """With a `role`, it is the network of a reward model, and those are the model's settings."""
     if _misfit(policy.params, policy.network, policy.network.observations):
         raise ValueError(
             "These parameters don't fit the network. If this is a batch of policies, pick one: "
@@ -46,9 +47,11 @@ def write_policy(path: Path, policy: Any) -> None:
         "observations": _encode(observations.structure.unflatten(observations.fields), _field),
         "actions": _describe_actions(policy.actions, store),
         "network": _describe_network(policy.network),
+        "reward_model": role,
+        "has_critic": policy.network.has_critic,
         **{
             name: _encode(getattr(policy, name), store)
-            for name in ("params", "obs_moments", "return_moments")
+            for name in ("params", "obs_moments", "return_moments", "epsilon")
         },
     }
     arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
@@ -58,6 +61,13 @@ def write_policy(path: Path, policy: Any) -> None:
 
 def read_policy(path: Path, own_network: Any) -> dict[str, Any]:
     """The fields of a `Policy`."""
+    fields, role = read_with_role(path, own_network)
+    if role is not None:
+        raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
+    return fields
+
+
+def read_with_role(path: Path, own_network: Any) -> tuple[dict[str, Any], Any]:
     if path.is_dir():
         raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
     with path.open("rb") as file:
@@ -68,7 +78,7 @@ def read_policy(path: Path, own_network: Any) -> dict[str, Any]:
             raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
     description = parse_json(text, "policy", path)
     try:
-        return _fields(description, arrays, own_network)
+        return _fields(description, arrays, own_network), description.get("reward_model")
     except (KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {summarize(error)}") from error
 
@@ -85,6 +95,7 @@ def _fields(description: Mapping[str, Any], arrays: Mapping[str, Any], own: Any)
     )
     inputs = observations if obs_moments is None else observations.normalized()
     network = _read_network(description["network"], own, inputs, actions)
+    network = network.with_critic(bool(description.get("has_critic", True)))
     if misfit := _misfit(params, network, inputs):
         raise ValueError(f"network= is not the one that this policy was trained with: {misfit}.")
     return {
@@ -94,6 +105,7 @@ def _fields(description: Mapping[str, Any], arrays: Mapping[str, Any], own: Any)
         "actions": actions,
         "observations": observations,
         "network": network,
+        "epsilon": _decode(description.get("epsilon"), load),
     }
 
 

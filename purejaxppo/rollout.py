@@ -4,15 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.carries import reset_where, without_nan
+from purejaxppo.carries import repeated, reset_where, without_nan
 from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import ActorOutput, EnvBatch, PyTree, Rollout, TrainState
+from purejaxppo.varying import vary_alike
+
+Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
 
 
 def collect_rollout(
     env: EnvSpec, state: TrainState, policy: Policy, key: Array, num_steps: int
-) -> tuple[EnvBatch, PyTree, Rollout]:
+) -> Collected:
     """Take `num_steps` sampled steps in each environment.
 
     The loop holds only what the next step depends on. Random numbers are drawn before it and
@@ -39,7 +42,8 @@ def collect_rollout(
         # It is the same at every step, and the compiler then drops the collected copies.
         actor = ActorOutput(actor.location, forward(envs.obs, carry).actor.log_std)
     log_prob = policy.actions.log_prob(actor, action)
-    rollout = Rollout(obs, action, log_prob, **outcome._asdict(), first_carry=state.carry)
+    actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
+    rollout = Rollout(obs, action, log_prob, actor, **outcome._asdict(), first_carry=state.carry)
 
     def with_last_obs(next_obs: Array, current: Array) -> Array:
         """Where an episode goes on, an environment needn't fill in the final observation."""
@@ -47,3 +51,18 @@ def collect_rollout(
 
     rollout = rollout._replace(next_obs=jax.tree.map(with_last_obs, rollout.next_obs, envs.obs))
     return envs, without_nan(carry, initial_carry), rollout
+
+
+def collect_episodes(
+    env: EnvSpec, state: TrainState, policy: Policy, key: Array, num_steps: int
+) -> Collected:
+    """Reset every environment, and count only its first episode, cut off at `num_steps`."""
+    reset_key, key = jax.random.split(key)
+    count = len(state.envs.obs[0])
+    envs = env.reset(jax.random.split(reset_key, count), state.env_params)
+    carry = repeated(policy.initial_carry(), count)
+    envs, carry = vary_alike((envs, carry), key)
+    state = state.replace(envs=envs, carry=carry)
+    envs, carry, rollout = collect_rollout(env, state, policy, key, num_steps)
+    rollout = rollout._replace(truncated=rollout.truncated.at[-1].set(True))
+    return envs, carry, rollout._replace(counted=rollout.ended.cumsum(0) == rollout.ended)

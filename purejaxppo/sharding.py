@@ -14,13 +14,16 @@ from purejaxppo.config import Config, as_config
 from purejaxppo.meshes import ENVS, SEEDS, make_mesh
 from purejaxppo.misuse import check_is_state
 from purejaxppo.train import Trainer, whole_run
-from purejaxppo.types import EpisodeLog, EpisodeStats, PyTree, TrainResult, TrainState
+from purejaxppo.types import EpisodeLog, EpisodeStats, PyTree, StageState, TrainResult, TrainState
 
 BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
 # The shapes are those of one device, so a state moves freely between meshes.
 _BY_AGENT_ALONE: dict[str, Any] = {field.name: BY_AGENT for field in dataclasses.fields(TrainState)}
 STATE_SPECS = TrainState(**_BY_AGENT_ALONE).replace(
-    envs=BY_ENV, carry=BY_ENV, episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2)
+    reward_state=StageState(BY_AGENT, BY_ENV),
+    envs=BY_ENV,
+    carry=BY_ENV,
+    episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),
 )
 RESULT_SPECS = TrainResult._make((STATE_SPECS, BY_AGENT))
 
@@ -122,7 +125,13 @@ def _check_shares(config: Config, replicas: int, recurrent: bool) -> None:
             f"devices_per_agent={replicas} does not divide num_envs={config.num_envs}. The next "
             f"num_envs that it does is {config.num_envs + -config.num_envs % replicas}."
         )
-    size = (config.num_envs if recurrent else config.batch_size) // config.num_minibatches
+    workers = getattr(config._traits, "workers", 1)
+    if config.num_envs % (workers * replicas):
+        raise ValueError(
+            f"Each of {workers} workers needs environments on all of devices_per_agent={replicas}, "
+            f"so num_envs={config.num_envs} must be a multiple of {workers * replicas}."
+        )
+    size = (config.num_envs if recurrent else config.batch_size) // config._minibatches
     if size % replicas:
         raise ValueError(
             f"devices_per_agent={replicas} does not divide the {size} "

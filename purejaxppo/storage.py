@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from purejaxppo.errors import summarize
 
-FORMAT_VERSIONS = {"run": 1, "checkpoint": 1, "policy": 1, "sweep": 1}
+FORMAT_VERSIONS = {"run": 1, "checkpoint": 1, "policy": 1, "sweep": 1, "trajectories": 1}
 UNFINISHED = ".unfinished"  # starts the name of whatever is still being written
 
 PathLike = str | os.PathLike[str]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from purejaxppo.algorithms import ALGORITHMS
+from purejaxppo.algorithms import algorithm_of
 from purejaxppo.architecture import make_network
 from purejaxppo.carries import repeated
 from purejaxppo.config import Config, as_config, checks
@@ -23,9 +23,9 @@ from purejaxppo.networks.fused import FusedMLP
 from purejaxppo.normalize import initial_moments, reward_scale, update_moments
 from purejaxppo.observations import network_inputs, updated_obs_moments
 from purejaxppo.paths import choose_path
-from purejaxppo.policy import Policy, check_interchangeable
+from purejaxppo.policy import Policy, started_from
 from purejaxppo.replicas import Axes, own_key, own_rows, replica_count
-from purejaxppo.rollout import collect_rollout
+from purejaxppo.stages import Stage
 from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
 from purejaxppo.varying import vary_alike
 
@@ -50,7 +50,10 @@ class Trainer:
         self._network = make_network(config, observations, self._env.default_actions)
         self._path = choose_path(config, observations.has_privileged)
         instruction_set = self._path.instruction_set
-        self._algorithm = ALGORITHMS[config.algorithm](config, instruction_set, _axes)
+        self._algorithm = algorithm_of(config)(config, self._env, instruction_set, _axes)
+        self._stage = (
+            Stage() if config.reward is None else config.reward._stage(config, self._env, _axes)
+        )
         self._fast_network = self._network
         if instruction_set and isinstance(self._network, ActorCritic):
             self._fast_network = FusedMLP(self._network, instruction_set)
@@ -89,11 +92,13 @@ class Trainer:
             carry=repeated(self._network.initial_carry(), len(reset_keys)),
             episodes=empty_log(len(reset_keys)),
             algorithm_state=None,
+            reward_state=self._stage.init(_for_stage(params_key), hparams, len(reset_keys)),
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
         )
+        policy = self._stage.first_policy() if policy is None else policy
         if policy is not None:
-            check_interchangeable(policy, self.policy(state))
+            policy = started_from(policy, self.policy(state))
             state = state.replace(
                 params=policy.params,
                 obs_moments=policy.obs_moments,
@@ -117,16 +122,17 @@ class Trainer:
         hparams = annealed(state.hparams, state.update_index, self.config)
         policy = self._fast_policy(state)
 
-        envs, carry, rollout = collect_rollout(
-            self._env, state, policy, rollout_key, self.config.num_steps
+        envs, carry, rollout = self._algorithm.collect(state, policy, rollout_key)
+        rewards, reward_state, reward_metrics = self._stage.rewrite(
+            state.reward_state, rollout, policy, hparams, _for_stage(update_key)
         )
         episodes, discounted_returns, episode_metrics = track_episodes(
-            state.episodes, rollout, hparams["gamma"], self._axes
+            state.episodes, rollout, rewards, hparams["gamma"], self._axes
         )
         return_moments = state.return_moments
         if return_moments is not None:
             return_moments = update_moments(return_moments, discounted_returns, self._axes)
-        rollout = rollout._replace(reward=rollout.reward / reward_scale(return_moments))
+        rollout = rollout._replace(reward=rewards / reward_scale(return_moments))
 
         params, algorithm_state, metrics = self._algorithm.update(
             policy, state.algorithm_state, rollout, hparams, update_key
@@ -143,10 +149,12 @@ class Trainer:
             carry=carry,
             episodes=episodes,
             algorithm_state=algorithm_state,
+            reward_state=reward_state,
             key_data=jax.random.key_data(key),
             update_index=state.update_index + 1,
         )
-        return state, {**episode_metrics, **metrics, "learning_rate": hparams["learning_rate"]}
+        metrics = {**episode_metrics, **reward_metrics, **metrics}
+        return state, {**metrics, "learning_rate": hparams["learning_rate"]}
 
     def evaluate(
         self, state: TrainState, key: Array, num_episodes: int = 128, greedy: bool = True
@@ -167,11 +175,17 @@ class Trainer:
             actions=self._env.actions(state.env_params),
             observations=self._env.observations,
             network=self._network,
+            epsilon=self._algorithm.epsilon(state),
         )
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
         return self.policy(state).replace(network=self._fast_network)
+
+
+def _for_stage(key: Array) -> Array:
+    """No split of `key` gives this one, so a stage leaves the other random numbers as they were."""
+    return jax.random.fold_in(key, 2**31 - 1)
 
 
 class TrainFunction(Protocol):

@@ -20,6 +20,7 @@ class ActorOutput(NamedTuple):
 
     location: Array  # logits for discrete actions, the mean for continuous ones
     log_std: Array | None  # continuous actions only
+    q_values: Array | None = None  # that the logits were made from, in Q-learning
 
 
 class Outputs(NamedTuple):
@@ -36,11 +37,13 @@ class Rollout(NamedTuple):
     obs: Flat
     action: Array  # as sampled, before it was fitted to the environment's bounds
     log_prob: Array
+    actor: ActorOutput
     reward: Array
     terminated: Array
     truncated: Array
     next_obs: Flat  # what the step led to, before any reset; valid if it ended, or is the last
     first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
+    counted: Array | None = None  # if only each environment's first episode is
 
     @property
     def ended(self) -> Array:
@@ -64,6 +67,13 @@ class EpisodeLog(NamedTuple):
     mean_length: Array
 
 
+class StageState(NamedTuple):
+    """What the reward stage keeps."""
+
+    common: PyTree = None
+    by_env: PyTree = None  # with the environments on its first axis
+
+
 class TrainState(struct.PyTreeNode):
     """Everything that a run carries from one update to the next. Change it with `.replace`.
 
@@ -79,6 +89,7 @@ class TrainState(struct.PyTreeNode):
     carry: PyTree
     episodes: EpisodeLog
     algorithm_state: PyTree
+    reward_state: StageState
     key_data: Array
     update_index: Array  # updates, not steps: int32 ends at 2.1e9
 

@@ -1,3 +1,6 @@
+from functools import partial
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 
@@ -27,6 +30,23 @@ def recording_trainer(config):
 
     trainer._algorithm.update = record
     return trainer
+
+
+def recorded_updates(config, count):
+    """For each update: the policy before it, its rollout and metrics, and the state after it."""
+    trainer, updates = recording_trainer(config), []
+    state, run = (
+        jax.jit(trainer.init)(jax.random.key(0)),
+        jax.jit(partial(trainer.run, num_updates=1)),
+    )
+    for _ in range(count):
+        policy, (state, metrics) = trainer.policy(state), run(state)
+        metrics = pick(metrics, 0)
+        rollout = metrics.pop("rollout")
+        updates.append(
+            SimpleNamespace(policy=policy, rollout=rollout, metrics=metrics, state=state)
+        )
+    return updates
 
 
 def random_policy(config):

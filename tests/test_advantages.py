@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import gae
-from purejaxppo.advantages import explained_variance
+from purejaxppo.advantages import explained_variance, n_step
 
 
 def slow_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
@@ -47,6 +47,19 @@ def test_matches_a_slow_loop(shape):
 def test_only_a_cut_off_bootstraps(terminated, truncated, target):
     advantages = gae([1, 50], [0, 0], [7, 0], [terminated, 0], [truncated, 0], 0.9, 0.95)
     assert advantages[0] == pytest.approx(target)
+
+
+def test_n_steps_of_known_residuals():
+    zeros, ended = np.zeros(5), [0, 0, 0, 1, 0]
+    advantages = n_step([1, 2, 4, 8, 16], zeros, zeros, zeros, ended, 0.5, 3)
+    assert advantages.tolist() == [3, 6, 8, 8, 16]
+
+
+@pytest.mark.parametrize(("steps", "gae_lambda"), [(1, 0), (12, 1), (10**9, 1)])
+def test_n_steps_agree_with_gae_at_the_limits(steps, gae_lambda):
+    rng = np.random.default_rng(0)
+    args = (*rng.normal(size=(3, 12, 9)), *(rng.random((2, 12, 9)) < 0.1), 0.9)
+    np.testing.assert_allclose(n_step(*args, steps), slow_gae(*args, gae_lambda), atol=1e-5)
 
 
 def test_a_nan_stays_in_its_episode():

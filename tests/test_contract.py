@@ -1,4 +1,4 @@
-"""What every network promises with every space. Each of them is in at least one case."""
+"""What every algorithm and network promises with every space. Each is in at least one case."""
 
 from functools import partial
 
@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo import CNN, GRU, make_train, make_trainer
+from purejaxppo import A3C, CNN, GRU, make_train, make_trainer
 from purejaxppo.carries import repeated
 from purejaxppo.policy import forward
 from tests import modules
+from tests.algorithms.test_policy_gradients import Clipped
 from tests.helpers import (
     all_finite,
     assert_close,
@@ -32,14 +33,30 @@ CASES = {
     "linen-lstm": (Everything("box", secret="open"), {"network": modules.LinenLSTM(5)}),
     "nnx": (Everything("masked"), {"network": partial(modules.NNX, INPUTS, 5)}),
     "nnx-gru": (Everything("multi-masked"), {"network": partial(modules.NNXGRU, INPUTS, 5)}),
+    "ppo_penalty": (Everything("multi-masked"), {"algorithm": "ppo_penalty", "advantage": "td"}),
+    "trpo": (Everything("masked"), {"algorithm": "trpo", "network": GRU(size=4)}),
+    "a2c": (
+        Everything("box"),
+        {"algorithm": "a2c", "advantage": "n_step", "extra_critic_steps": 3},
+    ),
+    "a3c": (Everything("box"), {"algorithm": A3C(workers=2), "network": GRU(size=4)}),
+    "reinforce": (Everything("multi"), {"algorithm": "reinforce", "network": GRU(size=4)}),
+    "q_learning": (Everything("masked", secret="open"), {"algorithm": "q_learning"}),
+    "own": (Everything("discrete"), {"algorithm": Clipped(0.2)}),
+}
+LACKING = {
+    **dict.fromkeys(("ppo_penalty", "trpo", "own"), frozenset({"clip_fraction"})),
+    **dict.fromkeys(("a2c", "a3c"), frozenset({"clip_fraction", "approx_kl"})),
+    "reinforce": {"clip_fraction", "approx_kl", "value_loss", "explained_variance"},
+    "q_learning": {"clip_fraction", "approx_kl", "entropy", "policy_loss"},
 }
 
 
 class Case:
     """Two seeds, trained for three updates, one call at a time."""
 
-    def __init__(self, env, settings):
-        self.env = env
+    def __init__(self, name):
+        self.name, (self.env, settings) = name, CASES[name]
         self.config = tiny_config(self.env, total_timesteps=96, learning_rate=0.03, **settings)
         self.trainer = make_trainer(self.config)
         self.traces = 0
@@ -57,7 +74,7 @@ class Case:
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    return Case(*CASES[request.param])
+    return Case(request.param)
 
 
 def test_one_trace_serves_because_the_types_are_stable(case):
@@ -75,11 +92,22 @@ def test_each_seed_learns_its_own_finite_weights_from_legal_actions(case):
     assert any(not np.array_equal(*weights) for weights in jax.tree.leaves(case.start.params))
 
 
+def test_every_metric_is_there_and_only_those_that_it_lacks_are_nan(case):
+    metrics = case.metrics[-1]
+    assert len(metrics) == 12
+    assert {x for x in metrics if np.isnan(metrics[x]).any()} == LACKING.get(case.name, set())
+
+
 def test_the_ratio_is_one_before_the_first_step(case):
+    if "approx_kl" in LACKING.get(case.name, ()):
+        pytest.skip("it has no ratio")
     assert (case.metrics[0]["approx_kl"] > 1e-6).all()
     _, metrics = case.run(case.end)  # past the budget, so the rate is 0
-    assert metrics["approx_kl"].max() < 1e-10
-    assert not metrics["clip_fraction"].any()
+    if case.name == "trpo":  # which has no rate, but advantages of mean 0
+        assert abs(metrics["policy_loss"]).max() < 1e-6
+    else:
+        assert metrics["approx_kl"].max() < 1e-10
+    assert not (metrics["clip_fraction"] > 0).any()
 
 
 def test_chunks_give_the_bits_of_one_call(case):
@@ -108,8 +136,9 @@ def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
 
     outputs, changed, allowed = play(pick(case.end, 0))
     assert allowed.all()
-    assert (outputs.value != changed.value).all()
-    assert np.array_equal(outputs.actor.location, changed.actor.location) == (secret != "open")
+    assert (outputs.value != changed.value).all() or case.name == "reinforce"
+    same = jax.tree.all(jax.tree.map(np.array_equal, outputs.actor, changed.actor))
+    assert same == (secret != "open")
 
 
 def test_evaluation_takes_no_illegal_action():

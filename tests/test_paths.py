@@ -2,7 +2,6 @@ import jax
 import pytest
 
 from purejaxppo import kernels, make_train
-from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.kernels.library import FORWARD
 from purejaxppo.paths import MAX_AUTO_WIDTH, choose_path
 from tests.helpers import tiny_config
@@ -46,9 +45,8 @@ def test_accelerators_take_the_plain_path(monkeypatch):
     assert_plain_because("the device is a GPU")
 
 
-def test_an_algorithm_can_declare_higher_derivatives(monkeypatch):
-    monkeypatch.setattr(PPO, "needs_higher_derivatives", True)
-    assert_plain_because("second or forward-mode")
+def test_an_algorithm_can_declare_higher_derivatives():
+    assert_plain_because("second or forward-mode", CONFIG.replace(algorithm="trpo"))
 
 
 def test_a_failed_build_takes_the_plain_path(monkeypatch):

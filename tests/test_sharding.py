@@ -74,8 +74,8 @@ def the_same_minibatches(key, num_epochs, num_minibatches, size):
     ids=["mlp", "gru"],
 )
 def test_an_update_equals_that_of_one_device_on_the_same_data(config, monkeypatch):
-    monkeypatch.setattr("purejaxppo.train.collect_rollout", the_same_rollout)
-    monkeypatch.setattr("purejaxppo.algorithms.ppo.minibatch_indices", the_same_minibatches)
+    monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
+    monkeypatch.setattr("purejaxppo.algorithms.descent.minibatch_indices", the_same_minibatches)
     config = config.replace(normalize_obs=True, learning_rate=0.03, update_epochs=4)
     arguments = keys(2), {"target_kl": jnp.array([jnp.inf, 1e-3])}
     alone = jax.jit(jax.vmap(make_train(config)))(*arguments)
@@ -84,6 +84,16 @@ def test_an_update_equals_that_of_one_device_on_the_same_data(config, monkeypatc
     unlimited, stopped = alone.state.algorithm_state.steps
     assert 0 < stopped < unlimited == 16
     assert alone.metrics["episodes"].sum(1).all()
+
+
+@pytest.mark.parametrize("algorithm", ["ppo_penalty", "trpo"])
+def test_so_does_one_that_measures_its_kl(algorithm, monkeypatch):
+    monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
+    monkeypatch.setattr("purejaxppo.algorithms.descent.minibatch_indices", the_same_minibatches)
+    config = SHARED.replace(algorithm=algorithm, total_timesteps=64, hidden_sizes=())
+    alone = jax.jit(jax.vmap(make_train(config)))(keys(1))
+    shared = jax.jit(make_sharded_trainer(config, devices=2, devices_per_agent=2).train)(keys(1))
+    assert_close(shared, alone, 1e-2, 1e-4)
 
 
 @cache
@@ -99,6 +109,12 @@ def assert_replicas_are_identical(state, metrics):
             copies = [x.data for x in leaf.addressable_shards if x.index[0].start == agent]
             assert len(copies) == 2
             assert_same_bits(*copies)
+
+
+@pytest.mark.parametrize("algorithm", ["a3c", "reinforce"])
+def test_replicas_stay_identical_under_other_rollouts(algorithm):
+    trainer = make_sharded_trainer(SHARED.replace(algorithm=algorithm), 4, devices_per_agent=2)
+    assert_replicas_are_identical(*jax.jit(trainer.train)(keys(2)))
 
 
 @pytest.mark.every_python

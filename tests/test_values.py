@@ -38,6 +38,7 @@ def test_a_time_limit_bootstraps_with_the_carry_from_before_the_reset():
         first_carry=jnp.array([120.0]),  # from an episode already under way
         action=None,
         log_prob=None,
+        actor=None,
         reward=None,
     )
     values, next_values = jax.jit(rollout_values)(policy, rollout)

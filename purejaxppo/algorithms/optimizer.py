@@ -57,6 +57,9 @@ class Optimizer:
         flat_params, opt_state = self._on_vectors(lambda vector: vector[: self._size], learner)
         return self.unflatten(flat_params), opt_state
 
+    def flatten(self, params: Params) -> Array:
+        return jnp.pad(ravel_pytree(params)[0], (0, self._padding))
+
     def unflatten(self, vector: Array) -> Params:
         return self._unflatten(jnp.split(vector, [self._size])[0] if self._padding else vector)
 

@@ -34,8 +34,13 @@ def replay(policy: Policy, samples: Samples) -> tuple[Outputs, PyTree]:
     """What `policy` now says at each step of `samples`, and the facts of those steps."""
     if not policy.network.recurrent:
         return forward(policy, samples.obs), samples.facts
-    obs, facts, ended = _swapped((samples.obs, samples.facts, samples.ended))
-    return forward(policy, obs, samples.first_carry, ended), facts
+    obs, ended = _swapped((samples.obs, samples.ended))
+    return forward(policy, obs, samples.first_carry, ended), facts_of(policy, samples)
+
+
+def facts_of(policy: Policy, samples: Samples) -> PyTree:
+    """With the leading axes that `replay` gives its outputs."""
+    return _swapped(samples.facts) if policy.network.recurrent else samples.facts
 
 
 def _swapped(tree: PyTree) -> PyTree:

@@ -18,6 +18,7 @@ from purejaxppo.cli.spelling import (
 from purejaxppo.config import Config, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.files import read_file
+from purejaxppo.config.parts import PARTS
 from purejaxppo.config.records import is_factory, is_own
 from purejaxppo.config.text import parse_word
 
@@ -96,9 +97,10 @@ def _resolve(
 
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Choosing another network drops the settings of the one below."""
-    if "network" in lower and upper.get("network", lower["network"]) != lower["network"]:
-        lower = {name: x for name, x in lower.items() if not name.startswith("network.")}
+    """Choosing another network, or another of any part, drops the settings of the one below."""
+    for part in PARTS:
+        if part in lower and upper.get(part, lower[part]) != lower[part]:
+            lower = {name: x for name, x in lower.items() if not name.startswith(f"{part}.")}
     return {**lower, **upper}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from purejaxppo.config import checks
 from purejaxppo.config.files import unique
 from purejaxppo.config.mapping import DERIVED_KEYS, by_field
+from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.text import from_text, parse_word
 
@@ -95,10 +96,10 @@ def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in source.items():
         field, dot, entry = key.strip().replace("-", "_").partition(".")
         field = field.lower()
-        if field in (*MAPPINGS, "network") and not dot and isinstance(value, Mapping):
+        if field in (*MAPPINGS, *PARTS) and not dot and isinstance(value, Mapping):
             for entry, item in value.items():
                 yield from _dotted({f"{field}.{entry}": item})
-        elif field == "network" and entry.lower() == "name":
+        elif field in PARTS and entry.lower() == "name":
             yield field, value
         elif field == "env_kwargs" and dot:
             # Arguments can't be listed to match against. N, Kp and gridSize keep their case.

@@ -1,18 +1,35 @@
 """The settings of a run. Nothing here imports JAX."""
 
-from purejaxppo.config.fields import TRACED_FIELDS, Config, check_field, check_sequences
+from purejaxppo.config.algorithms import A3C, REINFORCE, TRPO, NStep, PPOPenalty, QLearning
+from purejaxppo.config.fields import (
+    Config,
+    built_in_name,
+    check_field,
+    check_sequences,
+    part_settings,
+)
+from purejaxppo.config.hyperparameters import check_has_effect, traced_checks, traced_values
 from purejaxppo.config.mapping import as_config
-from purejaxppo.config.networks import CNN, GRU, settings_of
+from purejaxppo.config.networks import CNN, GRU
 from purejaxppo.config.ranges import Range
 
 __all__ = [
+    "A3C",
     "CNN",
     "GRU",
-    "TRACED_FIELDS",
+    "REINFORCE",
+    "TRPO",
     "Config",
+    "NStep",
+    "PPOPenalty",
+    "QLearning",
     "Range",
     "as_config",
+    "built_in_name",
     "check_field",
+    "check_has_effect",
     "check_sequences",
-    "settings_of",
+    "part_settings",
+    "traced_checks",
+    "traced_values",
 ]

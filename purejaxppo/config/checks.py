@@ -123,6 +123,15 @@ def optimizer(name: str, value: Any) -> Any:
     return value
 
 
+def reward_stage(name: str, value: Any) -> Any:
+    if isinstance(value, type) or not hasattr(value, "_stage"):
+        raise ValueError(
+            f"{name}={value!r} must be None, or a stage from purejaxppo.rewards, such as "
+            "KLPenalty(reference) or GAIL(demonstrations)."
+        )
+    return value
+
+
 def _real(name: str, value: Any, expected: str) -> int | float:
     """`value` as a Python number; NumPy and JAX scalars count, but not booleans or text."""
     shape = getattr(value, "shape", None)

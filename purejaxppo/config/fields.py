@@ -6,64 +6,72 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
-from purejaxppo.config.networks import GRU, check_network, settings_of
+from purejaxppo.config.algorithms import (
+    A3C,
+    ADVANTAGES,
+    ALGORITHMS,
+    AlgorithmSettings,
+    check_advantage,
+    check_algorithm,
+)
+from purejaxppo.config.networks import GRU, NETWORKS, check_network
+from purejaxppo.config.parts import static, traced
 from purejaxppo.errors import unknown_name
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "network": NETWORKS,
+    "algorithm": ALGORITHMS,
+    "advantage": ADVANTAGES,
+    "reward": {},
+}
 _INT32_MAX = 2**31 - 1
-
-
-def _static(default: Any, check: checks.Check) -> Any:
-    """A field that shapes the program: changing it compiles again."""
-    return dataclasses.field(default=default, metadata={"check": check, "traced": False})
-
-
-def _traced(default: float | None, check: checks.Check) -> Any:
-    """A number that the program takes as data, so `hparams` can override and sweep it."""
-    return dataclasses.field(default=default, metadata={"check": check, "traced": True})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings of a run, checked when it is built. `docs/config.md` explains each field."""
 
-    env: Any = _static(dataclasses.MISSING, checks.environment)
-    env_params: Any = _static(None, checks.copied)
-    env_kwargs: Mapping[str, Any] | None = _static(None, checks.optional(checks.keywords))
-    total_timesteps: int = _static(500_000, checks.count)
+    env: Any = static(dataclasses.MISSING, checks.environment)
+    env_params: Any = static(None, checks.copied)
+    env_kwargs: Mapping[str, Any] | None = static(None, checks.optional(checks.keywords))
+    total_timesteps: int = static(500_000, checks.count)
 
-    num_envs: int = _static(16, checks.count)
-    num_steps: int = _static(128, checks.count)
-    update_epochs: int = _static(4, checks.count)
-    num_minibatches: int = _static(8, checks.count)
+    num_envs: int = static(16, checks.count)
+    num_steps: int = static(128, checks.count)
+    update_epochs: int = static(4, checks.count)
+    num_minibatches: int = static(8, checks.count)
+    extra_critic_steps: int = static(0, checks.count_or_zero)
 
-    learning_rate: float = _traced(1e-3, checks.number(0))
-    gamma: float = _traced(0.99, checks.number(0, 1))
-    gae_lambda: float = _traced(0.95, checks.number(0, 1))
-    clip_eps: float = _traced(0.2, checks.number(0, above=True, inf=True))
-    ent_coef: float = _traced(0.01, checks.number(0))
-    vf_coef: float = _traced(0.5, checks.number(0))
-    max_grad_norm: float = _traced(0.5, checks.number(0, above=True, inf=True))
-    target_kl: float | None = _traced(None, checks.optional(checks.number(0, above=True, inf=True)))
-    initial_std: float = _traced(1.0, checks.number(0, above=True))
+    learning_rate: float = traced(1e-3, checks.number(0))
+    gamma: float = traced(0.99, checks.number(0, 1))
+    gae_lambda: float = traced(0.95, checks.number(0, 1))
+    clip_eps: float = traced(0.2, checks.number(0, above=True, inf=True))
+    ent_coef: float = traced(0.01, checks.number(0))
+    vf_coef: float = traced(0.5, checks.number(0))
+    max_grad_norm: float = traced(0.5, checks.number(0, above=True, inf=True))
+    target_kl: float | None = traced(None, checks.optional(checks.number(0, above=True, inf=True)))
+    initial_std: float = traced(1.0, checks.number(0, above=True))
 
-    anneal_lr: bool = _static(True, checks.switch)
-    clip_value: bool = _static(False, checks.switch)
-    normalize_advantages: bool = _static(True, checks.switch)
-    normalize_obs: bool = _static(False, checks.switch)
-    normalize_reward: bool = _static(True, checks.switch)
-    bootstrap_truncation: bool = _static(True, checks.switch)
-    squash_actions: bool = _static(False, checks.switch)
+    anneal_lr: bool = static(True, checks.switch)
+    clip_value: bool = static(False, checks.switch)
+    normalize_advantages: bool = static(True, checks.switch)
+    normalize_obs: bool = static(False, checks.switch)
+    normalize_reward: bool = static(True, checks.switch)
+    bootstrap_truncation: bool = static(True, checks.switch)
+    squash_actions: bool = static(False, checks.switch)
 
-    network: Any = _static("mlp", check_network)
-    hidden_sizes: tuple[int, ...] = _static((64, 64), checks.counts)
-    activation: str = _static("tanh", checks.choice(*ACTIVATIONS))
-    shared_trunk: bool = _static(False, checks.switch)
-    layer_norm: bool = _static(False, checks.switch)
+    network: Any = static("mlp", check_network)
+    hidden_sizes: tuple[int, ...] = static((64, 64), checks.counts)
+    activation: str = static("tanh", checks.choice(*ACTIVATIONS))
+    shared_trunk: bool = static(False, checks.switch)
+    layer_norm: bool = static(False, checks.switch)
 
-    algorithm: str = _static("ppo", checks.choice("ppo"))
-    optimizer: str | Callable[[Any], Any] = _static("adam", checks.optimizer)
-    kernel: str = _static("auto", checks.choice("auto", "xla", "fused"))
+    algorithm: Any = static("ppo", check_algorithm)
+    advantage: Any = static("gae", check_advantage)
+    reward: Any = static(None, checks.optional(checks.reward_stage))
+    optimizer: str | Callable[[Any], Any] = static("adam", checks.optimizer)
+    kernel: str = static("auto", checks.choice("auto", "xla", "fused"))
 
     if not TYPE_CHECKING:
 
@@ -83,6 +91,7 @@ class Config:
                 "already built: pass the arguments to its constructor instead."
             )
         self._check_shapes()
+        self._check_algorithm()
 
     @property
     def batch_size(self) -> int:
@@ -98,13 +107,57 @@ class Config:
         """A checked copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
+    @property
+    def _traits(self) -> AlgorithmSettings:
+        """A user's own objective has the usual ones."""
+        settings = part_settings("algorithm", self.algorithm)
+        return settings if isinstance(settings, AlgorithmSettings) else AlgorithmSettings()
+
+    @property
+    def _ignored(self) -> set[str]:
+        """The fields that the algorithm doesn't read."""
+        ignored = set(self._traits.ignores)
+        if self.extra_critic_steps:
+            ignored.discard("num_minibatches")
+        if self.clip_value and "clip_value" not in ignored:
+            ignored.discard("clip_eps")
+        return ignored
+
+    @property
+    def _minibatches(self) -> int:
+        return 1 if "num_minibatches" in self._ignored else self.num_minibatches
+
+    def _check_algorithm(self) -> None:
+        traits, algorithm = self._traits, f"algorithm={self.algorithm!r}"
+        if self.extra_critic_steps and not traits.has_critic:
+            raise ValueError(
+                f"extra_critic_steps={self.extra_critic_steps} needs a critic, and {algorithm} has "
+                "none. Set it to 0."
+            )
+        if self.advantage != "gae" and "advantage" in self._ignored:
+            raise ValueError(
+                f"advantage={self.advantage!r} needs a critic, and {algorithm} has none: it learns "
+                "from the returns of whole episodes. See algorithm.returns."
+            )
+        workers = traits.workers if isinstance(traits, A3C) else 1
+        if self.num_envs % workers:
+            raise ValueError(
+                f"algorithm.workers={workers} does not divide num_envs={self.num_envs}. The "
+                f"nearest that does is {_nearest_divisor(self.num_envs, workers)}."
+            )
+        if self.batch_size == workers and self.normalize_advantages:
+            raise ValueError(
+                "normalize_advantages=True makes every advantage 0 when a batch is one step. Set "
+                "it to False, or raise num_steps to 2 or more."
+            )
+
     def _check_shapes(self) -> None:
         batch = f"num_envs * num_steps = {self.num_envs} * {self.num_steps} = {self.batch_size}"
         if self.batch_size > _INT32_MAX:
             raise ValueError(f"{batch} is too large: the most is {_INT32_MAX}.")
-        if isinstance(settings_of(self.network), GRU):
+        if isinstance(part_settings("network", self.network), GRU):
             check_sequences(self)
-        if self.batch_size % self.num_minibatches:
+        if self.batch_size % self._minibatches:
             raise ValueError(
                 f"num_minibatches={self.num_minibatches} does not divide {batch}. The nearest "
                 f"that does is {_nearest_divisor(self.batch_size, self.num_minibatches)}."
@@ -115,15 +168,22 @@ class Config:
                 f"{batch} steps, so it must be from {self.batch_size} to "
                 f"{self.batch_size * _INT32_MAX}."
             )
-        if self.batch_size == 1 and self.normalize_advantages:
-            raise ValueError(
-                f"normalize_advantages=True makes every advantage 0 when {batch}. Set it to "
-                "False, or raise num_steps to 2 or more."
-            )
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-TRACED_FIELDS = tuple(name for name, field in FIELDS.items() if field.metadata["traced"])
+
+
+def part_settings(part: str, value: Any) -> Any:
+    """A name's default settings, or None if it has none. Anything else is left as it is."""
+    return BUILT_IN[part][value] if isinstance(value, str) else value
+
+
+def built_in_name(part: str, value: Any) -> str | None:
+    """What the part is called, whatever its settings, unless it is a user's own."""
+    if isinstance(value, str):
+        return value
+    kinds = {type(default): name for name, default in BUILT_IN[part].items() if default}
+    return kinds.get(type(value))
 
 
 def check_field(name: str, value: Any) -> Any:
@@ -133,7 +193,7 @@ def check_field(name: str, value: Any) -> Any:
 
 def check_sequences(config: Config) -> None:
     """Raise unless the environments can be shared out among the minibatches."""
-    if config.num_envs % config.num_minibatches:
+    if config.num_envs % config._minibatches:
         raise ValueError(
             f"num_minibatches={config.num_minibatches} does not divide num_envs={config.num_envs}, "
             "and a recurrent network learns from whole sequences, one from each environment. The "

@@ -4,15 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from purejaxppo.config.fields import FIELDS, Config
-from purejaxppo.config.networks import CNN, GRU, NETWORKS
+from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
+from purejaxppo.config.parts import PARTS, Settings, dotted
 from purejaxppo.errors import unknown_name
 
-_NETWORK_SETTINGS = {
-    f"network.{field.name}": kind for kind in (CNN, GRU) for field in dataclasses.fields(kind)
+_OWNERS = {
+    setting: name
+    for part, choices in BUILT_IN.items()
+    for name, default in choices.items()
+    for setting in dotted(part, default)
 }
+_OPEN_PARTS = ("algorithm.", "reward.")  # an object in these brings names of its own
 DERIVED_KEYS = ("num_updates", "minibatch_size")  # PureJaxRL writes them into its config
-SETTINGS = (*FIELDS, *_NETWORK_SETTINGS)
+SETTINGS = (*FIELDS, *_OWNERS)
 _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in SETTINGS},
     "lr": ("learning_rate",),
@@ -35,20 +39,27 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
     settings = by_field(config)
     if "env" not in settings:
         raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
-    if dotted := {name: settings.pop(name) for name in _NETWORK_SETTINGS if name in settings}:
-        settings["network"] = _with_settings(settings.get("network", Config.network), dotted)
+    for part in PARTS:
+        if changes := {x: settings.pop(x) for x in list(settings) if x.startswith(f"{part}.")}:
+            given = check_field(part, settings.get(part, getattr(Config, part)))
+            settings[part] = _with_settings(part, given, changes)
     result = Config(**settings)
     _check_derived_keys(config, result)
     return result
+
+
+def is_setting(name: str) -> bool:
+    return name in SETTINGS or name.startswith(_OPEN_PARTS)
 
 
 def by_field(mapping: Mapping[str, Any]) -> dict[str, Any]:
     """The values under the names of the `SETTINGS` that their keys spell."""
     key_of_field: dict[str, str] = {}
     for key in mapping:
-        if str(key).lower() not in _FIELDS_OF_KEY:
+        name = str(key).lower()
+        if name not in _FIELDS_OF_KEY and not name.startswith(_OPEN_PARTS):
             raise unknown_name("config key", key, _FIELDS_OF_KEY)
-        for field in _FIELDS_OF_KEY[key.lower()]:
+        for field in _FIELDS_OF_KEY.get(name, (name,)):
             if field in key_of_field:
                 raise ValueError(
                     f"The config keys {key_of_field[field]!r} and {key!r} both set {field}. "
@@ -58,15 +69,17 @@ def by_field(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {field: mapping[key] for field, key in key_of_field.items()}
 
 
-def _with_settings(given: Any, dotted: Mapping[str, Any]) -> Any:
-    network: Any = NETWORKS.get(given) if isinstance(given, str) else given
-    for name in dotted:
-        if not isinstance(network, kind := _NETWORK_SETTINGS[name]):
-            raise ValueError(
-                f"{name} is a setting of network={kind.__name__.lower()!r}, not of {given!r}."
-            )
-    changes = {name.removeprefix("network."): value for name, value in dotted.items()}
-    return dataclasses.replace(network, **changes)
+def _with_settings(part: str, given: Any, changes: Mapping[str, Any]) -> Any:
+    settings = part_settings(part, given)
+    is_own_network = part == "network" and not isinstance(settings, Settings)
+    known = {} if is_own_network else {name.lower(): name for name in dotted(part, settings)}
+    for name in changes:
+        if name not in known and name in _OWNERS:
+            raise ValueError(f"{name} is a setting of {part}={_OWNERS[name]!r}, not of {given!r}.")
+        if name not in known:
+            raise unknown_name(f"setting of the {part}", name, known)
+    by_name = {known[name].removeprefix(f"{part}."): value for name, value in changes.items()}
+    return dataclasses.replace(settings, **by_name)
 
 
 def _check_derived_keys(mapping: Mapping[str, Any], config: Config) -> None:

@@ -4,25 +4,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from purejaxppo.config import checks
+from purejaxppo.config.parts import Settings, static
 from purejaxppo.errors import unknown_name
+
+_SIZES = checks.optional(checks.counts)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CNN:
+class CNN(Settings):
     """Convolutions over each image, before the hidden layers. `network="cnn"` is `CNN()`.
 
     Without `channels`, they are chosen by the image's size. Otherwise each entry is one layer,
     with a kernel size of 3 and a stride of 1 unless those are given.
     """
 
-    channels: tuple[int, ...] | None = None
-    kernel_sizes: tuple[int, ...] | None = None
-    strides: tuple[int, ...] | None = None
+    part = "network"
+
+    channels: tuple[int, ...] | None = static(None, _SIZES)
+    kernel_sizes: tuple[int, ...] | None = static(None, _SIZES)
+    strides: tuple[int, ...] | None = static(None, _SIZES)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("channels", "kernel_sizes", "strides"):
-            sizes = checks.optional(checks.counts)(f"network.{name}", getattr(self, name))
-            object.__setattr__(self, name, sizes)
+            sizes = getattr(self, name)
             if sizes is not None and not 0 < len(sizes) == len(self.channels or ()):
                 raise ValueError(
                     f"network.{name}={sizes} must have one entry for each of one or more layers, "
@@ -40,21 +45,15 @@ class CNN:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRU:
+class GRU(Settings):
     """A recurrent layer of `size` units, after the hidden layers. `network="gru"` is `GRU()`."""
 
-    size: int = 64
+    part = "network"
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", checks.count("network.size", self.size))
+    size: int = static(64, checks.count)
 
 
 NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU()}
-
-
-def settings_of(network: Any) -> Any:
-    """A name's default settings, which for the MLP are None. Anything else is left as it is."""
-    return NETWORKS[network] if isinstance(network, str) else network
 
 
 def check_network(name: str, value: Any) -> Any:

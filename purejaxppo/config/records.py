@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from purejaxppo.config.fields import FIELDS, Config
+from purejaxppo.config.fields import FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
-from purejaxppo.config.networks import CNN, GRU, settings_of
+from purejaxppo.config.parts import PARTS, Settings, dotted
 from purejaxppo.config.text import on_each_text
 from purejaxppo.errors import name_of
 
@@ -20,8 +20,8 @@ def to_record(config: Config) -> dict[str, Any]:
     record = {}
     for name in FIELDS:
         value = getattr(config, name)
-        if name == "network":
-            record.update(_network_record(value))
+        if name in PARTS and value is not None:
+            record.update(_part_record(name, value))
         elif name == "env_params" and dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             record[name] = _plain_or_named(fields, value)
@@ -40,8 +40,9 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
         return as_config(given)
     supplied = by_field(given or {})
     settings = on_each_text(_read_infinity, {k: x for k, x in record.items() if k not in supplied})
-    if "network" in supplied and not isinstance(supplied["network"], str):
-        settings = {name: x for name, x in settings.items() if not name.startswith("network.")}
+    for part in PARTS:
+        if not isinstance(supplied.get(part, ""), str):
+            settings = {name: x for name, x in settings.items() if not name.startswith(f"{part}.")}
     if own := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_own(x)}:
         raise ValueError(
             f"{source} records {' and '.join(f'{name}={x}' for name, x in own.items())} by name "
@@ -55,9 +56,13 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
     return as_config(settings | supplied)
 
 
+def without_stage(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in record.items() if name.partition(".")[0] != "reward"}
+
+
 def record_values(values: Sequence[Any]) -> list[Any]:
-    """Any values as JSON. A built-in network is named with its settings."""
-    return [_OWN + repr(x) if isinstance(x, CNN | GRU) else _plain_or_named(x, x) for x in values]
+    """Any values as JSON. A built-in part is named with its settings."""
+    return [_OWN + repr(x) if isinstance(x, Settings) else _plain_or_named(x, x) for x in values]
 
 
 def read_values(recorded: Sequence[Any]) -> list[Any]:
@@ -83,14 +88,11 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
     ]
 
 
-def _network_record(network: Any) -> dict[str, Any]:
-    settings = settings_of(network)
-    if settings is None:
-        return {"network": network}
-    if not isinstance(settings, CNN | GRU):
-        return {"network": _OWN + name_of(network)}
-    dotted = {f"network.{name}": _plain(x) for name, x in dataclasses.asdict(settings).items()}
-    return {"network": type(settings).__name__.lower(), **dotted}
+def _part_record(part: str, value: Any) -> dict[str, Any]:
+    name = built_in_name(part, value)
+    is_own_network = part == "network" and not name
+    settings = {} if is_own_network else dotted(part, part_settings(part, value))
+    return {part: name or _OWN + name_of(value), **_plain(settings)}
 
 
 def _read_infinity(text: str) -> str | float:

@@ -7,7 +7,10 @@ from typing import Any
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SIZE_FIELDS = ("hidden_sizes", "network.channels", "network.kernel_sizes", "network.strides")
-_CHOICE_FIELDS = ("network", "activation", "algorithm", "optimizer", "kernel")
+_CHOICE_FIELDS = (
+    *("network", "activation", "algorithm", "algorithm.returns"),
+    *("advantage", "optimizer", "kernel"),
+)
 
 
 def from_text(field: str, value: Any) -> Any:

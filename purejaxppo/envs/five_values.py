@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.envs.params import fields_of, override_params
+from purejaxppo.envs.params import fields_of, limit_name, override_params
 from purejaxppo.envs.suites.shared import layers_of
 from purejaxppo.types import PyTree
 
-_LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's and Craftax's
 _TRUNCATION_NAMES = ("truncated", "truncation")
 
 
@@ -36,7 +35,7 @@ class FiveValueAdapter:
         is_told = flag is not None or "terminated" in info
         final_obs = info.get("final_observation", None if self.auto_reset else obs)
 
-        if limit := next((name for name in _LIMIT_NAMES if name in fields_of(params)), None):
+        if limit := limit_name(params):
             # The same step with one more allowed shows how the episode would have gone on, as
             # every wrapper sees it. The compiler merges nearly all of the two.
             later = override_params(params, {limit: fields_of(params)[limit] + 1})

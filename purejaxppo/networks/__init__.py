@@ -18,6 +18,12 @@ class Network(Protocol):
     @property
     def recurrent(self) -> bool: ...
 
+    @property
+    def has_critic(self) -> bool:
+        """Without one, the values that it gives mean nothing."""
+
+    def with_critic(self, has_critic: bool) -> "Network": ...
+
     def init(self, key: Array, inputs: Flat) -> Params:
         """New parameters, under the keys `"actor"`, `"critic"` and `"shared"`."""
 

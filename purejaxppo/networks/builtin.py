@@ -30,10 +30,14 @@ class ActorCritic:
     shared_trunk: bool
     action_size: int
     continuous: bool
+    has_critic: bool = True
 
     @property
     def recurrent(self) -> bool:
         return self.layers.memory_size is not None
+
+    def with_critic(self, has_critic: bool) -> "ActorCritic":
+        return replace(self, has_critic=has_critic)
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self.initial_carry(), len(inputs[0]))
@@ -52,7 +56,7 @@ class ActorCritic:
             arrays[part, layer, name] = _gain(part, layer) * matrix
         if self.continuous:
             arrays["actor", "log_std"] = jnp.zeros(self.action_size, jnp.float32)
-        return {"shared": {}, **unflatten_dict(arrays)}
+        return {"shared": {}, "critic": {}, **unflatten_dict(arrays)}
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
@@ -65,7 +69,8 @@ class ActorCritic:
             outputs[part], carries[part] = result
         actor = ActorOutput(outputs["actor"].T, params["actor"].get("log_std"))
         carry = {part: carries[part] for part in carry} if self.recurrent else ()
-        return Outputs(actor, outputs["critic"][0], carry)
+        value = outputs["critic"][0] if self.has_critic else jnp.zeros_like(outputs["actor"][0])
+        return Outputs(actor, value, carry)
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         return partial(self.apply, params)
@@ -73,10 +78,14 @@ class ActorCritic:
     def initial_carry(self) -> PyTree:
         if self.layers.memory_size is None:
             return ()
-        parts = ("shared",) if self.shared_trunk else ("actor", "critic")
+        parts = ("shared",) if self.shared_trunk else self._towers()
         return {part: jnp.zeros(self.layers.memory_size, jnp.float32) for part in parts}
 
     def _towers(self) -> dict[str, Tower]:
+        towers = self._all_towers()
+        return {part: x for part, x in towers.items() if part != "critic" or self.has_critic}
+
+    def _all_towers(self) -> dict[str, Tower]:
         """Each part with the fields that it reads. Only the critic is shown privileged ones."""
         fields = [None if field.is_mask else field for field in self.observations.fields]
         public = tuple(None if field and field.is_privileged else field for field in fields)

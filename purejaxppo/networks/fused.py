@@ -17,6 +17,13 @@ class FusedMLP:
     instruction_set: str
     recurrent = False
 
+    @property
+    def has_critic(self) -> bool:
+        return self.plain.has_critic
+
+    def with_critic(self, has_critic: bool) -> "FusedMLP":
+        return FusedMLP(self.plain.with_critic(has_critic), self.instruction_set)
+
     def init(self, key: Array, inputs: Flat) -> Params:
         return self.plain.init(key, inputs)
 
@@ -25,18 +32,21 @@ class FusedMLP:
     ) -> Outputs:
         # In the optimiser's own order, so that XLA passes its vector on without a copy.
         packed = _pack(params["shared"], params["actor"], params["critic"])
-        outputs = self._kernel(self.plain.action_size, 1).train(packed, self._features(inputs))
-        return Outputs(ActorOutput(outputs[:-1].T, params["actor"].get("log_std")), outputs[-1], ())
+        size = self.plain.action_size
+        outputs = self._kernel(size, *[1] * self.has_critic).train(packed, self._features(inputs))
+        actor = ActorOutput(outputs[:size].T, params["actor"].get("log_std"))
+        return Outputs(actor, outputs[-1], ())
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         actor_params = _pack(params["shared"], params["actor"])
-        critic_params = _pack(params["shared"], params["critic"])
+        critic_params = _pack(params["shared"], params["critic"]) if self.has_critic else None
 
         # Two calls, so that the compiler can drop the one whose output is not used.
         def apply(inputs: Flat, carry: PyTree) -> Outputs:
             features = self._features(inputs)
-            location = self._kernel(self.plain.action_size).infer(actor_params, features)
-            value = self._kernel(1).infer(critic_params, features)
+            location = value = self._kernel(self.plain.action_size).infer(actor_params, features)
+            if critic_params is not None:
+                value = self._kernel(1).infer(critic_params, features)
             return Outputs(ActorOutput(location.T, params["actor"].get("log_std")), value[0], ())
 
         return apply

@@ -133,6 +133,8 @@ Module = LinenModule | NNXModule
 
 def as_module(network: Any) -> Module:
     """`Config.network`, where it is the user's own."""
+    if isinstance(getattr(network, "module", None), Module):  # an adapter, around one of them
+        return network
     if isinstance(network, nn.Module):
         return LinenModule(network)
     if isinstance(network, type) and issubclass(network, nn.Module):

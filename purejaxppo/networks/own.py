@@ -1,7 +1,7 @@
 """A user's own module as a `Network`. `docs/own-network.md` gives the contract."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,10 +28,14 @@ class OwnNetwork:
     observations: Observations = field(repr=False)
     action_size: int
     continuous: bool
+    has_critic: bool = True  # if not, the module's value is never trained
 
     @property
     def recurrent(self) -> bool:
         return self.module.recurrent
+
+    def with_critic(self, has_critic: bool) -> "OwnNetwork":
+        return replace(self, has_critic=has_critic)
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self._module_carry(), len(inputs[0]))

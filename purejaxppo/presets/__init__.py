@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from purejaxppo.config import Config, as_config, check_field
+from purejaxppo.config import Config, as_config, built_in_name, check_field
 from purejaxppo.envs import make_env
+from purejaxppo.envs.params import LONG_EPISODE, time_limit
 from purejaxppo.envs.suites import canonical_name
+from purejaxppo.presets.family import TUNED_FAMILY
 from purejaxppo.presets.tuned import TUNED
-from purejaxppo.presets.untuned import settings_for_spaces
+from purejaxppo.presets.untuned import settings_for_algorithm, settings_for_spaces
 
 # gymnax flags every time limit as a truncation, but in these it is the task's own end.
 _END_AT_THE_LIMIT = (
@@ -25,20 +27,29 @@ class Preset(NamedTuple):
     untuned_kind: str | None  # the spaces that they were chosen by, unless they are tuned
 
 
-def preset(env_name: str, algorithm: str = "ppo") -> Config:
-    """The tuned settings of this environment, or else untuned ones for its kind of spaces."""
-    check_field("algorithm", algorithm)
-    return as_config(find_preset(env_name).settings | {"algorithm": algorithm})
+def preset(env_name: str, algorithm: Any = "ppo") -> Config:
+    """The tuned settings of this environment and algorithm, or else untuned ones."""
+    return as_config(find_preset(env_name, algorithm=algorithm).settings)
 
 
 def find_preset(
-    env: Any, env_params: Any = None, env_kwargs: Mapping[str, Any] | None = None
+    env: Any,
+    env_params: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    algorithm: Any = "ppo",
 ) -> Preset:
     """It builds the environment, so a bad one raises `ValueError` here."""
     env = canonical_name(env) if isinstance(env, str) else check_field("env", env)
-    settings = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
+    name = built_in_name("algorithm", check_field("algorithm", algorithm)) or "ppo"
     spec = make_env(env, env_params, env_kwargs, needs_final_obs=False)
-    if isinstance(env, str) and env in TUNED:
-        return Preset(settings | TUNED[env], None)
-    kind, by_spaces = settings_for_spaces(spec.observations, spec.default_actions)
-    return Preset(settings | by_spaces, kind)
+    env_name, kind = env if isinstance(env, str) else "", None
+    settings = TUNED.get(env_name) if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
+    if settings is None:
+        kind, settings = settings_for_spaces(spec.observations, spec.default_actions)
+        settings |= settings_for_algorithm(name)
+    if not isinstance(algorithm, str):  # it has settings of its own
+        settings = {x: value for x, value in settings.items() if not x.startswith("algorithm.")}
+    if name == "reinforce":
+        settings = settings | {"num_steps": time_limit(spec.default_params) or LONG_EPISODE}
+    task = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
+    return Preset(task | settings | {"algorithm": algorithm}, kind)

@@ -20,8 +20,28 @@ _BY_OBSERVATIONS: dict[str, dict[str, Any]] = {
     "grids": {"activation": "relu"},
     "vectors": {},
 }
-# Categorical policies take a higher rate than Gaussian ones.
+# In the range of the tuned presets for discrete actions.
 _DISCRETE = {"learning_rate": 3e-3, "gae_lambda": 0.9}
+_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    # With one step for each batch, or one for each worker, the batches must be small.
+    "a2c": {"num_steps": 32},
+    "a3c": {"num_steps": 32},
+    "reinforce": {"num_envs": 4},
+    # As in PQN (Gallici et al., 2024).
+    "q_learning": {
+        "num_steps": 32,
+        "update_epochs": 2,
+        "num_minibatches": 4,
+        "learning_rate": 1e-3,
+        "max_grad_norm": 10.0,
+        "activation": "relu",
+        "layer_norm": True,
+    },
+}
+
+
+def settings_for_algorithm(name: str) -> dict[str, Any]:
+    return _BY_ALGORITHM.get(name, {})
 
 
 def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.checkpoints import read_state
 from purejaxppo.config import Config
-from purejaxppo.config.records import differences, from_record
+from purejaxppo.config.records import differences, from_record, without_stage
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.runs.folder import RunFolder, open_run
 from purejaxppo.runs.history import newest_good
@@ -46,8 +46,8 @@ def evaluate(
 
 
 def open_agents(run: RunFolder, given: OwnConfig) -> tuple[Trainer, TrainState]:
-    """For acting, on any machine."""
-    config = config_of(run, given)
+    """For acting, on any machine. That needs no reward stage."""
+    config = recorded_config(without_stage(run.record), run.path, given).replace(reward=None)
     trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
     state = _newest_state(run, config, trainer, only_to_act=True)
     if (done := int(state.update_index[0])) < config.num_updates:
@@ -73,7 +73,8 @@ def _newest_state(
     while True:
         listed = run.checkpoints()
         try:
-            return read_state(*newest_good(run, config), trainer, only_to_act=only_to_act)
+            newest = newest_good(run, config, only_to_act=only_to_act)
+            return read_state(*newest, trainer, only_to_act=only_to_act)
         except Exception:
             # A live run may have discarded it meanwhile, and Orbax's errors have no one type.
             if all(path.exists() for path in listed[:1]):

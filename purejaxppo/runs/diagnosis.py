@@ -14,6 +14,11 @@ HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
 HEALTHY_CLIP_FRACTION, HIGH_CLIP_FRACTION = (0.05, 0.2), 0.5
 _HUGE_VALUE_LOSS = 1e5
 _KL_THAT_CLIPS = 0.003  # at the usual clip_eps
+_KL_SETTINGS = ("algorithm.max_kl", "algorithm.desired_kl")  # where they set it directly
+_FOR_HIGH_KL = (
+    "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs or a smaller "
+    "clip_eps, or set target_kl=0.02."
+)
 
 Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
 
@@ -86,8 +91,7 @@ def _kl(seed: Trends) -> Iterator[Fault]:
             start,
             f"approx_kl stays above {HIGH_KL}, near {seed.level('approx_kl', start):.2g}: each "
             "update moves the policy too far.",
-            "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs or a "
-            "smaller clip_eps, or set target_kl=0.02.",
+            next((f"Lower {name}." for name in _KL_SETTINGS if name in seed.facts), _FOR_HIGH_KL),
         )
 
 
@@ -170,7 +174,9 @@ def _explained_variance(seed: Trends) -> Iterator[Fault]:
             start,
             f"explained_variance stays below 0, near {level:.2g}: the critic predicts worse than "
             "a constant would.",
-            "Train the critic more, with vf_coef or update_epochs, and set normalize_obs.",
+            "Lower learning_rate, and set normalize_obs and layer_norm."
+            if "algorithm.epsilon_end" in seed.facts  # Q-values are all that there is to train
+            else "Train the critic more, with extra_critic_steps, and set normalize_obs.",
         )
 
 

@@ -64,6 +64,7 @@ def as_bytes(policy: Policy, format: str, sample: Flat) -> bytes:
 
 def _greedy_step(policy: Policy) -> Callable[..., Any]:
     """For one observation. The memory is one vector, and all zeros starts an episode."""
+    policy = policy.replace(epsilon=None)  # Q-values serve as logits, with less to convert
     if not policy.network.recurrent:
         return policy.act
     initial, unravel = ravel_pytree(policy.initial_carry())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.config.mapping import SETTINGS
+from purejaxppo.config.mapping import is_setting
 from purejaxppo.config.records import is_factory
 from purejaxppo.runs.claims import CONFIG, METRICS, SWEEP
 from purejaxppo.runs.metrics_file import read_table
@@ -42,7 +42,7 @@ class RunFolder:
     @property
     def record(self) -> dict[str, Any]:
         """The config's own settings."""
-        return {name: value for name, value in self.facts.items() if name in SETTINGS}
+        return {name: value for name, value in self.facts.items() if is_setting(name)}
 
     def checkpoints(self) -> list[Path]:
         """The newest first. Each is named for the updates that came before it."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from purejaxppo.config import TRACED_FIELDS, Config
+from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
@@ -22,13 +22,13 @@ class Group:
         self.trainer = ShardedTrainer(config, mesh)
         self.least_bytes = check_memory(self.trainer, 1)
         self.configs: dict[int, Config] = {}  # by the setting's index
-        self._env, self._static = self.trainer._trainer._env, _static_part(setting)
+        self._env, self._static = self.trainer._trainer._env, _static_part(config, setting)
         self._first_changes = entries(setting, ENV_PARAMS)
         self._env_params: dict[int, PyTree] = {}
 
     def admit(self, index: int, config: Config, setting: Setting) -> bool:
         """Add the setting, if the group's programs can train it."""
-        if _static_part(setting) != self._static:
+        if _static_part(config, setting) != self._static:
             return False
         changes, defaults = entries(setting, ENV_PARAMS), self._env.default_params
         if changes and self._env.traceable_actions:
@@ -45,9 +45,9 @@ class Group:
 
     def overrides(self, indices: Sequence[int]) -> tuple[PyTree, PyTree]:
         """The `hparams` and `env_params` of an agent for each of these settings."""
-        hparams = {}
-        for name in TRACED_FIELDS:
-            values = (getattr(self.configs[index], name) for index in indices)
+        hparams, rows = {}, [traced_values(self.configs[index]) for index in indices]
+        for name in rows[0]:
+            values = (row[name] for row in rows)
             hparams[name] = np.array([math.inf if x is None else x for x in values], np.float32)
         params = [self._env_params.get(index) for index in indices]
         return hparams, jax.tree.map(lambda *leaves: np.stack(leaves), *params)
@@ -62,6 +62,8 @@ def group_settings(base: Config, settings: Sequence[Setting], mesh: Mesh) -> lis
             if not any(group.admit(index, config, setting) for group in groups):
                 groups.append(Group(config, setting, mesh))
                 groups[-1].admit(index, config, setting)
+    for name in settings[0]:
+        check_has_effect(name, (group.trainer.config for group in groups))
     return groups
 
 
@@ -74,11 +76,12 @@ def _blamed_on(setting: Setting) -> Iterator[None]:
         raise ValueError(f"With {values}: {error}") from error
 
 
-def _static_part(setting: Setting) -> Setting:
+def _static_part(config: Config, setting: Setting) -> Setting:
+    traced = {name.lower() for name in traced_checks(config)}
     return {
         name: value
         for name, value in setting.items()
-        if name not in TRACED_FIELDS and not name.startswith(ENV_PARAMS)
+        if name not in traced and not name.startswith(ENV_PARAMS)
     }
 
 

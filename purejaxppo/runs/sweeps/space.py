@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from purejaxppo.config import TRACED_FIELDS, Config, Range, as_config, check_field
+from purejaxppo.config import Config, Range, as_config, built_in_name, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.mapping import by_field
+from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import rounded_at, value_at
-from purejaxppo.config.records import to_record
 from purejaxppo.envs.params import override_params
 
 ENV_PARAMS, ENV_KWARGS = "env_params.", "env_kwargs."
@@ -82,8 +82,9 @@ def _integers(name: str, span: Range) -> Sequence[Any]:
 def config_with(base: Config, setting: Setting) -> Config:
     fields = {name: getattr(base, name) for name in FIELDS}
     fields |= {x: setting[x] for x in setting if not x.startswith((ENV_PARAMS, ENV_KWARGS))}
-    if "network" in setting and setting["network"] == to_record(base)["network"]:
-        fields["network"] = base.network  # with its settings, as the flag would leave it
+    for part in filter(setting.__contains__, PARTS):
+        if setting[part] == (built_in_name(part, getattr(base, part)) or ""):
+            fields[part] = getattr(base, part)  # with its settings, as the flag would leave it
     if changes := entries(setting, ENV_KWARGS):
         fields["env_kwargs"] = {**(base.env_kwargs or {}), **changes}
     if changes := entries(setting, ENV_PARAMS):
@@ -102,10 +103,10 @@ def entries(setting: Setting, prefix: str) -> dict[str, Any]:
 
 def _checked_values(name: str, values: Any) -> Range | list[Any]:
     if isinstance(values, Range):
-        if name in TRACED_FIELDS:
+        if name in FIELDS and FIELDS[name].metadata["traced"]:
             check_field(name, values.low)
             check_field(name, values.high)
-        elif not name.startswith(ENV_PARAMS):
+        elif not name.startswith((ENV_PARAMS, "algorithm.", "reward.")):
             raise ValueError(f"{name} is static, so each value is a compile: list its values.")
         return values
     values = values.tolist() if hasattr(values, "tolist") else values

@@ -1,0 +1,99 @@
+"""Trust region policy optimisation (Schulman et al., 2015)."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg
+
+from purejaxppo.algorithms.base import Algorithm
+from purejaxppo.algorithms.critic import CriticSteps
+from purejaxppo.algorithms.descent import Improved
+from purejaxppo.algorithms.samples import Samples, facts_of, replay
+from purejaxppo.algorithms.surrogate import Steps
+from purejaxppo.policy import Policy
+from purejaxppo.replicas import mean_across
+from purejaxppo.types import ActorOutput, Hparams, Metrics, Params, PyTree
+from purejaxppo.varying import vary_alike
+
+_SHRINK = 0.7  # of the step, each time that the line search refuses it
+
+
+class TRPO(Algorithm):
+    """Its state is that of the critic's optimiser."""
+
+    needs_higher_derivatives = True
+
+    @cached_property
+    def _critic(self) -> CriticSteps:
+        return CriticSteps(self.descent, self.config.update_epochs * self.config.num_minibatches)
+
+    def start(self, params: Params, hparams: Hparams) -> PyTree:
+        return self._critic.init(params, hparams)
+
+    def improve(
+        self, policy: Policy, own: PyTree, samples: Samples, hparams: Hparams, key: Array
+    ) -> Improved:
+        params, of_actor = self._natural_step(policy, samples, hparams)
+        policy = policy.replace(params=params)
+        params, own, metrics = self._critic.improve(policy, own, samples, hparams, key)
+        of_actor["skipped_steps"] += metrics["skipped_steps"]
+        return params, own, metrics | of_actor
+
+    def _natural_step(
+        self, policy: Policy, samples: Samples, hparams: Hparams
+    ) -> tuple[Params, Metrics]:
+        start, unflatten = ravel_pytree({x: policy.params[x] for x in ("actor", "shared")})
+        old, max_kl = facts_of(policy, samples), hparams["algorithm.max_kl"]
+
+        def actor_at(weights: Array) -> ActorOutput:
+            params = policy.params | unflatten(weights)
+            return replay(policy.replace(params=params), samples)[0].actor
+
+        def measure(actor: ActorOutput) -> tuple[Array, Metrics]:
+            steps = Steps(policy.actions, actor, old)
+            gain, entropy = (steps.ratio * steps.advantage).mean(), steps.entropy.mean()
+            metrics = {"policy_loss": -gain, "entropy": entropy, "approx_kl": steps.kl.mean()}
+            return gain + hparams["ent_coef"] * entropy, metrics
+
+        # The Fisher matrix is J^T H J, with H the KL's curvature in the actor's outputs. So the
+        # network runs once, and each product only goes through its Jacobian and back.
+        actor, forwards = jax.linearize(actor_at, start)
+        backwards = jax.linear_transpose(forwards, start)
+        curvature = jax.linearize(jax.grad(lambda x: measure(x)[1]["approx_kl"]), actor)[1]
+
+        def fisher_times(vector: Array) -> Array:
+            product = mean_across(backwards(curvature(forwards(vector)))[0], self.axes)
+            return jnp.asarray(product + hparams["algorithm.damping"] * vector)
+
+        measured, slope = jax.value_and_grad(measure, has_aux=True)(actor)
+        (before, metrics), gradient = mean_across((measured, backwards(slope)[0]), self.axes)
+        direction = cg(fisher_times, gradient, maxiter=self.settings.cg_steps)[0]
+        step = direction * jnp.sqrt(2 * max_kl / (direction @ fisher_times(direction)))
+
+        def attempt(share: Array) -> tuple[Array, Array]:
+            after, moved = mean_across(measure(actor_at(start + share * step)), self.axes)
+            return (after > before) & (moved["approx_kl"] <= max_kl), moved["approx_kl"]
+
+        share, accepted, kl = _line_search(attempt, self.settings.line_search_steps, start)
+        metrics["approx_kl"] = jnp.where(accepted, kl, 0)
+        metrics["grad_norm"] = jnp.linalg.norm(gradient)
+        metrics["skipped_steps"] = (~jnp.isfinite(metrics["grad_norm"] + before)).astype(jnp.int32)
+        return policy.params | unflatten(jnp.where(accepted, start + share * step, start)), metrics
+
+
+def _line_search(
+    attempt: Callable[[Array], tuple[Array, Array]], limit: int, like: Array
+) -> tuple[Array, Array, Array]:
+    """The last share of the step that was tried, whether it was accepted, and its KL."""
+
+    def try_next(progress: PyTree) -> PyTree:
+        tried = progress[0]
+        return jax.lax.stop_gradient((tried + 1, *attempt(_SHRINK**tried)))
+
+    first = vary_alike((jnp.float32(0), jnp.array(False), jnp.float32(0)), like)
+    tried, accepted, kl = jax.lax.while_loop(lambda x: (x[0] < limit) & ~x[1], try_next, first)
+    return _SHRINK ** (tried - 1), accepted, kl
