@@ -79,6 +79,10 @@ def render(env: str | None = None, **arguments: Any) -> None:
     print(purejaxppo.runs.render(config=_prepare(env), **arguments))
 
 
+def record(env: str | None = None, **arguments: Any) -> None:
+    print(purejaxppo.runs.record(config=_prepare(env), **arguments))
+
+
 def diagnose(run: Path) -> None:
     from purejaxppo.runs.diagnosis import find_faults, summary
     from purejaxppo.runs.folder import open_run
@@ -140,7 +144,8 @@ def _with_preset(request: Request, file: Path | None) -> Config:
     if not request.wants_preset:
         return request.config()
     with redirect_stdout(sys.stderr):  # a user's own code may print
-        found = find_preset(*map(request.settings.get, ("env", "env_params", "env_kwargs")))
+        deciding = ("env", "env_params", "env_kwargs", "algorithm")
+        found = find_preset(**{x: value for x, value in request.settings.items() if x in deciding})
     env, remedy = found.settings["env"], "--dry-run shows it, and --no-preset leaves it out"
     try:
         config = request.config(found.settings)
@@ -148,7 +153,8 @@ def _with_preset(request: Request, file: Path | None) -> Config:
         raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
     notice = None
     if found.untuned_kind:
-        notice = f"{env} has no preset, so it gets untuned settings for {found.untuned_kind}."
+        wanted = f"no preset for {found.settings['algorithm']}"
+        notice = f"{env} has {wanted}, so it gets untuned settings for {found.untuned_kind}."
     elif file or config.env_params or config.env_kwargs:  # where a preset may surprise
         notice = f"What you didn't set is from the preset tuned for plain {env}: {remedy}."
     if notice and is_leader():

@@ -51,6 +51,9 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     evaluate.add_argument("--episodes", type=int, metavar="N", help="for each seed (128)")
     render = command("render", "Draw an episode as a GIF.")
     render.add_argument("--max-steps", type=int, metavar="N", help="where to cut it off (500)")
+    record = command("record", "Write an agent's episodes as demonstrations.")
+    record.add_argument("--episodes", dest="num_episodes", type=int, metavar="N", help="(10)")
+    record.add_argument("--max-steps", type=int, metavar="N", help="of each (the time limit)")
     command("diagnose", "Say what is wrong with each seed, and what to change.")
     report = command("report", "Draw and compare runs, as PNG, PDF and HTML.", on_a_run=False)
     report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
@@ -60,14 +63,14 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     export = command("export", "Write a policy to a file.")
     export.add_argument("--format", choices=("stablehlo", "onnx", "npz"), help="(stablehlo)")
     command("info", "Show the devices, the versions, and which path trains.", on_a_run=False)
-    for subparser in (resume, evaluate, render, export):
+    for subparser in (resume, evaluate, render, record, export):
         again = "the run's own environment, which is imported only if you name it again"
         subparser.add_argument("--env", metavar="MODULE:FACTORY", help=again)
-    for subparser in (evaluate, render, sweep):
+    for subparser in (evaluate, render, record, sweep):
         ways = subparser.add_mutually_exclusive_group()
         ways.add_argument("--greedy", action="store_true", help="the likeliest actions (default)")
         ways.add_argument("--sampled", dest="greedy", action="store_false", help="as in training")
-    for subparser in (render, export):
+    for subparser in (render, record, export):
         subparser.add_argument("--seed-index", type=int, metavar="I", help="whose agent (0)")
         subparser.add_argument("--out", type=Path, metavar="FILE", help="(inside the run's folder)")
 
@@ -114,7 +117,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--trials", metavar="N", help="try so many random settings (the whole grid)")
     add("--fresh-seeds", metavar="N", help="on which the best is scored again (16)")
     add("--episodes", dest="num_episodes", metavar="N", help="in each agent's score (128)")
-    add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 32)")
+    add("--max-parallel", metavar="N", help="the most agents at once (what fits; on a CPU, 128)")
 
 
 def _add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -134,7 +137,7 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
         "here, and --dry-run prints the outcome. A switch takes true or false, or stands alone, or "
         "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7.",
     )
-    for name in SETTINGS:
+    for name in (name for name in SETTINGS if name != "reward"):  # which only Python can give
         default = FIELDS[name].default if name in FIELDS else dataclasses.MISSING
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
         group.add_argument(

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from purejaxppo.runs.diagnosis import Finding, diagnose
     from purejaxppo.runs.exporting import export
     from purejaxppo.runs.folder import read_metrics
+    from purejaxppo.runs.recording import record
     from purejaxppo.runs.rendering import render
     from purejaxppo.runs.reporting import report
     from purejaxppo.runs.sweeps.ranking import SweepResult, Trial
@@ -24,6 +25,7 @@ __all__ = [
     "export",
     "load",
     "read_metrics",
+    "record",
     "render",
     "report",
     "resume",
@@ -38,6 +40,7 @@ __getattr__ = on_first_use(
         "diagnosis": ("Finding", "diagnose"),
         "exporting": ("export",),
         "folder": ("read_metrics",),
+        "recording": ("record",),
         "rendering": ("render",),
         "reporting": ("report",),
         "sweeps.ranking": ("SweepResult", "Trial"),

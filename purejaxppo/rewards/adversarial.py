@@ -1,0 +1,215 @@
+"""GAIL (Ho and Ermon, 2016) and AIRL (Fu et al., 2018): a discriminator is the reward.
+
+At each update it takes some steps towards telling the demonstrations from the rollout, and then
+rewards the rollout for looking like them.
+"""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.algorithms.descent import Descent
+from purejaxppo.config import Config, built_in_name, checks
+from purejaxppo.config.parts import Settings, static, traced
+from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.params import LONG_EPISODE, time_limit
+from purejaxppo.policy import Policy
+from purejaxppo.replicas import Axes, mean_across, sum_across
+from purejaxppo.rewards.cloning import log_probs
+from purejaxppo.rewards.data import (
+    Trajectories,
+    Transitions,
+    on_device,
+    random_steps,
+    time_major,
+    transitions_at,
+)
+from purejaxppo.rewards.model import RewardModel, transitions_of
+from purejaxppo.rewards.networks import (
+    Blueprint,
+    check_inputs,
+    check_reward_network,
+    output,
+    with_more_moments,
+)
+from purejaxppo.rewards.validation import check_suits, check_trajectories
+from purejaxppo.stages import Rewritten, Stage
+from purejaxppo.types import Hparams, Metrics, PyTree, Rollout, StageState
+
+Nets = dict[str, Policy]  # the "reward", and for AIRL the "potential"
+
+
+@dataclass(frozen=True, eq=False)
+class _Adversarial(Settings):
+    part = "reward"
+
+    demonstrations: Trajectories = field(repr=False)
+    _: KW_ONLY
+    network: Any = "mlp"
+    inputs: tuple[str, ...] = static(("obs", "action"), check_inputs)
+    hidden_sizes: tuple[int, ...] = static((64, 64), checks.counts)
+    steps: int = static(16, checks.count)
+    batch_size: int = static(128, checks.count)
+    learning_rate: float = traced(2e-4, checks.number(0))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_trajectories(self.demonstrations)
+        check_reward_network("reward.network", self.network)
+
+
+@dataclass(frozen=True, eq=False)
+class GAIL(_Adversarial):
+    """As `Config.reward`: the logit is `g(s, a)`, and the reward is `-log(1 - D)`."""
+
+    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+        return _GAILStage(self, config, env, axes)
+
+
+@dataclass(frozen=True, eq=False)
+class AIRL(_Adversarial):
+    """As `Config.reward`: logit and reward are `g(s) + gamma * h(s') - h(s) - log pi(a | s)`.
+
+    `g` is the learned reward, and `h` takes up what only shapes it.
+    """
+
+    _: KW_ONLY
+    # With the action too, `g` can copy the expert's policy, and then it teaches no new agent.
+    inputs: tuple[str, ...] = static(("obs",), check_inputs)
+
+    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+        if built_in_name("algorithm", config.algorithm) == "q_learning":
+            raise ValueError("AIRL needs a policy's probabilities, and Q-learning learns none.")
+        return _AIRLStage(self, config, env, axes)
+
+
+class Discriminator(NamedTuple):
+    model: RewardModel
+    others: Nets
+    opt_state: PyTree
+    counts: Array  # of the terminations in all rollouts so far, and of their steps
+
+
+class _GAILStage(Stage):
+    is_positive = True
+
+    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec, axes: Axes) -> None:
+        check_suits(settings.demonstrations, env)
+        self._settings, self._config, self._axes = settings, config, axes
+        self._descent = Descent(Config(env=config.env), None, axes)  # with Adam
+        self._horizon = time_limit(env.default_params) or LONG_EPISODE
+        self._blueprints = {
+            "reward": Blueprint(
+                config, env, settings.inputs, settings.network, settings.hidden_sizes
+            )
+        }
+
+    def logits(self, nets: Nets, steps: Transitions, hparams: Hparams) -> Array:
+        """The log odds that each step is the expert's."""
+        return output(nets["reward"], steps)
+
+    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
+        every = time_major(on_device(self._settings.demonstrations))
+        nets = {
+            name: blueprint.build(jax.random.fold_in(key, index), *every)
+            for index, (name, blueprint) in enumerate(self._blueprints.items())
+        }
+        opt_state = self._descent.init(_weights(nets), _of_optimiser(hparams))
+        model = RewardModel(nets.pop("reward"), jnp.float32(0), _positive=self.is_positive)
+        return StageState(Discriminator(model, nets, opt_state, jnp.zeros(2, jnp.float32)))
+
+    def rewrite(
+        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
+    ) -> Rewritten:
+        model, others, opt_state, counts = state.common
+        data, own = on_device(self._settings.demonstrations), transitions_of(rollout, policy)
+        # Of the action as it was carried out, since no more is known of the expert's.
+        own["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, own["action"])
+        nets = {"reward": model._net, **others}
+        nets = {name: with_more_moments(net, own, self._axes) for name, net in nets.items()}
+
+        def loss(weights: PyTree, sides: tuple[Transitions, Transitions]) -> tuple[Array, Metrics]:
+            fake, real = (self.logits(_with_weights(nets, weights), x, hparams) for x in sides)
+            error = (jax.nn.softplus(fake) + jax.nn.softplus(-real)) / 2
+            return error, {"error": error}
+
+        sides, indices = self._minibatches(own, data, policy, key)
+        weights, opt_state, fitted = self._descent.steps(
+            loss, _weights(nets), opt_state, sides, _of_optimiser(hparams), indices
+        )
+        nets = _with_weights(nets, weights)
+
+        added = jnp.array([rollout.terminated.sum(), rollout.terminated.size], jnp.float32)
+        counts += sum_across(added, self._axes)
+        paid = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
+        rewards = self._as_reward(self.logits(nets, own, hparams)) + paid * rollout.terminated
+        model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
+        metrics = {
+            "learned_reward": mean_across(rewards.mean(), self._axes),
+            "discriminator_loss": fitted["error"],
+        }
+        return rewards, StageState(Discriminator(model, nets, opt_state, counts)), metrics
+
+    def _as_reward(self, logits: Array) -> Array:
+        return jax.nn.softplus(logits) if self.is_positive else logits
+
+    def _termination_reward(self, data: Trajectories, own_rate: Array, gamma: Array) -> Array:
+        """The value of the absorbing state that follows (Kostrikov et al., 2019).
+
+        Without it, the rewards' sign alone would decide whether to end an episode. Its best logit
+        needs no network: it is the log ratio of how often the expert and the policy get there.
+        """
+        assert data.terminated is not None
+        unseen = 0.5 / data.lengths.sum()  # a rate too low to show in the demonstrations
+        logit = jnp.log((data.terminated.sum() / data.lengths.sum() + unseen) / (own_rate + unseen))
+        paid = self._as_reward(logit) * jnp.minimum(gamma / (1 - gamma), self._horizon)
+        return paid.astype(jnp.float32)
+
+    def _minibatches(
+        self, own: Transitions, data: Trajectories, policy: Policy, key: Array
+    ) -> tuple[PyTree, Array]:
+        """As many of the expert's steps as of the policy's."""
+        count = self._settings.steps * self._settings.batch_size
+        own_key, expert_key = jax.random.split(key)
+        rows = jax.random.randint(own_key, (count,), 0, own["ended"].size)
+        index, time = random_steps(data, expert_key, count)
+        expert = transitions_at(data, index, time)
+        if policy.network.recurrent:
+            expert["log_prob"] = log_probs(policy, time_major(data)[0])[time, index]
+        else:
+            expert["log_prob"] = log_probs(policy, expert)
+        own = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[rows], own)
+        return (own, expert), jnp.arange(count).reshape(self._settings.steps, -1)
+
+
+class _AIRLStage(_GAILStage):
+    is_positive = False
+
+    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec, axes: Axes) -> None:
+        super().__init__(settings, config, env, axes)
+        # A user's own module may need more than one observation.
+        network = settings.network if built_in_name("network", settings.network) else "mlp"
+        self._blueprints["potential"] = Blueprint(
+            config, env, ["obs"], network, settings.hidden_sizes
+        )
+
+    def logits(self, nets: Nets, steps: Transitions, hparams: Hparams) -> Array:
+        stops = steps["terminated" if self._config.bootstrap_truncation else "ended"]
+        later = jnp.where(stops, 0, output(nets["potential"], {"obs": steps["next_obs"]}))
+        shaping = hparams["gamma"] * later - output(nets["potential"], steps)
+        return jnp.asarray(output(nets["reward"], steps) + shaping - steps["log_prob"])
+
+
+def _weights(nets: Nets) -> PyTree:
+    return {name: net.params for name, net in nets.items()}
+
+
+def _with_weights(nets: Nets, weights: PyTree) -> Nets:
+    return {name: net.replace(params=weights[name]) for name, net in nets.items()}
+
+
+def _of_optimiser(hparams: Hparams) -> Hparams:
+    return {"learning_rate": hparams["reward.learning_rate"], "max_grad_norm": jnp.float32(jnp.inf)}

@@ -1,0 +1,72 @@
+"""Behaviour cloning: the policy under which the demonstrated actions are likeliest."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax import Array
+
+from purejaxppo.carries import repeated
+from purejaxppo.config import Config, as_config, checks
+from purejaxppo.keys import as_key
+from purejaxppo.misuse import static
+from purejaxppo.policy import Policy, forward
+from purejaxppo.rewards.data import (
+    Trajectories,
+    Transitions,
+    on_device,
+    padded_length,
+    random_steps,
+    time_major,
+    transitions_at,
+)
+from purejaxppo.rewards.fitting import minimise, moments_of
+from purejaxppo.rewards.validation import check_suits
+from purejaxppo.train import make_trainer
+from purejaxppo.types import Metrics, Params
+
+_MIN_SEQUENCES = 4
+
+
+def clone(
+    config: Config | Mapping[str, Any],
+    demonstrations: Trajectories,
+    key: Array,
+    *,
+    steps: int = 2000,
+    batch_size: int = 256,
+    learning_rate: float = 3e-3,
+) -> tuple[Policy, Metrics]:
+    """A policy with the config's network and an untrained critic, and each step's `loss`."""
+    trainer = make_trainer(as_config(config).replace(reward=None))
+    batch_size = checks.count("batch_size", static("batch_size", batch_size))
+    check_suits(demonstrations, trainer._env)
+    data, (init_key, fit_key) = on_device(demonstrations), jax.random.split(as_key(key))
+    policy = trainer.policy(trainer.init(init_key))
+    if policy.epsilon is not None:
+        raise ValueError("Cloning fits probabilities, and algorithm='q_learning' has none to fit.")
+    if policy.obs_moments is not None:
+        every, real = time_major(data)
+        policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
+
+    def loss(params: Params, key: Array) -> Array:
+        fitted = policy.replace(params=params, network=trainer._fast_network)
+        if not policy.network.recurrent:
+            drawn = transitions_at(data, *random_steps(data, key, batch_size))
+            return -log_probs(fitted, drawn).mean()
+        count = max(math.ceil(batch_size / padded_length(data)), _MIN_SEQUENCES)
+        drawn, real = time_major(data, jax.random.randint(key, (count,), 0, len(data.lengths)))
+        return -log_probs(fitted, drawn).mean(where=real)
+
+    params, losses = minimise(loss, policy.params, fit_key, steps, learning_rate)
+    return policy.replace(params=params), {"loss": losses}
+
+
+def log_probs(policy: Policy, transitions: Transitions) -> Array:
+    """Of their actions. A recurrent policy needs whole trajectories, from `time_major`."""
+    obs = policy.observations.flatten(transitions["obs"], needs_privileged=False)
+    ended = transitions["ended"] if policy.network.recurrent else None
+    carry = repeated(policy.initial_carry(), obs[0].shape[-2])
+    actor = forward(policy, obs, carry, ended).actor
+    return policy.actions.log_prob_in_env(actor, transitions["action"])

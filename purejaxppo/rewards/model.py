@@ -1,0 +1,129 @@
+"""`RewardModel`: a learned reward, which is also the stage that trains on it."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from purejaxppo.config import Config
+from purejaxppo.envs import EnvSpec
+from purejaxppo.policy import Policy
+from purejaxppo.policy_files import read_with_role, write_policy
+from purejaxppo.replicas import Axes, mean_across
+from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
+from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
+from purejaxppo.rewards.validation import check_trajectories
+from purejaxppo.stages import Rewritten, Stage
+from purejaxppo.storage import PathLike
+from purejaxppo.types import Hparams, PyTree, Rollout, StageState
+
+_SCORED_AT_ONCE = 256
+
+
+class RewardModel(struct.PyTreeNode):
+    """As `Config.reward`, it takes the place of the environment's reward. It is a pytree."""
+
+    _net: Policy
+    _termination_reward: Array  # paid on top, where an episode terminates
+    _final_only: bool = struct.field(pytree_node=False, default=False)
+    _positive: bool = struct.field(pytree_node=False, default=False)  # through softplus
+
+    def __call__(self, obs: PyTree = None, action: PyTree = None, next_obs: PyTree = None) -> Array:
+        """The reward of one raw transition, or of a batch. Leave out what it doesn't read."""
+        given = {"obs": obs, "action": action, "next_obs": next_obs}
+        if missing := [name for name in self._inputs if given[name] is None]:
+            raise ValueError(f"This reward model reads {' and '.join(missing)} as well.")
+        value = output(self._net, given)
+        return jax.nn.softplus(value) if self._positive else value
+
+    def score(self, trajectories: Trajectories) -> Array:
+        """The sum of its rewards over each trajectory."""
+        check_trajectories(trajectories)
+        data = on_device(trajectories)
+        index = jnp.arange(len(data.lengths))
+        return jax.lax.map(
+            lambda one: self._scores(data, one[None])[0], index, batch_size=_SCORED_AT_ONCE
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, for `load_reward_model`. Of your own network, only the name."""
+        if self._termination_reward.ndim:
+            raise ValueError(
+                "This is a batch of models. Pick one: jax.tree.map(lambda x: x[0], _)."
+            )
+        role = {"final_only": self._final_only, "positive": self._positive}
+        write_policy(
+            Path(path), self._net, role | {"termination_reward": float(self._termination_reward)}
+        )
+
+    @property
+    def _inputs(self) -> list[str]:
+        return [x for x in INPUTS if any(x == y.path[0] for y in self._net.observations.fields)]
+
+    def _rewards(self, transitions: Transitions) -> Array:
+        rewards = self(*map(transitions.get, INPUTS))
+        rewards = jnp.where(transitions["ended"], rewards, 0) if self._final_only else rewards
+        return rewards + jnp.where(transitions["terminated"], self._termination_reward, 0)
+
+    def _scores(self, data: Trajectories, index: Array) -> Array:
+        if self._final_only:
+            return self._rewards(transitions_at(data, index, data.lengths[index] - 1))
+        transitions, real = time_major(data, index)
+        return self._rewards(transitions).sum(0, where=real)
+
+    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+        def sizes(observations: Any) -> dict[str, Any]:
+            return {
+                ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields
+            }
+
+        own, offered = sizes(self._net.observations), sizes(layout_of(env, self._inputs))
+        if own != offered:
+            raise ValueError(f"The reward model reads {own}, but this environment has {offered}.")
+        if self._termination_reward.ndim:
+            raise ValueError("reward is a batch of models. Build the Config inside jax.vmap.")
+        return _Frozen(self, axes)
+
+
+def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
+    """What `RewardModel.save` wrote. If the network is your own, pass it again."""
+    fields, role = read_with_role(Path(path), as_scalar_module(network))
+    if role is None:
+        raise ValueError(f"{path} is a policy, not a reward model. Use load_policy.")
+    paid = jnp.float32(role["termination_reward"])
+    return RewardModel(Policy(**fields), paid, role["final_only"], role["positive"])
+
+
+def transitions_of(rollout: Rollout, policy: Policy) -> Transitions:
+    """As the environment saw them, and without its rewards."""
+
+    def raw(flat: tuple[Array, ...]) -> PyTree:
+        nested = policy.observations.unflatten(tuple(jax.lax.collapse(x, 0, 2) for x in flat))
+        return jax.tree.map(lambda x: x.reshape(rollout.ended.shape + x.shape[1:]), nested)
+
+    is_kept = rollout.ended.at[-1].set(True)[..., None]
+    pairs = zip(rollout.next_obs, rollout.obs, strict=True)
+    return {
+        "obs": raw(rollout.obs),
+        "action": policy.actions.to_env(rollout.action),
+        "next_obs": raw(tuple(jnp.where(is_kept, x, jnp.roll(now, -1, 0)) for x, now in pairs)),
+        "ended": rollout.ended,
+        "terminated": rollout.terminated,
+    }
+
+
+class _Frozen(Stage):
+    def __init__(self, model: RewardModel, axes: Axes) -> None:
+        self._model, self._axes = model, axes
+
+    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
+        return StageState(self._model)
+
+    def rewrite(
+        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
+    ) -> Rewritten:
+        rewards = state.common._rewards(transitions_of(rollout, policy))
+        return rewards, state, {"learned_reward": mean_across(rewards.mean(), self._axes)}

@@ -1,0 +1,112 @@
+"""Fine-tuning with a KL penalty to a frozen reference (Ziegler et al., 2019)."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.carries import repeated, without_nan
+from purejaxppo.config import Config, built_in_name, checks
+from purejaxppo.config.parts import Settings, traced
+from purejaxppo.envs import EnvSpec
+from purejaxppo.normalize import initial_moments
+from purejaxppo.policy import Policy, forward
+from purejaxppo.replicas import Axes, mean_across
+from purejaxppo.rewards.model import RewardModel
+from purejaxppo.stages import Rewritten, Stage
+from purejaxppo.types import Hparams, PyTree, Rollout, StageState
+
+_MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
+
+
+@dataclass(frozen=True, eq=False)
+class KLPenalty(Settings):
+    """As `Config.reward`: start from `reference`, and pay `beta * log(pi / reference)` a step.
+
+    The reward is the `reward_model`'s, or else the environment's. With a `desired_kl`, beta adapts.
+    """
+
+    part = "reward"
+
+    reference: Policy = field(repr=False)
+    reward_model: RewardModel | None = field(default=None, repr=False)
+    _: KW_ONLY
+    beta: float = traced(0.1, checks.number(0))
+    desired_kl: float | None = traced(None, checks.optional(checks.number(0, above=True, inf=True)))
+    adaptation_rate: float = traced(0.2, checks.number(0))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.reference, Policy):
+            raise ValueError(f"reference must be a Policy, not {type(self.reference)}.")
+        if not isinstance(self.reward_model, RewardModel | None):
+            raise ValueError(f"reward_model must be a RewardModel, not {type(self.reward_model)}.")
+
+    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+        if (
+            self.reference.epsilon is not None
+            or built_in_name("algorithm", config.algorithm) == "q_learning"
+        ):
+            raise ValueError("KLPenalty compares probabilities, and Q-learning doesn't learn any.")
+        own, offered = (
+            (observations, jax.tree.structure(actions))
+            for observations, actions in (
+                (self.reference.observations, self.reference.actions),
+                (env.observations, env.default_actions),
+            )
+        )
+        if own != offered:
+            raise ValueError(f"The reference has the spaces {own}, but the config has {offered}.")
+        inner = (
+            Stage() if self.reward_model is None else self.reward_model._stage(config, env, axes)
+        )
+        return _Penalised(self, config, inner, axes)
+
+
+class PenaltyState(NamedTuple):
+    reference: Policy
+    inner: PyTree  # of the stage that gives the reward
+    log_factor: Array  # on `reward.beta`, which so stays a hyperparameter
+
+
+class _Penalised(Stage):
+    """Its state for each environment is the reference's carry."""
+
+    def __init__(self, settings: KLPenalty, config: Config, inner: Stage, axes: Axes) -> None:
+        self._reference, self._inner, self._axes = settings.reference, inner, axes
+        moments = settings.reference.return_moments
+        if moments is None or settings.reward_model is not None:  # or they are of another reward
+            moments = initial_moments(jnp.float32(0))
+        self._first_moments = moments if config.normalize_reward else None
+
+    def first_policy(self) -> Policy:
+        return self._reference.replace(return_moments=self._first_moments)
+
+    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
+        inner = self._inner.init(key, hparams, num_envs).common
+        common = PenaltyState(self._reference, inner, jnp.float32(0))
+        return StageState(common, repeated(self._reference.initial_carry(), num_envs))
+
+    def rewrite(
+        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
+    ) -> Rewritten:
+        (reference, inner, log_factor), carry = state
+        initial = reference.initial_carry()
+        if rollout.counted is not None:  # every environment was reset
+            carry = repeated(initial, rollout.ended.shape[1])
+        ended = rollout.ended if reference.network.recurrent else None
+        actor, _, carry = forward(reference, rollout.obs, carry, ended)
+        # The sampled term, as the exact KL doesn't depend on the action and so blames none.
+        log_ratio = rollout.log_prob - policy.actions.log_prob(actor, rollout.action)
+        rewards, _, metrics = self._inner.rewrite(StageState(inner), rollout, policy, hparams, key)
+        beta = hparams["reward.beta"] * jnp.exp(log_factor)
+
+        kl = mean_across(policy.actions.kl(rollout.actor, actor).mean(), self._axes)
+        excess = jnp.log(jnp.maximum(kl, 1e-30) / hparams["reward.desired_kl"])
+        adapts = jnp.isfinite(hparams["reward.desired_kl"]) & jnp.isfinite(kl)
+        log_factor += jnp.where(adapts, hparams["reward.adaptation_rate"] * excess.clip(-1, 1), 0)
+        common = PenaltyState(reference, inner, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
+        state = StageState(common, without_nan(carry, initial))
+        return rewards - beta * log_ratio, state, metrics | {"kl": kl, "beta": beta}

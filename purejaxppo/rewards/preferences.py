@@ -1,0 +1,104 @@
+"""A Bradley-Terry reward model: `P(first is better) = sigmoid(score(first) - score(second))`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from purejaxppo.config import Config, as_config, checks
+from purejaxppo.envs import make_env
+from purejaxppo.keys import as_key
+from purejaxppo.misuse import static
+from purejaxppo.rewards.data import Preferences, Trajectories, on_device, time_major
+from purejaxppo.rewards.fitting import minimise, number
+from purejaxppo.rewards.model import RewardModel
+from purejaxppo.rewards.networks import Blueprint, check_inputs, check_reward_network
+from purejaxppo.rewards.validation import check_pairs, check_suits, check_trajectories
+from purejaxppo.types import Metrics, Params
+
+
+def fit_reward_model(
+    config: Config | Mapping[str, Any],
+    preferences: Preferences,
+    key: Array,
+    *,
+    inputs: Sequence[str] = ("obs", "action"),
+    final_only: bool = False,
+    network: Any = "mlp",
+    hidden_sizes: Sequence[int] = (64, 64),
+    held_out: float = 0.2,
+    steps: int = 1000,
+    batch_size: int = 64,
+    learning_rate: float = 3e-3,
+    weight_decay: float = 0.1,
+) -> tuple[RewardModel, Metrics]:
+    """The model, with its `held_out_accuracy`, `training_accuracy` and the `loss` of each step.
+
+    A trajectory's score is the sum of its rewards, or with `final_only`, that of its last step.
+    """
+    config = as_config(config)
+    env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
+    if not isinstance(preferences, Preferences):
+        raise ValueError(f"Expected Preferences, from load_preferences, not {type(preferences)}.")
+    check_suits(preferences.trajectories, env)
+    check_pairs(preferences)
+    inputs, network = check_inputs("inputs", inputs), check_reward_network("network", network)
+    blueprint = Blueprint(config, env, inputs, network, checks.counts("hidden_sizes", hidden_sizes))
+    batch_size = checks.count("batch_size", static("batch_size", batch_size))
+    kept_back = _count_held_out(held_out, len(preferences.pairs))
+
+    split_key, init_key, fit_key = jax.random.split(as_key(key), 3)
+    data, order = (
+        on_device(preferences.trajectories),
+        jax.random.permutation(split_key, len(preferences.pairs)),
+    )
+    pairs = jnp.asarray(preferences.pairs, jnp.int32)[order]
+    labels = jnp.asarray(preferences.labels, jnp.float32)[order]
+    transitions, real = time_major(data)
+    final_only = checks.switch("final_only", static("final_only", final_only))
+    net = blueprint.build(init_key, transitions, transitions["ended"] if final_only else real)
+
+    def model_with(params: Params) -> RewardModel:
+        return RewardModel(net.replace(params=params), jnp.float32(0), final_only)
+
+    def loss(params: Params, key: Array) -> Array:
+        drawn = jax.random.randint(key, (batch_size,), kept_back, len(pairs))
+        first, second = model_with(params)._scores(data, pairs[drawn].T.ravel()).reshape(2, -1)
+        return jnp.mean(optax.sigmoid_binary_cross_entropy(first - second, labels[drawn]))
+
+    params, losses = minimise(loss, net.params, fit_key, steps, learning_rate, weight_decay)
+    first, second = model_with(params).score(data)[pairs.T]
+    agreement = (1 + jnp.sign(first - second) * jnp.sign(labels - 0.5)) / 2
+    is_held_out, is_decided = jnp.arange(len(pairs)) < kept_back, labels != 0.5
+    return model_with(params), {
+        "loss": losses,
+        "held_out_accuracy": agreement.mean(where=is_decided & is_held_out),
+        "training_accuracy": agreement.mean(where=is_decided & ~is_held_out),
+    }
+
+
+def simulate_preferences(trajectories: Trajectories, key: Array, noise: float = 1.0) -> Preferences:
+    """Pair each trajectory with its neighbour, and prefer the one with the higher return.
+
+    Returns that differ by `noise` are ranked wrongly 27% of the time, as Bradley and Terry's model
+    has it. With a noise of 0 they never are.
+    """
+    check_trajectories(trajectories)
+    if trajectories.returns is None or len(trajectories.lengths) < 2:
+        raise ValueError(
+            "To simulate preferences, there must be returns of two trajectories or more."
+        )
+    pairs = jnp.arange(len(trajectories.lengths) // 2 * 2).reshape(-1, 2)
+    first, second = jnp.asarray(trajectories.returns)[pairs.T]
+    error = number("noise", noise, checks.number(0)) * jax.random.logistic(as_key(key), first.shape)
+    return Preferences(trajectories, pairs, (1 + jnp.sign(first - second + error)) / 2)
+
+
+def _count_held_out(share: float, pairs: int) -> int:
+    share = checks.number(0, 1)("held_out", static("held_out", share))
+    if (count := max(round(share * pairs), share > 0)) >= pairs:
+        raise ValueError(f"held_out={share} leaves none of the {pairs} pairs to train on.")
+    return int(count)

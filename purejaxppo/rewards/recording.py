@@ -1,0 +1,74 @@
+"""Playing episodes, and keeping every step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.carries import repeated
+from purejaxppo.config import Config, as_config, checks
+from purejaxppo.envs import make_env
+from purejaxppo.envs.params import time_limit
+from purejaxppo.keys import as_key
+from purejaxppo.misuse import static
+from purejaxppo.policy import Policy
+from purejaxppo.rewards.data import Trajectories
+from purejaxppo.types import PyTree
+
+
+def record(
+    config: Config | Mapping[str, Any],
+    policy: Policy | Callable[[PyTree, Array], PyTree],
+    key: Array,
+    num_episodes: int = 10,
+    *,
+    greedy: bool = True,
+    max_steps: int | None = None,
+) -> Trajectories:
+    """Episodes in the config's environment, by a `Policy` or a function `(obs, key) -> action`.
+
+    They are cut off at `max_steps`, by default the time limit, which is also their padded length.
+    """
+    config = as_config(config)
+    env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
+    count = checks.count("num_episodes", static("num_episodes", num_episodes))
+    greedy = checks.switch("greedy", static("greedy", greedy))
+    max_steps = checks.optional(checks.count)("max_steps", static("max_steps", max_steps))
+    if (steps := max_steps or time_limit(env.default_params)) is None:
+        raise ValueError("This environment's parameters name no time limit, so set max_steps.")
+    if not isinstance(policy, Policy) and not callable(policy):
+        raise ValueError(f"policy must be a Policy or a function (obs, key), not {type(policy)}.")
+    params = env.params(None)
+
+    def act(obs: PyTree, carry: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+        if isinstance(policy, Policy):
+            return policy.step(obs, carry, None if greedy else key)
+        keys = jax.random.key_data(jax.random.split(key, count))
+        return jax.vmap(policy)(obs, jax.random.wrap_key_data(keys, impl="threefry2x32")), ()
+
+    def step(now: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+        (envs, carry, running), (action_key, env_key) = now, jax.random.split(key)
+        action, carry = act(env.observations.unflatten(envs.obs), carry, action_key)
+        keys = jax.random.split(env_key, count)
+        envs, outcome = env.step(keys, envs, action, params, restart=False)
+        ended = outcome.terminated | outcome.truncated
+        next_obs = env.observations.unflatten(_where(ended, outcome.next_obs, envs.obs))
+        kept = next_obs, action, running, outcome.terminated, outcome.reward
+        padding = jax.tree.map(jnp.zeros_like, kept)
+        return (envs, carry, running & ~ended), _where(running, kept, padding)
+
+    reset_key, steps_key = jax.random.split(as_key(key))
+    envs = env.reset(jax.random.split(reset_key, count), params)
+    carry = policy.initial_carry() if isinstance(policy, Policy) else ()
+    start = envs, repeated(carry, count), jnp.ones(count, bool)
+    kept = jax.lax.scan(step, start, jax.random.split(steps_key, steps))[1]
+    later, actions, running, terminated, rewards = jax.tree.map(lambda x: x.swapaxes(0, 1), kept)
+    first = env.observations.unflatten(envs.obs)
+    obs = jax.tree.map(lambda x, rest: jnp.concatenate([x[:, None], rest], 1), first, later)
+    return Trajectories(obs, actions, running.sum(1, jnp.int32), terminated.any(1), rewards.sum(1))
+
+
+def _where(chosen: Array, first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(chosen, x, y), first, second)

@@ -1,0 +1,143 @@
+"""Checks of demonstrations and preferences. Of a traced array, only the shape can be checked."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.distributions import Actions, BoxActions, MultiDiscreteActions
+from purejaxppo.envs import EnvSpec
+from purejaxppo.observations import Field
+from purejaxppo.rewards.archives import by_name
+
+_BOUNDS_SLACK = 1e-4  # of the range, for rounding
+
+
+def check_trajectories(data: Any) -> None:
+    if not all(hasattr(data, name) for name in ("obs", "actions", "lengths", "terminated")):
+        raise ValueError(f"Expected Trajectories, from load_demonstrations, not {type(data)}.")
+    _check_array("lengths", data.lengths, (None,), "[trajectories]")
+    count, actions = len(data.lengths), list(by_name(data.actions, "actions"))
+    if not actions or not list(by_name(data.obs)):
+        raise ValueError("obs and actions must each hold at least one array.")
+    _check_array(*actions[0], (count, None, ...), "[trajectories, steps, ...]")
+    steps = actions[0][1].shape[1]
+    for name, array in actions[1:]:
+        _check_array(name, array, (count, steps, ...), "[trajectories, steps, ...]")
+    for name, array in by_name(data.obs, "obs"):
+        _check_array(name, array, (count, steps + 1, ...), "[trajectories, steps + 1, ...]")
+    _check_whole("lengths", data.lengths, 1, steps)
+    for name in ("terminated", "returns"):
+        if (array := getattr(data, name)) is not None:
+            _check_array(name, array, (count,), "[trajectories]")
+    if data.terminated is not None:
+        _check_whole("terminated", data.terminated, 0, 1)
+
+
+def check_pairs(preferences: Any) -> None:
+    _check_array("pairs", preferences.pairs, (None, 2), "[pairs, 2]")
+    _check_whole("pairs", preferences.pairs, 0, len(preferences.trajectories.lengths) - 1)
+    _check_array("labels", preferences.labels, (len(preferences.pairs),), "[pairs]")
+    _check_values("labels", preferences.labels, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
+
+
+def check_suits(data: Any, env: EnvSpec) -> None:
+    """`check_trajectories`, and that they could be from this environment."""
+    check_trajectories(data)
+    real = None  # where the arrays are not padding
+    if not _is_traced(data.lengths):
+        steps = jax.tree.leaves(data.actions)[0].shape[1]
+        real = np.arange(steps + 1) <= np.asarray(data.lengths)[:, None]
+    for field in env.observations.fields:
+        if not field.is_privileged:
+            _check_field("obs", field, data.obs, real)
+    real = None if real is None else real[:, 1:]
+    for field in jax.tree.leaves(action_fields(env.default_actions, ())):
+        _check_field("actions", field, data.actions, real)
+    if real is not None and not any(map(_is_traced, jax.tree.leaves((data.obs, data.actions)))):
+        _check_legal(data, env, real)
+
+
+def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
+    """An action as the environment receives it, laid out as an observation would be."""
+    if isinstance(actions, MultiDiscreteActions):
+        return tuple(action_fields(x, (*path, index)) for index, x in enumerate(actions.parts))
+    if isinstance(actions, BoxActions):
+        return Field(path, actions.shape, jnp.dtype("float32"))
+    return Field(path, (), jnp.dtype("int32"), actions.size)
+
+
+def _check_field(root: str, field: Field, tree: Any, real: np.ndarray | None) -> None:
+    name, array = ".".join(map(str, (root, *field.path))), field.find(tree)
+    if not hasattr(array, "shape"):
+        found = ", ".join(name for name, _ in by_name(tree, root))
+        raise ValueError(f"This environment needs an array {name}, but there is only {found}.")
+    if array.shape[2:] != field.shape:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but this environment makes it "
+            f"{array.shape[:2] + field.shape}."
+        )
+    if field.categories is not None and real is not None and not _is_traced(array):
+        _check_whole(name, np.where(real, np.asarray(array), 0), 0, field.categories - 1)
+
+
+def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:
+    actions = env.default_actions
+    if isinstance(actions, BoxActions):
+        low, high = np.asarray(actions.low, float), np.asarray(actions.high, float)
+        slack = _BOUNDS_SLACK * np.minimum(high - low, 1e4)
+        padding = ~real.reshape(real.shape + (1,) * low.ndim)
+        _check_values(
+            "actions",
+            data.actions,
+            lambda x: padding | ((x >= low - slack) & (x <= high + slack)),
+            f"from {low.tolist()} to {high.tolist()}, as the environment receives them",
+        )
+    elif fields := [field for field in env.observations.fields if field.is_mask]:
+        masks = [np.asarray(x.find(data.obs))[:, :-1].reshape(*real.shape, -1) for x in fields]
+        sizes = [part.size for part in getattr(actions, "parts", [actions])]
+        by_part = np.split(np.concatenate(masks, -1).astype(bool), np.cumsum(sizes)[:-1], -1)
+        for (name, taken), legal in zip(by_name(data.actions, "actions"), by_part, strict=True):
+            chosen = np.arange(legal.shape[-1]) == np.asarray(taken)[..., None]
+            fine = ~real | (legal & chosen).any(-1) | ~legal.any(-1)
+            _check_values(name, taken, lambda _, fine=fine: fine, "legal under the action_mask")
+
+
+def _check_array(name: str, array: Any, shape: tuple[Any, ...], meaning: str) -> None:
+    """In `shape`, None is any size, and `...` any further axes."""
+    dtype = getattr(array, "dtype", None)
+    if dtype is None or not any(
+        jnp.issubdtype(dtype, x) for x in (jnp.floating, jnp.integer, bool)
+    ):
+        raise ValueError(
+            f"{name} must be an array of numbers, not {dtype or type(array).__name__}."
+        )
+    sizes = [size for size in shape if size is not ...]
+    actual = array.shape[: len(sizes)] if ... in shape else array.shape
+    if len(actual) != len(sizes) or any(
+        x not in (None, y) for x, y in zip(sizes, actual, strict=True)
+    ):
+        known = ", ".join({None: "any", ...: "..."}.get(size, str(size)) for size in shape)
+        raise ValueError(f"{name} must have shape {meaning}, here [{known}], not {array.shape}.")
+    if 0 in actual:
+        raise ValueError(f"{name} is empty: its shape is {array.shape}.")
+    _check_values(name, array, lambda x: np.abs(x) <= np.finfo(np.float32).max, "finite")
+
+
+def _check_whole(name: str, array: Any, low: int, high: int) -> None:
+    expected = f"whole numbers from {low} to {high}"
+    _check_values(name, array, lambda x: (x >= low) & (x <= high) & (x % 1 == 0), expected)
+
+
+def _check_values(name: str, array: Any, is_fine: Callable[..., Any], expected: str) -> None:
+    if not _is_traced(array) and not (fine := is_fine(values := np.asarray(array))).all():
+        place = np.unravel_index(np.argmin(fine), fine.shape)
+        raise ValueError(
+            f"{name}{list(map(int, place))} is {values[place]}, but its values must be {expected}."
+        )
+
+
+def _is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
