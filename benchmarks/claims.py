@@ -162,6 +162,8 @@ def draw(results: dict[str, Metrics]) -> Figure:
     for axes in figure.axes:
         tidy(axes)
         axes.legend(frameon=False, fontsize=9)
+    episodes.set(ylim=(-100, None), yticks=range(0, 501, 100))
+    episodes.legend(frameon=False, fontsize=9, loc="lower center", ncols=2)
     return figure
 
 

@@ -9,7 +9,7 @@ import jax
 
 from purejaxppo import Config, Policy, make_train, make_trainer, preset, rewards
 
-PENDULUM = preset("Pendulum-v1")
+PENDULUM = preset("Pendulum-v1").replace(total_timesteps=300_000)
 expert_key, demonstration_key, learner_key, fresh_key, test_key = jax.random.split(
     jax.random.key(0), 5
 )

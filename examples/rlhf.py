@@ -119,7 +119,7 @@ keys = jax.random.split(jax.random.key(1), 7)
 def prepare() -> tuple[Policy, rewards.RewardModel, jax.Array]:
     """The first two stages: a policy from demonstrations, and a reward from its texts' ranks."""
     demonstrations = rewards.record(config, demonstrator, keys[0], 8000)
-    reference, _ = rewards.clone(config, demonstrations, keys[1], learning_rate=0.01)
+    reference, _ = rewards.clone(config, demonstrations, keys[1], steps=2000, learning_rate=0.01)
     texts = rewards.record(config, reference, keys[2], 12_000, greedy=False)
     model, metrics = rewards.fit_reward_model(
         config,
@@ -159,9 +159,7 @@ def draw(results: dict[str, jax.Array]) -> None:
     for name, colour in (("model score", "#D55E00"), ("true score", "#0072B2")):
         axes.plot(results["kl"], results[name], "o-", color=colour, label=name)
     for beta, *point in zip(BETAS, results["kl"], results["true score"], strict=True):
-        axes.annotate(
-            f"β = {beta:g}", point, xytext=(0, -14), textcoords="offset points", ha="center"
-        )
+        axes.annotate(f"β = {beta:g}", point, xytext=(3, -13), textcoords="offset points", size=8)
     axes.set(
         xlabel="KL from the reference, in nats for each text", ylabel="gain over the reference"
     )

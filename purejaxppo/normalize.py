@@ -29,6 +29,11 @@ def initial_moments(mean: Array) -> Moments:
     return Moments(mean, jnp.ones_like(mean), jnp.zeros_like(mean))
 
 
+def settled(moments: Moments) -> Moments:
+    """With so much weight that no batch moves them."""
+    return moments._replace(weight=jnp.full_like(moments.weight, 1e30))
+
+
 def finite_moments(samples: Array, axes: Axes = ()) -> Moments:
     """The moments of the finite entries along the first axis, in all replicas."""
     samples = samples.astype(jnp.float32)

@@ -39,11 +39,12 @@ class Trainer:
     def __init__(self, config: Config, _axes: Axes = ()) -> None:
         self.config = config
         self._axes = _axes  # of the mesh, if other devices have some of the environments
+        bootstraps = config.bootstrap_truncation and "bootstrap_truncation" not in config._ignored
         self._env = make_env(
             config.env,
             config.env_params,
             config.env_kwargs,
-            needs_final_obs=config.bootstrap_truncation,
+            needs_final_obs=bootstraps,
             squash_actions=config.squash_actions,
         )
         observations = self._env.observations

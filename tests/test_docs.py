@@ -22,8 +22,10 @@ def python_code(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES + EXAMPLES if python_code(page)], ids=lambda page: page.name
 )
-def test_the_examples_run(page, capsys):
+def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     code = re.sub(r"(?i)(total_timesteps(=|\": ))[\d_e]+", r"\g<1>8192", python_code(page))
+    code = re.sub(r"\bsteps=\d+", "steps=5", code)
     exec(code, {"__name__": __name__})
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from purejaxppo import load_policy, make_trainer, runs
+from purejaxppo import load_checkpoint, load_policy, make_trainer, rewards, runs
 from tests.helpers import assert_close
 
 VERSIONS = sorted((Path(__file__).parent / "data").glob("format-*"))
@@ -38,6 +38,36 @@ def test_a_stored_run_opens_and_resumes(folder, tmp_path):
     metrics = runs.read_metrics(runs.resume(run))
     for name in ("step", "episode_return", "value_loss", "learning_rate"):
         assert_close(metrics[name].T.ravel(), unbroken[name], rtol=1e-3)
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_stored_preferences_rewards_and_q_values_are_as_they_were(folder):
+    expected = np.load(folder / "parts/expected.npz")
+    played = rewards.load_preferences(folder / "parts/preferences.npz").trajectories
+    assert_close(
+        rewards.load_reward_model(folder / "parts/reward.npz").score(played), expected["scores"]
+    )
+    assert_close(load_policy(folder / "parts/q.npz").value(played.obs[:, 0]), expected["values"])
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_the_stored_states_of_algorithms_and_stages_open(folder):
+    parts = folder / "parts"
+    played = rewards.load_demonstrations(parts / "preferences.npz")
+    model = rewards.load_reward_model(parts / "reward.npz")
+    stages = {
+        "ppo_penalty": rewards.KLPenalty(load_policy(parts / "reference.npz"), model),
+        "a3c": rewards.AIRL(played, hidden_sizes=(2,)),
+        "reinforce": None,
+    }
+    for name, stage in stages.items():
+        config, state = load_checkpoint(parts / name, {"reward": stage})
+        assert config.algorithm == name
+        total = sum(
+            np.abs(x).sum(dtype=float)
+            for x in jax.tree.leaves((state.algorithm_state, state.reward_state))
+        )
+        assert_close(total, np.load(parts / "expected.npz")[name])
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)

@@ -9,7 +9,7 @@ from jax import Array
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.surrogate import Steps
-from purejaxppo.config.parts import dotted, setting_fields
+from purejaxppo.config import traced_values
 from purejaxppo.errors import name_of, summarize
 from purejaxppo.types import ActorOutput, Hparams, Metrics
 
@@ -20,8 +20,9 @@ class OwnObjective(PPO):
     def objective(self, steps: Steps, hparams: Hparams) -> tuple[Array, Metrics]:
         # With this run's numbers as its attributes, it can't miss a sweep by reading them.
         own = copy.copy(self.settings)
-        for name in setting_fields(own):
-            object.__setattr__(own, name, hparams[f"algorithm.{name}"])
+        for name, value in hparams.items():
+            if name.startswith("algorithm."):
+                object.__setattr__(own, name.removeprefix("algorithm."), value)
         return own.objective(steps), {}
 
     def check(self) -> None:
@@ -33,7 +34,7 @@ class OwnObjective(PPO):
 
         contract = f"{name_of(self.settings)}.objective(steps) must give one number for each step"
         try:
-            result = jax.eval_shape(on_a_minibatch, dotted("algorithm", self.settings))
+            result = jax.eval_shape(on_a_minibatch, traced_values(self.config))
         except Exception as error:
             raise ValueError(f"{contract}, but it raised {summarize(error)}") from error
         if (got := getattr(result, "shape", result)) != (_CHECK_BATCH,):

@@ -11,7 +11,6 @@ from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.samples import Samples
-from purejaxppo.envs.params import time_limit
 from purejaxppo.normalize import EPSILON
 from purejaxppo.policy import Policy
 from purejaxppo.replicas import mean_across
@@ -26,7 +25,7 @@ class ReinforceState(NamedTuple):
 
 class REINFORCE(A2C):
     def check(self) -> None:
-        limit, steps = time_limit(self.env.default_params), self.config.num_steps
+        limit, steps = self.env.time_limit, self.config.num_steps
         if limit is not None and limit > steps:
             raise ValueError(
                 f"algorithm='reinforce' learns from whole episodes, so num_steps={steps} must "

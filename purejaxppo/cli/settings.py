@@ -1,5 +1,6 @@
 """A run's settings: flags over the config file, over the preset."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,9 @@ from purejaxppo.config.parts import PARTS
 from purejaxppo.config.records import is_factory, is_own
 from purejaxppo.config.text import parse_word
 
-_SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches")
+_SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
     # The base must make a config, though its value of a varied field is never used.
     needed = (name for name in space if name in _SHAPES or name.startswith("env_kwargs."))
     firsts = {x: space[x][0] for x in needed if isinstance(space[x], list) and space[x]}
+    if "algorithm" in space:
+        _log.warning(
+            "Every algorithm gets the same settings, and those from a preset are tuned for one. "
+            "For a fair comparison, sweep each with --algorithm."
+        )
     request, options = _resolve(flags, contents, **firsts)
     if options.pop("tensorboard", False):
         raise ValueError("tensorboard is for purejaxppo train. Remove it.")

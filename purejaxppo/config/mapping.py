@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
-from purejaxppo.config.parts import PARTS, Settings, dotted
+from purejaxppo.config.parts import PARTS, dotted, setting_fields
 from purejaxppo.errors import unknown_name
 
 _OWNERS = {
@@ -13,6 +13,13 @@ _OWNERS = {
     for part, choices in BUILT_IN.items()
     for name, default in choices.items()
     for setting in dotted(part, default)
+}
+STATIC_SETTINGS = {
+    f"{part}.{name}"
+    for part, choices in BUILT_IN.items()
+    for default in choices.values()
+    for name, field in setting_fields(default).items()
+    if not field.metadata["traced"]
 }
 _OPEN_PARTS = ("algorithm.", "reward.")  # an object in these brings names of its own
 DERIVED_KEYS = ("num_updates", "minibatch_size")  # PureJaxRL writes them into its config
@@ -71,8 +78,7 @@ def by_field(mapping: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_settings(part: str, given: Any, changes: Mapping[str, Any]) -> Any:
     settings = part_settings(part, given)
-    is_own_network = part == "network" and not isinstance(settings, Settings)
-    known = {} if is_own_network else {name.lower(): name for name in dotted(part, settings)}
+    known = {name.lower(): name for name in dotted(part, settings)}
     for name in changes:
         if name not in known and name in _OWNERS:
             raise ValueError(f"{name} is a setting of {part}={_OWNERS[name]!r}, not of {given!r}.")

@@ -30,18 +30,19 @@ class Settings:
 
 
 def setting_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    """Of ours, those that aren't data. Of a user's own dataclass, the floats, which are traced."""
+    """Those that aren't data. Of a user's own dataclass, the floats are traced."""
     if not dataclasses.is_dataclass(settings):
         return {}
-    kind: Any = settings if isinstance(settings, type) else type(settings)
-    fields = dataclasses.fields(settings)
-    if issubclass(kind, Settings):
+    fields = [field for field in dataclasses.fields(settings) if field.init]
+    if isinstance(settings, Settings):
         return {field.name: field for field in fields if "check" in field.metadata}
-    return {
-        field.name: traced(None, checks.finite)
-        for field in fields
-        if field.init and field.type in (float, "float")
-    }
+    own = {}
+    for field in fields:
+        if field.type in (float, "float"):
+            own[field.name] = traced(None, checks.finite)
+        elif isinstance(getattr(settings, field.name), str | int | float | None):
+            own[field.name] = static(None, lambda _, value: value)
+    return own if hasattr(settings, "objective") else {}
 
 
 def dotted(part: str, settings: Any) -> dict[str, Any]:

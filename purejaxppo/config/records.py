@@ -89,10 +89,10 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
 
 
 def _part_record(part: str, value: Any) -> dict[str, Any]:
-    name = built_in_name(part, value)
-    is_own_network = part == "network" and not name
-    settings = {} if is_own_network else dotted(part, part_settings(part, value))
-    return {part: name or _OWN + name_of(value), **_plain(settings)}
+    name = built_in_name(part, value) or _OWN + name_of(value)
+    if part == "reward":  # two of one kind differ in their data
+        name += f"#{value._digest()}"
+    return {part: name, **_plain(dotted(part, part_settings(part, value)))}
 
 
 def _read_infinity(text: str) -> str | float:

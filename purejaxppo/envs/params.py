@@ -11,17 +11,10 @@ from purejaxppo.errors import unknown_name
 from purejaxppo.types import PyTree
 
 _LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's and Craftax's
-LONG_EPISODE = 1000  # steps, for where no time limit is known
 
 
 def limit_name(params: PyTree) -> str | None:
     return next((name for name in _LIMIT_NAMES if name in fields_of(params)), None)
-
-
-def time_limit(params: PyTree) -> int | None:
-    """The most steps in an episode, if the parameters say, and are not traced."""
-    limit = fields_of(params).get(limit_name(params) or "")
-    return None if limit is None or isinstance(limit, jax.core.Tracer) else int(limit)
 
 
 def override_params(base: PyTree, given: Any) -> PyTree:

@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from purejaxppo.distributions import Actions
 from purejaxppo.envs.check import dtypes_of, resets_itself
-from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params
+from purejaxppo.envs.params import (
+    as_arrays,
+    check_same_shapes,
+    fields_of,
+    limit_name,
+    override_params,
+)
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.observations import Observations
 from purejaxppo.types import EnvBatch, Flat, PyTree
@@ -19,6 +26,7 @@ from purejaxppo.varying import vary_alike
 
 # Environments that don't reset by themselves are reset in groups of this share of them all.
 _RESET_SHARE = 1 / 32
+LONG_EPISODE = 1000  # steps, for where no time limit is known
 
 
 class Outcome(NamedTuple):
@@ -44,6 +52,19 @@ class EnvSpec:
     traceable_actions: bool  # whether `action_space` accepts traced parameters
     dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
     key_impl: Any  # the kind of key that the environment receives
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps in an episode, if the parameters or the environment say."""
+        name = limit_name(self.default_params)
+        limit = (
+            fields_of(self.default_params)[name] if name else getattr(self.env, "time_limit", None)
+        )
+        if not isinstance(limit, int | float | np.number | Array) or isinstance(
+            limit, jax.core.Tracer
+        ):
+            return None
+        return int(limit) if math.isfinite(limit) else None
 
     def params(self, given: Any) -> PyTree:
         """The parameters of one run: the config's, overridden by `given`."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from purejaxppo.config import Config, as_config, built_in_name, check_field
 from purejaxppo.envs import make_env
-from purejaxppo.envs.params import LONG_EPISODE, time_limit
+from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.presets.family import TUNED_FAMILY
 from purejaxppo.presets.tuned import TUNED
@@ -40,7 +40,8 @@ def find_preset(
 ) -> Preset:
     """It builds the environment, so a bad one raises `ValueError` here."""
     env = canonical_name(env) if isinstance(env, str) else check_field("env", env)
-    name = built_in_name("algorithm", check_field("algorithm", algorithm)) or "ppo"
+    algorithm = check_field("algorithm", algorithm)
+    name = built_in_name("algorithm", algorithm) or "ppo"
     spec = make_env(env, env_params, env_kwargs, needs_final_obs=False)
     env_name, kind = env if isinstance(env, str) else "", None
     settings = TUNED.get(env_name) if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
@@ -50,6 +51,6 @@ def find_preset(
     if not isinstance(algorithm, str):  # it has settings of its own
         settings = {x: value for x, value in settings.items() if not x.startswith("algorithm.")}
     if name == "reinforce":
-        settings = settings | {"num_steps": time_limit(spec.default_params) or LONG_EPISODE}
+        settings = settings | {"num_steps": spec.time_limit or LONG_EPISODE}
     task = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
     return Preset(task | settings | {"algorithm": algorithm}, kind)

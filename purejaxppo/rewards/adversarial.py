@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from purejaxppo.algorithms.descent import Descent
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
 from purejaxppo.envs import EnvSpec
-from purejaxppo.envs.params import LONG_EPISODE, time_limit
+from purejaxppo.envs.spec import LONG_EPISODE
+from purejaxppo.errors import name_of
 from purejaxppo.policy import Policy
 from purejaxppo.replicas import Axes, mean_across, sum_across
 from purejaxppo.rewards.cloning import log_probs
@@ -27,6 +29,7 @@ from purejaxppo.rewards.data import (
     time_major,
     transitions_at,
 )
+from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.model import RewardModel, transitions_of
 from purejaxppo.rewards.networks import (
     Blueprint,
@@ -58,7 +61,18 @@ class _Adversarial(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_trajectories(self.demonstrations)
+        if self.demonstrations.terminated is None:
+            raise ValueError(
+                "The demonstrations have no array terminated, and without it the agent would learn "
+                "to avoid every end. Say for each trajectory whether it ended the task."
+            )
         check_reward_network("reward.network", self.network)
+
+    def _digest(self) -> str:
+        network = self.network if built_in_name("network", self.network) else name_of(self.network)
+        return digest_of(
+            (on_device(self.demonstrations), np.array(bytearray(repr(network), "utf-8")))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +114,7 @@ class _GAILStage(Stage):
         check_suits(settings.demonstrations, env)
         self._settings, self._config, self._axes = settings, config, axes
         self._descent = Descent(Config(env=config.env), None, axes)  # with Adam
-        self._horizon = time_limit(env.default_params) or LONG_EPISODE
+        self._horizon = env.time_limit or LONG_EPISODE
         self._blueprints = {
             "reward": Blueprint(
                 config, env, settings.inputs, settings.network, settings.hidden_sizes

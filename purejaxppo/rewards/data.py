@@ -102,7 +102,9 @@ def time_major(trajectories: Trajectories, index: Array | None = None) -> tuple[
     """The steps of these or all trajectories, `[steps, trajectories]`, and which aren't padding."""
     index = jnp.arange(len(trajectories.lengths)) if index is None else index
     time = jnp.arange(padded_length(trajectories))[:, None]
-    return transitions_at(trajectories, index, time), time < trajectories.lengths[index]
+    # Padding repeats the last step, as the caller's own could make a network give NaN.
+    last = trajectories.lengths[index] - 1
+    return transitions_at(trajectories, index, jnp.minimum(time, last)), time <= last
 
 
 def random_steps(trajectories: Trajectories, key: Array, count: int) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from purejaxppo.policy import Policy
 from purejaxppo.policy_files import read_with_role, write_policy
 from purejaxppo.replicas import Axes, mean_across
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
+from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
 from purejaxppo.rewards.validation import check_trajectories
 from purejaxppo.stages import Rewritten, Stage
@@ -23,7 +24,7 @@ from purejaxppo.types import Hparams, PyTree, Rollout, StageState
 _SCORED_AT_ONCE = 256
 
 
-class RewardModel(struct.PyTreeNode):
+class RewardModel(struct.PyTreeNode, eq=False):
     """As `Config.reward`, it takes the place of the environment's reward. It is a pytree."""
 
     _net: Policy
@@ -73,6 +74,9 @@ class RewardModel(struct.PyTreeNode):
             return self._rewards(transitions_at(data, index, data.lengths[index] - 1))
         transitions, real = time_major(data, index)
         return self._rewards(transitions).sum(0, where=real)
+
+    def _digest(self) -> str:
+        return digest_of(self)
 
     def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
         def sizes(observations: Any) -> dict[str, Any]:

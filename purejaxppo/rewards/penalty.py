@@ -11,9 +11,10 @@ from purejaxppo.carries import repeated, without_nan
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, traced
 from purejaxppo.envs import EnvSpec
-from purejaxppo.normalize import initial_moments
+from purejaxppo.normalize import settled
 from purejaxppo.policy import Policy, forward
 from purejaxppo.replicas import Axes, mean_across
+from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.stages import Rewritten, Stage
 from purejaxppo.types import Hparams, PyTree, Rollout, StageState
@@ -43,6 +44,9 @@ class KLPenalty(Settings):
             raise ValueError(f"reference must be a Policy, not {type(self.reference)}.")
         if not isinstance(self.reward_model, RewardModel | None):
             raise ValueError(f"reward_model must be a RewardModel, not {type(self.reward_model)}.")
+
+    def _digest(self) -> str:
+        return digest_of((self.reference, self.reward_model))
 
     def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
         if (
@@ -76,13 +80,19 @@ class _Penalised(Stage):
 
     def __init__(self, settings: KLPenalty, config: Config, inner: Stage, axes: Axes) -> None:
         self._reference, self._inner, self._axes = settings.reference, inner, axes
-        moments = settings.reference.return_moments
-        if moments is None or settings.reward_model is not None:  # or they are of another reward
-            moments = initial_moments(jnp.float32(0))
-        self._first_moments = moments if config.normalize_reward else None
+        is_scaled_alike = (self._reference.return_moments is not None) == config.normalize_reward
+        self._keeps_critic = is_scaled_alike and settings.reward_model is None
 
     def first_policy(self) -> Policy:
-        return self._reference.replace(return_moments=self._first_moments)
+        policy = self._reference
+        if not self._keeps_critic:  # its values are of other rewards
+            policy = policy.replace(network=policy.network.with_critic(False))
+        if policy.obs_moments is None:
+            return policy
+        # New moments would move the policy from the reference, whatever the penalty.
+        pairs = zip(policy.observations.fields, policy.obs_moments, strict=True)
+        moments = (x if x is None or of.is_privileged else settled(x) for of, x in pairs)
+        return policy.replace(obs_moments=tuple(moments))
 
     def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
         inner = self._inner.init(key, hparams, num_envs).common

@@ -59,7 +59,9 @@ def fit_reward_model(
     labels = jnp.asarray(preferences.labels, jnp.float32)[order]
     transitions, real = time_major(data)
     final_only = checks.switch("final_only", static("final_only", final_only))
-    net = blueprint.build(init_key, transitions, transitions["ended"] if final_only else real)
+    net = blueprint.build(
+        init_key, transitions, real & transitions["ended"] if final_only else real
+    )
 
     def model_with(params: Params) -> RewardModel:
         return RewardModel(net.replace(params=params), jnp.float32(0), final_only)

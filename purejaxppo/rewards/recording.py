@@ -9,12 +9,13 @@ from jax import Array
 
 from purejaxppo.carries import repeated
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.distributions import Actions
 from purejaxppo.envs import make_env
-from purejaxppo.envs.params import time_limit
 from purejaxppo.keys import as_key
 from purejaxppo.misuse import static
 from purejaxppo.policy import Policy
 from purejaxppo.rewards.data import Trajectories
+from purejaxppo.rewards.validation import action_fields
 from purejaxppo.types import PyTree
 
 
@@ -36,8 +37,8 @@ def record(
     count = checks.count("num_episodes", static("num_episodes", num_episodes))
     greedy = checks.switch("greedy", static("greedy", greedy))
     max_steps = checks.optional(checks.count)("max_steps", static("max_steps", max_steps))
-    if (steps := max_steps or time_limit(env.default_params)) is None:
-        raise ValueError("This environment's parameters name no time limit, so set max_steps.")
+    if (steps := max_steps or env.time_limit) is None:
+        raise ValueError("This environment names no time limit, so set max_steps.")
     if not isinstance(policy, Policy) and not callable(policy):
         raise ValueError(f"policy must be a Policy or a function (obs, key), not {type(policy)}.")
     params = env.params(None)
@@ -51,6 +52,7 @@ def record(
     def step(now: PyTree, key: Array) -> tuple[PyTree, PyTree]:
         (envs, carry, running), (action_key, env_key) = now, jax.random.split(key)
         action, carry = act(env.observations.unflatten(envs.obs), carry, action_key)
+        _check_shapes(action, env.default_actions)
         keys = jax.random.split(env_key, count)
         envs, outcome = env.step(keys, envs, action, params, restart=False)
         ended = outcome.terminated | outcome.truncated
@@ -68,6 +70,14 @@ def record(
     first = env.observations.unflatten(envs.obs)
     obs = jax.tree.map(lambda x, rest: jnp.concatenate([x[:, None], rest], 1), first, later)
     return Trajectories(obs, actions, running.sum(1, jnp.int32), terminated.any(1), rewards.sum(1))
+
+
+def _check_shapes(action: PyTree, actions: Actions) -> None:
+    expected = jax.tree.map(lambda field: list(field.shape), action_fields(actions, ()))
+    if (got := jax.tree.map(lambda x: list(x.shape[1:]), action)) != expected:
+        raise ValueError(
+            f"The policy gives an action of shape {got}, but this environment takes {expected}."
+        )
 
 
 def _where(chosen: Array, first: PyTree, second: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.checkpoints import read_state
 from purejaxppo.config import Config
-from purejaxppo.config.records import differences, from_record, without_stage
+from purejaxppo.config.records import differences, from_record, to_record, without_stage
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.runs.folder import RunFolder, open_run
 from purejaxppo.runs.history import newest_good
@@ -89,6 +89,9 @@ def recorded_config(record: Mapping[str, Any], folder: Path, given: OwnConfig) -
     config = with_canonical_name(from_record(record, folder, given))
     if changed := differences(record, config):
         raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
+    # Not an error, as data that is computed again may differ in its last bits.
+    if record.get("reward") and record["reward"] != to_record(config)["reward"]:
+        _log.warning("This reward stage has other data or weights than %s began with.", folder)
     return config
 
 

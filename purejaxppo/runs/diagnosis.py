@@ -14,11 +14,6 @@ HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
 HEALTHY_CLIP_FRACTION, HIGH_CLIP_FRACTION = (0.05, 0.2), 0.5
 _HUGE_VALUE_LOSS = 1e5
 _KL_THAT_CLIPS = 0.003  # at the usual clip_eps
-_KL_SETTINGS = ("algorithm.max_kl", "algorithm.desired_kl")  # where they set it directly
-_FOR_HIGH_KL = (
-    "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs or a smaller "
-    "clip_eps, or set target_kl=0.02."
-)
 
 Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
 
@@ -85,14 +80,22 @@ def _skipped_steps(seed: Trends) -> Iterator[Fault]:
 
 
 def _kl(seed: Trends) -> Iterator[Fault]:
-    if (start := seed.stays(seed["approx_kl"] > HIGH_KL)) is not None:
+    asked_for = seed.facts.get("algorithm.max_kl") or seed.facts.get("algorithm.desired_kl")
+    limit = max(HIGH_KL, 2 * (asked_for or 0))
+    if (start := seed.stays(seed["approx_kl"] > limit)) is not None:
+        smaller_clip = " or a smaller clip_eps" * bool(np.isfinite(seed["clip_fraction"]).any())
         yield (
             "approx_kl",
             start,
-            f"approx_kl stays above {HIGH_KL}, near {seed.level('approx_kl', start):.2g}: each "
+            f"approx_kl stays above {limit:g}, near {seed.level('approx_kl', start):.2g}: each "
             "update moves the policy too far.",
-            next((f"Lower {name}." for name in _KL_SETTINGS if name in seed.facts), _FOR_HIGH_KL),
+            "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs"
+            f"{smaller_clip}, or set target_kl=0.02.",
         )
+    stuck = seed.stays(seed["approx_kl"] == 0)
+    if stuck is not None and seed.stalled and "algorithm.max_kl" in seed.facts:
+        remedy = "Raise algorithm.damping or algorithm.line_search_steps."
+        yield "approx_kl", stuck, "approx_kl stays at 0: the line search accepts no step.", remedy
 
 
 def _clipping(seed: Trends) -> Iterator[Fault]:
@@ -125,7 +128,7 @@ def _entropy(seed: Trends) -> Iterator[Fault]:
             start,
             f"entropy has collapsed to {seed.level('entropy', start):.2g}: the policy no longer "
             "explores.",
-            "Unless the task is solved, lower learning_rate, and then raise ent_coef.",
+            f"Unless the task is solved, lower {seed.step_size}, and then raise ent_coef.",
         )
     elif start is None and _stays_random(seed, change):
         yield (
@@ -157,7 +160,7 @@ def _value_loss(seed: Trends) -> Iterator[Fault]:
             start,
             f"value_loss has exploded to {seed.level('value_loss', start):.2g}: the critic's "
             "targets are out of its reach.",
-            "Scale rewards with normalize_reward, lower learning_rate or vf_coef, and check that "
+            "Scale rewards with normalize_reward, lower learning_rate, and check that "
             "the environment flags its episode ends.",
         )
 
@@ -189,7 +192,7 @@ def _returns(seed: Trends) -> Iterator[Fault]:
             "episode_return",
             fall[0],
             f"episode_return swings from {fall[1]:.4g} down to {fall[2]:.4g}.",
-            "Lower learning_rate, use a larger batch, and keep gae_lambda from 0.9 to 0.95.",
+            f"Lower {seed.step_size}, use a larger batch, and keep any gae_lambda near 0.95.",
         )
     elif seed.stalled:
         first, last = seed.first_return, seed.smooth_returns[-1]

@@ -54,7 +54,9 @@ _DIAGNOSTICS = (
 def learning_curves(runs: Sequence[Curves]) -> Figure:
     """A panel for each environment, since their returns have different scales."""
     figure, panels = _by_env(runs, height=3.6)
-    for index, run in enumerate(runs):
+    labels = list(dict.fromkeys(run.label for run in runs))  # one colour each, in every panel
+    for run in runs:
+        index = labels.index(run.label)
         _draw_curve(panels[run.env], run, "episode_return", index, _POINTS_OF_CURVE)
     for axes in panels.values():
         axes.set_ylabel("episode return")

@@ -27,6 +27,11 @@ class Trends:
         return len(self.metrics["update"])
 
     @property
+    def step_size(self) -> str:
+        """The setting for how far an update moves the policy."""
+        return "algorithm.max_kl" if "algorithm.max_kl" in self.facts else "learning_rate"
+
+    @property
     def window(self) -> int:
         return max(self.updates // 10, MIN_UPDATES // 2)
 

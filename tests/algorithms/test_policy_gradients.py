@@ -176,9 +176,10 @@ def test_the_estimators_train_alike_at_their_limits(named, gae_lambda):
 @dataclass(frozen=True)
 class Clipped:
     width: float = 5.0
+    repeats: int = 1
 
     def objective(self, steps):
-        return clipped_objective(steps.ratio, steps.advantage, self.width)
+        return sum([clipped_objective(steps.ratio, steps.advantage, self.width)] * self.repeats)
 
 
 def test_an_own_objective_reads_its_swept_numbers():

@@ -59,6 +59,7 @@ def test_a_dotted_name_is_the_same_everywhere(capsys):
 def test_an_own_objective_is_recorded_by_name_with_its_numbers():
     record = to_record(Config(env="CartPole-v1", algorithm=Clipped(0.3)))
     assert (record["algorithm"], record["algorithm.width"]) == ("own object: Clipped", 0.3)
+    assert record["algorithm.repeats"] == 1
     with pytest.raises(ValueError, match=r"algorithm=Clipped by name only"):
         from_record(record, "a run")
     assert from_record(record, "a run", {"algorithm": Clipped(0.3)}).algorithm == Clipped(0.3)
@@ -82,7 +83,7 @@ def test_a_search_over_what_the_algorithm_ignores_is_refused(capsys):
     ("flags", "programs"),
     [
         ("--algorithm trpo --vary algorithm.max_kl=log:0.01:0.1 --trials 3", 1),
-        ("--algorithm a3c --vary algorithm.workers=2,4", 2),
+        ("--algorithm a3c --num-envs 6 --vary algorithm.workers=2,3", 2),
         ("--vary algorithm=ppo,a2c --vary clip_eps=0.1,0.2", 2),
     ],
 )

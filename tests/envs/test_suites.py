@@ -175,6 +175,15 @@ def test_navix_terminates_at_the_goal():
     assert not outcome.truncated.any()
 
 
+@pytest.mark.parametrize(
+    ("env", "limit"),
+    [("jumanji/Snake-v1", "time_limit"), ("navix/Navix-Empty-5x5-v0", "max_steps")],
+)
+def test_reinforce_knows_a_time_limit_that_is_not_among_the_params(env, limit):
+    with pytest.raises(ValueError, match="Set num_steps=9"):
+        recording_trainer(tiny_config(env, env_kwargs={limit: 9}, algorithm="reinforce"))
+
+
 def test_a_wrapper_that_would_hide_the_final_observation_is_refused():
     import jumanji
     from jumanji.wrappers import AutoResetWrapper

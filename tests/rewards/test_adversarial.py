@@ -136,6 +136,9 @@ def test_it_takes_every_kind_of_space_on_several_devices():
 
 def test_what_makes_no_sense_is_refused():
     played = rewards.Trajectories(np.zeros((1, 2, 3)), np.zeros((1, 1)), np.ones(1))
+    with pytest.raises(ValueError, match="no array terminated"):
+        GAIL(played)
+    played = played.replace(terminated=np.ones(1))
     with pytest.raises(ValueError, match="Q-learning"):
         make_trainer(ONE_STEP.replace(reward=AIRL(played), algorithm="q_learning"))
     with pytest.raises(ValueError, match="Expected Trajectories"):

@@ -49,6 +49,8 @@ def test_a_recording_has_each_step_the_last_observation_and_zeros_after_it():
     assert (cut.lengths[0], cut.terminated[0], cut.obs[0, -1, 1]) == (2, False, 2)
     with pytest.raises(ValueError, match="no time limit, so set max_steps"):
         rewards.record(config, lambda obs, key: 0, KEY)
+    with pytest.raises(ValueError, match=r"action of shape \[1\], but this environment takes \[\]"):
+        rewards.record(config, lambda obs, key: obs[:1], KEY, max_steps=1)
 
 
 def test_nested_trajectories_come_back_from_a_file_without_needless_padding(tmp_path):

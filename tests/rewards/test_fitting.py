@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 from purejaxppo import GRU, load_policy, make_train, rewards
-from tests.helpers import assert_close, assert_same_bits, keys, random_policy, tiny_config
+from tests.helpers import (
+    all_finite,
+    assert_close,
+    assert_same_bits,
+    keys,
+    random_policy,
+    tiny_config,
+)
 from tests.probes import Probe, Target
 
 KEY = jax.random.key(0)
@@ -84,7 +91,7 @@ def fitted():
 
 def test_a_reward_model_recovers_the_differences_that_made_the_preferences(fitted):
     model, metrics = fitted
-    right, wrong = (model(CUES, np.array(actions)) for actions in ([0, 1], [1, 0]))
+    right, wrong = (jax.jit(model)(CUES, np.array(actions)) for actions in ([0, 1], [1, 0]))
     assert_close(right - wrong, np.full(2, 2.0), atol=0.2)
     # Half of the pairs are alike, and the labels of the rest are right with chance sigmoid(2).
     assert metrics["held_out_accuracy"] == pytest.approx(0.25 + 0.5 * 0.881, abs=0.025)
@@ -132,7 +139,7 @@ class Clock(nn.Module):
 
     @nn.compact
     def __call__(self, transition):
-        return transition["next_obs"][:, 1] + self.param("unused", nn.initializers.zeros, ())
+        return transition["next_obs"][:, 1] * self.param("scale", nn.initializers.ones, ())
 
 
 @pytest.mark.parametrize(("final_only", "score"), [(False, 1 + 2 + 3), (True, 3)])
@@ -147,5 +154,8 @@ def test_scores_and_rollouts_see_the_same_next_observations(final_only, score, t
     model.save(tmp_path / "own.npz")
     model = rewards.load_reward_model(tmp_path / "own.npz", network=Clock())
     assert model.score(played).tolist() == [score] * 4
+    padded = played.replace(obs=played.obs.at[:, 4:].set(jnp.nan))  # as a bad token would embed
+    slopes = jax.jit(jax.grad(lambda model, data: model.score(data).sum()))(model, padded)
+    assert all_finite(slopes)
     metrics = jax.jit(make_train(config.replace(reward=model)))(KEY).metrics
     assert (metrics["learned_reward"][0], metrics["episode_return"][0]) == (score / 3, 3)

@@ -73,6 +73,23 @@ def test_a_policy_without_a_critic_can_be_tuned_with_one():
     assert state.params["critic"]
 
 
+def test_only_learning_moves_the_policy_from_the_reference():
+    config = tiny_config(Probe(), normalize_obs=True, learning_rate=0)
+    config = config.replace(reward=KLPenalty(random_policy(config)))
+    assert abs(jax.jit(make_train(config))(keys(1)[0]).metrics["kl"]).max() < 1e-7
+
+
+@pytest.mark.parametrize("normalize_reward", [True, False])
+def test_the_critic_is_kept_only_if_its_scale_is(normalize_reward):
+    stage = KLPenalty(random_policy(BANDIT))
+    trainer = make_trainer(BANDIT.replace(reward=stage, normalize_reward=normalize_reward))
+    values = [
+        x.value(CUES[0])
+        for x in (stage.reference, trainer.policy(jax.jit(trainer.init)(keys(1)[0])))
+    ]
+    assert np.array_equal(*values) == normalize_reward
+
+
 def test_what_makes_no_sense_is_refused():
     stage = KLPenalty(random_policy(BANDIT))
     with pytest.raises(ValueError, match="reference has the spaces"):
@@ -86,18 +103,22 @@ def test_what_makes_no_sense_is_refused():
 
 
 @pytest.mark.slow
-def test_a_run_resumes_with_its_stage_and_is_recorded_without_it(tmp_path, capsys):
+def test_a_run_resumes_with_its_stage_and_is_recorded_without_it(tmp_path, capsys, caplog):
     stage = KLPenalty(random_policy(BANDIT), desired_kl=0.01)
     config = BANDIT.replace(reward=stage, total_timesteps=1536)
     run = runs.train(config, tmp_path / "run", checkpoint_seconds=0)
     unbroken, resume = runs.load(run, config=config)[1], partial(runs.resume, run)
     (run / "checkpoints/3").rename(tmp_path / "gone")
-    with pytest.raises(ValueError, match="reward=KLPenalty by name only"):
+    with pytest.raises(ValueError, match=r"reward=KLPenalty#\w+ by name only"):
         resume(config={"env": config.env})
     with pytest.raises(ValueError, match=r"reward\.desired_kl is None, but was 0\.01"):
         resume(config=config.replace(reward=KLPenalty(stage.reference)))
     assert_same_bits(runs.load(resume(config=config), config=config)[1], unbroken)
     assert runs.read_metrics(run)["beta"].shape == (1, 3)
+    assert "other data" not in caplog.text
+    other = KLPenalty(jax.tree.map(lambda x: 2 * x, stage.reference), desired_kl=0.01)
+    resume(config=config.replace(reward=other))
+    assert "other data or weights" in caplog.text
 
     main(["record", str(run), "--env", config.env, "--episodes", "7", "--max-steps", "9"])
     played = load_demonstrations(capsys.readouterr().out.strip())

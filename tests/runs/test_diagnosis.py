@@ -118,6 +118,16 @@ def test_one_good_curve_is_pointed_out(metrics):
     assert (finding.seed, "best seed" in finding.problem) == (1, True)
 
 
+@pytest.mark.parametrize(("kl", "fault"), [(0.05, None), (0.1, "too far"), (0, "line search")])
+def test_a_kl_is_judged_by_the_one_that_was_asked_for(kl, fault):
+    flat = {"update": np.arange(40)[None], "episode_return": np.ones((1, 40))}
+    found = find_faults(
+        flat | {"approx_kl": np.full((1, 40), kl)}, FACTS | {"algorithm.max_kl": 0.04}
+    )
+    problems = [x.problem for x in found if x.metric == "approx_kl"]
+    assert [fault in problem for problem in problems] == ([True] if fault else [])
+
+
 def test_metrics_that_an_algorithm_lacks_are_skipped(metrics):
     frozen = broken(metrics, "frozen")
     for name in ("clip_fraction", "value_loss", "explained_variance", "approx_kl"):

@@ -40,9 +40,9 @@ class JumanjiAdapter:
             )
         self._obs_space = _read_space(env.observation_spec)
         self._action_spec = env.action_spec
-        self._time_limit = getattr(env, "time_limit", None)
+        self.time_limit = getattr(env, "time_limit", None)
         # Jumanji reports its time limits as termination, so ours comes one step sooner.
-        self._env = env if self._time_limit is None else _with_time_limit(env, self._time_limit + 1)
+        self._env = env if self.time_limit is None else _with_time_limit(env, self.time_limit + 1)
 
         mask = self._obs_space.get(MASK) if isinstance(self._obs_space, dict) else None
         self._sizes = _action_sizes(self._action_spec, mask)
@@ -72,8 +72,8 @@ class JumanjiAdapter:
         time = state.time + 1
         terminated = timestep.last() & (timestep.discount == 0)
         truncated = timestep.last() & ~terminated
-        if self._time_limit is not None:
-            truncated |= time >= self._time_limit
+        if self.time_limit is not None:
+            truncated |= time >= self.time_limit
         obs = _select(self._obs_space, timestep.observation)
         return obs, Timed(inner, time), timestep.reward, terminated, truncated, {}
 

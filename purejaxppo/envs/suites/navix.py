@@ -25,7 +25,7 @@ class NavixAdapter:
 
     def __init__(self, env: Any) -> None:
         refuse_wrappers(env, "navix.make")
-        self._env = env
+        self._env, self.time_limit = env, env.max_steps
 
     def observation_space(self, params: None) -> Box:
         space = self._env.observation_space

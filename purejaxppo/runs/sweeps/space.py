@@ -8,7 +8,7 @@ from typing import Any
 
 from purejaxppo.config import Config, Range, as_config, built_in_name, check_field
 from purejaxppo.config.fields import FIELDS
-from purejaxppo.config.mapping import by_field
+from purejaxppo.config.mapping import STATIC_SETTINGS, by_field
 from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import rounded_at, value_at
 from purejaxppo.envs.params import override_params
@@ -106,7 +106,7 @@ def _checked_values(name: str, values: Any) -> Range | list[Any]:
         if name in FIELDS and FIELDS[name].metadata["traced"]:
             check_field(name, values.low)
             check_field(name, values.high)
-        elif not name.startswith((ENV_PARAMS, "algorithm.", "reward.")):
+        elif name in STATIC_SETTINGS or not name.startswith((ENV_PARAMS, "algorithm.", "reward.")):
             raise ValueError(f"{name} is static, so each value is a compile: list its values.")
         return values
     values = values.tolist() if hasattr(values, "tolist") else values
