@@ -56,13 +56,11 @@ class EnvSpec:
     @property
     def time_limit(self) -> int | None:
         """The most steps in an episode, if the parameters or the environment say."""
-        name = limit_name(self.default_params)
-        limit = (
-            fields_of(self.default_params)[name] if name else getattr(self.env, "time_limit", None)
-        )
-        if not isinstance(limit, int | float | np.number | Array) or isinstance(
-            limit, jax.core.Tracer
-        ):
+        limit = getattr(self.env, "time_limit", None)
+        if name := limit_name(self.default_params):
+            limit = fields_of(self.default_params)[name]
+        is_number = isinstance(limit, int | float | np.number | Array)
+        if limit is None or not is_number or isinstance(limit, jax.core.Tracer):
             return None
         return int(limit) if math.isfinite(limit) else None
 
