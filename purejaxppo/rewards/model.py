@@ -1,5 +1,6 @@
 """`RewardModel`: a learned reward, which is also the stage that trains on it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from jax import Array
 
 from purejaxppo.config import Config
 from purejaxppo.envs import EnvSpec
+from purejaxppo.observations import Field
 from purejaxppo.policy import Policy
 from purejaxppo.policy_files import read_with_role, write_policy
 from purejaxppo.replicas import Axes, mean_across
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
-from purejaxppo.rewards.validation import check_trajectories
+from purejaxppo.rewards.validation import check_layout
 from purejaxppo.stages import Rewritten, Stage
 from purejaxppo.storage import PathLike
 from purejaxppo.types import Hparams, PyTree, Rollout, StageState
@@ -42,7 +44,11 @@ class RewardModel(struct.PyTreeNode, eq=False):
 
     def score(self, trajectories: Trajectories) -> Array:
         """The sum of its rewards over each trajectory."""
-        check_trajectories(trajectories)
+        read: dict[str, list[Field]] = {"obs": [], "actions": []}
+        for field in self._net.observations.fields:
+            root = "actions" if field.path[0] == "action" else "obs"
+            read[root].append(replace(field, path=field.path[1:]))
+        check_layout(trajectories, read, "reward model")
         data = on_device(trajectories)
         index = jnp.arange(len(data.lengths))
         return jax.lax.map(

@@ -1,6 +1,6 @@
 """Checks of demonstrations and preferences. Of a traced array, only the shape can be checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,19 +45,19 @@ def check_pairs(preferences: Any) -> None:
 
 def check_suits(data: Any, env: EnvSpec) -> None:
     """`check_trajectories`, and that they could be from this environment."""
+    seen = [field for field in env.observations.fields if not field.is_privileged]
+    taken = jax.tree.leaves(action_fields(env.default_actions, ()))
+    check_layout(data, {"obs": seen, "actions": taken}, "environment")
+    if not any(map(_is_traced, jax.tree.leaves((data.obs, data.actions, data.lengths)))):
+        _check_legal(data, env, _real(data, "actions"))
+
+
+def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) -> None:
+    """`check_trajectories`, and that `obs` and `actions` have these fields."""
     check_trajectories(data)
-    real = None  # where the arrays are not padding
-    if not _is_traced(data.lengths):
-        steps = jax.tree.leaves(data.actions)[0].shape[1]
-        real = np.arange(steps + 1) <= np.asarray(data.lengths)[:, None]
-    for field in env.observations.fields:
-        if not field.is_privileged:
-            _check_field("obs", field, data.obs, real)
-    real = None if real is None else real[:, 1:]
-    for field in jax.tree.leaves(action_fields(env.default_actions, ())):
-        _check_field("actions", field, data.actions, real)
-    if real is not None and not any(map(_is_traced, jax.tree.leaves((data.obs, data.actions)))):
-        _check_legal(data, env, real)
+    for root, own in fields.items():
+        for field in own:
+            _check_field(data, root, field, reader)
 
 
 def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
@@ -69,18 +69,26 @@ def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
     return Field(path, (), jnp.dtype("int32"), actions.size)
 
 
-def _check_field(root: str, field: Field, tree: Any, real: np.ndarray | None) -> None:
+def _real(data: Any, root: str) -> np.ndarray:
+    """Where the arrays of `obs` or `actions` are not padding."""
+    rows = jax.tree.leaves(getattr(data, root))[0].shape[1]
+    return np.arange(rows) < np.asarray(data.lengths)[:, None] + (root == "obs")
+
+
+def _check_field(data: Any, root: str, field: Field, reader: str) -> None:
+    tree = getattr(data, root)
     name, array = ".".join(map(str, (root, *field.path))), field.find(tree)
     if not hasattr(array, "shape"):
         found = ", ".join(name for name, _ in by_name(tree, root))
-        raise ValueError(f"This environment needs an array {name}, but there is only {found}.")
+        raise ValueError(f"This {reader} needs an array {name}, but there is only {found}.")
     if array.shape[2:] != field.shape:
         raise ValueError(
-            f"{name} has shape {array.shape}, but this environment makes it "
+            f"{name} has shape {array.shape}, but this {reader} needs "
             f"{array.shape[:2] + field.shape}."
         )
-    if field.categories is not None and real is not None and not _is_traced(array):
-        _check_whole(name, np.where(real, np.asarray(array), 0), 0, field.categories - 1)
+    if field.categories is not None and not (_is_traced(array) or _is_traced(data.lengths)):
+        values = np.where(_real(data, root), np.asarray(array), 0)
+        _check_whole(name, values, 0, field.categories - 1)
 
 
 def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:

@@ -115,7 +115,7 @@ def test_what_is_no_archive_is_refused(contents, problem, tmp_path):
         (
             Probe(),
             {"obs": np.zeros((4, 6, 2))},
-            "obs has shape (4, 6, 2), but this environment makes it (4, 6, 3)",
+            "obs has shape (4, 6, 2), but this environment needs (4, 6, 3)",
         ),
         (Probe(), {"obs": {"x": ARRAYS["obs"]}}, "needs an array obs, but there is only obs.x"),
         (Probe(), with_entry("actions", 2), "actions[1, 1] is 2.0, but its values must be whole"),

@@ -154,6 +154,8 @@ def test_scores_and_rollouts_see_the_same_next_observations(final_only, score, t
     model.save(tmp_path / "own.npz")
     model = rewards.load_reward_model(tmp_path / "own.npz", network=Clock())
     assert model.score(played).tolist() == [score] * 4
+    with pytest.raises(ValueError, match=r"obs has shape \(4, 6, 1\), but this reward model needs"):
+        model.score(played.replace(obs=played.obs[..., :1]))
     padded = played.replace(obs=played.obs.at[:, 4:].set(jnp.nan))  # as a bad token would embed
     slopes = jax.jit(jax.grad(lambda model, data: model.score(data).sum()))(model, padded)
     assert all_finite(slopes)
