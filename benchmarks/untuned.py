@@ -8,9 +8,10 @@ from rich.table import Table
 
 from benchmarks import machine
 from benchmarks.learning import measure
+from benchmarks.pixels import PixelCatch
 from purejaxppo import Config, preset
 
-ENVS = ("FourRooms-misc", "Snake-misc", "Reacher-misc", "Swimmer-misc")
+ENVS = ("FourRooms-misc", "Snake-misc", "Reacher-misc", "Swimmer-misc", "PixelCatch")
 
 
 def main(
@@ -24,12 +25,13 @@ def main(
     table = Table("env", "Config(env=...)", "preset(...)")
     table.caption = f"Greedy returns: interquartile means of {seeds} seeds"
     results = {}
-    for env in envs:
+    for name in envs:
+        env = PixelCatch() if name == "PixelCatch" else name
         configs = (
             x.replace(total_timesteps=total_timesteps) for x in (Config(env=env), preset(env))
         )
-        results[env] = [measure(config, seeds, seed) for config in configs]
-        table.add_row(env, *(f"{row['greedy_return_iqm']:.2f}" for row in results[env]))
+        results[name] = [measure(config, seeds, seed) for config in configs]
+        table.add_row(name, *(f"{row['greedy_return_iqm']:.2f}" for row in results[name]))
     machine.write_json(out, {"total_timesteps": total_timesteps, "seed": seed, "envs": results})
     Console().print(table)
 
