@@ -54,9 +54,13 @@ def make_pbt(
     space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
     if (population := checks.count("population", population)) < 2:
         raise ValueError("population=1 leaves nothing to select from: it must be 2 or more.")
-    interval = checks.optional(checks.count)("interval", interval) or max(num_updates // 10, 1)
-    if interval > num_updates:
-        raise ValueError(f"interval={interval} counts updates, and the run has only {num_updates}.")
+    interval = checks.optional(checks.count)("interval", interval)
+    if interval and 2 * interval > num_updates:
+        raise ValueError(
+            f"interval={interval} counts updates. Selection needs two rounds of that many, and the "
+            f"run has only {num_updates}."
+        )
+    interval = interval or max(num_updates // 10, 1)
     fraction = checks.number(0, 0.5)("replace_fraction", replace_fraction)
     losers = min(max(round(fraction * population), fraction > 0), population // 2)
     select = partial(_select, space, losers, checks.number(0, 1)("mutation_scale", mutation_scale))
@@ -108,6 +112,7 @@ def _select(
     places = jnp.arange(len(order))
     chosen = order[jax.random.randint(parent_key, (losers,), 0, losers)]
     parents = places.at[order[len(order) - losers :]].set(chosen)
+    parents = jnp.where(jnp.isnan(_fitness(members))[parents], places, parents)
     state, positions = jax.tree.map(lambda x: x[parents], (members.state, members.positions))
 
     steps = mutation * jax.random.normal(step_key, (len(space), len(order)), jnp.float32)

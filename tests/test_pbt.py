@@ -85,6 +85,13 @@ def test_a_diverged_member_ranks_last_though_its_return_is_as_good():
     np.testing.assert_array_equal(result.fitness, np.where(diverged, np.nan, 2))
 
 
+def test_no_member_is_replaced_before_an_episode_has_ended():
+    config = CONFIG.replace(env_params={"length": 20}, total_timesteps=4 * 128)
+    result = jax.jit(make_pbt(config, SPACE, population=4))(keys(1)[0])
+    assert np.isnan(result.metrics["episode_return"][0]).tolist() == [True, True, False, False]
+    assert (np.diff(result.lineage) != 0).any(0).tolist() == [False, False, True]
+
+
 @pytest.mark.parametrize(
     ("space", "options", "message"),
     [
@@ -94,7 +101,7 @@ def test_a_diverged_member_ranks_last_though_its_return_is_as_good():
         ({"gamma": [0.9, 0.99]}, {}, "must be a Range"),
         ({"gamma": Range(0.9, 1.1)}, {}, "gamma=1.1 is out of range"),
         (SPACE, {"population": 1}, "2 or more"),
-        (SPACE, {"interval": 27}, "only 26"),
+        (SPACE, {"interval": 14}, "only 26"),
         (SPACE, {"replace_fraction": 0.6}, "replace_fraction=0.6"),
     ],
 )
