@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnax
@@ -7,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from purejaxppo import Config, make_train, make_trainer, preset
+from purejaxppo import TRPO, Config, make_train, make_trainer, preset
 from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
 from purejaxppo.presets import find_preset
@@ -84,6 +86,16 @@ def test_unknown_names_are_refused():
         preset("Acrobot-v1", "sac")
 
 
+def test_an_algorithm_object_keeps_settings_that_are_its_defaults():
+    tuned, given = (to_record(preset("CartPole-v1", x)) for x in ("trpo", TRPO(max_kl=0.01)))
+    assert given["algorithm.max_kl"] == 0.01 != tuned["algorithm.max_kl"]
+
+
+def test_the_cpu_can_be_split_after_a_tuned_preset():
+    code = "import purejaxppo as p; p.make_sharded_trainer(p.preset('CartPole-v1'), devices=7)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
 @pytest.fixture
 def dry_run(capsys):
     def dry_run(line):
@@ -105,6 +117,7 @@ def test_flags_beat_a_file_which_beats_the_preset(dry_run, tmp_path):
 
 def test_a_preset_is_named_where_it_may_surprise(dry_run, capsys):
     assert "preset tuned for plain CartPole-v1" in dry_run("CartPole-v1 --env-params.gravity 1")[1]
+    assert "preset tuned for plain CartPole-v1" in dry_run("CartPole-v1 --num-envs 512")[1]
     with pytest.raises(SystemExit):
         dry_run("CartPole-v1 --num-envs 1024")
     assert "is from the preset for CartPole-v1" in capsys.readouterr().err

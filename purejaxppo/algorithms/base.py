@@ -33,9 +33,9 @@ class Algorithm(ABC):
         self.settings = part_settings("algorithm", config.algorithm)
         self.descent = Descent(config, instruction_set, axes)
         self._extra = CriticSteps(self.descent, config.extra_critic_steps)
-        self.check()
+        self.check(env)
 
-    def check(self) -> None:  # noqa: B027 (most suit any environment)
+    def check(self, env: EnvSpec) -> None:  # noqa: B027 (most suit any environment)
         """Raise `ValueError` if it makes no sense on this environment."""
 
     def start(self, params: Params, hparams: Hparams) -> PyTree:

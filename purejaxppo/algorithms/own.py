@@ -10,6 +10,7 @@ from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.surrogate import Steps
 from purejaxppo.config import traced_values
+from purejaxppo.envs import EnvSpec
 from purejaxppo.errors import name_of, summarize
 from purejaxppo.types import ActorOutput, Hparams, Metrics
 
@@ -25,9 +26,9 @@ class OwnObjective(PPO):
                 object.__setattr__(own, name.removeprefix("algorithm."), value)
         return own.objective(steps), {}
 
-    def check(self) -> None:
+    def check(self, env: EnvSpec) -> None:
         def on_a_minibatch(hparams: Hparams) -> Array:
-            actions, zeros = self.env.default_actions, jnp.zeros(_CHECK_BATCH)
+            actions, zeros = env.default_actions, jnp.zeros(_CHECK_BATCH)
             actor = ActorOutput(*[jnp.zeros((_CHECK_BATCH, actions.size))] * 2)
             old = Facts(actions.sample(actor, 0.0), zeros, actor, zeros, zeros, zeros)
             return self.objective(Steps(actions, actor, old), hparams)[0]

@@ -12,13 +12,14 @@ from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples, replay
 from purejaxppo.distributions import BoxActions, DiscreteActions
+from purejaxppo.envs import EnvSpec
 from purejaxppo.policy import Policy
 from purejaxppo.types import Hparams, Metrics, Params, PyTree, TrainState
 
 
 class QLearning(Algorithm):
-    def check(self) -> None:
-        if not isinstance(actions := self.env.default_actions, DiscreteActions):
+    def check(self, env: EnvSpec) -> None:
+        if not isinstance(actions := env.default_actions, DiscreteActions):
             raise ValueError(
                 "algorithm='q_learning' has a value for each action and takes the largest, so it "
                 "needs one Discrete action space. This one is a "

@@ -11,6 +11,7 @@ from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.samples import Samples
+from purejaxppo.envs import EnvSpec
 from purejaxppo.normalize import EPSILON
 from purejaxppo.policy import Policy
 from purejaxppo.replicas import mean_across
@@ -24,8 +25,8 @@ class ReinforceState(NamedTuple):
 
 
 class REINFORCE(A2C):
-    def check(self) -> None:
-        limit, steps = self.env.time_limit, self.config.num_steps
+    def check(self, env: EnvSpec) -> None:
+        limit, steps = env.time_limit, self.config.num_steps
         if limit is not None and limit > steps:
             raise ValueError(
                 f"algorithm='reinforce' learns from whole episodes, so num_steps={steps} must "

@@ -26,12 +26,13 @@ def train(
         request, options = resolve(_with_env(**flags), config)
         own = _prepare(request.settings["env"], cache=not dry_run)
         _find_devices({} if dry_run else cluster, options)
-        if dry_run:
-            from purejaxppo.cli.dry_runs import print_config
+        with _with_preset(request) as whole:
+            if dry_run:
+                from purejaxppo.cli.dry_runs import print_config
 
-            print_config(_with_preset(request, config), options)
-            return
-        run = purejaxppo.runs.train(_with_preset(request, config), out, progress=True, **options)
+                print_config(whole, options)
+                return
+            run = purejaxppo.runs.train(whole, out, progress=True, **options)
     _conclude(run, own)
 
 
@@ -43,14 +44,13 @@ def sweep(
         request, options = resolve_sweep(_with_env(**flags), config)
         _prepare(request.settings["env"], cache=not dry_run)
         _find_devices({} if dry_run else cluster, options)
-        if dry_run:
-            from purejaxppo.cli.dry_runs import print_plan
+        with _with_preset(request, is_varied=True) as whole:
+            if dry_run:
+                from purejaxppo.cli.dry_runs import print_plan
 
-            print_plan(_with_preset(request, config), options)
-            return
-        result = purejaxppo.runs.sweep(
-            _with_preset(request, config), out=out, progress=True, **options
-        )
+                print_plan(whole, options)
+                return
+            result = purejaxppo.runs.sweep(whole, out=out, progress=True, **options)
     _conclude_sweep(result)
 
 
@@ -137,12 +137,14 @@ def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
         split_cpu(options.get("devices") or options.get("devices_per_agent", 1))
 
 
-def _with_preset(request: Request, file: Path | None) -> Config:
+@contextmanager
+def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
     from purejaxppo.hosts import is_leader
     from purejaxppo.presets import find_preset
 
     if not request.wants_preset:
-        return request.config()
+        yield request.config()
+        return
     with redirect_stdout(sys.stderr):  # a user's own code may print
         deciding = ("env", "env_params", "env_kwargs", "algorithm")
         found = find_preset(**{x: value for x, value in request.settings.items() if x in deciding})
@@ -151,15 +153,15 @@ def _with_preset(request: Request, file: Path | None) -> Config:
         config = request.config(found.settings)
     except ValueError as error:
         raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
-    notice = None
-    if found.untuned_kind:
+    if (kind := found.untuned_kind) and is_leader():
         wanted = f"no preset for {found.settings['algorithm']}"
-        notice = f"{env} has {wanted}, so it gets untuned settings for {found.untuned_kind}."
-    elif file or config.env_params or config.env_kwargs:  # where a preset may surprise
+        print(f"{env} has {wanted}, so it gets untuned settings for {kind}.", file=sys.stderr)
+    yield config
+    # The rest of a preset may no longer suit. This goes with the results, and not with an error.
+    given = {name for name, value in request.settings.items() if value is not None}
+    if not kind and (is_varied or given - {"env", "algorithm"}) and is_leader():
         notice = f"What you didn't set is from the preset tuned for plain {env}: {remedy}."
-    if notice and is_leader():
         print(notice, file=sys.stderr)
-    return config
 
 
 def _conclude(run: Path, own: dict[str, str]) -> None:

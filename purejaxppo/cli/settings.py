@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from purejaxppo.cli.spelling import (
+    MAPPINGS,
     OPTIONS,
     TRAIN_OPTIONS,
     flag_of,
@@ -105,11 +106,10 @@ def _resolve(
 
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Choosing another network, or another of any part, drops the settings of the one below."""
-    for part in PARTS:
-        if part in lower and upper.get(part, lower[part]) != lower[part]:
-            lower = {name: x for name, x in lower.items() if not name.startswith(f"{part}.")}
-    return {**lower, **upper}
+    """Choosing another of any part, or none for a mapping, drops the entries of the one below."""
+    replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
+    prefixes = tuple(f"{x}." for x in (*replaced, *filter(upper.__contains__, MAPPINGS)))
+    return {name: x for name, x in lower.items() if not name.startswith(prefixes)} | dict(upper)
 
 
 def device_options(flags: Mapping[str, Any]) -> dict[str, Any]:

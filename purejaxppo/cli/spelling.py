@@ -105,6 +105,8 @@ def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             # Arguments can't be listed to match against. N, Kp and gridSize keep their case.
             is_capitalised = len(entry) > 2 and entry[0].isupper()
             yield f"{field}.{entry.lower() if is_capitalised else entry}", value
+        elif field == "env_params":  # only the environment knows whether M is also m
+            yield field + dot + entry, value
         elif field not in _OF_A_RUN:
             yield field + dot + entry.lower(), value
 

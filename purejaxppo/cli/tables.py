@@ -46,7 +46,7 @@ def print_ranking(result: SweepResult) -> None:
         table.add_column(heading, justify="right")
     for place, trial in enumerate(result.trials[:_SHOWN], 1):
         values = (
-            f"{x:.4g}" if type(x) is float else value_as_text(x) for x in trial.setting.values()
+            f"{x:.8g}" if type(x) is float else value_as_text(x) for x in trial.setting.values()
         )
         table.add_row(str(place), *map(Text, values), *_summary(trial))
     console = Console(width=10_000)  # a cell is never cut short

@@ -1,6 +1,7 @@
 """Environment parameters: overrides applied, and every leaf an array."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,18 +31,27 @@ def override_params(base: PyTree, given: Any) -> PyTree:
                 f"not a {_type_name(given)}."
             )
         return given
-    fields = fields_of(base)
-    by_lowercase = {str(name).lower(): name for name in fields}
-    given = {x if x in fields else by_lowercase.get(x, x): value for x, value in given.items()}
-    for name in given:
-        if name not in fields:
-            raise unknown_name("env_params field", name, fields)
-    changes = {name: _like(fields[name], value, name) for name, value in given.items()}
+    fields, changes = fields_of(base), {}
+    for spelling, value in given.items():
+        if (name := _field_named(spelling, fields)) in changes:
+            raise ValueError(f"env_params sets {name!r} twice, in different letter cases.")
+        changes[name] = _like(fields[name], value, name)
     if isinstance(base, Mapping):
         return {**base, **changes}
     if isinstance(base, tuple):
         return base._replace(**changes)  # type: ignore[attr-defined]
     return dataclasses.replace(base, **changes)
+
+
+def is_whole(params: PyTree, spelling: str) -> bool:
+    """Whether this field counts something. One declared as `scale: float = 1` doesn't."""
+    if not (fields := fields_of(params)):
+        return False
+    name = _field_named(spelling, fields)
+    if any(inspect.get_annotations(x).get(name) in (float, "float") for x in type(params).__mro__):
+        return False
+    dtype = getattr(fields[name], "dtype", float)
+    return isinstance(fields[name], int) or bool(jnp.issubdtype(dtype, jnp.integer))
 
 
 def as_arrays(params: PyTree) -> PyTree:
@@ -54,7 +64,11 @@ def as_arrays(params: PyTree) -> PyTree:
                 "Use a flax.struct.dataclass of numbers and arrays, and mark any other field "
                 "with struct.field(pytree_node=False)."
             )
-        array = jnp.asarray(leaf)
+        try:
+            array = jnp.asarray(leaf)
+        except OverflowError as error:
+            name = f"env_params{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{name} is {leaf}, too large for one of JAX's integers.") from error
         return array.astype(array.dtype) if array.weak_type else array
 
     return jax.tree.map_with_path(as_array, params)
@@ -77,6 +91,14 @@ def fields_of(params: PyTree) -> dict[str, Any]:
     if isinstance(params, Mapping):
         return dict(params)
     return params._asdict() if hasattr(params, "_asdict") else {}
+
+
+def _field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
+    """The exact name, or else the only one that differs from it just in letter case."""
+    alike = [name for name in fields if str(name).lower() == str(spelling).lower()]
+    if spelling not in alike and len(alike) != 1:
+        raise unknown_name("env_params field", spelling, fields)
+    return spelling if spelling in alike else alike[0]
 
 
 def _like(default: Any, value: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Settings to start from: tuned for some environments, and chosen by their spaces for the rest."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from purejaxppo.config import Config, as_config, built_in_name, check_field
@@ -38,19 +39,23 @@ def find_preset(
     env_kwargs: Mapping[str, Any] | None = None,
     algorithm: Any = "ppo",
 ) -> Preset:
-    """It builds the environment, so a bad one raises `ValueError` here."""
-    env = canonical_name(env) if isinstance(env, str) else check_field("env", env)
+    """It builds the environment only if it must, as that is slow and starts JAX."""
+    if not isinstance(env, str):
+        env = check_field("env", env)
+    elif env not in TUNED:  # importing gymnax starts JAX too
+        env = canonical_name(env)
+    has_own_settings = not isinstance(algorithm, str)  # even if they are the defaults
     algorithm = check_field("algorithm", algorithm)
     name = built_in_name("algorithm", algorithm) or "ppo"
-    spec = make_env(env, env_params, env_kwargs, needs_final_obs=False)
+    spec = cache(lambda: make_env(env, env_params, env_kwargs, needs_final_obs=False))
     env_name, kind = env if isinstance(env, str) else "", None
     settings = TUNED.get(env_name) if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
     if settings is None:
-        kind, settings = settings_for_spaces(spec.observations, spec.default_actions)
+        kind, settings = settings_for_spaces(spec().observations, spec().default_actions)
         settings |= settings_for_algorithm(name)
-    if not isinstance(algorithm, str):  # it has settings of its own
+    if has_own_settings:
         settings = {x: value for x, value in settings.items() if not x.startswith("algorithm.")}
     if name == "reinforce":
-        settings = settings | {"num_steps": spec.time_limit or LONG_EPISODE}
+        settings = settings | {"num_steps": spec().time_limit or LONG_EPISODE}
     task = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
     return Preset(task | settings | {"algorithm": algorithm}, kind)

@@ -19,7 +19,7 @@ FILES = {
         hidden_sizes = [8, 4]\nmax_grad_norm = inf\nenv_params.tau = 1e-2\nseeds = 3
         [network]\nname = "gru"\nsize = 5""",
     "a.YML": """env: e\nLearning-Rate: "3e-4"\ntotal_timesteps: 1e6\nanneal_lr: no
-hidden_sizes: 8, 4\nmax_grad_norm: .inf\nenv_params: {TAU: 1e-2}\nseeds: 3
+hidden_sizes: 8, 4\nmax_grad_norm: .inf\nenv_params: {tau: 1e-2}\nseeds: 3
 network: {Name: GRU, size: 5}""",
 }
 EXPECTED = Config(
@@ -81,6 +81,8 @@ def test_yaml_has_no_traps_and_quoted_arguments_stay_text(tmp_path):
             '--env-params {"tau":2} --env-kwargs.a b',
             {"env_params": {"tau": 2}, "env_kwargs": {"a": "b"}},
         ),
+        ("--env-params.M 3", {"env_params": {"tau": 0.01, "M": 3}}),
+        ("--env-params none", {"env_params": None}),
         ("--network.size 7", {"network": GRU(size=7)}),
         ("--network mlp", {"network": "mlp"}),
     ],
@@ -98,7 +100,7 @@ def test_flags_beat_the_file(flags, changes):
         ("b.yaml", "lr: 0.9\nlearning_rate: 0.8", "both set learning_rate"),
         ("b.yaml", "learning-rate: 0.9\nlearning_rate: 0.8", "'learning_rate' is set twice"),
         ("b.yaml", "seed: 1\nSEED: 2", "'seed' is set twice"),
-        ("b.yaml", "env_params.g: 1\nenv_params: {G: 2}", "'env_params.g' is set twice"),
+        ("b.yaml", "env_params.g: 1\nEnv-Params: {g: 2}", "'env_params.g' is set twice"),
         ("b.yaml", "gama: 0.9", "Did you mean 'gamma'"),
         ("b.yaml", "env: e\ngamma: 0,9", "gamma='0,9'"),
         ("b.yaml", "env: e\nhidden_sizes: 1,024", "hidden_sizes='1,024'"),

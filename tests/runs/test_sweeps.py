@@ -123,6 +123,7 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
     runs.sweep(CONFIG, SPACE, smaller, **OPTIONS | {"max_parallel": 3, "devices": 2})
     assert seen[7:12] == [3, 4, 3, 4, 1]  # the batch under way was split, and went on
     assert_same_files(smaller, finished)
+    assert json.loads((smaller / "sweep.json").read_text())["max_parallel"] == 3
 
 
 def test_a_damaged_batch_is_trained_again_and_is_named(finished, tmp_path, caplog):
@@ -156,6 +157,32 @@ def test_static_settings_get_a_program_each_and_keep_their_own_scores(tmp_path):
     expected = [2 * trial.setting["env_params.reward"] for trial in result.trials]
     np.testing.assert_array_equal([trial.score for trial in result.trials], expected)
     np.testing.assert_array_equal(expected, [4, 4, 2, 2, np.nan, np.nan])
+
+
+def test_a_ranking_of_settings_that_changed_nothing_gets_a_warning(finished, tmp_path, caplog):
+    runs.resume(finished.path, config={"env": CONFIG.env})
+    assert "means nothing" not in caplog.text
+    runs.sweep(CONFIG, {"env_params.bad_value": [1.0, 2.0]}, tmp_path, seeds=1, fresh_seeds=0)
+    assert "means nothing" in caplog.text
+
+
+@struct.dataclass
+class Masses(ProbeParams):
+    M: float = 1
+    m: float = 0.1
+
+
+class Cart(Probe):
+    default_params = Masses()
+
+
+def test_params_that_differ_only_in_case_stay_apart():
+    config = tiny_config(Cart(), env_params={"LENGTH": 3})
+    settings = make_plan(config, {"env_params.M": Range(0.5, 1.5)}, 3, **OPTIONS).settings
+    (group,) = group_settings(config, settings, make_mesh(1, 1))
+    params = group.overrides(range(3))[1]
+    assert len(set(params.M)) == 3  # it is declared a float, though its default is whole
+    np.testing.assert_allclose([params.m, params.length], [[0.1] * 3, [3] * 3])
 
 
 def test_nothing_is_overwritten(finished, tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
+from purejaxppo.distributions import BoxActions
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.runs.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
@@ -37,6 +39,7 @@ class Group:
             # They differ in a field that the environment marks as static, say.
             if _types(params) != _types(as_arrays(defaults)) or not self._env.keeps_layout(given):
                 return False
+            self.trainer._trainer._algorithm.check(replace(self._env, default_params=given))
             self._env_params[index] = params
         elif changes != self._first_changes:
             return False
@@ -64,6 +67,9 @@ def group_settings(base: Config, settings: Sequence[Setting], mesh: Mesh) -> lis
                 groups[-1].admit(index, config, setting)
     for name in settings[0]:
         check_has_effect(name, (group.trainer.config for group in groups))
+    has_std = any(isinstance(group._env.default_actions, BoxActions) for group in groups)
+    if "initial_std" in settings[0] and not has_std:
+        raise ValueError("Varying initial_std has no effect, as these actions are discrete.")
     return groups
 
 

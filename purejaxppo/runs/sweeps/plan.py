@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.config import Config, Range, as_config, checks
+from purejaxppo.config import Config, Range, as_config, checks, traced_checks
 from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.records import (
     is_own,
@@ -14,7 +14,7 @@ from purejaxppo.config.records import (
     to_record,
 )
 from purejaxppo.envs import make_env
-from purejaxppo.envs.params import fields_of
+from purejaxppo.envs.params import is_whole
 from purejaxppo.runs.agents import OwnConfig, recorded_config, with_canonical_name
 from purejaxppo.runs.claims import SWEEP
 from purejaxppo.runs.sweeps.space import (
@@ -68,6 +68,10 @@ def make_plan(
 ) -> Plan:
     config, space = with_canonical_name(as_config(config)), checked_space(space)
     options = _checked(options)
+    for name, check in traced_checks(config).items():
+        if isinstance(span := space.get(name), Range):
+            check(name, span.low)
+            check(name, span.high)
     trials = checks.optional(checks.count)("trials", trials)
     settings = choose_settings(space, trials, options["seed"], _whole_numbers(config, space))
     return Plan(config, space, settings, **options)
@@ -125,12 +129,4 @@ def _whole_numbers(config: Config, space: Space) -> list[str]:
     if not names:
         return []
     env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
-    whole = {x.lower() for x, value in fields_of(env.default_params).items() if _is_whole(value)}
-    return [name for name in names if name.removeprefix(ENV_PARAMS).lower() in whole]
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, int) or getattr(getattr(value, "dtype", None), "kind", "") in (
-        "i",
-        "u",
-    )
+    return [name for name in names if is_whole(env.default_params, name.removeprefix(ENV_PARAMS))]

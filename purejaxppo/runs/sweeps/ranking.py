@@ -49,6 +49,13 @@ def rank(outcomes: Outcomes) -> list[int]:
     return list(map(int, np.lexsort(keys)))
 
 
+def are_all_alike(outcomes: Outcomes) -> bool:
+    """Whether there are several settings, and nothing tells them apart."""
+    return len(outcomes.scores) > 1 and all(
+        np.array_equal(x[1:], x[:-1], equal_nan=True) for x in (outcomes.scores, outcomes.returns)
+    )
+
+
 def trials_of(settings: Sequence[Setting], scores: np.ndarray) -> list[Trial]:
     summaries = np.array([interquartile_mean(scores.T), *bootstrap_interval(scores.T)]).T.tolist()
     return [

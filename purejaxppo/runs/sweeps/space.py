@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from purejaxppo.config import Config, Range, as_config, built_in_name, check_field
+from purejaxppo.config import Config, Range, as_config, built_in_name
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.mapping import STATIC_SETTINGS, by_field
 from purejaxppo.config.parts import PARTS
@@ -74,6 +74,8 @@ def choose_settings(
 
 
 def _integers(name: str, span: Range) -> Sequence[Any]:
+    if max(-span.low, span.high) >= 2**31:
+        raise ValueError(f"{name} is a whole number, and {span} is too large for JAX's integers.")
     if integers := range(math.ceil(span.low), math.floor(span.high) + 1):
         return integers
     raise ValueError(f"{name} is a whole number, and there is none in {span}.")
@@ -103,10 +105,9 @@ def entries(setting: Setting, prefix: str) -> dict[str, Any]:
 
 def _checked_values(name: str, values: Any) -> Range | list[Any]:
     if isinstance(values, Range):
-        if name in FIELDS and FIELDS[name].metadata["traced"]:
-            check_field(name, values.low)
-            check_field(name, values.high)
-        elif name in STATIC_SETTINGS or not name.startswith((ENV_PARAMS, "algorithm.", "reward.")):
+        is_of_a_part = name.startswith((ENV_PARAMS, "algorithm.", "reward."))
+        is_traced = name in FIELDS and FIELDS[name].metadata["traced"]
+        if not is_traced and (name in STATIC_SETTINGS or not is_of_a_part):
             raise ValueError(f"{name} is static, so each value is a compile: list its values.")
         return values
     values = values.tolist() if hasattr(values, "tolist") else values

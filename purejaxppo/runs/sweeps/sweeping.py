@@ -1,6 +1,7 @@
 """Starting a sweep in a folder, and picking it up again."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -24,11 +25,20 @@ from purejaxppo.runs.sweeps.batches import Batch, Outcomes
 from purejaxppo.runs.sweeps.execution import Executor, Stopped, joined
 from purejaxppo.runs.sweeps.figure import write_figure
 from purejaxppo.runs.sweeps.groups import Group, group_settings
-from purejaxppo.runs.sweeps.plan import Plan, check_is_same, make_plan, read_facts, stored_plan
+from purejaxppo.runs.sweeps.plan import (
+    PACING,
+    Plan,
+    check_is_same,
+    make_plan,
+    read_facts,
+    stored_plan,
+)
 from purejaxppo.runs.sweeps.ranking import SweepResult
 from purejaxppo.storage import PathLike, replacing, write_json
 
 BATCHES = "batches"
+
+_log = logging.getLogger(__name__)
 
 
 def sweep(
@@ -95,7 +105,9 @@ def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) ->
             stack.enter_context(open_locked(path / LOCK))
             _check_folder(plan, path)  # again, now that no other process can take it
             if (path / SWEEP).exists():
-                warn_of_changes(read_facts(path), mesh, versions)
+                warn_of_changes(stored := read_facts(path), mesh, versions)
+                if changed := {x: facts[x] for x in PACING if facts[x] != stored.get(x)}:
+                    write_json(path / SWEEP, "sweep", stored | changed)  # for the next resume
             else:
                 write_json(path / SWEEP, "sweep", {"versions": versions, **facts})
             return str(path)
@@ -159,6 +171,12 @@ def _write(plan: Plan, result: SweepResult, outcomes: Outcomes) -> None:
         with replacing(result.path / "best.json") as file:
             file.write(f"{json.dumps(to_record(result.best), indent=2)}\n".encode())
     write_figure(result.path / "sweep.png", plan, result, outcomes)
+    if result.best and ranking.are_all_alike(outcomes):
+        _log.warning(
+            "Every setting has the same scores and curves, so the ranking means nothing. Check "
+            "that the environment or the algorithm reads %s.",
+            " and ".join(plan.space),
+        )
 
 
 def _check_folder(plan: Plan, path: Path) -> None:
