@@ -38,7 +38,7 @@ def summary(run: Path) -> dict[str, Any]:
 
 def main(
     envs: tuple[str, ...] = tuple(TUNED),
-    seed: int = 2027,
+    seed: int = 2028,
     out: Path = machine.OUTPUT_FOLDER / "presets.json",
 ) -> None:
     """Train 16 seeds of each, or 3 of MinAtar. The presets were tuned on seed 0."""

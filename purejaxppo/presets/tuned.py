@@ -64,15 +64,15 @@ TUNED: dict[str, dict[str, Any]] = {
     | {"num_steps": 64, "update_epochs": 2, "learning_rate": 0.003, "gae_lambda": 0.8},
     "Freeway-MinAtar": _MINATAR
     | {
-        "total_timesteps": 7_000_000,
         "update_epochs": 3,
         "learning_rate": 0.004,
+        "gamma": 0.995,
         "gae_lambda": 0.85,
         "hidden_sizes": (256, 32),
     },
     # Its simulator is ten times slower than the others'.
     "Seaquest-MinAtar": _MINATAR
-    | {"total_timesteps": 500_000, "learning_rate": 0.003, "gae_lambda": 0.9},
+    | {"total_timesteps": 5_000_000, "num_steps": 64, "learning_rate": 0.005, "gae_lambda": 0.8},
     "MemoryChain-bsuite": {
         "total_timesteps": 38_400,
         "num_envs": 32,
