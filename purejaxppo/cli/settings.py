@@ -108,7 +108,8 @@ def _resolve(
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Choosing another of any part, or none for a mapping, drops the entries of the one below."""
     replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
-    prefixes = tuple(f"{x}." for x in (*replaced, *filter(upper.__contains__, MAPPINGS)))
+    replaced += [x for x in MAPPINGS if x in upper]
+    prefixes = tuple(f"{x}." for x in replaced)
     return {name: x for name, x in lower.items() if not name.startswith(prefixes)} | dict(upper)
 
 
