@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from purejaxppo.loops import short_scan
 from purejaxppo.replicas import Axes, mean_across
 
 
@@ -34,7 +35,7 @@ def gae(
         return advantage, advantage
 
     last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
-    return jax.lax.scan(step_back, last, (deltas, ended), reverse=True)[1]
+    return short_scan(step_back, last, (deltas, ended), reverse=True)[1]
 
 
 def n_step(

@@ -1,9 +1,9 @@
 """Episode returns and lengths, followed across rollouts."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.loops import short_scan
 from purejaxppo.replicas import Axes, sum_across
 from purejaxppo.types import EpisodeLog, Metrics, PyTree, Rollout
 
@@ -27,7 +27,7 @@ def track_episodes(
         return tuple(jnp.where(ended, 0, total) for total in totals), totals
 
     under_way = (log.returns, log.discounted_returns, log.lengths)
-    under_way, (returns, discounted, lengths) = jax.lax.scan(
+    under_way, (returns, discounted, lengths) = short_scan(
         step, under_way, (rollout.reward, learned_from, rollout.ended)
     )
     ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted

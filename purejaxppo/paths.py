@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
-
 from purejaxppo import kernels
 from purejaxppo.algorithms import algorithm_of
 from purejaxppo.config import Config
+from purejaxppo.platforms import default_platform
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
 MAX_AUTO_WIDTH = 256
@@ -35,11 +34,12 @@ def choose_path(config: Config, privileged: bool = False) -> Path:
 def _obstacle(config: Config, privileged: bool) -> str | None:
     if config.kernel == "xla":
         return "kernel='xla'"
-    device = jax.config.jax_default_device or jax.default_backend()
-    if (platform := getattr(device, "platform", device)) != "cpu":
+    if (platform := default_platform()) != "cpu":
         return f"the fused kernel is for the CPU, and the device is a {platform.upper()}"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
         return "the fused kernel is for network='mlp' without layer_norm"
+    if config.precision != "float32":
+        return "the fused kernel multiplies in float32"
     if privileged:
         return "the fused kernel gives actor and critic one input, and some of it is privileged"
     if config.activation not in kernels.ACTIVATIONS:

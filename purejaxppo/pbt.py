@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from purejaxppo.config import Config, Range, check_has_effect, checks, traced_checks
@@ -69,8 +70,11 @@ def make_pbt(
         done, key = now
         # A short last round would rank on noise, so the remainder joins the round before.
         round_starts = (done > 0) & (done % interval == 0) & (done + interval <= num_updates)
-        members, parents = jax.lax.cond(
-            round_starts, select, lambda same, _: (same, jnp.arange(population)), members, key
+        unchanged = members, jnp.arange(population)
+        members, parents = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond(round_starts, lambda: select(members, key), lambda: unchanged),
+            # The host would have to read a branch's condition.
+            default=lambda: optax.tree.where(round_starts, select(members, key), unchanged),
         )
         state, metrics = jax.vmap(partial(trainer.run, num_updates=1))(members.state)
         metrics = {name: values[:, 0] for name, values in metrics.items()}

@@ -6,6 +6,7 @@ from jax import Array
 
 from purejaxppo.carries import repeated, reset_where, without_nan
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loops import rollout_scan
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import ActorOutput, EnvBatch, PyTree, Rollout, TrainState
 from purejaxppo.varying import vary_alike
@@ -35,7 +36,7 @@ def collect_rollout(
         return (next_envs, carry), (envs.obs, actor, action, outcome)
 
     randomness = policy.actions.noise(noise_key, shape), jax.random.split(env_key, shape)
-    (envs, carry), (obs, actor, action, outcome) = jax.lax.scan(
+    (envs, carry), (obs, actor, action, outcome) = rollout_scan(
         step, (state.envs, state.carry), randomness
     )
     if actor.log_std is not None and actor.log_std.ndim < actor.location.ndim:

@@ -23,6 +23,7 @@ from purejaxppo.networks.fused import FusedMLP
 from purejaxppo.normalize import initial_moments, reward_scale, update_moments
 from purejaxppo.observations import network_inputs, updated_obs_moments
 from purejaxppo.paths import choose_path
+from purejaxppo.platforms import for_each_platform, on_accelerator
 from purejaxppo.policy import Policy, started_from
 from purejaxppo.replicas import Axes, own_key, own_rows, replica_count
 from purejaxppo.stages import Stage
@@ -55,9 +56,9 @@ class Trainer:
         self._stage = (
             Stage() if config.reward is None else config.reward._stage(config, self._env, _axes)
         )
-        self._fast_network = self._network
+        self._cpu_network = self._network
         if instruction_set and isinstance(self._network, ActorCritic):
-            self._fast_network = FusedMLP(self._network, instruction_set)
+            self._cpu_network = FusedMLP(self._network, instruction_set)
 
     def init(
         self,
@@ -114,14 +115,19 @@ class Trainer:
         check_fits(state, self.config, replica_count(self._axes))
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         state = vary_alike(state.replace(hparams=resolve_hparams(self.config, state.hparams)))
-        state, metrics = jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
-        return TrainResult(state, metrics)
+
+        def scan(state: TrainState) -> tuple[TrainState, Metrics]:
+            return jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
+
+        return TrainResult(*for_each_platform(scan, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
         rollout_key, update_key = own_key(rollout_key, self._axes), own_key(update_key, self._axes)
         hparams = annealed(state.hparams, state.update_index, self.config)
         policy = self._fast_policy(state)
+        if self.config.precision == "bfloat16":
+            policy = policy.replace(network=self._network.in_bfloat16())
 
         envs, carry, rollout = self._algorithm.collect(state, policy, rollout_key)
         rewards, reward_state, reward_metrics = self._stage.rewrite(
@@ -181,7 +187,8 @@ class Trainer:
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        return self.policy(state).replace(network=self._fast_network)
+        policy = self.policy(state)
+        return policy if on_accelerator() else policy.replace(network=self._cpu_network)
 
 
 def _for_stage(key: Array) -> Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.carries import reset_where
+from purejaxppo.platforms import on_accelerator
 from purejaxppo.policy import Policy, frozen_forward
 from purejaxppo.types import Flat, PyTree, Rollout
 from purejaxppo.varying import vary_alike
@@ -18,7 +19,8 @@ def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
         values, found = _remembered_values(policy, rollout, unknown)
     else:
         values = frozen_forward(policy)(rollout.obs, ()).value
-        found = _values_where(policy, rollout.next_obs, unknown)
+        find = _values_at_once if on_accelerator() else _values_where
+        found = find(policy, rollout.next_obs, unknown)
     return values, jnp.where(unknown, found, jnp.roll(values, -1, axis=0))
 
 
@@ -33,13 +35,20 @@ def _remembered_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple
         next_obs = tuple(
             jnp.where(wanted[:, None], *pair) for pair in zip(next_obs, obs, strict=True)
         )
-        next_value = jax.lax.cond(
-            wanted.any(), lambda: forward(next_obs, carry).value, lambda: value
-        )
+        if on_accelerator():
+            next_value = forward(next_obs, carry).value
+        else:
+            next_value = jax.lax.cond(
+                wanted.any(), lambda: forward(next_obs, carry).value, lambda: value
+            )
         return reset_where(ended, carry, initial_carry), (value, next_value)
 
     transitions = (rollout.obs, rollout.next_obs, rollout.ended, wanted)
     return jax.lax.scan(step, rollout.first_carry, transitions)[1]
+
+
+def _values_at_once(policy: Policy, obs: Flat, wanted: Array) -> Array:
+    return jnp.where(wanted, frozen_forward(policy)(obs, ()).value, 0)
 
 
 @jax.custom_jvp
@@ -62,8 +71,4 @@ def _values_where(policy: Policy, obs: Flat, wanted: Array) -> Array:
 @_values_where.defjvp
 def _values_where_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """A while loop has no reverse derivative, so meta-gradients evaluate every observation."""
-
-    def all_at_once(policy: Policy, obs: Flat, wanted: Array) -> Array:
-        return jnp.where(wanted, frozen_forward(policy)(obs, ()).value, 0)
-
-    return jax.jvp(all_at_once, primals, tangents)
+    return jax.jvp(_values_at_once, primals, tangents)

@@ -4,10 +4,30 @@ import jax
 import pytest
 
 from purejaxppo.kernels import KernelUnavailableError, instruction_sets
+from purejaxppo.platforms import DETERMINISTIC
 
 # Compiling is most of the suite's time, and the programs under test are tiny.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
+# The tolerances are float32's, and a GPU would round the factors of a product to 11 bits.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # for the processes that tests start
+# Workers share a card, and many tests compare bits.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC}"
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("devices"):
+        if jax.device_count() < marker.args[0]:
+            pytest.skip(f"it needs {marker.args[0]} devices")
+
+
+@pytest.fixture
+def default_precision():
+    """As users have it."""
+    with jax.default_matmul_precision(None):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

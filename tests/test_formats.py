@@ -34,6 +34,8 @@ def test_a_stored_run_opens_and_resumes(folder, tmp_path):
         jax.tree.leaves(policy), jax.tree.leaves(load_policy(folder / "pendulum.npz")), 0, 0
     )
 
+    with pytest.raises(ValueError, match="precision is 'bfloat16', but was 'float32'"):
+        runs.resume(run, config={"precision": "bfloat16"})
     unbroken = np.genfromtxt(folder / "unbroken.csv", delimiter=",", names=True)
     metrics = runs.read_metrics(runs.resume(run))
     for name in ("step", "episode_return", "value_loss", "learning_rate"):

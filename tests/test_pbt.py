@@ -4,6 +4,7 @@ import pytest
 
 from purejaxppo import Range, make_pbt
 from tests.helpers import keys, pick, tiny_config
+from tests.lowered import host_waits
 from tests.probes import Probe
 
 # 26 updates: five rounds, of which the last has six.
@@ -21,6 +22,10 @@ STARTS = [5, 10, 15, 20]
 @pytest.fixture(scope="module")
 def results():
     return jax.jit(jax.vmap(make_pbt(CONFIG, SPACE, population=8, interval=5)))(keys(8))
+
+
+def test_selection_does_not_make_the_host_wait_for_a_gpu():
+    assert not host_waits(jax.jit(make_pbt(CONFIG, SPACE, population=4)).trace(keys(1)[0]))
 
 
 def test_the_fittest_comes_first_and_fitness_is_the_last_rounds_return(results):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -93,7 +94,12 @@ def test_an_algorithm_object_keeps_settings_that_are_its_defaults():
 
 def test_the_cpu_can_be_split_after_a_tuned_preset():
     code = "import purejaxppo as p; p.make_sharded_trainer(p.preset('CartPole-v1'), devices=7)"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-c", code],
+        check=True,
+        timeout=120,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+    )
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import jax
 import pytest
 
 from purejaxppo import Config, make_train
-from tests.helpers import keys
+from tests.helpers import keys, tiny_config
+from tests.lowered import host_waits
+from tests.test_contract import CASES
 
 
 def traced(env="CartPole-v1", **settings):
@@ -32,6 +34,34 @@ def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
 def test_the_other_networks_lower_for_a_gpu(env, network):
     program = traced(env, network=network, layer_norm=True)
     assert custom_calls(program, "cuda") == {"cusolver_geqrf_ffi", "cusolver_orgqr_ffi"}
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"])
+def test_only_a_cpu_gets_loops_whose_length_depends_on_data(env, kernel):
+    program = traced(env, normalize_obs=True, target_kl=0.02, kernel=kernel)
+    assert host_waits(program, "cuda") == host_waits(program, "tpu") == []
+    assert host_waits(program, "cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_algorithm_or_network_makes_the_host_wait_for_a_gpu(name):
+    env, settings = CASES[name]
+    train = make_train(tiny_config(env, **settings))
+    assert not host_waits(jax.jit(train).trace(jax.random.key(0)))
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "jumanji/Snake-v1",
+        "navix/Navix-DoorKey-5x5-v0",
+        pytest.param("brax/inverted_pendulum", marks=pytest.mark.slow),
+        pytest.param("playground/CartpoleBalance", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Brax System")
+def test_no_suites_resets_make_the_host_wait_for_a_gpu(env):
+    assert not host_waits(traced(env))
 
 
 def test_the_program_does_not_grow_with_the_budget():

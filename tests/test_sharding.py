@@ -12,7 +12,7 @@ from purejaxppo.rollout import collect_rollout
 from tests.helpers import all_finite, assert_close, assert_same_bits, keys, tiny_config
 from tests.probes import Probe
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="it needs four devices")
+pytestmark = pytest.mark.devices(4)
 
 COLLECTIVE = r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 SHARED = tiny_config(

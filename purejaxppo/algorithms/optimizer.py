@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.algorithms.adam import adam_step, init_adam
 from purejaxppo.errors import summarize
+from purejaxppo.platforms import on_accelerator
 from purejaxppo.types import Hparams, Params, PyTree
 
 # XLA shares a long vector among CPU threads, and runs five times slower if the shares are unequal.
@@ -35,10 +36,10 @@ class Optimizer:
         self, choice: str | Callable[[Any], Any], params: Params, instruction_set: str | None = None
     ) -> None:
         self._from_user = choice if callable(choice) else None
-        self._instruction_set = instruction_set
+        self._instruction_set = None if on_accelerator() else instruction_set
         self._flat_params, self._unflatten = ravel_pytree(params)
         self._size = len(self._flat_params)
-        plain_adam = not (self._from_user or instruction_set)
+        plain_adam = not (self._from_user or instruction_set or on_accelerator())
         self._padding = -self._size % _EVEN_SPLIT if plain_adam and self._size > _THREADED else 0
 
     def init(self, learning_rate: Array) -> PyTree:

@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import cg
 
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.critic import CriticSteps
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples, facts_of, replay
 from purejaxppo.algorithms.surrogate import Steps
+from purejaxppo.loops import bounded_while
 from purejaxppo.policy import Policy
 from purejaxppo.replicas import mean_across
 from purejaxppo.types import ActorOutput, Hparams, Metrics, Params, PyTree
 from purejaxppo.varying import vary_alike
 
 _SHRINK = 0.7  # of the step, each time that the line search refuses it
+_TOLERANCE = 1e-5  # of the residual, relative to the gradient
 
 
 class TRPO(Algorithm):
@@ -71,7 +72,7 @@ class TRPO(Algorithm):
 
         measured, slope = jax.value_and_grad(measure, has_aux=True)(actor)
         (before, metrics), gradient = mean_across((measured, backwards(slope)[0]), self.axes)
-        direction = cg(fisher_times, gradient, maxiter=self.settings.cg_steps)[0]
+        direction = _conjugate_gradients(fisher_times, gradient, self.settings.cg_steps)
         step = direction * jnp.sqrt(2 * max_kl / (direction @ fisher_times(direction)))
 
         def attempt(share: Array) -> tuple[Array, Array]:
@@ -85,6 +86,31 @@ class TRPO(Algorithm):
         return policy.params | unflatten(jnp.where(accepted, start + share * step, start)), metrics
 
 
+def _conjugate_gradients(times: Callable[[Array], Array], target: Array, limit: int) -> Array:
+    """The `x` for which `times(x)` is `target`, as nearly as `limit` steps find it."""
+
+    def solve(times: Callable[[Array], Array], target: Array) -> Array:
+        def step(progress: PyTree) -> PyTree:
+            x, residual, direction, error = progress
+            product = times(direction)
+            length = error / _dot(direction, product)
+            residual -= length * product
+            left = _dot(residual, residual)
+            return x + length * direction, residual, residual + left / error * direction, left
+
+        error = _dot(target, target)
+        first = vary_alike((jnp.zeros_like(target), target, target, error))
+        return bounded_while(lambda x: x[-1] > _TOLERANCE**2 * error, step, first, limit)[0]
+
+    # It gives the derivative of the solution, which a while loop doesn't have.
+    solution: Array = jax.lax.custom_linear_solve(times, target, solve, symmetric=True)
+    return solution
+
+
+def _dot(first: Array, second: Array) -> Array:
+    return jnp.vdot(first, second, precision="highest")
+
+
 def _line_search(
     attempt: Callable[[Array], tuple[Array, Array]], limit: int, like: Array
 ) -> tuple[Array, Array, Array]:
@@ -95,5 +121,5 @@ def _line_search(
         return jax.lax.stop_gradient((tried + 1, *attempt(_SHRINK**tried)))
 
     first = vary_alike((jnp.float32(0), jnp.array(False), jnp.float32(0)), like)
-    tried, accepted, kl = jax.lax.while_loop(lambda x: (x[0] < limit) & ~x[1], try_next, first)
+    tried, accepted, kl = bounded_while(lambda x: ~x[1], try_next, first, limit)
     return _SHRINK ** (tried - 1), accepted, kl

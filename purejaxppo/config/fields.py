@@ -66,6 +66,7 @@ class Config:
     activation: str = static("tanh", checks.choice(*ACTIVATIONS))
     shared_trunk: bool = static(False, checks.switch)
     layer_norm: bool = static(False, checks.switch)
+    precision: str = static("float32", checks.choice("float32", "bfloat16"))
 
     algorithm: Any = static("ppo", check_algorithm)
     advantage: Any = static("gae", check_advantage)

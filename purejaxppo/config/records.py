@@ -13,6 +13,7 @@ from purejaxppo.config.text import on_each_text
 from purejaxppo.errors import name_of
 
 _OWN = "own object: "
+_BEFORE_ADDED = {"precision": "float32"}  # what held before each of these was a setting
 
 
 def to_record(config: Config) -> dict[str, Any]:
@@ -56,6 +57,11 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
     return as_config(settings | supplied)
 
 
+def completed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """With the settings that the release which wrote it didn't have."""
+    return {**_BEFORE_ADDED, **record}
+
+
 def without_stage(record: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in record.items() if name.partition(".")[0] != "reward"}
 
@@ -83,7 +89,7 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
     now = to_record(config)
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"
-        for name, before in record.items()
+        for name, before in completed(record).items()
         if now.get(name) != before and not (is_own(before) and is_own(now.get(name)))
     ]
 

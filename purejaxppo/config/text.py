@@ -9,7 +9,7 @@ SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": Fal
 SIZE_FIELDS = ("hidden_sizes", "network.channels", "network.kernel_sizes", "network.strides")
 _CHOICE_FIELDS = (
     *("network", "activation", "algorithm", "algorithm.returns"),
-    *("advantage", "optimizer", "kernel"),
+    *("advantage", "optimizer", "kernel", "precision"),
 )
 
 

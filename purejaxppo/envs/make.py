@@ -13,6 +13,8 @@ from purejaxppo.envs.five_values import FiveValueAdapter
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
+from purejaxppo.envs.suites.shared import layers_of
+from purejaxppo.platforms import full_precision
 from purejaxppo.threefry import UNROLLED
 from purejaxppo.types import EnvBatch, PyTree
 
@@ -29,6 +31,7 @@ def make_env(
     env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else env
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
+    builds_worlds = any(type(x).__module__.startswith("craftax.") for x in layers_of(env))
     env = suites.adapted(env)
     check.check_methods(env)
     # Spaces must be concrete even when the caller builds the trainer inside `jit`.
@@ -45,7 +48,8 @@ def make_env(
 
     def trace(env: Any, params: PyTree, key_impl: Any) -> EnvBatch:
         key = jax.eval_shape(lambda: jax.random.key(0, impl=key_impl))
-        return check.check_transitions(env, key, params, observations, actions, needs_final_obs)
+        with full_precision():  # as in training, which then finds these traces in JAX's cache
+            return check.check_transitions(env, key, params, observations, actions, needs_final_obs)
 
     try:
         key_impl, default_dtypes = _choose_keys(partial(trace, env, arrays))
@@ -67,6 +71,7 @@ def make_env(
         traceable_actions=check.has_traceable_actions(env, arrays),
         dtypes=dtypes,
         key_impl=key_impl,
+        builds_worlds=builds_worlds,
     )
 
 

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from purejaxppo.distributions import Actions
@@ -20,12 +22,15 @@ from purejaxppo.envs.params import (
     override_params,
 )
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
+from purejaxppo.lookahead import count_operations
 from purejaxppo.observations import Observations
+from purejaxppo.platforms import full_precision, on_accelerator
 from purejaxppo.types import EnvBatch, Flat, PyTree
 from purejaxppo.varying import vary_alike
 
 # Environments that don't reset by themselves are reset in groups of this share of them all.
 _RESET_SHARE = 1 / 32
+_LONG_RESET = 1_000_000  # operations, as when a simulator is left to settle for hundreds of steps
 LONG_EPISODE = 1000  # steps, for where no time limit is known
 
 
@@ -52,6 +57,7 @@ class EnvSpec:
     traceable_actions: bool  # whether `action_space` accepts traced parameters
     dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
     key_impl: Any  # the kind of key that the environment receives
+    builds_worlds: bool  # whether a reset is so much arithmetic that any device should skip it
 
     @property
     def time_limit(self) -> int | None:
@@ -95,7 +101,8 @@ class EnvSpec:
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start one environment for each key."""
-        obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
+        with full_precision():
+            obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
         return jax.tree.map(
             _cast, EnvBatch(self.observations.flatten(obs), state), self.dtypes(params)
         )
@@ -119,7 +126,8 @@ class EnvSpec:
                 jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
             )
 
-        after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
+        with full_precision():
+            after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
         jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
         after, outcome = vary_alike((jax.tree.map(_cast, after, dtypes_of(envs)), outcome), keys)
         if restart and not resets_itself(self.env):
@@ -127,7 +135,18 @@ class EnvSpec:
         return after, outcome
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
-        """Reset the environments that `ended`, a few at a time, and compute no other reset.
+        """Reset the environments that `ended`. Every way of doing so gives the same starts."""
+        if not on_accelerator() or self.builds_worlds:
+            return self._restart_lazily(keys, envs, ended, params, _RESET_SHARE)
+        if self._has_long_reset:  # its kernels take as long for one environment as for all
+            return self._restart_lazily(keys, envs, ended, params, 1)
+        # The host needn't wait to learn which have ended, and the rollout computes these ahead.
+        return jax.vmap(optax.tree.where)(ended, self._next_starts(keys, params), envs)
+
+    def _restart_lazily(
+        self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree, share: float
+    ) -> EnvBatch:
+        """Reset a `share` of the environments at a time, until none that `ended` is waiting.
 
         Under `vmap` a `cond` would run at every step, whereas a loop still runs only if it must.
         """
@@ -135,14 +154,24 @@ class EnvSpec:
 
         def restart_some(progress: tuple[EnvBatch, Array]) -> tuple[EnvBatch, Array]:
             envs, waiting = progress
-            (rows,) = jnp.nonzero(waiting, size=math.ceil(count * _RESET_SHARE), fill_value=count)
-            # No split of the step's key gives this one, as it would with a small number.
-            reset_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[rows % count], 2**31 - 1)
-            fresh = self.reset(reset_keys, params)
+            (rows,) = jnp.nonzero(waiting, size=math.ceil(count * share), fill_value=count)
+            fresh = self._next_starts(keys[rows % count], params)
             envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
             return envs, waiting.at[rows].set(False, mode="drop")
 
         return jax.lax.while_loop(lambda now: now[1].any(), restart_some, (envs, ended))[0]
+
+    def _next_starts(self, step_keys: Array, params: PyTree) -> EnvBatch:
+        # No split of the step's key gives this one, as it would with a small number.
+        return self.reset(jax.vmap(jax.random.fold_in, (0, None))(step_keys, 2**31 - 1), params)
+
+    @cached_property
+    def _has_long_reset(self) -> bool:
+        def reset() -> PyTree:
+            with full_precision():
+                return self.env.reset(jax.random.key(0, impl=self.key_impl), self.params(None))
+
+        return count_operations(jax.make_jaxpr(reset)().eqns) > _LONG_RESET
 
     def _convert(self, keys: Array) -> Array:
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)

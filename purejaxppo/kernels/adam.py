@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from purejaxppo.kernels.calls import call
 from purejaxppo.kernels.library import ADAM
+from purejaxppo.platforms import on_accelerator
 from purejaxppo.varying import vary_alike
 
 _TINY = 1e-30  # under the root, so that a meta-gradient is finite where a gradient is 0
@@ -33,8 +34,9 @@ def plain_adam(vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
     taken, grads = step.taken != 0, grads * step.grad_scale
     mean = jnp.where(taken, mean + step.mean_weight * (grads - mean), mean)
     square = jnp.where(taken, square + step.square_weight * (grads**2 - square), square)
-    # Without the barrier, XLA copies both moments and computes them twice.
-    mean, square = jax.lax.optimization_barrier((mean, square))
+    if not on_accelerator():
+        # Without the barrier, a CPU copies both moments and computes them twice.
+        mean, square = jax.lax.optimization_barrier((mean, square))
     change = step.rate * mean / (jnp.sqrt(square + _TINY) + step.eps)
     return jnp.where(taken, params - change, params), mean, square
 

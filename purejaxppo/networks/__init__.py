@@ -24,6 +24,9 @@ class Network(Protocol):
 
     def with_critic(self, has_critic: bool) -> "Network": ...
 
+    def in_bfloat16(self) -> "Network":
+        """The same network, with its large products in bfloat16. All else stays float32."""
+
     def init(self, key: Array, inputs: Flat) -> Params:
         """New parameters, under the keys `"actor"`, `"critic"` and `"shared"`."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
@@ -14,11 +15,14 @@ from purejaxppo.carries import repeated
 from purejaxppo.networks.initialize import orthogonal_matrices
 from purejaxppo.networks.tower import Layers, Tower
 from purejaxppo.observations import Observations
+from purejaxppo.platforms import on_accelerator
 from purejaxppo.types import ActorOutput, Flat, Outputs, Params, PyTree
 
 _HIDDEN_GAIN = math.sqrt(2)
 _OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}  # the policy starts near uniform
 _MEMORY_GAIN = math.sqrt(3)  # its matrices are three gates wide, so each gate gets about 1
+_PAIR = ("actor", "critic")
+_MAX_PADDED_OUTPUTS = 64  # with more, padding the critic would cost as much as another layer
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class ActorCritic:
     action_size: int
     continuous: bool
     has_critic: bool = True
+    dtype: Any = field(default=None, repr=False)  # of the large products, if not float32
 
     @property
     def recurrent(self) -> bool:
@@ -38,6 +43,9 @@ class ActorCritic:
 
     def with_critic(self, has_critic: bool) -> "ActorCritic":
         return replace(self, has_critic=has_critic)
+
+    def in_bfloat16(self) -> "ActorCritic":
+        return replace(self, dtype=jnp.bfloat16)
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self.initial_carry(), len(inputs[0]))
@@ -61,6 +69,18 @@ class ActorCritic:
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
+        if self._stacks_towers:
+            return self._side_by_side(_stacked(params), inputs, carry, ended)
+        return self._in_turn(params, inputs, carry, ended)
+
+    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
+        if self._stacks_towers and self.recurrent:  # both memories move on at every step
+            return partial(self._side_by_side, _stacked(params))
+        return partial(self._in_turn, params)
+
+    def _in_turn(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
         outputs: dict[str, Array] = {}
         carries: dict[str, Any] = {}
         for part, tower in self._towers().items():
@@ -72,8 +92,24 @@ class ActorCritic:
         value = outputs["critic"][0] if self.has_critic else jnp.zeros_like(outputs["actor"][0])
         return Outputs(actor, value, carry)
 
-    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
-        return partial(self.apply, params)
+    def _side_by_side(
+        self, stacked: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        """Both towers as a batch of two, in half as many kernels."""
+
+        def run(params: Params, carry: Array | None) -> Any:
+            return self._towers()["actor"].apply({"params": params}, inputs, None, carry, ended)
+
+        carries = jnp.stack([carry[part] for part in _PAIR]) if self.recurrent else None
+        outputs, carries = jax.vmap(run)(stacked["towers"], carries)
+        location, values = jnp.unstack(outputs)
+        carry = dict(zip(_PAIR, carries, strict=True)) if self.recurrent else ()
+        return Outputs(ActorOutput(location.T, stacked["log_std"]), values[0], carry)
+
+    @property
+    def _stacks_towers(self) -> bool:
+        are_twins = self.has_critic and not (self.shared_trunk or self.observations.has_privileged)
+        return on_accelerator() and are_twins and self.action_size <= _MAX_PADDED_OUTPUTS
 
     def initial_carry(self) -> PyTree:
         if self.layers.memory_size is None:
@@ -90,18 +126,31 @@ class ActorCritic:
         fields = [None if field.is_mask else field for field in self.observations.fields]
         public = tuple(None if field and field.is_privileged else field for field in fields)
         private = tuple(field if field and field.is_privileged else None for field in fields)
+        tower = partial(Tower, dtype=self.dtype)
         if not self.shared_trunk:
             return {
-                "actor": Tower(public, self.layers, self.action_size),
-                "critic": Tower(tuple(fields), self.layers, 1),
+                "actor": tower(public, self.layers, self.action_size),
+                "critic": tower(tuple(fields), self.layers, 1),
             }
         linear = Layers((), self.layers.activation)
         critic_layers = replace(self.layers, memory_size=None) if any(private) else linear
         return {
-            "shared": Tower(public, self.layers, None),
-            "actor": Tower((None,) * len(fields), linear, self.action_size),
-            "critic": Tower(private, critic_layers, 1),
+            "shared": tower(public, self.layers, None),
+            "actor": tower((None,) * len(fields), linear, self.action_size),
+            "critic": tower(private, critic_layers, 1),
         }
+
+
+def _stacked(params: Params) -> Params:
+    """Zeros pad the critic's one output to as many as the actor has."""
+
+    def stack(actor: Array, critic: Array) -> Array:
+        padding = [(0, 0)] * (actor.ndim - 1) + [(0, actor.shape[-1] - critic.shape[-1])]
+        return jnp.stack([actor, jnp.pad(critic, padding)])
+
+    actor = dict(params["actor"])
+    log_std = actor.pop("log_std", None)
+    return {"towers": jax.tree.map(stack, actor, params["critic"]), "log_std": log_std}
 
 
 def _carry_of(part: str, carry: PyTree) -> Array | None:

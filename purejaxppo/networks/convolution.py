@@ -1,7 +1,7 @@
 """A convolution without padding, on images of shape `[height, width, channels, batch]`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,6 +19,7 @@ class Convolution(nn.Module):
     """Its kernel is that of `flax.linen.Conv`, with the first three axes merged."""
 
     shape: ConvolutionShape
+    dtype: Any = None  # of the product
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -26,6 +27,7 @@ class Convolution(nn.Module):
         zeros = nn.initializers.zeros
         kernel = self.param("kernel", zeros, (size * size * x.shape[2], channels), jnp.float32)
         bias = self.param("bias", zeros, (channels,), jnp.float32)
+        kernel = kernel.astype(self.dtype or kernel.dtype)
         outputs: Array = jax.lax.platform_dependent(
             kernel, x, cpu=partial(by_patches, self.shape), default=partial(natively, self.shape)
         )
@@ -48,12 +50,12 @@ def by_patches(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
         axis=2,
     )
     kernels = jnp.broadcast_to(kernel.T, (*patches.shape[:2], *kernel.T.shape))
-    return kernels @ patches.astype(jnp.float32)
+    return kernels @ patches.astype(kernel.dtype)
 
 
 def natively(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
     return jax.lax.conv_general_dilated(
-        x.astype(jnp.float32),
+        x.astype(kernel.dtype),
         kernel.reshape(shape.kernel_size, shape.kernel_size, x.shape[2], shape.channels),
         (shape.stride, shape.stride),
         "VALID",

@@ -24,6 +24,9 @@ class FusedMLP:
     def with_critic(self, has_critic: bool) -> "FusedMLP":
         return FusedMLP(self.plain.with_critic(has_critic), self.instruction_set)
 
+    def in_bfloat16(self) -> ActorCritic:
+        return self.plain.in_bfloat16()
+
     def init(self, key: Array, inputs: Flat) -> Params:
         return self.plain.init(key, inputs)
 

@@ -1,6 +1,7 @@
 """A user's own module as a `Network`. `docs/own-network.md` gives the contract."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ class OwnNetwork:
     action_size: int
     continuous: bool
     has_critic: bool = True  # if not, the module's value is never trained
+    bfloat16: bool = field(default=False, repr=False)
 
     @property
     def recurrent(self) -> bool:
@@ -36,6 +38,9 @@ class OwnNetwork:
 
     def with_critic(self, has_critic: bool) -> "OwnNetwork":
         return replace(self, has_critic=has_critic)
+
+    def in_bfloat16(self) -> "OwnNetwork":
+        return replace(self, bfloat16=True)
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self._module_carry(), len(inputs[0]))
@@ -106,7 +111,8 @@ class OwnNetwork:
         return Outputs(actor.actor, critic.value, carry)
 
     def _call(self, weights: PyTree, inputs: Flat, carry: PyTree) -> Outputs:
-        result = self.module.apply(weights, *self._arguments(inputs, carry))
+        with jax.default_matmul_precision("BF16_BF16_F32") if self.bfloat16 else nullcontext():
+            result = self.module.apply(weights, *self._arguments(inputs, carry))
         if not isinstance(result, tuple | list) or len(result) != 2 + self.recurrent:
             raise ContractError(
                 f"it must map {self._signature}, but returned {_describe(result)}. A module "

@@ -1,6 +1,7 @@
 """One stack of layers: convolutions, hidden layers, a memory and an output, each optional."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -29,6 +30,7 @@ class Tower(nn.Module):
     fields: tuple[Field | None, ...]
     layers: Layers
     output_size: int | None
+    dtype: Any = None  # of the products in the convolutions and the hidden layers
 
     @nn.compact
     def __call__(
@@ -36,7 +38,9 @@ class Tower(nn.Module):
     ) -> tuple[Array, Array | None]:
         x = self._read(inputs, trunk)
         for index, size in enumerate(self.layers.hidden_sizes):
-            x = self._activate(Dense(size, name=f"hidden_{index}")(x), f"hidden_{index}")
+            x = self._activate(
+                Dense(size, self.dtype, name=f"hidden_{index}")(x), f"hidden_{index}"
+            )
         if self.layers.memory_size is not None:
             assert carry is not None
             x, carry = Memory(self.layers.memory_size, name="memory")(x, carry, ended)
@@ -59,7 +63,7 @@ class Tower(nn.Module):
         x = rows.T.reshape(*field.shape[:2], -1, len(rows))
         for depth, shape in enumerate(self.layers.convolutions[index]):
             name = f"image_{index}_{depth}"
-            x = self._activate(Convolution(shape, name=name)(x), name)
+            x = self._activate(Convolution(shape, self.dtype, name=name)(x), name)
         return x.reshape(-1, len(rows))
 
     def _activate(self, x: Array, layer: str) -> Array:

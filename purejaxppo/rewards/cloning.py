@@ -51,7 +51,7 @@ def clone(
         policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
 
     def loss(params: Params, key: Array) -> Array:
-        fitted = policy.replace(params=params, network=trainer._fast_network)
+        fitted = policy.replace(params=params, network=trainer._cpu_network)
         if not policy.network.recurrent:
             drawn = transitions_at(data, *random_steps(data, key, batch_size))
             return -log_probs(fitted, drawn).mean()

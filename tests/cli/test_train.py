@@ -80,7 +80,11 @@ assert "jax" not in sys.modules
         ("train CartPole-v1 --devices 0", "--devices=0"),
         ("train CartPole-v1 --devices 64", "64 devices are asked for"),
         ("train CartPole-v1 --devices 3 --devices-per-agent 2", "does not divide devices=3"),
-        ("train CartPole-v1 --devices-per-agent 3", "does not divide num_envs=16"),
+        pytest.param(
+            "train CartPole-v1 --devices-per-agent 3",
+            "does not divide num_envs=16",
+            marks=pytest.mark.devices(3),
+        ),
         ("train CartPole-v1 --process-id 0", "go together"),
         ("train CartPole-v1 --coordinator here --num-processes 2 --process-id 0", "HOST:PORT"),
         ("resume x --coordinator 127.0.0.1:1 --num-processes 2 --process-id 2", "from 0 to 1"),

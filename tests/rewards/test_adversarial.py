@@ -118,6 +118,7 @@ def test_the_sign_of_the_reward_does_not_decide_whether_to_stay(method):
     assert leaves < 1.1
 
 
+@pytest.mark.devices(2)
 def test_it_takes_every_kind_of_space_on_several_devices():
     config = tiny_config(Everything("multi-masked"), network=GRU(size=4), total_timesteps=64)
     played = jax.jit(lambda x: rewards.record(config, x, KEY, max_steps=3))(random_policy(config))

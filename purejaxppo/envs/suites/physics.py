@@ -16,6 +16,7 @@ from jax import Array
 from purejaxppo.envs.spaces import Box
 from purejaxppo.envs.suites.shared import Timed
 from purejaxppo.observations import PRIVILEGED
+from purejaxppo.platforms import full_precision
 from purejaxppo.types import PyTree
 
 
@@ -31,7 +32,8 @@ class PhysicsAdapter:
         self._env, self._action_repeat = env, action_repeat
         self.name = type(env).__name__
         self.default_params = PhysicsParams(-(-episode_length // action_repeat))
-        self._obs = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
+        with full_precision():
+            self._obs = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
 
     def observation_space(self, params: PhysicsParams) -> PyTree:
         return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), self._obs)

@@ -8,6 +8,7 @@ from typing import Any
 from purejaxppo.config import Config, Range, as_config, checks, traced_checks
 from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.records import (
+    completed,
     is_own,
     read_values,
     record_values,
@@ -104,7 +105,7 @@ def check_is_same(plan: Plan, folder: Path) -> None:
     # Stricter than a resume, which takes it on trust that an own object was only renamed.
     changed = [
         f"{name} is {now['config'].get(name)!r}, but was {value!r}"
-        for name, value in before["config"].items()
+        for name, value in completed(before["config"]).items()
         if now["config"].get(name) != value
     ]
     changed += [
