@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import re
 import shutil
 import uuid
@@ -52,7 +53,7 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
     if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
         raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
 
-    arrays = {name: np.asarray(_without_keys(leaf)) for name, leaf in _by_name(state).items()}
+    arrays = {name: _as_numbers(leaf) for name, leaf in _by_name(state).items()}
     stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
     _write_arrays(stored, list(arrays.values()))
     # Until this file names them, the new arrays are not part of the checkpoint.
@@ -114,7 +115,7 @@ def read_state(
     """If it is `only_to_act`, environments that no longer fit their library are started afresh,
     and a reward stage is left out.
 
-    `on_host` leaves the arrays to NumPy, for a state that one device may not hold.
+    `on_host` leaves the arrays to NumPy. So they are left anyway if they would crowd a device.
     """
     stored = _checkpointer().restore(path.resolve() / manifest["folder"])
     arrays = {
@@ -122,6 +123,7 @@ def read_state(
         for index, (name, dtype, shape) in enumerate(manifest["arrays"])
         if not (only_to_act and name.startswith(_OF_A_STAGE))
     }
+    on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
     batch_shape = arrays[".update_index"].shape
 
     def fresh_state() -> TrainState:
@@ -134,7 +136,7 @@ def read_state(
     misfits = _misfits(arrays, leaves)
     if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
         fresh = _by_name(jax.jit(fresh_state)())
-        arrays |= {name: _without_keys(x) for name, x in fresh.items() if name.startswith(".envs")}
+        arrays |= {name: _as_numbers(x) for name, x in fresh.items() if name.startswith(".envs")}
     elif misfits:
         raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
 
@@ -148,6 +150,10 @@ def read_state(
         jax.tree.structure(template), [restore(arrays[name], like) for name, like in leaves.items()]
     )
     return state
+
+
+def _device_bytes() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def _checkpointer() -> Any:
@@ -193,8 +199,9 @@ def _is_key(array: Any) -> bool:
     return hasattr(array, "dtype") and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _without_keys(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+def _as_numbers(leaf: Any) -> np.ndarray:
+    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return np.asarray(leaf, jnp.result_type(leaf))
 
 
 def _digest_of(contents: Mapping[str, Any]) -> str:

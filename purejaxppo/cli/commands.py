@@ -24,7 +24,7 @@ def train(
     cluster = _take_cluster_flags(flags)
     with _blamed_on(config):
         request, options = resolve(_with_env(**flags), config)
-        own = _prepare(request.settings["env"], cache=not dry_run)
+        own = _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request) as whole:
             if dry_run:
@@ -42,7 +42,7 @@ def sweep(
     cluster = _take_cluster_flags(flags)
     with _blamed_on(config):
         request, options = resolve_sweep(_with_env(**flags), config)
-        _prepare(request.settings["env"], cache=not dry_run)
+        _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request, is_varied=True) as whole:
             if dry_run:
@@ -58,7 +58,7 @@ def resume(run: Path, env: str | None = None, **flags: Any) -> None:
     from purejaxppo.runs.claims import SWEEP
 
     cluster = _take_cluster_flags(flags)
-    options, own = device_options(flags), _prepare(env)
+    options, own = device_options(flags), _prepare(env, cache=not cluster)
     if cluster:
         _find_devices(cluster, options)
     if (run / SWEEP).exists():
@@ -184,7 +184,11 @@ def _conclude_sweep(result: "SweepResult") -> None:
 
 
 def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:
-    """Get ready to compile, and return what the user named as a `config=` argument."""
+    """Get ready to compile, and return what the user named as a `config=` argument.
+
+    Several hosts get no `cache`: only the first would write one, and GPUs tune their kernels
+    together, so those that compile would wait for ever for the one that doesn't.
+    """
     from purejaxppo.cli.compile_cache import use_compile_cache
 
     if cache:

@@ -1,11 +1,14 @@
 """The agents of a run, from its newest good checkpoint."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from purejaxppo.checkpoints import read_state
@@ -41,12 +44,18 @@ def evaluate(
     def play(state: TrainState, key: Array) -> EpisodeStats:
         return trainer.evaluate(state, unused_key(key), num_episodes, greedy)
 
-    stats: EpisodeStats = jax.jit(jax.vmap(play))(state, seed_keys(folder))
-    return stats
+    # A run on several devices may not fit on one, so its agents play in the groups they trained in.
+    groups = folder.facts.get("devices", 1) // folder.facts.get("devices_per_agent", 1)
+    size, keys = math.ceil(folder.seeds / groups), seed_keys(folder)
+    play_group, parts = jax.jit(jax.vmap(play)), []
+    for start in range(0, folder.seeds, size):
+        group = np.arange(start, start + size) % folder.seeds
+        parts.append(play_group(_agents(state, group), keys[group]))
+    return EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
 
 
 def open_agents(run: RunFolder, given: OwnConfig) -> tuple[Trainer, TrainState]:
-    """For acting, on any machine. That needs no reward stage."""
+    """For acting, on any machine. That needs no reward stage. The state is on the host."""
     config = recorded_config(without_stage(run.record), run.path, given).replace(reward=None)
     trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
     state = _newest_state(run, config, trainer, only_to_act=True)
@@ -64,7 +73,13 @@ def open_agent(run: RunFolder, seed_index: int, given: OwnConfig) -> tuple[Train
             f"seed_index={seed_index!r} must be from 0 to {run.seeds - 1} in this run."
         )
     trainer, states = open_agents(run, given)
-    return trainer, jax.tree.map(lambda x: x[seed_index], states)
+    return trainer, _agents(states, seed_index)
+
+
+def _agents(states: TrainState, index: int | np.ndarray) -> TrainState:
+    """Their environments stay on the host: they are most of a state, and acting needs none."""
+    chosen: TrainState = jax.tree.map(lambda x: x[index], states)
+    return jax.device_put(chosen.replace(envs=None)).replace(envs=chosen.envs)
 
 
 def _newest_state(
@@ -74,7 +89,7 @@ def _newest_state(
         listed = run.checkpoints()
         try:
             newest = newest_good(run, config, only_to_act=only_to_act)
-            return read_state(*newest, trainer, only_to_act=only_to_act)
+            return read_state(*newest, trainer, only_to_act=only_to_act, on_host=only_to_act)
         except Exception:
             # A live run may have discarded it meanwhile, and Orbax's errors have no one type.
             if all(path.exists() for path in listed[:1]):

@@ -80,7 +80,8 @@ def _to_stablehlo(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> byt
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), inputs)
     exporter = jax.export.export(jax.jit(jax.vmap(step)), platforms=("cpu", "cuda", "tpu"))
-    return bytes(exporter(*(shapes[name] for name in inputs)).serialize())
+    with jax.default_matmul_precision("highest"):  # so that the file acts alike on all three
+        return bytes(exporter(*(shapes[name] for name in inputs)).serialize())
 
 
 def _without_privileged(obs: PyTree) -> PyTree:

@@ -21,7 +21,8 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
     """`step` takes one entry of the batches in `inputs`, on which the model is then checked."""
     jax2onnx, onnxruntime = (from_extra(name, "onnx") for name in ("jax2onnx", "onnxruntime"))
     arguments = tuple(inputs.values())
-    result = jax.jit(jax.vmap(step))(*arguments)
+    with jax.default_matmul_precision("highest"):  # as in onnxruntime, but not by default on a GPU
+        result = jax.jit(jax.vmap(step))(*arguments)
     outputs = {"action": result}
     if "carry" in inputs:
         outputs["action"], outputs["next_carry"] = result

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from purejaxppo import hosts
+from purejaxppo.platforms import compiler_options, shaped_for
 from purejaxppo.sharding import (
     BY_AGENT,
     RESULT_SPECS,
@@ -47,6 +48,10 @@ class Stepper:
         state: TrainState = self._init(*self._placed((keys, hparams, env_params), BY_AGENT))
         return state
 
+    def preview(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
+        """The shapes of what `start` returns. They take no memory, and serve for compiling."""
+        return self._init.eval_shape(*self._placed((keys, hparams, env_params), BY_AGENT))
+
     def place(self, state: TrainState) -> TrainState:
         """A state from a checkpoint, on this mesh."""
         return self._placed(state, STATE_SPECS)
@@ -55,7 +60,9 @@ class Stepper:
         if self._update is None:
             run = partial(self.trainer.run, num_updates=1)
             jitted = jax.jit(run, out_shardings=self._shardings(RESULT_SPECS))
-            self._update = jitted.lower(state).compile()
+            platform = self.trainer.mesh.local_devices[0].platform
+            with shaped_for(platform):  # which saves tracing the other shape
+                self._update = jitted.lower(state).compile(compiler_options(platform))
         return self._update
 
     def train(

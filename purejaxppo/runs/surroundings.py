@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from purejaxppo import hosts
 from purejaxppo.config import checks
 from purejaxppo.meshes import ENVS, make_mesh
+from purejaxppo.platforms import DETERMINISTIC, is_deterministic
 from purejaxppo.sharding import ShardedTrainer
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
@@ -58,5 +59,7 @@ def warn_of_changes(facts: Mapping[str, Any], mesh: Mesh, versions: Mapping[str,
     now = {**versions, **layout_of(mesh)}
     then = facts["versions"] | {name: facts.get(name, 1) for name in layout_of(mesh)}
     changed = [f"{x} was {then[x]} and is {now.get(x)}" for x in then if now.get(x) != then[x]]
+    if mesh.local_devices[0].platform == "gpu" and not is_deterministic():
+        changed.append(f"a GPU repeats its bits only with XLA_FLAGS={DETERMINISTIC}")
     if changed and hosts.is_leader():
         _log.warning("The numbers may differ from an unbroken run's: %s.", "; ".join(changed))

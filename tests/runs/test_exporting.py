@@ -6,8 +6,11 @@ import onnxruntime
 import pytest
 
 from purejaxppo.runs.exporting import as_bytes
+from purejaxppo.runs.onnx_model import to_onnx
 from tests.helpers import assert_close, keys, random_policy, tiny_config
 from tests.test_contract import CASES
+
+pytestmark = pytest.mark.usefixtures("default_precision")
 
 
 @pytest.fixture(scope="module", params=["mlp", "cnn", "gru", "linen-lstm"])
@@ -34,10 +37,23 @@ def test_stablehlo(case):
     policy, sample, steps, actions = case
     exported = jax.export.deserialize(as_bytes(policy, "stablehlo", sample))
     assert exported.platforms == ("cpu", "cuda", "tpu")
+    products = [line for line in exported.mlir_module().splitlines() if ".dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
     carry = np.zeros((9, exported.in_avals[-1].shape[1]), "f") if policy.network.recurrent else None
     for obs, expected in zip(steps, actions, strict=True):
         action, carry = (exported.call(obs), None) if carry is None else exported.call(obs, carry)
         assert_close(action, expected, 0, 1e-5)
+
+
+def test_onnx_is_checked_against_true_float32():
+    def step(obs):
+        """A GPU's rounding, in the branch that is run but not converted."""
+        error = 0 if jax.config.jax_default_matmul_precision == "highest" else 1e-3
+        return jax.lax.platform_dependent(tpu=lambda: 2 * obs, default=lambda: 2 * obs + error)
+
+    session = onnxruntime.InferenceSession(to_onnx(step, {"obs": np.ones((3, 1), "f")}))
+    assert session.run(None, {"obs": np.ones((1, 1), "f")}) == [2]
 
 
 def test_onnx(case, capfd):

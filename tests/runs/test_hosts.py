@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 
+import jax
 import pytest
 
 from purejaxppo import runs
@@ -33,6 +34,7 @@ def launch_two(launch):
     return launch_two
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it compares with a run in this process")
 def test_one_agent_on_two_hosts_survives_the_death_of_either(launch_two, tmp_path):
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
     table, resume = run / "metrics.csv", f"resume {run} --env {ENV}"

@@ -15,6 +15,7 @@ from purejaxppo.cli import main
 from purejaxppo.meshes import make_mesh
 from purejaxppo.runs import memory
 from purejaxppo.runs.agents import unused_key
+from purejaxppo.runs.stepper import Stepper
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes
 from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
@@ -120,7 +121,12 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
     assert "On 4 fresh seeds" in output
 
     seen[:] = [0] * 7
-    runs.sweep(CONFIG, SPACE, smaller, **OPTIONS | {"max_parallel": 3, "devices": 2})
+    runs.sweep(
+        CONFIG,
+        SPACE,
+        smaller,
+        **OPTIONS | {"max_parallel": 3, "devices": min(jax.device_count(), 2)},
+    )
     assert seen[7:12] == [3, 4, 3, 4, 1]  # the batch under way was split, and went on
     assert_same_files(smaller, finished)
     assert json.loads((smaller / "sweep.json").read_text())["max_parallel"] == 3
@@ -142,9 +148,25 @@ def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, m
     monkeypatch.setattr(
         memory, "program_bytes", lambda x: counted.append(program_bytes(x)) or counted[-1]
     )
+    started, start = set(), Stepper.start
+    monkeypatch.setattr(Stepper, "start", lambda x, *rest: started.add(x.size) or start(x, *rest))
     runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS | {"max_parallel": None})
+    assert len(started) == 1  # no batch that is too large was ever allocated
     assert counted[-2] > 0.7 * 40_000 > counted[-1]
     assert len(list(tmp_path.glob("batches/group-0/*"))) > 4
+    assert_same_files(tmp_path, finished)
+
+
+def test_a_batch_that_the_compiler_refuses_is_halved(finished, tmp_path, monkeypatch):
+    compile_update = Stepper.compiled_update
+
+    def as_on_a_tpu(stepper, state):
+        if stepper.size > 6:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm")
+        return compile_update(stepper, state)
+
+    monkeypatch.setattr(Stepper, "compiled_update", as_on_a_tpu)
+    runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS | {"max_parallel": None})
     assert_same_files(tmp_path, finished)
 
 

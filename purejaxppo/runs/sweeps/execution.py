@@ -19,7 +19,7 @@ from purejaxppo.runs.stepper import Stepper, fetch
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.groups import Group
 from purejaxppo.runs.sweeps.plan import Plan
-from purejaxppo.types import TrainState
+from purejaxppo.types import PyTree, TrainState
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 
@@ -95,7 +95,7 @@ class Executor:
             self._skip(batch, int(stored.update_index[0]))
             state = stepper.place(stored)
         else:
-            state = self._start(stepper, agents)
+            state = stepper.start(*self._arguments(agents))
         with self._progress.paused():
             stepper.compiled_update(state)
         recorder = BatchRecorder(batch, self._config, self._progress)
@@ -112,13 +112,14 @@ class Executor:
             lambda: batch.finish(np.where(sane & ~batch.keeps_skipping(), scores, np.nan))
         )
 
-    def _start(self, stepper: Stepper, agents: Sequence[Agent]) -> TrainState:
+    def _arguments(self, agents: Sequence[Agent]) -> tuple[PyTree, PyTree, PyTree]:
+        """Their keys, `hparams` and `env_params`."""
         settings, seeds = zip(*agents, strict=True)
-        return stepper.start(self._keys[list(seeds)], *self._group.overrides(settings))
+        return self._keys[list(seeds)], *self._group.overrides(settings)
 
     def _first_limit(self) -> int:
-        """The most agents in a batch, until the compiler has counted their bytes."""
-        each = max(int(self._budget // (3 * self._group.least_bytes)), 1)
+        """More agents than this can't fit in a batch. The compiler's count then lowers it."""
+        each = max(int(self._budget // self._group.least_bytes), 1)
         if self._plan.max_parallel:
             return min(self._plan.max_parallel, each * self._rows)
         return (min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each) * self._rows
@@ -129,14 +130,24 @@ class Executor:
         if self._stepper and self._stepper.suits(count):
             return min(count, self._stepper.size)
         stepper = Stepper(self._group.trainer, count)
-        with self._progress.paused():
-            update = stepper.compiled_update(self._start(stepper, agents[:count]))
-        needed = max(hosts.on_each(partial(memory.program_bytes, update)))
-        if needed <= self._budget or count <= self._rows:
-            self._stepper = stepper
-            return count
-        self._limit = max(int(count // self._rows * self._budget / needed), 1) * self._rows
-        return self._fitting_count(agents)
+        needed = max(hosts.on_each(partial(self._bytes_needed, stepper, agents[:count])))
+        fitting = max(int(stepper.size // self._rows * self._budget / needed), 1) * self._rows
+        self._limit = min(self._limit, fitting)
+        if count > fitting:
+            return self._fitting_count(agents)
+        self._stepper = stepper
+        return count
+
+    def _bytes_needed(self, stepper: Stepper, agents: Sequence[Agent]) -> float:
+        """On each device. Nothing is allocated, as these agents may not fit."""
+        try:
+            with self._progress.paused():
+                update = stepper.compiled_update(stepper.preview(*self._arguments(agents)))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error) or len(agents) <= self._rows:
+                raise
+            return 2 * self._budget  # A TPU refuses such a program, so try half as many.
+        return max(memory.program_bytes(update), 1)
 
 
 def joined(batches: Sequence[Batch]) -> Outcomes:
