@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from benchmarks import modules, workloads
-from benchmarks.legacy import FiveValueSteps
+from benchmarks.legacy import for_rejax
 from benchmarks.workloads import Workload
 from purejaxppo import Policy, make_train, make_trainer
 
@@ -43,9 +43,9 @@ def flax_module(workload: Workload) -> Contender:
 def rejax(workload: Workload) -> Contender:
     from rejax import PPO
 
-    env, env_params = gymnax.make(workload.env)
+    env, env_params = for_rejax(workload.env)
     algorithm = PPO.create(
-        env=FiveValueSteps(env),
+        env=env,
         env_params=env_params,
         total_timesteps=workload.steps_per_seed,
         eval_freq=workload.steps_per_seed,  # Rejax rounds the budget up to this
@@ -59,7 +59,7 @@ def rejax(workload: Workload) -> Contender:
         ent_coef=workloads.ENT_COEF,
         agent_kwargs={
             "activation": workload.activation,
-            "hidden_layer_sizes": workloads.HIDDEN_SIZES,
+            "hidden_layer_sizes": workload.hidden_sizes,
         },
     ).replace(eval_callback=lambda *_: ())
     if workload.network == "cnn":

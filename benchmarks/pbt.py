@@ -53,13 +53,13 @@ def main(
         pbt = winners_returns(config, keys, population)
         searched = winners_returns(config, keys, population, replace_fraction=0)
         results[env] = {"pbt": pbt.tolist(), "random_search": searched.tolist()}
-        cells = map(_with_interval, (pbt, searched, pbt - searched))
+        cells = map(with_interval, (pbt, searched, pbt - searched))
         table.add_row(env, *cells, f"{(pbt > searched).sum()} of {searches}")
     machine.write_json(out, {"total_timesteps": total_timesteps, "seed": seed, "envs": results})
     Console(width=120).print(table)
 
 
-def _with_interval(values: np.ndarray) -> str:
+def with_interval(values: np.ndarray) -> str:
     low, high = bootstrap_interval(values)
     return f"{interquartile_mean(values):.1f} ({low:.1f} to {high:.1f})"
 

@@ -9,7 +9,7 @@ import jax
 import tyro
 from craftax.craftax_env import make_craftax_env_from_name
 
-from benchmarks import machine
+from benchmarks import counts, machine
 from purejaxppo import Config, make_train
 
 
@@ -31,15 +31,27 @@ def main(
     seeds: int = 2,
     num_envs: int = 32,
     num_updates: int = 8,
+    count: bool = False,
     out: Path = machine.OUTPUT_FOLDER / "resets.json",
 ) -> None:
-    """Time whole training runs in turn, three times each. Needs the craftax extra."""
+    """Time whole training runs in turn, three times each. Needs the craftax extra.
+
+    Args:
+        count: Count an update on an H100 instead. It needs the cuda extra, and JAX_PLATFORMS=cpu.
+    """
     keys = jax.random.split(jax.random.key(0), seeds)
     steps = num_envs * 64 * num_updates
     programs = {}
     for way, env in (("where ended", f"craftax/{name}"), ("every step", ResetsEveryStep(name))):
         config = Config(env=env, num_envs=num_envs, num_steps=64, total_timesteps=steps)
-        programs[way] = jax.jit(jax.vmap(make_train(config))).lower(keys).compile()
+        train = jax.vmap(make_train(config))
+        if count:
+            total = counts.count(counts.compile_for_h100(train, keys).as_text())._asdict()
+            print(f"Resets {way}:", *(f"{x}={n / num_updates:,.0f}" for x, n in total.items()))
+        else:
+            programs[way] = jax.jit(train).lower(keys).compile()
+    if count:
+        return
 
     seconds: dict[str, list[float]] = {way: [] for way in programs}
     episodes = {}

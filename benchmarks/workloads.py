@@ -21,6 +21,7 @@ class Workload:
     seeds: int
     num_updates: int
     network: str = "mlp"
+    hidden_sizes: tuple[int, ...] = HIDDEN_SIZES
 
     @property
     def steps_per_seed(self) -> int:
@@ -43,7 +44,7 @@ class Workload:
             num_minibatches=self.num_minibatches,
             update_epochs=EPOCHS,
             network=self.network,
-            hidden_sizes=HIDDEN_SIZES,
+            hidden_sizes=self.hidden_sizes,
             activation=self.activation,
             learning_rate=LEARNING_RATE,
             max_grad_norm=MAX_GRAD_NORM,
@@ -76,6 +77,16 @@ OTHERS = {
     "mountaincar": Workload("MountainCarContinuous-v0", 256, 16, 4, "tanh", 1, num_updates=240),
     "asterix": Workload("Asterix-MinAtar", 32, 64, 4, "relu", seeds=2, num_updates=60),
     "invaders": Workload("SpaceInvaders-MinAtar", 128, 32, 8, "relu", seeds=1, num_updates=60),
+}
+
+# Each is meant to take a card a second or two.
+GPU = {
+    "single": replace(STANDARD["single"], num_updates=100),
+    "thousands": replace(STANDARD["single"], seeds=2048, num_updates=20),
+    "minatar": STANDARD["minatar"],
+    "minatar-seeds": replace(STANDARD["minatar"], seeds=64, num_updates=10),
+    "large-batch": Workload("CartPole-v1", 16_384, 32, 16, "tanh", seeds=1, num_updates=60),
+    "robot": Workload("brax/ant", 4096, 32, 32, "tanh", 1, num_updates=3, hidden_sizes=(256, 256)),
 }
 
 WORKLOADS = STANDARD | NETWORKS | OTHERS
