@@ -18,7 +18,7 @@ import numpy as np
 from purejaxppo import hosts
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import from_record, to_record
-from purejaxppo.errors import summarize
+from purejaxppo.errors import summarize, warn
 from purejaxppo.misuse import check_is_state
 from purejaxppo.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
 from purejaxppo.train import Trainer, make_trainer
@@ -139,6 +139,13 @@ def read_state(
         arrays |= {name: _as_numbers(x) for name, x in fresh.items() if name.startswith(".envs")}
     elif misfits:
         raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
+
+    if jax.config.jax_enable_x64 and all(x.dtype.itemsize < 8 for x in arrays.values()):
+        wide = {x: like.dtype for x, like in leaves.items() if not _is_key(like)}
+        wide = {x: dtype for x, dtype in wide.items() if dtype.itemsize == 8}
+        arrays |= {name: arrays[name].astype(dtype) for name, dtype in wide.items()}
+        if wide:
+            warn(f"{path} was saved without JAX_ENABLE_X64, so the numbers from here may differ.")
 
     def restore(array: np.ndarray, like: Any) -> Any:
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:

@@ -1,11 +1,17 @@
 """What errors in several modules share."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class LostContactError(OSError):
     """Another process of the job has died, or the network has."""
+
+
+def warn(message: str) -> None:
+    """For a call that works, but probably not as it was meant."""
+    warnings.warn(message, stacklevel=3)
 
 
 def summarize(error: Exception) -> str:

@@ -1,14 +1,14 @@
 """The traced numbers of a run: the config's, overridden by the caller's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import Config, traced_checks, traced_values
-from purejaxppo.errors import unknown_name
+from purejaxppo.config.hints import unknown_keys
 from purejaxppo.types import Hparams
 
 
@@ -19,10 +19,7 @@ def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hpar
             f"hparams must be a dict, such as {{'learning_rate': 3e-4}}, not {overrides!r}."
         )
     values, checks = traced_values(config), traced_checks(config)
-    for name, value in (overrides or {}).items():
-        if name not in checks:
-            error = unknown_name("hyperparameter", name, checks)
-            raise ValueError(f"{error} Every other setting is static: set it in the Config.")
+    for name, value in _by_name(overrides or {}, checks).items():
         if getattr(value, "ndim", 0) or isinstance(value, list | tuple):
             raise ValueError(
                 f"hparams[{name!r}] must be one number. To sweep several, map over them: "
@@ -34,6 +31,18 @@ def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hpar
         name: jnp.asarray(math.inf if value is None else value, jnp.float32)
         for name, value in values.items()
     }
+
+
+def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Keys are spelled as in a config mapping: in any letter case, or as PureJaxRL's `LR`."""
+    names = {"lr": "learning_rate"} | {x.lower(): x for x in known}
+    named = {key: key if key in known else names.get(str(key).lower()) for key in overrides}
+    if unknown := [key for key, name in named.items() if name not in known]:
+        error = unknown_keys("hyperparameter", unknown, known)
+        raise ValueError(f"{error} Every other setting is static: set it in the Config.")
+    # Another spelling is the later word, as in `{**state.hparams, "LR": rate}`.
+    keys = sorted(overrides, key=lambda key: key not in known)
+    return {str(named[key]): overrides[key] for key in keys}
 
 
 def annealed(hparams: Hparams, update_index: jax.Array, config: Config) -> Hparams:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from purejaxppo.config import checks
 
 SEEDS, ENVS = "seeds", "envs"
+_MOST_CPU_DEVICES = 1024  # each has threads of its own
 
 
 def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
@@ -36,7 +37,7 @@ def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
 
 def split_cpu(count: int) -> None:
     """It changes nothing once JAX has started, or where the devices are accelerators."""
-    if count > max(jax.config.jax_num_cpu_devices, 1):
+    if max(jax.config.jax_num_cpu_devices, 1) < count <= _MOST_CPU_DEVICES:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
@@ -45,6 +46,8 @@ def _too_few(count: int) -> str:
     found = f"{count} devices are asked for, but JAX has {jax.device_count()}"
     if jax.default_backend() != "cpu":
         return f"{found} of kind {jax.devices()[0].device_kind}. Set devices to no more than that."
+    if count > _MOST_CPU_DEVICES:
+        return f"{found}, and the limit for splitting a CPU is {_MOST_CPU_DEVICES:,}."
     return (
         f"{found}, and it can split the CPU only before its first operation. Start the program "
         f"with jax.config.update('jax_num_cpu_devices', {count})."

@@ -1,11 +1,14 @@
-"""Errors for arguments that a `Trainer` method can't use."""
+"""Errors for arguments that a `Trainer` method can't use, and warnings for doubtful ones."""
 
 from typing import Any
 
 import jax
+import numpy as np
 
 from purejaxppo.config import Config, traced_checks
-from purejaxppo.types import TrainState
+from purejaxppo.envs.params import field_named, fields_of
+from purejaxppo.errors import warn
+from purejaxppo.types import PyTree, TrainState
 
 
 def static(name: str, value: Any) -> Any:
@@ -49,3 +52,41 @@ def check_fits(state: TrainState, config: Config, replicas: int) -> None:
             f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "
             "state.replace(hparams={**state.hparams, 'learning_rate': ...})."
         )
+
+
+def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
+    done = _known(state.update_index)
+    past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
+    if past > 0 and config.anneal_lr and "anneal_lr" not in config._ignored:
+        warn(
+            f"anneal_lr takes the learning rate to 0 after {config.num_updates} updates, so "
+            f"{min(past, num_updates)} of these {num_updates} will learn nothing. Raise "
+            "total_timesteps, set anneal_lr=False, or start again with init(key, policy=...)."
+        )
+
+
+def is_trained(state: TrainState) -> bool:
+    done = _known(state.update_index)
+    return done is not None and bool(done.any())
+
+
+def warn_if_other_params(params: PyTree, config: Config, of_config: PyTree) -> None:
+    """The state's parameters win, which surprises whoever has set others in the config."""
+    mine, theirs = fields_of(params), fields_of(of_config)
+    for name in (field_named(x, theirs) for x in fields_of(config.env_params)):
+        pairs = zip(*(jax.tree.leaves(x.get(name)) for x in (mine, theirs)), strict=False)
+        known = [(_known(a), _known(b)) for a, b in pairs]
+        if any(a is not None and b is not None and not np.allclose(a, b, atol=0) for a, b in known):
+            warn(
+                f"The config's env_params set {name}={theirs[name]}, but the state has another "
+                f"value, and that is used. Pass evaluate(..., env_params={{{name!r}: ...}}), or "
+                "change state.env_params."
+            )
+
+
+def _known(value: Any) -> np.ndarray | None:
+    """Its numbers, for all agents under `vmap`. Under `jit` there are none yet."""
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "val", None)
+    is_here = value is not None and getattr(value, "is_fully_addressable", True)
+    return np.asarray(value) if is_here and np.asarray(value).dtype.kind in "biuf" else None

@@ -14,6 +14,7 @@ from purejaxppo.replicas import Axes, sum_across
 
 EPSILON = 1e-8
 OBS_CLIP = 10.0
+_TINIEST = 1e-30
 
 
 class Moments(NamedTuple):
@@ -75,7 +76,9 @@ def reward_scale(return_moments: Moments | None) -> Array | float:
         return 1.0
     # Returns that hardly vary would otherwise be blown up beyond the critic's reach.
     floor = jnp.square(0.1 * return_moments.mean)
-    return jnp.sqrt(jnp.maximum(return_moments.var, floor) + EPSILON)
+    spread = jnp.maximum(return_moments.var, floor)
+    # A fixed epsilon would drown tiny rewards.
+    return jnp.sqrt(spread + jnp.where(spread > _TINIEST, jnp.minimum(spread, EPSILON), EPSILON))
 
 
 def standardize(values: Array, axes: Axes = ()) -> Array:

@@ -21,6 +21,7 @@ from purejaxppo.normalize import (
     update_moments,
 )
 from purejaxppo.replicas import Axes
+from purejaxppo.spikes import without_spikes
 from purejaxppo.types import Flat, ObsMoments, PyTree
 
 MASK, PRIVILEGED = "action_mask", "privileged"
@@ -140,11 +141,18 @@ def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
     )
 
 
-def updated_obs_moments(moments: ObsMoments | None, obs: Flat, axes: Axes) -> ObsMoments | None:
+def updated_obs_moments(
+    moments: ObsMoments | None, obs: Flat, axes: Axes
+) -> tuple[ObsMoments | None, Array | int]:
+    """The new moments, and how many spikes were kept out of them."""
     if moments is None:
-        return None
-    pairs = zip(moments, obs, strict=True)
-    return tuple(None if old is None else update_moments(old, rows, axes) for old, rows in pairs)
+        return None, 0
+    updated, spikes = list(moments), jnp.int32(0)
+    for index, old in enumerate(moments):
+        if old is not None:
+            rows, count = without_spikes(obs[index], old, axes)
+            updated[index], spikes = update_moments(old, rows, axes), spikes + count
+    return tuple(updated), spikes
 
 
 def _flatten(field: Field, given: Any) -> Array:

@@ -70,6 +70,11 @@ class Policy(struct.PyTreeNode):
 
     def save(self, path: PathLike) -> None:
         """Write all of it to one file, for `load_policy`. Of your own network, only the name."""
+        if (suffix := Path(path).suffix.lower()) in (".onnx", ".stablehlo"):
+            raise ValueError(
+                f"save writes a NumPy archive for load_policy, so name it .npz, not {suffix}. "
+                f"purejaxppo export RUN --format {suffix[1:]} writes that format."
+            )
         write_policy(Path(path), self)
 
     def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:

@@ -31,6 +31,10 @@ def mean_across(tree: Any, axes: Axes) -> Any:
     return jax.tree.map(lambda x: x / replica_count(axes), sum_across(tree, axes))
 
 
+def max_across(value: Array, axes: Axes) -> Array:
+    return jax.lax.pmax(value, axes) if axes else value
+
+
 def own_key(key: Array, axes: Axes) -> Array:
     """A key that differs from replica to replica."""
     return jax.random.fold_in(key, jax.lax.axis_index(axes)) if axes else key

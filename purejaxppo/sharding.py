@@ -63,12 +63,22 @@ class ShardedTrainer:
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
 
     def evaluate(
-        self, state: TrainState, keys: Array, num_episodes: int = 128, greedy: bool = True
+        self,
+        state: TrainState,
+        keys: Array,
+        num_episodes: int = 128,
+        greedy: bool = True,
+        *,
+        env_params: Any = None,
     ) -> EpisodeStats:
-        """Play whole episodes with each agent. The last two arguments are static."""
+        """Play whole episodes with each agent. `num_episodes` and `greedy` are static."""
         check_is_state(state)
-        play = partial(self._trainer.evaluate, num_episodes=num_episodes, greedy=greedy)
-        return self._spread(play, (STATE_SPECS, BY_AGENT), BY_AGENT, state, keys)
+
+        def play(state: TrainState, key: Array, env_params: Any) -> EpisodeStats:
+            return self._trainer.evaluate(state, key, num_episodes, greedy, env_params=env_params)
+
+        specs = (STATE_SPECS, BY_AGENT, BY_AGENT)
+        return self._spread(play, specs, BY_AGENT, state, keys, env_params)
 
     def _spread(
         self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, *arguments: Any

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ from purejaxppo.errors import summarize
 FORMAT_VERSIONS = {"run": 1, "checkpoint": 1, "policy": 1, "sweep": 1, "trajectories": 1}
 UNFINISHED = ".unfinished"  # starts the name of whatever is still being written
 
+UNSAVED = threading.Event()  # it is set while ending the process at once would lose work
+
 PathLike = str | os.PathLike[str]
 
 
@@ -23,7 +27,7 @@ def cache_folder() -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is safely on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    local_path(path).parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{UNFINISHED}-{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
@@ -33,6 +37,28 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def unsaved_work() -> Iterator[None]:
+    if UNSAVED.is_set():
+        yield
+        return
+    UNSAVED.set()
+    try:
+        yield
+    finally:
+        UNSAVED.clear()
+
+
+def local_path(path: PathLike) -> Path:
+    """`Path` would take `gs://bucket` for a folder named `gs:`."""
+    if re.match(r"(?i)(gs|s3a?|az|abfss?|hdfs|https?|ftp|ssh|file):/", os.fspath(path)):
+        raise ValueError(
+            f"{path} looks like a URL, and only local paths can be written. Mount the bucket, or "
+            "copy the files there afterwards."
+        )
+    return Path(path)
 
 
 def sync(path: Path) -> None:

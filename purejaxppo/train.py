@@ -17,7 +17,14 @@ from purejaxppo.episodes import empty_log, track_episodes
 from purejaxppo.evaluation import evaluate_policy
 from purejaxppo.hparams import annealed, resolve_hparams
 from purejaxppo.keys import as_key, from_key_data
-from purejaxppo.misuse import check_fits, check_one_agent, static
+from purejaxppo.misuse import (
+    check_fits,
+    check_one_agent,
+    is_trained,
+    static,
+    warn_if_finished,
+    warn_if_other_params,
+)
 from purejaxppo.networks.builtin import ActorCritic
 from purejaxppo.networks.fused import FusedMLP
 from purejaxppo.normalize import initial_moments, reward_scale, update_moments
@@ -26,6 +33,7 @@ from purejaxppo.paths import choose_path
 from purejaxppo.platforms import for_each_platform, on_accelerator
 from purejaxppo.policy import Policy, started_from
 from purejaxppo.replicas import Axes, own_key, own_rows, replica_count
+from purejaxppo.spikes import without_spikes
 from purejaxppo.stages import Stage
 from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
 from purejaxppo.varying import vary_alike
@@ -114,7 +122,12 @@ class Trainer:
         check_one_agent(state)
         check_fits(state, self.config, replica_count(self._axes))
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
-        state = vary_alike(state.replace(hparams=resolve_hparams(self.config, state.hparams)))
+        warn_if_finished(state, self.config, num_updates)
+        hparams = resolve_hparams(self.config, state.hparams)
+        state = state.replace(hparams=hparams, env_params=self._env.tidied(state.env_params))
+        if is_trained(state):  # a new one has just been given its parameters, on purpose
+            warn_if_other_params(state.env_params, self.config, self._env.default_params)
+        state = vary_alike(state)
 
         def scan(state: TrainState) -> tuple[TrainState, Metrics]:
             return jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
@@ -133,10 +146,12 @@ class Trainer:
         rewards, reward_state, reward_metrics = self._stage.rewrite(
             state.reward_state, rollout, policy, hparams, _for_stage(update_key)
         )
+        return_moments, spikes = state.return_moments, jnp.int32(0)
+        if return_moments is not None:
+            rewards, spikes = without_spikes(rewards, return_moments, self._axes)
         episodes, discounted_returns, episode_metrics = track_episodes(
             state.episodes, rollout, rewards, hparams["gamma"], self._axes
         )
-        return_moments = state.return_moments
         if return_moments is not None:
             return_moments = update_moments(return_moments, discounted_returns, self._axes)
         rollout = rollout._replace(reward=rewards / reward_scale(return_moments))
@@ -146,7 +161,7 @@ class Trainer:
         )
 
         # Last, so that the loss saw observations exactly as the rollout did.
-        obs_moments = updated_obs_moments(state.obs_moments, rollout.obs, self._axes)
+        obs_moments, obs_spikes = updated_obs_moments(state.obs_moments, rollout.obs, self._axes)
 
         state = state.replace(
             params=params,
@@ -160,13 +175,27 @@ class Trainer:
             key_data=jax.random.key_data(key),
             update_index=state.update_index + 1,
         )
-        metrics = {**episode_metrics, **reward_metrics, **metrics}
+        metrics = {**episode_metrics, **reward_metrics, **metrics, "spikes": spikes + obs_spikes}
         return state, {**metrics, "learning_rate": hparams["learning_rate"]}
 
     def evaluate(
-        self, state: TrainState, key: Array, num_episodes: int = 128, greedy: bool = True
+        self,
+        state: TrainState,
+        key: Array,
+        num_episodes: int = 128,
+        greedy: bool = True,
+        *,
+        env_params: Any = None,
     ) -> EpisodeStats:
-        """Play whole episodes under the state's `env_params`. The last two arguments are static."""
+        """Play whole episodes under the state's `env_params`, overridden by those given here.
+
+        `num_episodes` and `greedy` are static.
+        """
+        check_one_agent(state)
+        own = self._env.tidied(state.env_params)
+        if env_params is None:
+            warn_if_other_params(own, self.config, self._env.default_params)
+        state = state.replace(env_params=self._env.params(env_params, over=own))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
         policy, key = self._fast_policy(state), as_key(key)
@@ -179,7 +208,7 @@ class Trainer:
             params=state.params,
             obs_moments=state.obs_moments,
             return_moments=state.return_moments,
-            actions=self._env.actions(state.env_params),
+            actions=self._env.actions(self._env.tidied(state.env_params)),
             observations=self._env.observations,
             network=self._network,
             epsilon=self._algorithm.epsilon(state),

@@ -100,6 +100,14 @@ class TrainResult(NamedTuple):
     state: TrainState
     metrics: Metrics
 
+    def __getitem__(self, key: Any) -> Any:
+        """PureJaxRL's result is a dict, so `out["metrics"]` works too."""
+        if not isinstance(key, str):
+            return tuple.__getitem__(self, key)
+        if key not in self._fields:
+            raise KeyError(f"The result has no {key!r}. Use out.state.params and out.metrics.")
+        return getattr(self, key)
+
 
 class EpisodeStats(NamedTuple):
     """The return, in raw reward units, and the length of each evaluated episode."""

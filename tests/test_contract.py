@@ -94,7 +94,7 @@ def test_each_seed_learns_its_own_finite_weights_from_legal_actions(case):
 
 def test_every_metric_is_there_and_only_those_that_it_lacks_are_nan(case):
     metrics = case.metrics[-1]
-    assert len(metrics) == 12
+    assert len(metrics) == 13
     assert {x for x in metrics if np.isnan(metrics[x]).any()} == LACKING.get(case.name, set())
 
 

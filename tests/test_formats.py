@@ -78,3 +78,11 @@ def test_a_stored_sweep_resumes(folder, tmp_path):
     sweep = runs.resume(shutil.copytree(folder / "sweep", tmp_path / "sweep"))
     paths = sweep / "scores.csv", folder / "sweep-scores.csv"
     assert_close(*(np.loadtxt(path, delimiter=",", skiprows=1) for path in paths), rtol=1e-3)
+
+
+def test_a_32_bit_run_goes_on_in_64_bit_mode(tmp_path):
+    run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "run")
+    with jax.enable_x64(), pytest.warns(UserWarning, match="without JAX_ENABLE_X64"):
+        runs.resume(run)
+    unbroken = np.genfromtxt(VERSIONS[0] / "unbroken.csv", delimiter=",", names=True)
+    assert runs.read_metrics(run)["step"].size == len(unbroken)

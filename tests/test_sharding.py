@@ -159,9 +159,11 @@ def test_a_gradient_step_sends_one_message():
 
     state, run, _ = shared_programs()
     parameters = sum(leaf[0].size for leaf in jax.tree.leaves(state.params))
-    (steps, for_a_step), (updates, for_an_update) = messages(run.trace(state).jaxpr.jaxpr)
+    loops = list(messages(run.trace(state).jaxpr.jaxpr))
+    assert loops[:2] == loops[2:], "the CPU's shape and the accelerator's send the same"
+    (steps, for_a_step), (updates, for_an_update) = loops[:2]
     assert (steps, for_a_step) == (4, [parameters + 5])
-    assert (updates, len(for_an_update)) == (3, 11)
+    assert (updates, len(for_an_update)) == (3, 13)
 
 
 def test_a_checkpoint_opens_on_another_number_of_devices(tmp_path):

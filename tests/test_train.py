@@ -24,7 +24,7 @@ CONFIG = tiny_config(
 )
 KEY = jax.random.key(0)
 METRICS = """episode_return episode_length episodes approx_kl clip_fraction entropy policy_loss
-value_loss explained_variance grad_norm learning_rate skipped_steps"""
+value_loss explained_variance grad_norm learning_rate skipped_steps spikes"""
 
 
 @pytest.fixture(scope="module")

@@ -1,29 +1,39 @@
 """The `purejaxppo` command. Commands import JAX only when they run, so that `--help` is quick."""
 
 import logging
-import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 
 from purejaxppo.cli import commands
+from purejaxppo.cli.interrupts import leave, watch_for_signals
 from purejaxppo.cli.parser import parse
 from purejaxppo.errors import LostContactError
 
 
 def main(args: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")  # notices; Orbax would set a noisier format
+    if args is None:  # the process is ours, and not a caller's
+        warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+        watch_for_signals()
     try:
         arguments = parse(sys.argv[1:] if args is None else args)
         getattr(commands, arguments.pop("command"))(**arguments)
     except (ValueError, OSError) as error:
         message = re.sub(r"(?<![.?])$", ".", str(error))
         notes = getattr(error, "__notes__", ())
-        print("purejaxppo:", *" ".join([message, *notes]).split(), file=sys.stderr)
+        message = " ".join(" ".join([message, *notes]).split())
         if isinstance(error, LostContactError):
-            sys.stderr.flush()
-            os._exit(1)  # at an orderly exit, JAX would wait for the process that has gone
+            leave(1, message)
+        print("purejaxppo:", message, file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)
+    except SystemExit as stop:
+        if args is None and isinstance(stop.code, int) and stop.code > 128:  # after a signal
+            leave(stop.code, "interrupted.")
+        raise
     except KeyboardInterrupt:
+        if args is None:
+            leave(130, "interrupted.")
         print("purejaxppo: interrupted.", file=sys.stderr)
         sys.exit(130)

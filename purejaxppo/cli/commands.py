@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
 from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
+from purejaxppo.cli.spelling import MAPPINGS
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_factory
 
@@ -45,6 +46,7 @@ def sweep(
         _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request, is_varied=True) as whole:
+            options["space"] = request.declared_space(options["space"])
             if dry_run:
                 from purejaxppo.cli.dry_runs import print_plan
 
@@ -84,12 +86,11 @@ def record(env: str | None = None, **arguments: Any) -> None:
 
 
 def diagnose(run: Path) -> None:
-    from purejaxppo.runs.diagnosis import find_faults, summary
+    from purejaxppo.runs.diagnosis import verdict
     from purejaxppo.runs.folder import open_run
 
     folder = open_run(run)
-    metrics = folder.metrics()
-    print(*summary(find_faults(metrics, folder.facts), metrics["update"].shape[1]), sep="\n")
+    print(*verdict(folder, folder.metrics()), sep="\n")
 
 
 def report(**arguments: Any) -> None:
@@ -142,20 +143,21 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
     from purejaxppo.hosts import is_leader
     from purejaxppo.presets import find_preset
 
-    if not request.wants_preset:
+    with redirect_stdout(sys.stderr):  # a user's own code may print
+        settings, deciding = request.declared_settings(), ("env", *MAPPINGS, "algorithm")
+        wanted = {name: value for name, value in settings.items() if name in deciding}
+        found = find_preset(**wanted) if request.wants_preset else None
+    if found is None:
         yield request.config()
         return
-    with redirect_stdout(sys.stderr):  # a user's own code may print
-        deciding = ("env", "env_params", "env_kwargs", "algorithm")
-        found = find_preset(**{x: value for x, value in request.settings.items() if x in deciding})
     env, remedy = found.settings["env"], "--dry-run shows it, and --no-preset leaves it out"
     try:
         config = request.config(found.settings)
     except ValueError as error:
         raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
     if (kind := found.untuned_kind) and is_leader():
-        wanted = f"no preset for {found.settings['algorithm']}"
-        print(f"{env} has {wanted}, so it gets untuned settings for {kind}.", file=sys.stderr)
+        lack = f"no preset for {found.settings['algorithm']}"
+        print(f"{env} has {lack}, so it gets untuned settings for {kind}.", file=sys.stderr)
     yield config
     # The rest of a preset may no longer suit. This goes with the results, and not with an error.
     given = {name for name, value in request.settings.items() if value is not None}

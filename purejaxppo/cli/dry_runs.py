@@ -20,7 +20,8 @@ def print_config(config: Config, options: dict[str, Any]) -> None:
     mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
     with redirect_stdout(sys.stderr):  # a user's own code may print
         config = with_canonical_name(config)
-        trainer = ShardedTrainer(config.replace(kernel="xla"), mesh)  # so no kernel is built
+        # The kernel is built only if the run would fail without it.
+        trainer = ShardedTrainer(config.replace(kernel=config.kernel.replace("auto", "xla")), mesh)
         check_memory(trainer, options.get("seeds", 1))
     print(json.dumps(to_record(config), indent=2))
 

@@ -2,15 +2,16 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from purejaxppo.cli.spelling import MAPPINGS
 from purejaxppo.config.fields import FIELDS
+from purejaxppo.config.hints import hint
 from purejaxppo.config.mapping import SETTINGS
 from purejaxppo.config.text import SIZE_FIELDS, SWITCH_WORDS
-from purejaxppo.errors import unknown_name
 
 _SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
 
@@ -84,8 +85,8 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
                     subparser.add_argument(flag, dest=name, help=argparse.SUPPRESS)
     arguments, unknown = parser.parse_known_args(words)
     if flags := _flags(unknown):
-        choices = subparsers.choices[arguments.command]._option_string_actions
-        raise ValueError(str(unknown_name("flag", flags[0], choices)).partition(" The choices")[0])
+        known = _flags(list(subparsers.choices[arguments.command]._option_string_actions))
+        raise ValueError(" ".join(_unknown_flag(flag, known) for flag in flags))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return vars(arguments)
@@ -162,6 +163,13 @@ def _tidied(args: Sequence[str]) -> list[str]:
             following = "".join(words[index + 1 : index + 2]).lower()
             words[index] += "" if following in (*SWITCH_WORDS, "0", "1") else "=true"
     return words
+
+
+def _unknown_flag(flag: str, known: Sequence[str]) -> str:
+    advice = hint(flag[2:], [x[2:].replace("-", "_") for x in known])
+    return f"Unknown flag {flag!r}." + re.sub(
+        r"mean '(.*)'", lambda x: f"mean {_flag(x[1])!r}", advice
+    )
 
 
 def _flags(words: Sequence[str]) -> list[str]:

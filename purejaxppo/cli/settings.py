@@ -1,11 +1,13 @@
 """A run's settings: flags over the config file, over the preset."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from purejaxppo.cli.constructor import as_declared
 from purejaxppo.cli.spelling import (
     MAPPINGS,
     OPTIONS,
@@ -21,7 +23,7 @@ from purejaxppo.config import Config, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.files import read_file
 from purejaxppo.config.parts import PARTS
-from purejaxppo.config.records import is_factory, is_own
+from purejaxppo.config.records import is_factory, is_own, is_record
 from purejaxppo.config.text import parse_word
 
 _SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
@@ -37,7 +39,22 @@ class Request:
     wants_preset: bool
 
     def config(self, preset: Mapping[str, Any] | None = None) -> Config:
-        return as_config(_over(preset or {}, self.settings))
+        return as_config(_over(preset or {}, self.declared_settings()))
+
+    def declared_settings(self) -> dict[str, Any]:
+        """This imports a `module:factory`, to read its signature."""
+        kwargs = as_declared(self.settings["env"], self.settings["env_kwargs"] or {})
+        return self.settings | {"env_kwargs": kwargs or None}
+
+    def declared_space(self, space: Mapping[str, Any]) -> dict[str, Any]:
+        found = {}
+        for name, values in space.items():
+            field, _, key = name.partition(".")
+            if field == "env_kwargs" and key:
+                ((key, values),) = as_declared(self.settings["env"], {key: values}).items()
+                name = f"{field}.{key}"
+            found[name] = values
+        return found
 
 
 def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[str, Any]]:
@@ -89,9 +106,10 @@ def _resolve(
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
     if own := [name for name, value in settings.items() if is_own(value)]:
         raise ValueError(f"{own[0]} is recorded by name only. Train it from Python.")
-    if "format_version" in contents and is_factory(settings["env"]) and "env" not in from_flags:
+    if is_record(contents) and is_factory(settings["env"]) and "env" not in from_flags:
         raise ValueError(
-            f"env={settings['env']!r} is code that a run names. If you trust it, give it as ENV."
+            f"env={settings['env']!r} is code that a run or a sweep names. If you trust it, "
+            f"name it again: --env {shlex.quote(settings['env'])}"
         )
     options = {
         name: check(flag_of(name) if name in flags else name, settings.pop(name))

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from purejaxppo.cli.constructor import usual_spelling
 from purejaxppo.config import checks
-from purejaxppo.config.files import unique
 from purejaxppo.config.mapping import DERIVED_KEYS, by_field
 from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import parse_range
-from purejaxppo.config.text import from_text, parse_word
+from purejaxppo.config.text import from_text, parse_word, unique
 
 MAPPINGS = ("env_params", "env_kwargs")
 # What a file may hold besides the config. With these, a run's `config.json` is a config file.
@@ -79,9 +79,11 @@ def flat(source: Mapping[str, Any]) -> dict[str, Any]:
 def _named(source: Mapping[str, Any]) -> dict[str, Any]:
     """Each value under its one proper and perhaps dotted name."""
     given = unique(_dotted(source))
+    keywords = (x.removeprefix("env_kwargs.") for x in given if x.startswith("env_kwargs."))
+    unique((f"env_kwargs.{usual_spelling(x)}", None) for x in keywords)
     entries = tuple(f"{field}." for field in MAPPINGS)
     apart = [name for name in given if name in OPTIONS or name.startswith(entries)]
-    settings = {name: given.pop(name) for name in apart} | by_field(given)
+    settings = {name: given.pop(name) for name in apart} | by_field(given, also_known=OPTIONS)
     for name in DERIVED_KEYS:
         if name in given:
             raise ValueError(f"{name} can't be set, since it follows from the others. Remove it.")
@@ -101,11 +103,7 @@ def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield from _dotted({f"{field}.{entry}": item})
         elif field in PARTS and entry.lower() == "name":
             yield field, value
-        elif field == "env_kwargs" and dot:
-            # Arguments can't be listed to match against. N, Kp and gridSize keep their case.
-            is_capitalised = len(entry) > 2 and entry[0].isupper()
-            yield f"{field}.{entry.lower() if is_capitalised else entry}", value
-        elif field == "env_params":  # only the environment knows whether M is also m
+        elif field in MAPPINGS:  # only the environment knows whether M is also m
             yield field + dot + entry, value
         elif field not in _OF_A_RUN:
             yield field + dot + entry.lower(), value

@@ -1,6 +1,5 @@
 """The tables of a run's returns and of a sweep's ranking."""
 
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,8 @@ from rich.text import Text
 from purejaxppo import runs
 from purejaxppo.config import checks
 from purejaxppo.intervals import interquartile_mean
-from purejaxppo.runs.progress import as_text
+from purejaxppo.runs.folder import train_best_command
+from purejaxppo.runs.progress import Progress, as_text
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
 
 _SHOWN = 20  # rows of a ranking
@@ -21,7 +21,8 @@ _SHOWN = 20  # rows of a ranking
 def print_returns(run: Path, own: dict[str, str], episodes: int, greedy: bool) -> None:
     episodes = checks.count("--episodes", episodes)
     training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
-    stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=own)
+    with Progress(1, 1, visible=True).announced(f"Evaluating {episodes:,} episodes for each seed"):
+        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=own)
     columns = {
         "training return": training[:, -1]
         if training.size
@@ -63,9 +64,7 @@ def print_ranking(result: SweepResult) -> None:
     if result.best is None:
         print("Every agent diverged, so there is no best setting.")
     else:
-        print(
-            f"To train it: purejaxppo train --config {shlex.quote(str(result.path / 'best.json'))}"
-        )
+        print(f"To train it: {train_best_command(result.path, result.best.env)}")
     print(f"ranking.csv, scores.csv and sweep.png are in {result.path}")
 
 

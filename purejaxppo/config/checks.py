@@ -8,6 +8,18 @@ from purejaxppo.errors import unknown_name
 
 Check = Callable[[str, Any], Any]
 
+# Far above real use. Past them, a slip of the finger would hang or abort the process.
+_LIMITS = {
+    "total_timesteps": 2**62,
+    **dict.fromkeys(("devices", "devices_per_agent", "num_processes"), 65_536),
+    **dict.fromkeys(("seeds", "fresh_seeds", "population"), 1_000_000),
+    **dict.fromkeys(("num_episodes", "episodes", "max_steps"), 10_000_000),
+    **dict.fromkeys(("update_epochs", "extra_critic_steps"), 1_000_000),
+    **dict.fromkeys(("cg_steps", "line_search_steps"), 1_000_000),
+    **dict.fromkeys(("hidden_sizes", "size", "channels", "kernel_sizes", "strides"), 1_000_000),
+}
+_ANY_COUNT = 2**31 - 1
+
 
 def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool = False) -> Check:
     """A number from `low` (or `above` it) to `high`, which may be infinite only if `inf`."""
@@ -42,14 +54,22 @@ def count(name: str, value: Any) -> int:
         raise ValueError(f"{name}={value!r} must be {expected}.")
     if result < 1 or result != int(result):
         raise ValueError(f"{name}={value!r} must be {expected}, such as {max(1, round(result))}.")
-    return int(result)
+    return _within_limit(name, int(result))
 
 
 def count_or_zero(name: str, value: Any) -> int:
     result = _real(name, value, "a whole number of 0 or more")
     if not 0 <= result < math.inf or result != int(result):
         raise ValueError(f"{name}={value!r} must be a whole number of 0 or more.")
-    return int(result)
+    return _within_limit(name, int(result))
+
+
+def _within_limit(name: str, value: int) -> int:
+    """`name` may be a flag's, a part's setting's, or that of an entry in a list."""
+    bare = name.partition("[")[0].rpartition(".")[2].strip("-").replace("-", "_")
+    if value > (limit := _LIMITS.get(bare, _ANY_COUNT)):
+        raise ValueError(f"{name}={value:,} is too large: the limit is {limit:,}.")
+    return value
 
 
 def seed(name: str, value: Any) -> int:

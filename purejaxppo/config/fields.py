@@ -14,9 +14,9 @@ from purejaxppo.config.algorithms import (
     check_advantage,
     check_algorithm,
 )
+from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import GRU, NETWORKS, check_network
 from purejaxppo.config.parts import static, traced
-from purejaxppo.errors import unknown_name
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 BUILT_IN: dict[str, dict[str, Any]] = {
@@ -78,9 +78,8 @@ class Config:
 
         def __new__(cls, *args: Any, **settings: Any) -> Self:
             # The generated __init__ would raise a TypeError that suggests nothing.
-            for name in settings:
-                if name not in FIELDS:
-                    raise unknown_name("config field", name, FIELDS)
+            if unknown := [name for name in settings if name not in FIELDS]:
+                raise unknown_keys("config field", unknown, FIELDS)
             return super().__new__(cls)
 
     def __post_init__(self) -> None:

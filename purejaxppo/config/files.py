@@ -3,20 +3,17 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from purejaxppo.config.text import parse_word
+from purejaxppo.config.text import Unquoted, parse_word, unique
 
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 20
 _MAX_VALUES = 500_000  # no file that is small enough has more, unless aliases multiply them
 _TOO_NESTED = f"it is nested more than {_MAX_DEPTH} deep, or without end."
-_YAML_WORDS = {"": None, "~": None, ".inf": float("inf"), "-.inf": float("-inf")}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -30,34 +27,47 @@ def read_file(path: Path) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MB, too large for a config.")
         contents = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
-        _check_depth(contents, _MAX_DEPTH)
+        contents = _plain(contents, 0, count())
     except RecursionError:
         raise ValueError(_TOO_NESTED) from None
     except UnicodeError as error:
         raise ValueError(f"it must be saved as UTF-8 or UTF-16: {error}") from error
-    except (OSError, yaml.YAMLError) as error:
+    except OSError as error:
         raise ValueError(f"it can't be read: {error}") from error
     if not isinstance(contents, dict):
         raise ValueError("it must hold keys and values, such as env and gamma.")
     return contents
 
 
-def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Both JSON and YAML would keep the last of two values, in silence."""
-    contents = {}
-    for key, value in pairs:
-        if key in contents:
-            raise ValueError(f"the key {key!r} is set twice.")
-        contents[key] = value
-    return contents
+def _plain(value: Any, depth: int, visited: Iterator[int]) -> Any:
+    """With names for keys, and YAML's bare words read. Its aliases may nest without end."""
+    if next(visited) > _MAX_VALUES or (depth >= _MAX_DEPTH and isinstance(value, dict | list)):
+        raise ValueError(_TOO_NESTED)
+    if isinstance(value, dict):
+        return unique((str(key), _plain(x, depth + 1, visited)) for key, x in value.items())
+    if isinstance(value, list):
+        return [_plain(item, depth + 1, visited) for item in value]
+    return parse_word(str(value)) if isinstance(value, Unquoted) else value
 
 
-def _check_depth(value: Any, allowed: int) -> None:
-    if isinstance(value, dict | list):
-        if not allowed:
-            raise ValueError(_TOO_NESTED)
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, allowed - 1)
+def _with_line(problem: object, text: str) -> ValueError:
+    """The parsers' messages have the line's number, but not the key."""
+    number, lines = re.search(r"line (\d+)", str(problem)), text.rstrip().split("\n")
+    line = lines[min(int(number[1]), len(lines)) - 1 if number else -1]
+    return ValueError(f"{problem}: {line.strip()[:80]}")
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        before, after = text[: error.pos].rstrip(), text[error.pos :]
+        if after.startswith(("//", "/*", "#")):
+            raise _with_line(f"JSON has no comments, as on line {error.lineno}", text) from error
+        if re.match(r",\s*[]}]", after) or (before.endswith(",") and after[:1] in ("]", "}")):
+            number = 1 + (before + after[:1] * after.startswith(",")).count("\n")
+            raise _with_line(f"JSON has no trailing commas, as on line {number}", text) from error
+        raise _with_line(error, text) from error
 
 
 def _parse_toml(text: str) -> Any:
@@ -67,41 +77,18 @@ def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        # Its message has the line's number, but not the key.
-        number = re.search(r"at line (\d+)", str(error))
-        lines = text.rstrip().split("\n")
-        line = lines[min(int(number[1]), len(lines)) - 1 if number else -1]
         problem = str(error).replace("Cannot overwrite a value", "a key is set twice")
-        raise ValueError(f"{problem}: {line.strip()[:80]}") from error
+        raise _with_line(problem, text) from error
 
 
 def _parse_yaml(text: str) -> Any:
-    """Only its structure. PyYAML's own values have traps: 3e-4 is text, 010 is 8, 1:30 is 90."""
-    visited = count()
+    from purejaxppo.config.yaml_text import parse_yaml  # only those who use YAML wait for it
 
-    def build(node: Any) -> Any:
-        if next(visited) > _MAX_VALUES:
-            raise ValueError(_TOO_NESTED)
-        if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
-            raise ValueError(
-                f"the tag {node.tag} on line {node.start_mark.line + 1} is not allowed."
-            )
-        if isinstance(node, yaml.MappingNode):
-            if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-                raise ValueError(f"a key near line {node.start_mark.line + 1} is not a name.")
-            return unique((key.value, build(item)) for key, item in node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item) for item in node.value]
-        if node.style:  # quoted
-            return node.value
-        return _YAML_WORDS.get(node.value.lower(), parse_word(node.value))
-
-    root = yaml.compose(text, yaml.BaseLoader)
-    return root and build(root)
+    return parse_yaml(text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    ".json": lambda text: json.loads(text, object_pairs_hook=unique),
+    ".json": _parse_json,
     ".toml": _parse_toml,
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,

@@ -1,10 +1,11 @@
 """A `Config` from a mapping: keys in any letter case, PureJaxRL's among them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
+from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.parts import PARTS, dotted, setting_fields
 from purejaxppo.errors import unknown_name
 
@@ -59,13 +60,16 @@ def is_setting(name: str) -> bool:
     return name in SETTINGS or name.startswith(_OPEN_PARTS)
 
 
-def by_field(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """The values under the names of the `SETTINGS` that their keys spell."""
+def by_field(mapping: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict[str, Any]:
+    """The values under the names of the `SETTINGS` that their keys spell.
+
+    An error may suggest the keys that are `also_known`, which the caller has taken out.
+    """
+    names = {key: str(key).lower() for key in mapping}
+    if unknown := [key for key, x in names.items() if not (x in _FIELDS_OF_KEY or is_setting(x))]:
+        raise unknown_keys("config key", unknown, (*SETTINGS, *also_known))
     key_of_field: dict[str, str] = {}
-    for key in mapping:
-        name = str(key).lower()
-        if name not in _FIELDS_OF_KEY and not name.startswith(_OPEN_PARTS):
-            raise unknown_name("config key", key, _FIELDS_OF_KEY)
+    for key, name in names.items():
         for field in _FIELDS_OF_KEY.get(name, (name,)):
             if field in key_of_field:
                 raise ValueError(

@@ -80,6 +80,11 @@ def is_factory(env: Any) -> bool:
     return isinstance(env, str) and ":" in env and not is_own(env)
 
 
+def is_record(contents: Mapping[str, Any]) -> bool:
+    """Whether this library wrote it, and not a person, who would leave some field out."""
+    return "format_version" in contents or completed(contents).keys() >= FIELDS.keys()
+
+
 def is_own(recorded: Any) -> bool:
     return isinstance(recorded, str) and recorded.startswith(_OWN)
 

@@ -1,7 +1,7 @@
 """Settings that arrive as text: flags, and numbers that a file has in quotes."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,10 @@ _CHOICE_FIELDS = (
 )
 
 
+class Unquoted(str):
+    """A bare word in a file, which may spell a switch or a number."""
+
+
 def from_text(field: str, value: Any) -> Any:
     """Text that makes no sense for `field` is left as it is, for the field's check to name."""
     if field == "env":
@@ -20,7 +24,7 @@ def from_text(field: str, value: Any) -> Any:
     if field in _CHOICE_FIELDS:
         return value.strip().lower() if isinstance(value, str) else value
     if field == "env_kwargs":  # which may be text that only looks like a number or a switch
-        return on_each_text(_parse_exponent, value)
+        return value
     if field in SIZE_FIELDS and isinstance(value, str):
         words = re.findall(r"[^\s,()\[\]]+", value)
         if any(word.startswith("0") for word in words):  # such as 1,024
@@ -41,13 +45,19 @@ def parse_word(text: str) -> Any:
     return text
 
 
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A parser would keep the last of two values, in silence."""
+    contents = {}
+    for key, value in pairs:
+        if key in contents:
+            raise ValueError(f"the key {key!r} is set twice.")
+        contents[key] = value
+    return contents
+
+
 def on_each_text(function: Callable[[str], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: on_each_text(function, item) for key, item in value.items()}
     if isinstance(value, list):
         return [on_each_text(function, item) for item in value]
     return function(value) if isinstance(value, str) else value
-
-
-def _parse_exponent(text: str) -> Any:
-    return float(text) if re.fullmatch(r"-?(inf|\d+\.?\d*[eE][-+]?\d+)", text) else text

@@ -19,6 +19,17 @@ _STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
 _NEEDS_CONCRETE_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
+class InterfaceError(ValueError):
+    """An environment doesn't do what the trainer needs, in the way that `problem` says."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem.rstrip(".")
+
+    def __str__(self) -> str:
+        return f"{self.name} does not follow the gymnax 1.x interface: {self.problem}."
+
+
 class FiveValuesError(Exception):
     """The environment's `step` is in the older style, and needs an adapter."""
 
@@ -59,7 +70,7 @@ def check_transitions(
     needs_final_obs: bool,
 ) -> EnvBatch:
     """Trace `reset` and `step`, and return the dtypes that observation and state settle on."""
-    action = jax.eval_shape(_any_action, actions)
+    action = any_action(actions)
 
     first = call(env, _RESET, jax.eval_shape, lambda *args: env.reset(*args), key, params)
     first_obs, first_state = _unpack(env, _RESET, first, ("obs", "state"))
@@ -107,9 +118,14 @@ def dtypes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.dtype, tree)
 
 
-def _any_action(actions: Actions) -> PyTree:
-    zeros = jnp.zeros(actions.size)
-    return actions.to_env(actions.sample(ActorOutput(zeros, zeros), 0.0))
+def any_action(actions: Actions) -> PyTree:
+    """Only its shapes and dtypes."""
+
+    def greedy(actions: Actions) -> PyTree:
+        zeros = jnp.zeros(actions.size)
+        return actions.to_env(actions.sample(ActorOutput(zeros, zeros), 0.0))
+
+    return jax.eval_shape(greedy, actions)
 
 
 def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> Any:
@@ -169,4 +185,4 @@ def _describe(value: Any) -> str:
 
 def _broken(env: Any, problem: str) -> ValueError:
     name = type(vars(env).get("wrapped", env) if hasattr(env, "__dict__") else env).__name__
-    return ValueError(f"{name} does not follow the gymnax 1.x interface: {problem.rstrip('.')}.")
+    return InterfaceError(name, problem)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.envs.params import fields_of, limit_name, override_params
+from purejaxppo.envs.params import time_limits, with_one_more_step
 from purejaxppo.envs.suites.shared import layers_of
 from purejaxppo.types import PyTree
 
+NEVER_TRUNCATES = "_never_truncates"  # an attribute of an environment that is known not to
 _TRUNCATION_NAMES = ("truncated", "truncation")
 
 
@@ -21,6 +22,7 @@ class FiveValueAdapter:
     def __init__(self, env: Any) -> None:
         self.wrapped = env
         self.auto_reset = getattr(env, "auto_reset", not _is_craftax_without_reset(env))
+        self._has_no_limit = getattr([*layers_of(env)][-1], NEVER_TRUNCATES, False)
         self.reset, self.action_space = env.reset, env.action_space
 
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
@@ -33,22 +35,28 @@ class FiveValueAdapter:
         elif flag is not None:
             terminated = done & (flag == 0)
         is_told = flag is not None or "terminated" in info
-        final_obs = info.get("final_observation", None if self.auto_reset else obs)
+        final_obs = info.get("final_observation") if self.auto_reset else obs
+        if _shapes(final_obs) != _shapes(obs):  # a wrapper has changed one, and not the other
+            final_obs = None
 
-        if limit := limit_name(params):
+        if time_limits(params):
             # The same step with one more allowed shows how the episode would have gone on, as
             # every wrapper sees it. The compiler merges nearly all of the two.
-            later = override_params(params, {limit: fields_of(params)[limit] + 1})
+            later = with_one_more_step(params)
             later_obs, _, _, still_done, _ = self.wrapped.step(key, state, action, later)
             still_done = jnp.asarray(still_done, bool)
             if final_obs is None or not is_told:
                 terminated = done & still_done
             own = later_obs if final_obs is None else final_obs
             final_obs = jax.tree.map(partial(jnp.where, still_done.reshape(())), own, later_obs)
-        elif not is_told:
+        elif not is_told or self._has_no_limit:
             final_obs = obs  # with no time limit, nothing reads it
         info = {} if final_obs is None else {"final_observation": final_obs}
         return obs, next_state, reward, terminated, done & ~terminated, info
+
+
+def _shapes(obs: PyTree) -> list[Any]:
+    return [(path, jnp.shape(x)) for path, x in jax.tree.leaves_with_path(obs)]
 
 
 def _is_craftax_without_reset(env: Any) -> bool:

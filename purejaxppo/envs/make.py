@@ -1,5 +1,6 @@
 """From a name or an object to a checked `EnvSpec`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,7 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.envs import check, suites
+from purejaxppo.envs.causes import EXPECTS_FIVE, explained
+from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
 from purejaxppo.envs.five_values import FiveValueAdapter
+from purejaxppo.envs.old_subclasses import readings_of
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
@@ -31,12 +35,28 @@ def make_env(
     env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else env
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
-    builds_worlds = any(type(x).__module__.startswith("craftax.") for x in layers_of(env))
+    make = partial(_checked, env, defaults, env_params, needs_final_obs, squash_actions)
+    try:
+        spec = make()
+    except check.InterfaceError as error:
+        raise ValueError(explained(error, env, make)) from error
+    is_old = isinstance(spec.env, FiveValueAdapter) and not hasattr(env, "auto_reset")
+    warn_of_wrong_episodes(spec, env, may_not_reset=is_old)
+    return spec
+
+
+def _checked(
+    env: Any, defaults: Any, env_params: Any, needs_final_obs: bool, squash_actions: bool
+) -> EnvSpec:
+    # Craftax-Classic's worlds are small enough to build at every step.
+    builds_worlds = any(type(x).__module__.startswith("craftax.craftax.") for x in layers_of(env))
     env = suites.adapted(env)
     check.check_methods(env)
     # Spaces must be concrete even when the caller builds the trainer inside `jit`.
     with jax.ensure_compile_time_eval():
         defaults = getattr(env, "default_params", None) if defaults is None else defaults
+        if inspect.isroutine(defaults):  # it lacks @property
+            defaults = check.call(env, "default_params()", defaults)
         params = override_params(defaults, env_params)
         arrays = as_arrays(params)
         obs_space = check.call(env, "observation_space(params)", env.observation_space, params)
@@ -51,11 +71,15 @@ def make_env(
         with full_precision():  # as in training, which then finds these traces in JAX's cache
             return check.check_transitions(env, key, params, observations, actions, needs_final_obs)
 
-    try:
-        key_impl, default_dtypes = _choose_keys(partial(trace, env, arrays))
-    except check.FiveValuesError:
-        env = FiveValueAdapter(env)
-        key_impl, default_dtypes = _choose_keys(partial(trace, env, arrays))
+    def read(env: Any) -> tuple[Any, Any, EnvBatch]:
+        try:
+            return env, *_choose_keys(partial(trace, env, arrays))
+        except check.FiveValuesError:
+            return read(FiveValueAdapter(env))
+
+    env, key_impl, default_dtypes = _best(
+        read, *readings_of(env, arrays, check.any_action(actions))
+    )
     default_kinds = check.dtypes_of(jax.tree.leaves(arrays))
 
     def dtypes(params: PyTree) -> EnvBatch:
@@ -73,6 +97,23 @@ def make_env(
         key_impl=key_impl,
         builds_worlds=builds_worlds,
     )
+
+
+def _best(read: Callable[[Any], Any], over_six: Any, over_five: Any = None) -> Any:
+    """Wrappers that return five values are given five, unless they can only take six."""
+    if over_five is None:
+        return read(over_six)
+    try:
+        found = read(over_six)
+    except check.InterfaceError as error:
+        try:
+            return read(over_five)
+        except check.InterfaceError as other:
+            raise (other if EXPECTS_FIVE in error.problem else error) from error.__cause__
+    if isinstance(found[0], FiveValueAdapter):
+        with suppress(check.InterfaceError):
+            return read(over_five)
+    return found
 
 
 def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:

@@ -7,24 +7,59 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree import leaves_with_path
+from jax.tree_util import GetAttrKey
 
 from purejaxppo.errors import unknown_name
 from purejaxppo.types import PyTree
 
-_LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's and Craftax's
+GYMNAX_LIMIT = "max_steps_in_episode"
+_SUITES_LIMITS = (GYMNAX_LIMIT, "max_timesteps")
+_OWN_LIMITS = (
+    *("max_steps", "max_episode_steps", "max_episode_length"),
+    *("episode_length", "time_limit", "horizon"),
+)
+_PLACEHOLDER = "gymnax.environments.environment.EnvParams"  # which subclasses get by default
 
 
-def limit_name(params: PyTree) -> str | None:
-    return next((name for name in _LIMIT_NAMES if name in fields_of(params)), None)
+def time_limits(params: PyTree) -> dict[str, Any]:
+    """The fields that say how many steps an episode may have."""
+    fields = fields_of(params)
+    limits = {name: fields[name] for name in _SUITES_LIMITS if fields.get(name) is not None}
+    if limits and not _inherits_limit(params):
+        return limits
+    for name in filter(fields.__contains__, _OWN_LIMITS):
+        # A static field may decide shapes, and a float may count seconds.
+        is_traced = any(path[:1] == (GetAttrKey(name),) for path, _ in leaves_with_path(params))
+        value = fields[name]
+        if (is_traced or isinstance(params, dict)) and _is_integer(value) and not jnp.ndim(value):
+            limits[name] = value
+    return limits
+
+
+def with_one_more_step(params: PyTree) -> PyTree:
+    return override_params(params, {name: x + 1 for name, x in time_limits(params).items()})
+
+
+def has_placeholder_limit(params: PyTree) -> bool:
+    """Whether they only inherit gymnax's limit of one step."""
+    limit = getattr(params, GYMNAX_LIMIT) if _inherits_limit(params) else None
+    return not isinstance(limit, jax.core.Tracer | None) and np.asarray(limit).tolist() == 1
+
+
+def _inherits_limit(params: PyTree) -> bool:
+    kinds = [kind for kind in type(params).__mro__ if GYMNAX_LIMIT in inspect.get_annotations(kind)]
+    return list(map(_class_name, kinds)) == [_PLACEHOLDER]
 
 
 def override_params(base: PyTree, given: Any) -> PyTree:
     """`base` with a mapping of overrides applied, or replaced by an object of its own type."""
     if given is None:
         return base
-    if base is None:
+    if base is None or (_type_name(base) == _PLACEHOLDER and not isinstance(given, dict)):
         return given
-    if not isinstance(given, Mapping):
+    if not isinstance(given, Mapping) or dataclasses.is_dataclass(given):  # chex's are both
         if not isinstance(given, type(base)):
             raise ValueError(
                 f"env_params must be a mapping of overrides or a {_type_name(base)}, "
@@ -33,10 +68,10 @@ def override_params(base: PyTree, given: Any) -> PyTree:
         return given
     fields, changes = fields_of(base), {}
     for spelling, value in given.items():
-        if (name := _field_named(spelling, fields)) in changes:
+        if (name := field_named(spelling, fields)) in changes:
             raise ValueError(f"env_params sets {name!r} twice, in different letter cases.")
         changes[name] = _like(fields[name], value, name)
-    if isinstance(base, Mapping):
+    if isinstance(base, Mapping) and not dataclasses.is_dataclass(base):
         return {**base, **changes}
     if isinstance(base, tuple):
         return base._replace(**changes)  # type: ignore[attr-defined]
@@ -47,17 +82,18 @@ def is_whole(params: PyTree, spelling: str) -> bool:
     """Whether this field counts something. One declared as `scale: float = 1` doesn't."""
     if not (fields := fields_of(params)):
         return False
-    name = _field_named(spelling, fields)
+    name = field_named(spelling, fields)
     if any(inspect.get_annotations(x).get(name) in (float, "float") for x in type(params).__mro__):
         return False
-    dtype = getattr(fields[name], "dtype", float)
-    return isinstance(fields[name], int) or bool(jnp.issubdtype(dtype, jnp.integer))
+    return _is_integer(fields[name])
 
 
 def as_arrays(params: PyTree) -> PyTree:
     """Strongly typed leaves, so that a function fed its own output compiles once."""
 
-    def as_array(path: Any, leaf: Any) -> jax.Array:
+    def as_array(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
         if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
             raise ValueError(
                 f"env_params{jax.tree_util.keystr(path)} is {leaf!r}, which JAX can't trace. "
@@ -93,7 +129,7 @@ def fields_of(params: PyTree) -> dict[str, Any]:
     return params._asdict() if hasattr(params, "_asdict") else {}
 
 
-def _field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
+def field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
     """The exact name, or else the only one that differs from it just in letter case."""
     alike = [name for name in fields if str(name).lower() == str(spelling).lower()]
     if spelling not in alike and len(alike) != 1:
@@ -114,5 +150,13 @@ def _like(default: Any, value: Any, name: str) -> Any:
     return value
 
 
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) or jnp.issubdtype(getattr(value, "dtype", float), jnp.integer)
+
+
 def _type_name(value: Any) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
+    return _class_name(type(value))
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

@@ -15,11 +15,12 @@ from jax import Array
 from purejaxppo.distributions import Actions
 from purejaxppo.envs.check import dtypes_of, resets_itself
 from purejaxppo.envs.params import (
+    GYMNAX_LIMIT,
     as_arrays,
     check_same_shapes,
-    fields_of,
-    limit_name,
+    has_placeholder_limit,
     override_params,
+    time_limits,
 )
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.lookahead import count_operations
@@ -62,17 +63,24 @@ class EnvSpec:
     @property
     def time_limit(self) -> int | None:
         """The most steps in an episode, if the parameters or the environment say."""
-        limit = getattr(self.env, "time_limit", None)
-        if name := limit_name(self.default_params):
-            limit = fields_of(self.default_params)[name]
+        limits = time_limits(self.default_params)
+        if has_placeholder_limit(self.default_params):
+            del limits[GYMNAX_LIMIT]
+        limit = next(iter(limits.values()), getattr(self.env, "time_limit", None))
         is_number = isinstance(limit, int | float | np.number | Array)
         if limit is None or not is_number or isinstance(limit, jax.core.Tracer):
             return None
         return int(limit) if math.isfinite(limit) else None
 
-    def params(self, given: Any) -> PyTree:
-        """The parameters of one run: the config's, overridden by `given`."""
-        params = override_params(self.default_params, given)
+    def tidied(self, params: Any) -> PyTree:
+        """A state's parameters, which a user may have replaced by a mapping or by plain numbers."""
+        if isinstance(params, dict) and self.default_params is not None:
+            return as_arrays(override_params(self.default_params, params))
+        return as_arrays(params)
+
+    def params(self, given: Any, over: PyTree = None) -> PyTree:
+        """The parameters of one run: the config's, or those of `over`, overridden by `given`."""
+        params = override_params(self.default_params if over is None else over, given)
         arrays = as_arrays(params)
         check_same_shapes(arrays, self.default_params)
         if given is not None and not self.traceable_actions:

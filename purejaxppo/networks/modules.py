@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from purejaxppo.errors import summarize
+from purejaxppo.errors import summarize, warn
 from purejaxppo.types import PyTree
 
 _WHY = (
@@ -23,6 +23,10 @@ _DROPOUT = f"it has dropout, or draws other random numbers when called, so {_WHY
 _BATCH_STATISTICS = (
     f"it has batch statistics, which differ between acting and learning, so {_WHY}. Use LayerNorm, "
     "or normalize_obs=True"
+)
+_SOWN = (
+    "{} calls sow, but what it sows is dropped: it enters neither the loss nor the metrics. Only "
+    "the module's outputs are used."
 )
 
 
@@ -48,7 +52,9 @@ class LinenModule:
             return self.module.apply({}, method="initial_carry")
 
     def init(self, key: Array, *arguments: PyTree) -> dict[str, PyTree]:
-        variables = nn.meta.unbox(self.module.init(key, *arguments))
+        variables = nn.meta.unbox(self.module.init(key, *arguments, mutable=True))
+        if "intermediates" in variables:
+            warn(_SOWN.format(self))
         if "batch_stats" in variables:
             raise ContractError(_BATCH_STATISTICS)
         if others := set(variables) - {"params", "intermediates"}:
@@ -116,6 +122,8 @@ class NNXModule:
         module = nnx.merge(graph, params, rngs)
         before = jax.tree.leaves(rngs)
         result = module(*arguments)
+        if jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))):
+            warn(_SOWN.format(self))
         after = jax.tree.leaves(nnx.state(module, nnx.RngState))
         if any(old is not new for old, new in zip(before, after, strict=True)):
             raise ContractError(_DROPOUT)

@@ -119,7 +119,8 @@ class Blueprint:
 
 def with_more_moments(net: Policy, transitions: Transitions, axes: Axes) -> Policy:
     rows = net.observations.flatten(transitions)
-    return net.replace(obs_moments=updated_obs_moments(net.obs_moments, rows, axes))
+    moments, _ = updated_obs_moments(net.obs_moments, rows, axes)
+    return net.replace(obs_moments=moments)
 
 
 def output(net: Policy, transitions: Transitions) -> Array:

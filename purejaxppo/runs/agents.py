@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.checkpoints import read_state
-from purejaxppo.config import Config
+from purejaxppo.config import Config, checks
 from purejaxppo.config.records import differences, from_record, to_record, without_stage
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.runs.folder import RunFolder, open_run
 from purejaxppo.runs.history import newest_good
+from purejaxppo.runs.memory import check_episodes
 from purejaxppo.storage import PathLike
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.types import EpisodeStats, TrainState
@@ -39,6 +40,7 @@ def evaluate(
 ) -> EpisodeStats:
     """Returns and lengths of shape `[seeds, num_episodes]`, the same at every call."""
     folder = open_run(run)
+    check_episodes(folder.seeds, checks.count("num_episodes", num_episodes))
     trainer, state = open_agents(folder, config)
 
     def play(state: TrainState, key: Array) -> EpisodeStats:
@@ -50,7 +52,8 @@ def evaluate(
     play_group, parts = jax.jit(jax.vmap(play)), []
     for start in range(0, folder.seeds, size):
         group = np.arange(start, start + size) % folder.seeds
-        parts.append(play_group(_agents(state, group), keys[group]))
+        stats = play_group(_agents(state, group), keys[group])
+        parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
     return EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
 
 

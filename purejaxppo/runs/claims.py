@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from purejaxppo.errors import name_of
-from purejaxppo.storage import UNFINISHED
+from purejaxppo.storage import UNFINISHED, local_path
 
 CONFIG, METRICS, SWEEP, LOCK = "config.json", "metrics.csv", "sweep.json", ".lock"
 
@@ -32,7 +32,7 @@ def new_folder(parent: str, env: Any) -> Path:
 
 def check_is_free(path: Path) -> None:
     for name, kind in ((CONFIG, "run"), (SWEEP, "sweep")):
-        if (path / name).exists():
+        if (local_path(path) / name).exists():
             raise ValueError(
                 f"{path} already exists and has a {name}. A {kind} is never overwritten: choose "
                 f"another folder, or go on with purejaxppo resume {path}."

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.runs.folder import open_run
+from purejaxppo.runs.claims import METRICS
+from purejaxppo.runs.folder import RunFolder, open_run
 from purejaxppo.runs.trends import MIN_UPDATES, Trends, moving_mean
 from purejaxppo.storage import PathLike
 
 HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
 HEALTHY_CLIP_FRACTION, HIGH_CLIP_FRACTION = (0.05, 0.2), 0.5
+_NO_FAULTS = "No faults found."
+_NAMED_SEEDS = 3
+_HIGH_RATE = 0.02  # for PPO with Adam; every preset's is lower
+_USUAL_CLIP = 0.2
 _HUGE_VALUE_LOSS = 1e5
 _KL_THAT_CLIPS = 0.003  # at the usual clip_eps
 
@@ -33,7 +38,29 @@ class Finding:
 def diagnose(run: PathLike) -> list[Finding]:
     """Each seed's faults; none for a healthy run. A metric that is NaN throughout is skipped."""
     folder = open_run(run)
-    return find_faults(folder.metrics(), folder.facts)
+    return _faults_of(folder, folder.metrics())
+
+
+def verdict(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[str]:
+    """Lines to print."""
+    updates, planned = metrics["update"].shape[1], run.planned_updates
+    lines = summary(_faults_of(run, metrics), updates)
+    if lines == [_NO_FAULTS] and updates < planned:
+        return [f"No faults so far, but {METRICS} has only {updates} of {planned} updates."]
+    return lines
+
+
+def _faults_of(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[Finding]:
+    # Rows are on the disk before their checkpoint is, so count them after finding it.
+    saved = max((int(path.name) for path in run.checkpoints()), default=0)
+    updates = metrics["update"].shape[1]
+    is_cut = updates < saved and run.metrics()["update"].shape[1] < saved
+    findings = find_faults(metrics, run.facts)
+    if (is_gone := not (run.path / METRICS).exists()) or is_cut:
+        state = "is missing" if is_gone else f"is cut short, at {updates} of {saved} saved updates"
+        problem, remedy = f"{METRICS} {state}, so the rest can't be judged.", "Restore the file."
+        findings.insert(0, Finding(0, "update", updates, problem, remedy))
+    return findings
 
 
 def find_faults(metrics: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> list[Finding]:
@@ -45,7 +72,7 @@ def find_faults(metrics: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> 
     best = np.nan_to_num([seed.smooth_returns[-1] for seed in seeds], nan=-np.inf).max()
     findings = []
     for index, seed in enumerate(seeds):
-        faults = list(_skipped_steps(seed))
+        faults = [*_skipped_steps(seed), *_spikes(seed), *_idle_critic(seed)]
         if seed.updates >= MIN_UPDATES:
             rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance, _returns)
             faults += [fault for rule in rules for fault in rule(seed)]
@@ -61,11 +88,12 @@ def summary(findings: Sequence[Finding], updates: int) -> list[str]:
         groups.setdefault(finding.remedy, []).append(finding)
     lines = []
     for first, *others in groups.values():
-        also = ", ".join(f"seed {other.seed} from update {other.update}" for other in others)
+        also = ", ".join(f"seed {x.seed} from update {x.update}" for x in others[:_NAMED_SEEDS])
+        also += f", and {len(others) - _NAMED_SEEDS:,} more seeds" * (len(others) > _NAMED_SEEDS)
         lines.append(f"{first} Likewise {also}." if others else str(first))
     if updates < MIN_UPDATES:
         return [*lines, f"Trends need {MIN_UPDATES} updates to judge, and this run has {updates}."]
-    return lines or ["No faults found."]
+    return lines or [_NO_FAULTS]
 
 
 def _skipped_steps(seed: Trends) -> Iterator[Fault]:
@@ -79,15 +107,38 @@ def _skipped_steps(seed: Trends) -> Iterator[Fault]:
         )
 
 
+def _spikes(seed: Trends) -> Iterator[Fault]:
+    spikes = np.nan_to_num(seed["spikes"])
+    if spikes.any():
+        yield (
+            "spikes",
+            int(np.flatnonzero(spikes)[0]),
+            f"spikes counts {spikes.sum():,.0f} rewards or observations of over 1,000 times the "
+            "usual size, which were cut down to save the normalisers.",
+            "Look for a blow-up in the environment, or rescale what is meant to be so large.",
+        )
+
+
+def _idle_critic(seed: Trends) -> Iterator[Fault]:
+    is_by_the_loss = seed.facts.get("algorithm") in ("ppo", "ppo_penalty", "a2c", "a3c")
+    if is_by_the_loss and seed.facts.get("vf_coef") == 0 and not seed.facts["extra_critic_steps"]:
+        problem = "vf_coef is 0, so the critic never learns, and advantages rest on random values."
+        yield "value_loss", 0, problem, "Raise vf_coef to about 0.5."
+
+
 def _kl(seed: Trends) -> Iterator[Fault]:
     asked_for = seed.facts.get("algorithm.max_kl") or seed.facts.get("algorithm.desired_kl")
-    limit = max(HIGH_KL, 2 * (asked_for or 0))
+    is_hasty = seed.facts.get("algorithm") == "ppo" and seed.facts.get("optimizer") == "adam"
+    is_hasty = is_hasty and seed.facts["learning_rate"] >= _HIGH_RATE
+    # A wider clip asks for larger steps, and the KL grows with their square.
+    width = np.clip(float(seed.facts.get("clip_eps", 0)) / _USUAL_CLIP, 1, 2)
+    limit = max((HEALTHY_KL[1] if is_hasty else HIGH_KL) * width**2, 2 * (asked_for or 0))
     if (start := seed.stays(seed["approx_kl"] > limit)) is not None:
         smaller_clip = " or a smaller clip_eps" * bool(np.isfinite(seed["clip_fraction"]).any())
         yield (
             "approx_kl",
             start,
-            f"approx_kl stays above {limit:g}, near {seed.level('approx_kl', start):.2g}: each "
+            f"approx_kl stays above {limit:.2g}, near {seed.level('approx_kl', start):.2g}: each "
             "update moves the policy too far.",
             "Cut learning_rate to between a third and a tenth, use 3 to 5 update_epochs"
             f"{smaller_clip}, or set target_kl=0.02.",
@@ -109,20 +160,28 @@ def _clipping(seed: Trends) -> Iterator[Fault]:
             "Lower learning_rate or update_epochs, or raise clip_eps if approx_kl is low.",
         )
     # Near 0 is natural once the rate has annealed or the task is solved, so it must never rise.
-    elif not np.isnan(clipped).all() and np.nanquantile(clipped, 0.9) < 0.001:
+    elif not np.isnan(clipped).all():
+        is_idle = np.nanquantile(clipped, 0.9) < 0.001
         problem = "clip_fraction stays near 0, so clipping does nothing."
-        if seed.stays(seed["approx_kl"] > _KL_THAT_CLIPS) is not None:
+        if is_idle and seed.stays(seed["approx_kl"] > _KL_THAT_CLIPS) is not None:
             yield "clip_fraction", 0, problem, "Lower clip_eps towards 0.2."
-        elif seed.stalled and seed.collapse is None:
+        elif seed.collapse is None and (_is_timid(seed) or (is_idle and seed.stalled)):
             remedy = "Raise learning_rate, and check the advantages' scale: normalize_advantages."
             yield "clip_fraction", 0, problem, remedy
+
+
+def _is_timid(seed: Trends) -> bool:
+    """Whether updates were tiny from the start, though the returns may be creeping up."""
+    kl = np.median(np.nan_to_num(seed["approx_kl"][: seed.updates // 2]))
+    clipped = moving_mean(np.nan_to_num(seed["clip_fraction"]), MIN_UPDATES // 2)
+    # With one gradient step for each update, both are 0 at any rate.
+    return bool(1e-7 < kl < HEALTHY_KL[0] / 2 and clipped.max() < 0.01)
 
 
 def _entropy(seed: Trends) -> Iterator[Fault]:
     first, start = seed["entropy"][0], seed.collapse
     change = seed.level("entropy", -seed.window) - first
-    # Late in a run, a policy that has learned its task may well be certain.
-    if start is not None and (start < seed.updates / 2 or seed.stalled or any(_kl(seed))):
+    if start is not None and (_is_premature(seed, start) or any(_kl(seed))):
         yield (
             "entropy",
             start,
@@ -137,6 +196,13 @@ def _entropy(seed: Trends) -> Iterator[Fault]:
             f"entropy never falls: it began at {first:.2g} and ends at {first + change:.2g}.",
             "Lower ent_coef, and check that the reward carries a signal.",
         )
+
+
+def _is_premature(seed: Trends, collapse: int) -> bool:
+    """A policy that has learned its task may well be certain."""
+    rise = seed.smooth_returns[-1] - seed.first_return
+    has_learned = rise > 0.4 * abs(seed.first_return) and not _fall(seed)
+    return seed.stalled or collapse < (seed.window if has_learned else seed.updates / 2)
 
 
 def _stays_random(seed: Trends, change: float) -> bool:
@@ -206,7 +272,7 @@ def _returns(seed: Trends) -> Iterator[Fault]:
 
 def _fall(seed: Trends) -> tuple[int, float, float] | None:
     """The update, peak and trough, if half the gain is lost for a twelfth of the run in all."""
-    if len(seed.returns) < MIN_UPDATES:
+    if len(seed.returns) < MIN_UPDATES or (seed["spikes"] > 0).any():  # a spike is no peak
         return None
     returns = moving_mean(seed.returns, 3)
     # The best level that was held for a while, so that one lucky update is no peak.

@@ -35,9 +35,13 @@ class RunFolder:
         return int(self.facts["seeds"])
 
     @property
-    def planned_steps(self) -> int:
+    def planned_updates(self) -> int:
         batch_size = self.facts["num_envs"] * self.facts["num_steps"]
-        return int(self.facts["total_timesteps"] // batch_size * batch_size)
+        return int(self.facts["total_timesteps"] // batch_size)
+
+    @property
+    def planned_steps(self) -> int:
+        return int(self.planned_updates * self.facts["num_envs"] * self.facts["num_steps"])
 
     @property
     def record(self) -> dict[str, Any]:
@@ -61,12 +65,17 @@ def resume_command(path: Path, env: str) -> str:
     return shlex.join(["purejaxppo", "resume", str(path), *["--env", env] * is_factory(env)])
 
 
+def train_best_command(sweep: Path, env: Any = None) -> str:
+    words = ["--config", str(sweep / "best.json"), *["--env", env] * is_factory(env)]
+    return shlex.join(["purejaxppo", "train", *words])
+
+
 def open_run(path: PathLike) -> RunFolder:
     file = Path(path, CONFIG)
     if Path(path, SWEEP).exists():
         raise ValueError(
             f"{path} is a sweep, which keeps no agents. For a run of its best setting: "
-            f"purejaxppo train --config {Path(path, 'best.json')}"
+            f"{train_best_command(Path(path))}"
         )
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")

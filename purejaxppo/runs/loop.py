@@ -16,6 +16,7 @@ from purejaxppo.runs.signals import resumable
 from purejaxppo.runs.stepper import Stepper, fetch, is_milestone
 from purejaxppo.runs.trackers import Callback, Rows, records, tensorboard_logger
 from purejaxppo.sharding import ShardedTrainer
+from purejaxppo.storage import unsaved_work
 from purejaxppo.types import TrainState
 
 
@@ -53,11 +54,12 @@ class Loop:
 
     def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
         run, stepper = self._run, self._stepper
-        state = stepper.start(seed_keys(run)) if stored is None else stepper.place(stored)
-        if stored is None:
-            hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
-        stepper.compiled_update(state)  # before the clock starts
-        with ExitStack() as stack:
+        with self._progress.announced("Compiling"):  # before the clock starts
+            state = stepper.start(seed_keys(run)) if stored is None else stepper.place(stored)
+            if stored is None:
+                hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
+            stepper.compiled_update(state)
+        with unsaved_work(), ExitStack() as stack:
 
             def open_board() -> None:
                 if run.facts["tensorboard"]:

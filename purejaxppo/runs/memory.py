@@ -13,6 +13,7 @@ from purejaxppo.meshes import ENVS, SEEDS
 from purejaxppo.sharding import ShardedTrainer
 from purejaxppo.types import PyTree
 
+_MOST_KEPT = 100_000_000
 _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, advantage, target
 
 
@@ -28,6 +29,15 @@ def check_memory(trainer: ShardedTrainer, seeds: int) -> int:
             "network's size."
         )
     return each
+
+
+def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
+    """All are played side by side, and their `steps` are kept."""
+    if seeds * episodes * steps > _MOST_KEPT:
+        factors = f"{seeds:,} seeds" if steps == 1 else f"{steps:,} steps"
+        raise ValueError(
+            f"{episodes:,} episodes times {factors} is too many: the limit is {_MOST_KEPT:,}."
+        )
 
 
 def least_bytes(trainer: ShardedTrainer) -> int:

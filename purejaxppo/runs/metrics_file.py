@@ -1,4 +1,4 @@
-"""`metrics.csv`: a row for each update and seed. Holding it open is also the run's lock."""
+"""`metrics.csv`: a row for each update and seed. Its writer also holds the run's lock."""
 
 import io
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from purejaxppo.runs.claims import open_locked
+from purejaxppo.runs.claims import LOCK, open_locked
 
 INDEX_COLUMNS = ("seed", "update", "step")
 
@@ -17,12 +17,15 @@ class MetricsWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file = open_locked(path)
+        # A file of its own: on SMB, a lock would keep readers out too.
+        self._lock = open_locked(path.with_name(LOCK))
+        self._file = path.open("a+b", buffering=0)
         self._position = 0  # where the next rows belong
         self._columns: Sequence[str] = ()
 
     def close(self) -> None:
         self._file.close()
+        self._lock.close()
 
     def go_on_after(self, updates: int, seeds: int) -> int:
         """Those updates' rows must be there. Returns how many updates were ever written."""

@@ -39,6 +39,7 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
             batched,
             [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in given.values()],
             model_name="policy",
+            opset=18,  # the default is too new for onnxruntime 1.20
             input_names=list(given),
             output_names=list(expected),
         )

@@ -1,6 +1,7 @@
 """Return, speed and time left, on standard error: a live bar, or plain lines without a terminal."""
 
 import datetime
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,7 +13,8 @@ from rich.console import Console
 from purejaxppo.hosts import is_leader
 from purejaxppo.intervals import interquartile_mean
 
-_BAR_SECONDS, _LINE_SECONDS = 0.1, 60
+_BAR_SECONDS, _MILESTONE_SECONDS, _LINE_SECONDS = 0.1, 10, 60  # the least between two reports
+_PATIENCE_SECONDS = 2
 
 
 class Progress:
@@ -55,10 +57,22 @@ class Progress:
             )
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For compiling, which says nothing of the speed or the time left."""
+    def announced(self, doing: str) -> Iterator[None]:
+        """Says what it is `doing`, if that takes long enough for anyone to wonder."""
+        timer = threading.Timer(_PATIENCE_SECONDS, self.say, [f"{doing}..."])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """It says nothing of the speed or the time left."""
         before = time.perf_counter()
-        yield
+        with self.announced("Compiling"):
+            yield
         seconds = time.perf_counter() - before
         self._started += seconds
         self._waited += seconds
@@ -74,8 +88,9 @@ class Progress:
 
     def show(self, done: int, returns: np.ndarray, milestone: bool) -> None:
         self._done, now = done, time.perf_counter()
-        pause = _LINE_SECONDS if self._bar.disable else _BAR_SECONDS
-        if not milestone and now < self._refreshed + pause:
+        for_lines = _MILESTONE_SECONDS if milestone else _LINE_SECONDS
+        pause = for_lines if self._bar.disable else _BAR_SECONDS
+        if done < self._total and now < self._refreshed + pause:
             return
         rate = (done - self._first_update) / (now - self._started)
         left = datetime.timedelta(seconds=round((self._total - done) / rate))

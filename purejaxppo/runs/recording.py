@@ -5,8 +5,10 @@ from pathlib import Path
 import jax
 
 from purejaxppo import rewards
+from purejaxppo.config import checks
 from purejaxppo.runs.agents import OwnConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.folder import open_run
+from purejaxppo.runs.memory import check_episodes
 from purejaxppo.storage import PathLike
 
 
@@ -25,7 +27,10 @@ def record(
     path = folder.path / f"seed-{seed_index}-demonstrations.npz" if out is None else Path(out)
     if path.suffix.lower() != ".npz":
         raise ValueError(f"out={str(out)!r} must end in .npz.")
+    num_episodes = checks.count("num_episodes", num_episodes)
+    max_steps = checks.optional(checks.count)("max_steps", max_steps)
     trainer, state = open_agent(folder, seed_index, config)
+    check_episodes(1, num_episodes, max_steps or trainer._env.time_limit or 1)
 
     def play(key: jax.Array) -> rewards.Trajectories:
         return rewards.record(

@@ -11,7 +11,7 @@ import matplotlib
 
 from purejaxppo.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.runs import figures
-from purejaxppo.runs.diagnosis import find_faults, summary
+from purejaxppo.runs.diagnosis import verdict
 from purejaxppo.runs.figures import Curves
 from purejaxppo.runs.folder import RunFolder, open_run
 from purejaxppo.runs.progress import as_text
@@ -110,7 +110,7 @@ def _results(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
 def _findings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     parts = ["<h2>Findings</h2>"]
     for run, curve in zip(runs, curves, strict=True):
-        lines = summary(find_faults(curve.metrics, run.facts), curve.metrics["update"].shape[1])
+        lines = verdict(run, curve.metrics)
         items = "".join(f"<li>{escape(line)}</li>" for line in lines)
         parts.append(f"<h3>{escape(curve.label)}</h3><ul>{items}</ul>")
     return "".join(parts)

@@ -2,11 +2,20 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import jax
+
 from purejaxppo import hosts
+from purejaxppo.storage import unsaved_work
+
+_WAITING = threading.local()
+
+
+class _GiveUpError(Exception):
+    """A signal came while the device was at work."""
 
 
 class Stop:
@@ -30,10 +39,14 @@ def resumable(command: str) -> Iterator[Stop]:
         if stop.requested() and number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.request(number)
+        if getattr(_WAITING, "device", False):
+            _WAITING.device = False
+            raise _GiveUpError
 
     before = {number: signal.signal(number, note) or signal.SIG_DFL for number in _deferrable()}
     try:
-        with hosts.watching_contact():
+        # Several processes stop together, or the others would take it for a failure.
+        with hosts.watching_contact(), unsaved_work() if jax.process_count() > 1 else nullcontext():
             yield stop
         # Any process may have had a signal since they last asked each other.
         if any(hosts.on_each(stop.requested)):
@@ -46,6 +59,23 @@ def resumable(command: str) -> Iterator[Stop]:
             signal.signal(number, handler)
     if stop.signal:
         raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal)
+
+
+def is_given_up(result: Any, stop_requested: Callable[[], bool]) -> bool:
+    """Wait for the device, unless a stop is requested first. Several processes always wait."""
+    if jax.process_count() > 1:
+        return False
+    try:
+        _WAITING.device = True
+        if stop_requested():
+            return True
+        jax.tree.leaves(result)[-1].block_until_ready()  # JAX runs signal handlers while it waits
+        _WAITING.device = False
+    except _GiveUpError:
+        return True
+    finally:
+        _WAITING.device = False
+    return False
 
 
 def _deferrable() -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from purejaxppo import hosts
 from purejaxppo.platforms import compiler_options, shaped_for
+from purejaxppo.runs.signals import is_given_up
 from purejaxppo.sharding import (
     BY_AGENT,
     RESULT_SPECS,
@@ -18,7 +19,7 @@ from purejaxppo.sharding import (
     padded,
     padded_size,
 )
-from purejaxppo.types import EpisodeStats, PyTree, TrainState
+from purejaxppo.types import PyTree, TrainState
 
 _MILESTONES = 20
 
@@ -37,7 +38,7 @@ class Stepper:
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
         self.trainer, self.size = trainer, padded_size(capacity, trainer.mesh)
         self._init = jax.jit(trainer.init, out_shardings=self._shardings(STATE_SPECS))
-        self._evaluate = jax.jit(trainer.evaluate, static_argnums=(2, 3))
+        self._evaluate: Any = None
         self._update: Any = None
 
     def suits(self, count: int) -> bool:
@@ -89,8 +90,12 @@ class Stepper:
         stop = any(hosts.on_each(stop_requested))
         under_way = None if stop or done >= total else update(state)
         while under_way and not stop:
-            (state, metrics), done = under_way, done + 1
-            under_way = update(state) if done < total else None  # it runs while the host writes
+            # It is queued now, so that the device works while the host waits and writes.
+            after = update(under_way.state) if done + 1 < total else None
+            if is_given_up(under_way.metrics, stop_requested):
+                recorder.save(done, fetch(state, count))
+                break
+            (state, metrics), done, under_way = under_way, done + 1, after
             # Clocks and signals differ from process to process, but their steps must not.
             stop, is_due = np.any(hosts.on_each(partial(decide, fetch(metrics, count))), axis=0)
             if done < total and (stop or is_due):
@@ -98,9 +103,13 @@ class Stepper:
                 saved_at = time.monotonic()
         return done, state
 
-    def evaluate(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> EpisodeStats:
-        stats = self._evaluate(state, self._placed(keys, BY_AGENT), episodes, greedy)
-        return fetch(stats, len(keys))
+    def evaluator(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> Any:
+        """A compiled function from such a state to its `EpisodeStats`, on the device."""
+        keys = self._placed(keys, BY_AGENT)
+        if self._evaluate is None:
+            jitted = jax.jit(self.trainer.evaluate, static_argnums=(2, 3))
+            self._evaluate = jitted.lower(state, keys, episodes, greedy).compile()
+        return lambda state: self._evaluate(state, keys)
 
     def _shardings(self, specs: PyTree) -> PyTree:
         mesh = self.trainer.mesh

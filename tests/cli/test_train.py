@@ -25,9 +25,9 @@ def test_the_defaults_solve_cartpole_and_no_fault_is_found(tmp_path):
     assert float(re.search(r"interquartile mean +[\d.]+ +([\d.]+)", result.stdout)[1]) >= 475
     assert result.stdout.endswith("No faults found.\n")
     assert re.search(r"2,392,064 steps in .* [\d,]+ steps per second", result.stderr)
-    assert (
-        len(re.findall(r"(?m)^ *\d+%  return \S+  [\d,]+ steps/s  \S+ left$", result.stderr)) > 19
-    )
+    shares = re.findall(r"(?m)^ *(\d+)%  return \S+  [\d,]+ steps/s  \S+ left$", result.stderr)
+    assert len(shares) < 20
+    assert shares[-1] == "100"
     (run,) = (tmp_path / "runs").iterdir()
     assert f"runs/{run.name}" in result.stdout
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from purejaxppo import make_train
 from purejaxppo.envs import make_env
 from purejaxppo.envs.five_values import FiveValueAdapter
 from purejaxppo.envs.suites.physics import PhysicsAdapter
@@ -219,3 +220,18 @@ for suite in SUITES:
         make_train({"env": f"{suite}/any"})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.slow
+def test_playgrounds_reacher_builds_on_the_required_mujoco():
+    assert make_env("playground/ReacherEasy").default_actions.size == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["brax/inverted_pendulum", "jumanji/Snake-v1", "navix/Navix-Empty-5x5-v0"]
+)
+def test_a_suite_works_with_another_default_kind_of_key(name):
+    with jax.default_prng_impl("rbg"):
+        out = jax.eval_shape(make_train(tiny_config(name, kernel="xla")), jax.random.key(0))
+    assert out.metrics["entropy"].shape == (4,)

@@ -4,10 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from purejaxppo import Config, make_train
+from purejaxppo import Config, make_train, preset, runs
+from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.diagnosis import find_faults, summary
 from tests.helpers import keys
+from tests.runs.test_reporting import write_run
 
 CONFIG = Config(env="CartPole-v1", total_timesteps=120_000)
 FACTS = to_record(CONFIG) | {"action_space": {"continuous": False, "size": 2}}
@@ -16,6 +18,7 @@ BROKEN = {
     "hasty": {"learning_rate": 0.1},
     "wild": {"learning_rate": 3.0},
     "frozen": {"learning_rate": 0.0},
+    "timid": {"learning_rate": 1e-4},
     "random": {"ent_coef": 50.0},
     "unclipped": {"clip_eps": 1e6},
     "pinched": {"clip_eps": 1e-4},
@@ -56,6 +59,7 @@ def test_healthy_runs_are_quiet_though_their_kl_fades(metrics):
         ("wild", "value_loss has exploded", "lower learning_rate"),
         ("frozen", "clip_fraction stays near 0", "Raise learning_rate"),
         ("frozen", "episode_return shows no clear rise", "check the reward"),
+        ("timid", "clip_fraction stays near 0", "Raise learning_rate"),
         ("random", "entropy never falls", "Lower ent_coef"),
         ("unclipped", "clip_fraction stays near 0", "Lower clip_eps"),
         ("pinched", "clip_fraction stays above", "raise clip_eps"),
@@ -141,3 +145,52 @@ def test_a_short_run_is_not_judged(metrics):
     assert summary(find_faults(short, FACTS), 4) == [
         "Trends need 10 updates to judge, and this run has 4."
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_a_preset_is_quiet_until_a_fault_is_planted(name):
+    config = preset(name)
+    changes = [{}, {}, {"learning_rate": 1e-4}, {"learning_rate": 0.03}, {"vf_coef": 0.0}]
+    configs = [config.replace(**change) for change in changes]
+    hparams = {
+        x: np.float32([getattr(y, x) for y in configs]) for x in ("learning_rate", "vf_coef")
+    }
+    found = jax.jit(jax.vmap(make_train(config)))(keys(5, 12), hparams).metrics
+    found = {**jax.tree.map(np.array, found), "update": np.indices(found["entropy"].shape)[1]}
+    space = {"action_space": {"continuous": name == "Pendulum-v1", "size": 1}}
+    remedies = [
+        " ".join(x.remedy for x in find_faults(of(found, [index]), to_record(own) | space))
+        for index, own in enumerate(configs)
+    ]
+    assert remedies[:2] == ["", ""]
+    assert "Raise learning_rate" in remedies[2]
+    assert "Cut learning_rate" in remedies[3]
+    assert "Raise vf_coef" in remedies[4]
+
+
+def test_certainty_is_a_fault_only_before_the_task_is_learned(metrics):
+    seeds = of(metrics, [0, 0])
+    seeds["entropy"][0, 25:] = seeds["entropy"][1, 3:] = 0.01
+    assert [(x.seed, x.metric) for x in find_faults(seeds, FACTS)] == [(1, "entropy")]
+
+
+def test_many_seeds_make_a_short_line(metrics):
+    many = of(metrics, [0] * 1000)
+    many["spikes"][:, 7] = 2
+    (line,) = summary(find_faults(many, FACTS), 58)
+    assert line.startswith("seed 0, from update 7: spikes counts 2 ")
+    assert line.endswith("seed 3 from update 7, and 996 more seeds.")
+
+
+def test_missing_metrics_are_never_called_healthy(tmp_path, capsys):
+    run = tmp_path / "run"
+    write_run(run, [100], updates=20)
+    table = run / "metrics.csv"
+    table.write_text(table.read_text().replace(",0.5\n", ",0.005\n"))
+    main(["diagnose", str(run)])
+    assert "only 20 of 40 updates" in capsys.readouterr().out
+    (run / "checkpoints/40").mkdir(parents=True)
+    assert "cut short, at 20 of 40" in runs.diagnose(run)[0].problem
+    table.unlink()
+    assert "metrics.csv is missing" in runs.diagnose(run)[0].problem

@@ -16,7 +16,9 @@ from purejaxppo.meshes import make_mesh
 from purejaxppo.runs import memory
 from purejaxppo.runs.agents import unused_key
 from purejaxppo.runs.stepper import Stepper
+from purejaxppo.runs.sweeps import ranking
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes
+from purejaxppo.runs.sweeps.figure import write_figure
 from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.ranking import rank
@@ -93,7 +95,7 @@ def test_the_files_hold_the_result(finished, capsys):
     assert len(scores) == 6 * 3 + 4
     assert Image.open(finished.path / "sweep.png").width > 1000
 
-    main(["train", "--config", str(finished.path / "best.json"), "--dry-run"])
+    main(["train", CONFIG.env, "--config", str(finished.path / "best.json"), "--dry-run"])
     assert capsys.readouterr().out == (finished.path / "best.json").read_text()
 
 
@@ -289,3 +291,19 @@ def test_one_bad_update_is_not_divergence(tmp_path):
     for done, skipped in enumerate([[1, 0], [1, 0], [0, 1], [0, 1], [1, 1]], 1):
         batch.note(done, {"episode_return": np.zeros(2), "skipped_steps": np.array(skipped)})
     assert batch.keeps_skipping().tolist() == [False, True]
+
+
+def probe_named(tag):
+    return Probe()
+
+
+def test_swept_text_stays_text(tmp_path):
+    tags = ["$A_$B", "=1+1", "-x", "@y"]
+    config = tiny_config("tests.runs.test_sweeps:probe_named", env_kwargs={"tag": ""})
+    plan = make_plan(config, {"env_kwargs.tag": tags, "env_params.reward": [-1.5]}, None, **OPTIONS)
+    scores = np.ones((4, 3))
+    result = ranking.SweepResult(tmp_path, ranking.trials_of(plan.settings, scores), None, None)
+    write_figure(tmp_path / "a.png", plan, result, Outcomes(scores, *np.ones((2, 4, 3, 5))))
+    assert Image.open(tmp_path / "a.png").width > 1000
+    rows = [(x["env_kwargs.tag"], x["env_params.reward"]) for x in ranking.ranking_rows(result)]
+    assert rows == [(tag, "-1.5") for tag in ("$A_$B", "'=1+1", "'-x", "'@y")]

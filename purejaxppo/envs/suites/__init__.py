@@ -8,11 +8,14 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from difflib import get_close_matches
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
 
+from purejaxppo.envs.suites.shared import package_of
 from purejaxppo.errors import summarize, unknown_name
 from purejaxppo.lazy import from_extra
 
@@ -34,9 +37,8 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Any:
         try:
             env = build(**kwargs)
         except (TypeError, KeyError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"{name} can't be built with env_kwargs={kwargs!r}: {summarize(error)}"
-            ) from error
+            given = f" with env_kwargs={kwargs!r}" if kwargs else ""
+            raise ValueError(f"{name} can't be built{given}: {summarize(error)}") from error
     return env
 
 
@@ -63,13 +65,28 @@ def _find(name: str) -> tuple[str, Callable[..., Any]]:
     by_lowercase = {known.lower(): known for known in full_names}
     known = wanted if wanted in full_names else by_lowercase.get(wanted.lower())
     if known is None:
-        raise unknown_name("env", name, full_names.values())
+        is_a_typo = slash or get_close_matches(name.lower(), by_lowercase, cutoff=0.85)
+        if not is_a_typo and (found := _in_other_suites(name)):
+            raise ValueError(f"env={name!r} needs its suite's prefix: {' or '.join(found)}.")
+        unknown = unknown_name("env", name, full_names.values())
+        prefixes = f" Other suites' names start with {'/, '.join(SUITES)}/, as brax/walker2d does."
+        raise unknown if slash else ValueError(f"{unknown}{prefixes}")
     return full_names[known], partial(module.build, known)
+
+
+def _in_other_suites(name: str) -> list[str]:
+    installed = (suite for suite, package in SUITES.items() if find_spec(package))
+    return [
+        f"{suite}/{known}"
+        for suite in installed
+        for known in from_extra(f"{__name__}.{suite}", suite).names()
+        if known.lower() == name.lower()
+    ]
 
 
 def adapted(env: Any) -> Any:
     """`env` in its suite's adapter, if it belongs to one of them."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
+    packages = set(map(package_of, type(env).__mro__))
     for suite, package in SUITES.items():
         if package in packages:
             return from_extra(f"{__name__}.{suite}", suite).adapt(env)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import jumanji
 import numpy as np
@@ -15,7 +14,7 @@ from matplotlib import pyplot
 from PIL import Image
 
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import Timed, refuse_wrappers
+from purejaxppo.envs.suites.shared import Timed, raw_key, refuse_wrappers
 from purejaxppo.observations import MASK
 from purejaxppo.types import PyTree
 
@@ -61,7 +60,7 @@ class JumanjiAdapter:
         return tuple(map(Discrete, self._sizes))
 
     def reset(self, key: Array, params: None) -> tuple[PyTree, Timed]:
-        inner, timestep = self._env.reset(jax.random.key_data(key))
+        inner, timestep = self._env.reset(raw_key(key))
         return _select(self._obs_space, timestep.observation), Timed(inner, jnp.int32(0))
 
     def step(self, key: Array, state: Timed, action: PyTree, params: None) -> PyTree:

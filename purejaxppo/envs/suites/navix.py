@@ -8,7 +8,7 @@ import navix
 from jax import Array
 
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import refuse_wrappers
+from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
 from purejaxppo.types import PyTree
 
 
@@ -35,7 +35,7 @@ class NavixAdapter:
         return Discrete(int(self._env.action_space.maximum) + 1)
 
     def reset(self, key: Array, params: None) -> tuple[Array, PyTree]:
-        timestep = self._env.reset(jax.random.key_data(key))
+        timestep = self._env.reset(raw_key(key))
         return timestep.observation, timestep
 
     def step(self, key: Array, timestep: PyTree, action: Array, params: None) -> PyTree:

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from purejaxppo.envs.check import call
 from purejaxppo.envs.spaces import Box
-from purejaxppo.envs.suites.shared import Timed
+from purejaxppo.envs.suites.shared import Timed, raw_key
 from purejaxppo.observations import PRIVILEGED
 from purejaxppo.platforms import full_precision
 from purejaxppo.types import PyTree
@@ -33,7 +34,8 @@ class PhysicsAdapter:
         self.name = type(env).__name__
         self.default_params = PhysicsParams(-(-episode_length // action_repeat))
         with full_precision():
-            self._obs = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
+            key = jax.random.key(0)
+            self._obs = call(env, "reset", jax.eval_shape, self.reset, key, None)[0]
 
     def observation_space(self, params: PhysicsParams) -> PyTree:
         return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), self._obs)
@@ -42,7 +44,7 @@ class PhysicsAdapter:
         return Box(-1.0, 1.0, (self._env.action_size,))
 
     def reset(self, key: Array, params: PhysicsParams) -> tuple[PyTree, Timed]:
-        inner = self._reset(jax.random.key_data(key))
+        inner = self._reset(raw_key(key))
         return _observe(inner), Timed(inner, jnp.int32(0))
 
     def step(self, key: Array, state: Timed, action: Array, params: PhysicsParams) -> PyTree:

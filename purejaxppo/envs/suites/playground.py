@@ -14,7 +14,8 @@ def names() -> list[str]:
 
 def build(name: str, **kwargs: Any) -> Any:
     # Its default, Warp, shares buffers among environments, so that one can't be reset alone.
-    return registry.load(name, config_overrides={"impl": "jax", **kwargs})
+    impl = {"impl": "jax"} if "impl" in registry.get_default_config(name) else {}
+    return registry.load(name, config_overrides=impl | kwargs)
 
 
 def adapt(env: Any) -> PhysicsAdapter:

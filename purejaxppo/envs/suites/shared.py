@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from purejaxppo.types import PyTree
 
 _TRAINING_WRAPPERS = re.compile(r".*(AutoReset|Episode|Vmap)Wrapper|ToGymnax")
+_INNER_NAMES = ("env", "_env", "base_env", "_base_env", "inner_env", "wrapped_env")
 
 
 class Timed(NamedTuple):
@@ -22,8 +24,23 @@ def layers_of(env: Any) -> Iterator[Any]:
     """`env`, and each environment that it wraps."""
     while env is not None:
         yield env
-        attributes = getattr(env, "__dict__", {})
-        env = attributes.get("env", attributes.get("_env"))
+        name = inner_name(env)
+        env = vars(env)[name] if name else None
+
+
+def inner_name(wrapper: Any) -> str | None:
+    """The attribute that holds what it wraps."""
+    return next((x for x in _INNER_NAMES if x in getattr(wrapper, "__dict__", {})), None)
+
+
+def package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def raw_key(key: Array) -> Array:
+    """As plain integers, which suites keep in their states and read as JAX's default kind."""
+    like, data = jax.eval_shape(lambda: jax.random.PRNGKey(0)), jax.random.key_data(key)
+    return data if data.shape == like.shape else jax.random.bits(key, like.shape, like.dtype)
 
 
 def refuse_wrappers(env: Any, instead: str) -> None:

@@ -15,10 +15,12 @@ from purejaxppo.meshes import SEEDS
 from purejaxppo.runs import memory
 from purejaxppo.runs.agents import unused_key
 from purejaxppo.runs.progress import Progress
+from purejaxppo.runs.signals import is_given_up
 from purejaxppo.runs.stepper import Stepper, fetch
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.groups import Group
 from purejaxppo.runs.sweeps.plan import Plan
+from purejaxppo.storage import unsaved_work
 from purejaxppo.types import PyTree, TrainState
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
@@ -96,21 +98,24 @@ class Executor:
             state = stepper.place(stored)
         else:
             state = stepper.start(*self._arguments(agents))
-        with self._progress.paused():
-            stepper.compiled_update(state)
-        recorder = BatchRecorder(batch, self._config, self._progress)
-        done, state = stepper.train(
-            state, batch.count, recorder, plan.checkpoint_seconds, self._stop
-        )
-        if done < self._config.num_updates:
-            raise Stopped
-
         keys = self._scoring_keys[[seed for _, seed in agents]]
-        scores = stepper.evaluate(state, keys, plan.num_episodes, plan.greedy).returns.mean(axis=1)
-        sane = np.isfinite(scores) & ~np.asarray(have_run_away(fetch(state.params, batch.count)))
-        hosts.on_leader(
-            lambda: batch.finish(np.where(sane & ~batch.keeps_skipping(), scores, np.nan))
-        )
+        with self._progress.compiling():
+            stepper.compiled_update(state)
+            evaluate = stepper.evaluator(state, keys, plan.num_episodes, plan.greedy)
+        recorder = BatchRecorder(batch, self._config, self._progress)
+        with unsaved_work():
+            done, state = stepper.train(
+                state, batch.count, recorder, plan.checkpoint_seconds, self._stop
+            )
+            if done < self._config.num_updates:
+                raise Stopped
+            if is_given_up(returns := evaluate(state).returns, self._stop):
+                batch.save(fetch(state, batch.count))
+                raise Stopped
+            scores = fetch(returns, batch.count).mean(axis=1)
+            run_away = np.asarray(have_run_away(fetch(state.params, batch.count)))
+            sane = np.isfinite(scores) & ~run_away & ~batch.keeps_skipping()
+            hosts.on_leader(lambda: batch.finish(np.where(sane, scores, np.nan)))
 
     def _arguments(self, agents: Sequence[Agent]) -> tuple[PyTree, PyTree, PyTree]:
         """Their keys, `hparams` and `env_params`."""
@@ -141,7 +146,7 @@ class Executor:
     def _bytes_needed(self, stepper: Stepper, agents: Sequence[Agent]) -> float:
         """On each device. Nothing is allocated, as these agents may not fit."""
         try:
-            with self._progress.paused():
+            with self._progress.compiling():
                 update = stepper.compiled_update(stepper.preview(*self._arguments(agents)))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or len(agents) <= self._rows:

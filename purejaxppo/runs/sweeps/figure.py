@@ -71,7 +71,7 @@ def _draw_effect(axes: Axes, name: str, values: Range | list, trials: list[Trial
         axes.set_xscale("log" if values.log else "linear")
         at = np.array([trial.setting[name] for trial in trials])
     else:
-        axes.set_xticks(range(len(values)), [_short(value) for value in values], fontsize=8)
+        axes.set_xticks(range(len(values)), list(map(_short, values)), fontsize=8, parse_math=False)
         axes.set_xlim(-0.5, len(values) - 0.5)
         texts = list(map(value_as_text, values))
         at = np.array([texts.index(value_as_text(trial.setting[name])) for trial in trials])
@@ -81,7 +81,7 @@ def _draw_effect(axes: Axes, name: str, values: Range | list, trials: list[Trial
         floor, frame = [0.03] * len(diverged), axes.get_xaxis_transform()
         axes.plot(diverged, floor, "x", color=_DIVERGED, transform=frame, label="diverged")
         axes.legend(frameon=False, fontsize=8)
-    axes.set_xlabel(name)
+    axes.set_xlabel(name, parse_math=False)
 
 
 def _colour(place: int) -> str:

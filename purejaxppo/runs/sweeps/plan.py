@@ -18,6 +18,7 @@ from purejaxppo.envs import make_env
 from purejaxppo.envs.params import is_whole
 from purejaxppo.runs.agents import OwnConfig, recorded_config, with_canonical_name
 from purejaxppo.runs.claims import SWEEP
+from purejaxppo.runs.memory import check_episodes
 from purejaxppo.runs.sweeps.space import (
     ENV_PARAMS,
     Setting,
@@ -69,6 +70,7 @@ def make_plan(
 ) -> Plan:
     config, space = with_canonical_name(as_config(config)), checked_space(space)
     options = _checked(options)
+    check_episodes(max(options["seeds"], options["fresh_seeds"]), options["num_episodes"])
     for name, check in traced_checks(config).items():
         if isinstance(span := space.get(name), Range):
             check(name, span.low)

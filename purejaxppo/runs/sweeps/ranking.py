@@ -70,7 +70,7 @@ def ranking_rows(result: SweepResult) -> list[dict[str, Any]]:
     return [
         {
             "rank": place,
-            **{name: value_as_text(value) for name, value in trial.setting.items()},
+            **{name: _as_cell(value) for name, value in trial.setting.items()},
             **{name: np.float32(getattr(trial, name)) for name in ("score", "low", "high")},
             "worst": np.float32(np.min(trial.scores)),
             "diverged": np.isnan(trial.scores).sum(),
@@ -98,6 +98,13 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writerows({name: str(value) for name, value in row.items()} for row in rows)
     with replacing(path) as file:
         file.write(text.getvalue().encode())
+
+
+def _as_cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads it."""
+    text = value_as_text(value)
+    is_risky = isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_risky else text
 
 
 def value_as_text(value: Any) -> str:

@@ -1,0 +1,57 @@
+"""Why an environment failed its check, where the interface is not the true cause."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import jax
+
+from purejaxppo.envs.check import InterfaceError
+from purejaxppo.envs.suites import SUITES
+from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
+
+EXPECTS_FIVE = "too many values to unpack (expected 5"
+_WRITE_AN_ADAPTER = "Wrap it in a class with the methods of docs/own-environment.md"
+_ON_THE_HOST = (
+    "which steps on the host. Use its counterpart in gymnax or Brax, or write it in JAX, as "
+    "docs/own-environment.md shows"
+)
+_ONE_AGENT = "which has several agents, and the trainer has one. " + _WRITE_AN_ADAPTER
+_OTHER_LIBRARIES = {
+    "gymnasium": f"Gymnasium, {_ON_THE_HOST}",
+    "gym": f"Gym, {_ON_THE_HOST}",
+    "dm_env": f"dm_env, {_ON_THE_HOST}",
+    "pettingzoo": f"PettingZoo, {_ON_THE_HOST}",
+    "jaxmarl": f"JaxMARL, {_ONE_AGENT}, for one of them",
+    "pgx": f"pgx, which has no adapter here. {_WRITE_AN_ADAPTER}, for one player",
+    "xminigrid": f"xminigrid, which has no adapter here. {_WRITE_AN_ADAPTER}",
+}
+
+
+def explained(error: InterfaceError, env: Any, check_again: Callable[[], object]) -> str:
+    name = type(env).__name__
+    for package in map(package_of, type(env).__mro__):
+        if package in _OTHER_LIBRARIES:
+            return f"{name} is an environment of {_OTHER_LIBRARIES[package]}."
+    if (
+        EXPECTS_FIVE in error.problem
+        and "gymnax" in map(package_of, type(env).__mro__)
+        and not inner_name(env)
+    ):
+        return (
+            f"{name}.step expects five values from gymnax's own step, which now gives six: obs, "
+            "state, reward, terminated, truncated and info. Unpack and return those."
+        )
+    if EXPECTS_FIVE in error.problem:
+        return (
+            f"{name} expects five values from the step inside it, as in gymnax 0.x, and gets six. "
+            "Put gymnax.wrappers.LegacyStepAPIWrapper between it and the environment."
+        )
+    if jax.config.jax_enable_x64:
+        with suppress(ValueError), jax.enable_x64(False):
+            check_again()
+            return f"{name} doesn't work with jax_enable_x64, so turn that off: {error.problem}."
+    packages = {package_of(type(layer)) for layer in layers_of(env)}
+    if error.__cause__ and len(packages) == 1 and packages <= {"gymnax", *SUITES.values()}:
+        return f"{name} fails inside {min(packages)}, under jax {jax.__version__}: {error.problem}."
+    return str(error)
