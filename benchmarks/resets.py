@@ -26,6 +26,14 @@ class ResetsEveryStep:
         return obs, state, reward, done, False, {"final_observation": obs}
 
 
+def print_counts(name: str, num_envs: int = 256) -> None:
+    env = make_craftax_env_from_name(name, auto_reset=False)
+    reset = jax.vmap(lambda key: env.reset(key, env.default_params))
+    program = counts.compile_for_h100(reset, jax.random.split(jax.random.key(0), num_envs))
+    launches, written, _ = counts.count(program.as_text())
+    print(f"{name}: {launches:,.0f} launches, {written / num_envs / 1e6:.2f} MB an environment")
+
+
 def main(
     name: str = "Craftax-Classic-Symbolic-v1",
     seeds: int = 2,
@@ -37,21 +45,18 @@ def main(
     """Time whole training runs in turn, three times each. Needs the craftax extra.
 
     Args:
-        count: Count an update on an H100 instead. It needs the cuda extra, and JAX_PLATFORMS=cpu.
+        count: Count a reset on an H100 instead. It needs the cuda extra, and JAX_PLATFORMS=cpu.
     """
+    if count:
+        for game in ("Craftax-Classic-Symbolic-v1", "Craftax-Symbolic-v1"):
+            print_counts(game)
+        return
     keys = jax.random.split(jax.random.key(0), seeds)
     steps = num_envs * 64 * num_updates
     programs = {}
     for way, env in (("where ended", f"craftax/{name}"), ("every step", ResetsEveryStep(name))):
         config = Config(env=env, num_envs=num_envs, num_steps=64, total_timesteps=steps)
-        train = jax.vmap(make_train(config))
-        if count:
-            total = counts.count(counts.compile_for_h100(train, keys).as_text())._asdict()
-            print(f"Resets {way}:", *(f"{x}={n / num_updates:,.0f}" for x, n in total.items()))
-        else:
-            programs[way] = jax.jit(train).lower(keys).compile()
-    if count:
-        return
+        programs[way] = jax.jit(jax.vmap(make_train(config))).lower(keys).compile()
 
     seconds: dict[str, list[float]] = {way: [] for way in programs}
     episodes = {}

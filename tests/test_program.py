@@ -57,6 +57,7 @@ def test_no_algorithm_or_network_makes_the_host_wait_for_a_gpu(name):
         "navix/Navix-DoorKey-5x5-v0",
         pytest.param("brax/inverted_pendulum", marks=pytest.mark.slow),
         pytest.param("playground/CartpoleBalance", marks=pytest.mark.slow),
+        pytest.param("craftax/Craftax-Classic-Symbolic-v1", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Brax System")
