@@ -16,6 +16,8 @@ _GRACE_SECONDS = 1.0  # for the orderly way, which is tried first
 
 def watch_for_signals() -> None:
     """Every file is written whole or not at all, so only unsaved training is worth waiting for."""
+    # A shell starts a background job with SIGINT ignored, and training heeds it even then.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
