@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from purejaxppo import kernels, make_train
+from purejaxppo.cli import main
 from purejaxppo.kernels.library import FORWARD
 from purejaxppo.paths import MAX_AUTO_WIDTH, choose_path
 from tests.helpers import tiny_config
@@ -61,3 +62,14 @@ def test_very_wide_layers_are_fused_only_on_request():
     config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
     assert not choose_path(config).instruction_set
     assert choose_path(config.replace(kernel="fused")).instruction_set
+
+
+def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys):
+    def unavailable():
+        raise kernels.KernelUnavailableError("no C++ compiler was found")
+
+    monkeypatch.setattr(kernels, "instruction_sets", unavailable)
+    main(["train", "CartPole-v1", "--dry-run"])
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "CartPole-v1", "--dry-run", "--kernel", "fused"])
+    assert "no C++ compiler was found" in capsys.readouterr().err

@@ -144,7 +144,7 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
     from purejaxppo.presets import find_preset
 
     with redirect_stdout(sys.stderr):  # a user's own code may print
-        settings, deciding = request.declared_settings(), ("env", *MAPPINGS, "algorithm")
+        settings, deciding = request.declared_settings, ("env", *MAPPINGS, "algorithm")
         wanted = {name: value for name, value in settings.items() if name in deciding}
         found = find_preset(**wanted) if request.wants_preset else None
     if found is None:

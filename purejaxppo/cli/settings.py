@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ class Request:
     wants_preset: bool
 
     def config(self, preset: Mapping[str, Any] | None = None) -> Config:
-        return as_config(_over(preset or {}, self.declared_settings()))
+        return as_config(_over(preset or {}, self.declared_settings))
 
+    @cached_property
     def declared_settings(self) -> dict[str, Any]:
         """This imports a `module:factory`, to read its signature."""
         kwargs = as_declared(self.settings["env"], self.settings["env_kwargs"] or {})

@@ -12,7 +12,7 @@ from purejaxppo import runs
 from purejaxppo.config import checks
 from purejaxppo.intervals import interquartile_mean
 from purejaxppo.runs.folder import train_best_command
-from purejaxppo.runs.progress import Progress, as_text
+from purejaxppo.runs.progress import announced, as_text
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
 
 _SHOWN = 20  # rows of a ranking
@@ -21,7 +21,8 @@ _SHOWN = 20  # rows of a ranking
 def print_returns(run: Path, own: dict[str, str], episodes: int, greedy: bool) -> None:
     episodes = checks.count("--episodes", episodes)
     training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
-    with Progress(1, 1, visible=True).announced(f"Evaluating {episodes:,} episodes for each seed"):
+    say = Console(stderr=True, highlight=False).out
+    with announced(f"Evaluating {episodes:,} episodes for each seed", say):
         stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=own)
     columns = {
         "training return": training[:, -1]

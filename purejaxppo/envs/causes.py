@@ -1,5 +1,7 @@
 """Why an environment failed its check, where the interface is not the true cause."""
 
+import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,7 +10,7 @@ import jax
 
 from purejaxppo.envs.check import InterfaceError
 from purejaxppo.envs.suites import SUITES
-from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
+from purejaxppo.envs.suites.shared import inner_name, innermost, layers_of, package_of
 
 EXPECTS_FIVE = "too many values to unpack (expected 5"
 _WRITE_AN_ADAPTER = "Wrap it in a class with the methods of docs/own-environment.md"
@@ -47,11 +49,33 @@ def explained(error: InterfaceError, env: Any, check_again: Callable[[], object]
             f"{name} expects five values from the step inside it, as in gymnax 0.x, and gets six. "
             "Put gymnax.wrappers.LegacyStepAPIWrapper between it and the environment."
         )
-    if jax.config.jax_enable_x64:
-        with suppress(ValueError), jax.enable_x64(False):
-            check_again()
-            return f"{name} doesn't work with jax_enable_x64, so turn that off: {error.problem}."
+    if _keeps_a_step(env):
+        return (
+            f"{name} keeps the step of the environment that it wraps, as jax.jit(env.step) does, "
+            f"so code for gymnax 0.x can't be adapted, and {error.problem}. Call "
+            f"self.{inner_name(env)}.step at each step instead."
+        )
+    # An environment that made 64-bit arrays when it was built fails in either mode.
+    mixes_widths = re.search(r"(int|float)64", error.problem)
+    if jax.config.jax_enable_x64 and (mixes_widths or _works_in_32_bits(check_again)):
+        return f"{name} doesn't work with jax_enable_x64, so turn that off: {error.problem}."
     packages = {package_of(type(layer)) for layer in layers_of(env)}
     if error.__cause__ and len(packages) == 1 and packages <= {"gymnax", *SUITES.values()}:
         return f"{name} fails inside {min(packages)}, under jax {jax.__version__}: {error.problem}."
     return str(error)
+
+
+def _keeps_a_step(env: Any) -> bool:
+    """Whether a wrapper holds the `step` of the gymnax 0.x environment inside it."""
+    core = innermost(env)
+    if core is env or not hasattr(core, "is_terminal"):
+        return False
+    kept = (inspect.unwrap(x, stop=inspect.ismethod) for x in vars(env).values() if callable(x))
+    return any(inspect.ismethod(x) and x == core.step for x in kept)
+
+
+def _works_in_32_bits(check_again: Callable[[], object]) -> bool:
+    with suppress(ValueError), jax.enable_x64(False):
+        check_again()
+        return True
+    return False

@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.envs.params import GYMNAX_LIMIT, has_placeholder_limit
 from purejaxppo.envs.spec import LONG_EPISODE, EnvSpec
-from purejaxppo.envs.suites.shared import layers_of, package_of
+from purejaxppo.envs.suites.shared import innermost, package_of
 from purejaxppo.errors import warn
 from purejaxppo.types import ActorOutput, EnvBatch
 
@@ -19,7 +19,7 @@ _PLAYERS = 32
 
 def warn_of_wrong_episodes(spec: EnvSpec, env: Any, may_not_reset: bool) -> None:
     """Only a suspect `env` is played, as that takes a compile."""
-    *_, core = layers_of(env)
+    core = innermost(env)
     name, has_placeholder = type(core).__name__, has_placeholder_limit(spec.default_params)
     is_from_a_suite = package_of(type(core)) in ("gymnax", "craftax")
     if is_from_a_suite or not (has_placeholder or may_not_reset):
@@ -64,9 +64,8 @@ def _ends(spec: EnvSpec, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
 
     def play() -> tuple[Array, Array]:
         keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), _PLAYERS + steps)
-        return jax.lax.scan(step, spec.reset(keys[:_PLAYERS], spec.params(None)), keys[_PLAYERS:])[
-            1
-        ]
+        envs = spec.reset(keys[:_PLAYERS], spec.params(None))
+        return jax.lax.scan(step, envs, keys[_PLAYERS:])[1]
 
     # In a thread of its own, it runs at once even if the trainer is being built inside `jit`.
     def run() -> Any:

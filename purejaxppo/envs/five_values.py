@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.envs.params import time_limits, with_one_more_step
-from purejaxppo.envs.suites.shared import layers_of
+from purejaxppo.envs.suites.shared import innermost, layers_of
 from purejaxppo.types import PyTree
 
 NEVER_TRUNCATES = "_never_truncates"  # an attribute of an environment that is known not to
@@ -22,7 +22,7 @@ class FiveValueAdapter:
     def __init__(self, env: Any) -> None:
         self.wrapped = env
         self.auto_reset = getattr(env, "auto_reset", not _is_craftax_without_reset(env))
-        self._has_no_limit = getattr([*layers_of(env)][-1], NEVER_TRUNCATES, False)
+        self._has_no_limit = getattr(innermost(env), NEVER_TRUNCATES, False)
         self.reset, self.action_space = env.reset, env.action_space
 
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:

@@ -97,26 +97,24 @@ def summary(findings: Sequence[Finding], updates: int) -> list[str]:
 
 
 def _skipped_steps(seed: Trends) -> Iterator[Fault]:
-    skipped = np.nan_to_num(seed["skipped_steps"])
-    if skipped.any():
-        yield (
-            "skipped_steps",
-            int(np.flatnonzero(skipped)[0]),
-            f"skipped_steps counts {skipped.sum():,.0f} gradient steps that were not finite.",
-            "Look for NaN or infinity in observations and rewards, or lower learning_rate.",
-        )
+    remedy = "Look for NaN or infinity in observations and rewards, or lower learning_rate."
+    return _counted(seed, "skipped_steps", "gradient steps that were not finite", remedy)
 
 
 def _spikes(seed: Trends) -> Iterator[Fault]:
-    spikes = np.nan_to_num(seed["spikes"])
-    if spikes.any():
-        yield (
-            "spikes",
-            int(np.flatnonzero(spikes)[0]),
-            f"spikes counts {spikes.sum():,.0f} rewards or observations of over 1,000 times the "
-            "usual size, which were cut down to save the normalisers.",
-            "Look for a blow-up in the environment, or rescale what is meant to be so large.",
-        )
+    what = (
+        "rewards or observations of over 1,000 times the usual size, which were cut down to save "
+        "the normalisers"
+    )
+    remedy = "Look for a blow-up in the environment, or rescale what is meant to be so large."
+    return _counted(seed, "spikes", what, remedy)
+
+
+def _counted(seed: Trends, metric: str, what: str, remedy: str) -> Iterator[Fault]:
+    """The fault of a count that should always be 0."""
+    if (counts := np.nan_to_num(seed[metric])).any():
+        first = int(np.flatnonzero(counts)[0])
+        yield metric, first, f"{metric} counts {counts.sum():,.0f} {what}.", remedy
 
 
 def _idle_critic(seed: Trends) -> Iterator[Fault]:

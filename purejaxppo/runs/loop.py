@@ -11,7 +11,7 @@ from purejaxppo.runs.agents import seed_keys
 from purejaxppo.runs.folder import RunFolder
 from purejaxppo.runs.history import add_checkpoint
 from purejaxppo.runs.metrics_file import MetricsWriter
-from purejaxppo.runs.progress import Progress
+from purejaxppo.runs.progress import Progress, announced
 from purejaxppo.runs.signals import resumable
 from purejaxppo.runs.stepper import Stepper, fetch, is_milestone
 from purejaxppo.runs.trackers import Callback, Rows, records, tensorboard_logger
@@ -54,7 +54,7 @@ class Loop:
 
     def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
         run, stepper = self._run, self._stepper
-        with self._progress.announced("Compiling"):  # before the clock starts
+        with announced("Compiling", self._progress.say):  # before the clock starts
             state = stepper.start(seed_keys(run)) if stored is None else stepper.place(stored)
             if stored is None:
                 hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))

@@ -3,7 +3,7 @@
 import datetime
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -57,21 +57,10 @@ class Progress:
             )
 
     @contextmanager
-    def announced(self, doing: str) -> Iterator[None]:
-        """Says what it is `doing`, if that takes long enough for anyone to wonder."""
-        timer = threading.Timer(_PATIENCE_SECONDS, self.say, [f"{doing}..."])
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-
-    @contextmanager
     def compiling(self) -> Iterator[None]:
         """It says nothing of the speed or the time left."""
         before = time.perf_counter()
-        with self.announced("Compiling"):
+        with announced("Compiling", self.say):
             yield
         seconds = time.perf_counter() - before
         self._started += seconds
@@ -103,6 +92,18 @@ class Progress:
             self.say(line)
         else:
             self._bar.update(self._task, completed=done, description=line)
+
+
+@contextmanager
+def announced(doing: str, say: Callable[[str], object]) -> Iterator[None]:
+    """Say what the block is `doing`, if it takes long enough for anyone to wonder."""
+    timer = threading.Timer(_PATIENCE_SECONDS, say, [f"{doing}..."])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def as_text(value: float | np.ndarray) -> str:

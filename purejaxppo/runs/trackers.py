@@ -1,8 +1,9 @@
 """Where each record goes besides `metrics.csv`: a user's callback, and TensorBoard."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,18 @@ def tensorboard_logger(run: RunFolder, updates: int) -> Iterator[Callable[[Rows]
     """It starts from the first `updates` of `metrics.csv`, since a kill loses buffered events."""
     library, folder = import_tensorboard(), run.path / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)
-    with library.SummaryWriter(str(folder), flush_secs=5) as writer:
+    with closing(library.FileWriter(str(folder), flush_secs=5)) as writer:
 
         def log(rows: Rows) -> None:
-            for record in records(rows):
-                for name, value in record.items():
-                    if name not in INDEX_COLUMNS and np.isfinite(value):
-                        writer.add_scalar(f"{name}/seed_{record['seed']}", value, record["step"])
+            # An event has a fixed cost, so all seeds and metrics of an update share one.
+            summary = library.summary.Summary()
+            for name in (name for name in rows if name not in INDEX_COLUMNS):
+                for seed, value in enumerate(rows[name].tolist()):
+                    if math.isfinite(value):
+                        summary.value.add(tag=f"{name}/seed_{seed}", simple_value=value)
+            writer.add_summary(summary, int(rows["step"][0]))
 
-        log({name: column.T.ravel() for name, column in run.metrics(updates).items()})
+        earlier = run.metrics(updates)
+        for update in range(updates):
+            log({name: column[:, update] for name, column in earlier.items()})
         yield log

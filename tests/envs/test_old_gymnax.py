@@ -236,10 +236,17 @@ def test_a_step_that_restarts_is_left_in_peace(limit):
         assert make_env(Quiet(None), {"max_steps_in_episode": limit}).time_limit == limit
 
 
+class Keeping(Flattening):
+    def __init__(self, env):
+        self._env, self.reset, self.step = env, env.reset, jax.jit(env.step)
+        self.observation_space = env.observation_space
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: Flattening(gymnax.make("CartPole-v1")[0]), "Put .*LegacyStepAPIWrapper between"),
+        (lambda: Keeping(Walk(Goal())), r"keeps the step.*Call self._env.step at each"),
         (lambda: gymnasium.make("CartPole-v1"), "of Gymnasium, which steps on the host"),
         (type("Go", (), {"__module__": "pgx.go", "step": print}), "Go is an environment of pgx"),
         (lambda: "walker2d", "needs its suite's prefix: brax/walker2d"),
@@ -252,6 +259,7 @@ def test_a_refusal_gives_the_true_cause(build, message):
         make_trainer(tiny_config(build()))
 
 
-def test_64_bit_mode_is_named_where_it_is_the_cause():
+@pytest.mark.parametrize("name", ["UmbrellaChain-bsuite", "MetaMaze-misc"])
+def test_64_bit_mode_is_named_where_it_is_the_cause(name):
     with jax.enable_x64(), pytest.raises(ValueError, match="doesn't work with jax_enable_x64"):
-        make_env("UmbrellaChain-bsuite")
+        make_env(name)

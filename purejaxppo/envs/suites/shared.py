@@ -28,6 +28,11 @@ def layers_of(env: Any) -> Iterator[Any]:
         env = vars(env)[name] if name else None
 
 
+def innermost(env: Any) -> Any:
+    """The environment under all of its wrappers."""
+    return [*layers_of(env)][-1]
+
+
 def inner_name(wrapper: Any) -> str | None:
     """The attribute that holds what it wraps."""
     return next((x for x in _INNER_NAMES if x in getattr(wrapper, "__dict__", {})), None)
