@@ -17,9 +17,9 @@ from rich.table import Table
 
 from benchmarks import machine
 from purejaxppo import REINFORCE, Config, gae, make_train
-from purejaxppo.intervals import bootstrap_interval, interquartile_mean
-from purejaxppo.runs.figures import style, tidy
-from purejaxppo.runs.trends import moving_mean
+from purejaxppo.runs.analysis.trends import moving_mean
+from purejaxppo.runs.outputs.figures import style, tidy
+from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
 PPO = Config(
     env="CartPole-v1",

@@ -10,7 +10,7 @@ from benchmarks import machine
 from benchmarks.presets import summary, trained
 from purejaxppo import preset, runs
 from purejaxppo.presets.family import TUNED_FAMILY
-from purejaxppo.runs.figures import Curves, learning_curves
+from purejaxppo.runs.outputs.figures import Curves, learning_curves
 
 
 def main(

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "../purejaxppo/kernels/cpp/simd.h"
+#include "../purejaxppo/backends/cpu/cpp/simd.h"
 
 constexpr int kChains = 12;  // enough independent sums to hide the latency
 constexpr long kRounds = 20'000'000;

@@ -22,8 +22,8 @@ from rich.table import Table
 from benchmarks import counts, machine
 from benchmarks.workloads import GPU, WORKLOADS, Workload
 from purejaxppo import make_trainer
-from purejaxppo.errors import summarize
-from purejaxppo.platforms import compiler_options, shaped_for
+from purejaxppo.util.errors import summarize
+from purejaxppo.util.platforms import compiler_options, shaped_for
 
 Rows = dict[str, dict[str, Any]]  # for each library, its figures on one workload
 

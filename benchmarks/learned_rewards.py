@@ -14,7 +14,7 @@ from rich.table import Table
 
 from benchmarks import machine
 from purejaxppo import Config, Policy, make_train, make_trainer, preset, rewards
-from purejaxppo.intervals import interquartile_mean
+from purejaxppo.util.intervals import interquartile_mean
 
 LEARNERS = {
     "CartPole-v1": {"total_timesteps": 200_000},

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from purejaxppo import Config
-from purejaxppo.paths import choose_path
+from purejaxppo.backends.choice import choose_path
 
 OUTPUT_FOLDER = Path(__file__).parent / "out"
 _PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "rejax", "stable-baselines3")

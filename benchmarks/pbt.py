@@ -10,7 +10,7 @@ from rich.table import Table
 
 from benchmarks import machine
 from purejaxppo import Config, Range, make_pbt, make_trainer
-from purejaxppo.intervals import bootstrap_interval, interquartile_mean
+from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
 SPACE = {
     "learning_rate": Range(1e-5, 3e-2, log=True),

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from benchmarks import machine
 from purejaxppo import Config, make_train
-from purejaxppo.runs.figures import style, tidy
+from purejaxppo.runs.outputs.figures import style, tidy
 
 _UPDATES = 512  # of all seeds together, in one timing
 

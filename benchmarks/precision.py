@@ -12,7 +12,7 @@ from benchmarks import machine
 from benchmarks.learning import measure
 from benchmarks.pbt import with_interval
 from purejaxppo import Config
-from purejaxppo.platforms import shaped_for
+from purejaxppo.util.platforms import shaped_for
 
 PRECISIONS = ("float32", "bfloat16")
 _GAME = {"activation": "relu", "num_envs": 64, "num_steps": 32, "gae_lambda": 0.8}

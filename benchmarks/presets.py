@@ -11,10 +11,10 @@ from rich.table import Table
 from benchmarks import machine
 from purejaxppo import Config, preset, runs
 from purejaxppo.config.records import differences
-from purejaxppo.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.presets.tuned import TUNED
-from purejaxppo.runs.figures import Curves, learning_curves
-from purejaxppo.runs.folder import open_run
+from purejaxppo.runs.outputs.figures import Curves, learning_curves
+from purejaxppo.runs.store.folder import open_run
+from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
 
 def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:

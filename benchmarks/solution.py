@@ -98,7 +98,7 @@ def fewest_steps(library: str, every: int, whole: int) -> int:
     import jax
     import numpy as np
 
-    from purejaxppo.intervals import interquartile_mean
+    from purejaxppo.util.intervals import interquartile_mean
 
     contender = LIBRARIES[library](every)
     go_on, score = jax.jit(jax.vmap(contender.run)), _scorer(contender)
@@ -125,7 +125,7 @@ def main(repeats: int = 3) -> None:
 
     from benchmarks import machine
     from purejaxppo import preset
-    from purejaxppo.intervals import interquartile_mean
+    from purejaxppo.util.intervals import interquartile_mean
 
     config, keys = preset("CartPole-v1"), _keys()
     whole = {"purejaxppo": config.total_timesteps, "rejax": SHIPPED_STEPS}

@@ -8,16 +8,24 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from purejaxppo.agent.networks.build import make_network
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.observations import network_inputs, updated_obs_moments
+from purejaxppo.agent.policy import Policy, started_from
 from purejaxppo.algorithms import algorithm_of
-from purejaxppo.architecture import make_network
-from purejaxppo.carries import repeated
+from purejaxppo.backends.choice import choose_path
+from purejaxppo.backends.cpu.network import FusedMLP
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.normalize import initial_moments, reward_scale, update_moments
+from purejaxppo.core.spikes import without_spikes
+from purejaxppo.core.types import EpisodeStats, Metrics, TrainResult, TrainState
 from purejaxppo.envs import make_env
-from purejaxppo.episodes import empty_log, track_episodes
-from purejaxppo.evaluation import evaluate_policy
-from purejaxppo.hparams import annealed, resolve_hparams
-from purejaxppo.keys import as_key, from_key_data
-from purejaxppo.misuse import (
+from purejaxppo.loop.episodes import empty_log, track_episodes
+from purejaxppo.loop.evaluation import evaluate_policy
+from purejaxppo.loop.hparams import annealed, resolve_hparams
+from purejaxppo.loop.reward_stage import Stage
+from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
     is_trained,
@@ -25,18 +33,10 @@ from purejaxppo.misuse import (
     warn_if_finished,
     warn_if_other_params,
 )
-from purejaxppo.networks.builtin import ActorCritic
-from purejaxppo.networks.fused import FusedMLP
-from purejaxppo.normalize import initial_moments, reward_scale, update_moments
-from purejaxppo.observations import network_inputs, updated_obs_moments
-from purejaxppo.paths import choose_path
-from purejaxppo.platforms import for_each_platform, on_accelerator
-from purejaxppo.policy import Policy, started_from
-from purejaxppo.replicas import Axes, own_key, own_rows, replica_count
-from purejaxppo.spikes import without_spikes
-from purejaxppo.stages import Stage
-from purejaxppo.types import EpisodeStats, Metrics, TrainResult, TrainState
-from purejaxppo.varying import vary_alike
+from purejaxppo.util.keys import as_key, from_key_data
+from purejaxppo.util.platforms import for_each_platform, on_accelerator
+from purejaxppo.util.replicas import Axes, own_key, own_rows, replica_count
+from purejaxppo.util.varying import vary_alike
 
 
 class Trainer:

@@ -3,8 +3,8 @@ import os
 import jax
 import pytest
 
-from purejaxppo.kernels import KernelUnavailableError, instruction_sets
-from purejaxppo.platforms import DETERMINISTIC
+from purejaxppo.backends.cpu import KernelUnavailableError, instruction_sets
+from purejaxppo.util.platforms import DETERMINISTIC
 
 # Compiling is most of the suite's time, and the programs under test are tiny.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import A3C, CNN, GRU, make_train, make_trainer
-from purejaxppo.carries import repeated
-from purejaxppo.policy import forward
+from purejaxppo.agent.policy import forward
+from purejaxppo.core.carries import repeated
 from tests import modules
 from tests.algorithms.test_policy_gradients import Clipped
 from tests.helpers import (

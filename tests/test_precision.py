@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.platforms import shaped_for
+from purejaxppo.util.platforms import shaped_for
 from tests.envs.test_resets import Clock
 from tests.helpers import keys, tiny_config
 from tests.probes import Probe

@@ -2,12 +2,12 @@
 
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples
 from purejaxppo.algorithms.surrogate import Steps, surrogate_loss
-from purejaxppo.policy import Policy
-from purejaxppo.types import Hparams, Metrics, PyTree
+from purejaxppo.core.types import Hparams, Metrics, PyTree
 
 
 def policy_gradient(steps: Steps) -> tuple[Array, Metrics]:

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a2c import policy_gradient
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.samples import Samples
 from purejaxppo.algorithms.surrogate import surrogate_loss
-from purejaxppo.policy import Policy
-from purejaxppo.rollout import Collected
-from purejaxppo.types import Hparams, Params, PyTree, Rollout, TrainState
+from purejaxppo.core.types import Hparams, Params, PyTree, Rollout, TrainState
+from purejaxppo.loop.rollout import Collected
 
 
 class A3CState(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.kernels import AdamStep, fused_adam, plain_adam
+from purejaxppo.backends.cpu import AdamStep, fused_adam, plain_adam
 
 B1, B2, EPS = 0.9, 0.999, 1e-5
 

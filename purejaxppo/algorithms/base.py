@@ -6,25 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.critic import CriticSteps
 from purejaxppo.algorithms.descent import Descent, Improved
 from purejaxppo.algorithms.facts import Facts, explained_variance_of, judged_by_critic
 from purejaxppo.algorithms.samples import Samples, as_samples
 from purejaxppo.config import Config, part_settings
+from purejaxppo.core.types import Hparams, Params, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import Axes
-from purejaxppo.rollout import Collected, collect_rollout
-from purejaxppo.types import Hparams, Params, PyTree, Rollout, TrainState
+from purejaxppo.loop.rollout import Collected, collect_rollout
+from purejaxppo.util.replicas import Axes
 
 _MAY_LACK = ("approx_kl", "clip_fraction", "entropy", "policy_loss", "value_loss")
 
 
 class Algorithm(ABC):
     """Its own state is the optimiser's, unless `start` adds more."""
-
-    # Whether `improve` takes second or forward-mode derivatives, which the fused kernel doesn't.
-    needs_higher_derivatives = False
 
     def __init__(
         self, config: Config, env: EnvSpec, instruction_set: str | None, axes: Axes = ()

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.descent import Descent, Improved
 from purejaxppo.algorithms.samples import Samples, replay
-from purejaxppo.policy import Policy
-from purejaxppo.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from jax import Array
 from purejaxppo.algorithms.optimizer import Learner, Optimizer
 from purejaxppo.algorithms.samples import Samples
 from purejaxppo.config import Config
-from purejaxppo.replicas import Axes, mean_across
-from purejaxppo.shuffle import minibatch_indices
-from purejaxppo.types import Hparams, Metrics, Params, PyTree
-from purejaxppo.varying import vary_alike
+from purejaxppo.core.shuffle import minibatch_indices
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.util.replicas import Axes, mean_across
+from purejaxppo.util.varying import vary_alike
 
 # From parameters and a minibatch to the loss and the metrics of each sample.
 Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.advantages import explained_variance, gae, n_step
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, NStep, part_settings
-from purejaxppo.normalize import standardize
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import Axes
-from purejaxppo.types import ActorOutput, Hparams, Rollout
-from purejaxppo.values import rollout_values
+from purejaxppo.core.advantages import explained_variance, gae, n_step
+from purejaxppo.core.normalize import standardize
+from purejaxppo.core.types import ActorOutput, Hparams, Rollout
+from purejaxppo.loop.values import rollout_values
+from purejaxppo.util.replicas import Axes
 
 _FIXED_LAMBDAS = {"td": 0.0, "monte_carlo": 1.0}
 

@@ -10,9 +10,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.algorithms.adam import adam_step, init_adam
-from purejaxppo.errors import summarize
-from purejaxppo.platforms import on_accelerator
-from purejaxppo.types import Hparams, Params, PyTree
+from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.util.errors import summarize
+from purejaxppo.util.platforms import on_accelerator
 
 # XLA shares a long vector among CPU threads, and runs five times slower if the shares are unequal.
 _THREADED = 20_000

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.samples import Samples, replay
 from purejaxppo.algorithms.surrogate import Steps
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import mean_across
-from purejaxppo.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.util.replicas import mean_across
 
 _TOLERANCE = 1.5
 _MAX_FACTOR = 2.0**12  # so that a long spell off target is undone in a dozen updates

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples
 from purejaxppo.algorithms.surrogate import Steps, surrogate_loss
-from purejaxppo.losses import approx_kl, clipped_objective
-from purejaxppo.policy import Policy
-from purejaxppo.types import Hparams, Metrics, PyTree
+from purejaxppo.core.losses import approx_kl, clipped_objective
+from purejaxppo.core.types import Hparams, Metrics, PyTree
 
 
 class PPO(Algorithm):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.distributions import BoxActions, DiscreteActions
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples, replay
-from purejaxppo.distributions import BoxActions, DiscreteActions
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.policy import Policy
-from purejaxppo.types import Hparams, Metrics, Params, PyTree, TrainState
 
 
 class QLearning(Algorithm):

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.advantages import gae
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.samples import Samples
+from purejaxppo.core.advantages import gae
+from purejaxppo.core.normalize import EPSILON
+from purejaxppo.core.types import Hparams, Params, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.normalize import EPSILON
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import mean_across
-from purejaxppo.rollout import Collected, collect_episodes
-from purejaxppo.types import Hparams, Params, PyTree, Rollout, TrainState
+from purejaxppo.loop.rollout import Collected, collect_episodes
+from purejaxppo.util.replicas import mean_across
 
 
 class ReinforceState(NamedTuple):

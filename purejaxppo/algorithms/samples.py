@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from purejaxppo.policy import Policy, forward
-from purejaxppo.types import Flat, Outputs, PyTree, Rollout
+from purejaxppo.agent.policy import Policy, forward
+from purejaxppo.core.types import Flat, Outputs, PyTree, Rollout
 
 
 class Samples(NamedTuple):

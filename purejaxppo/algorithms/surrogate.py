@@ -6,14 +6,14 @@ from functools import cached_property
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo import losses
+from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.descent import Loss
 from purejaxppo.algorithms.facts import Facts
 from purejaxppo.algorithms.samples import Samples, replay
 from purejaxppo.config import Config
-from purejaxppo.distributions import Actions
-from purejaxppo.policy import Policy
-from purejaxppo.types import ActorOutput, Hparams, Metrics, Params
+from purejaxppo.core import losses
+from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params
 
 
 class Steps:

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.algorithms.critic import CriticSteps
 from purejaxppo.algorithms.descent import Improved
 from purejaxppo.algorithms.samples import Samples, facts_of, replay
 from purejaxppo.algorithms.surrogate import Steps
-from purejaxppo.loops import bounded_while
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import mean_across
-from purejaxppo.types import ActorOutput, Hparams, Metrics, Params, PyTree
-from purejaxppo.varying import vary_alike
+from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree
+from purejaxppo.util.loops import bounded_while
+from purejaxppo.util.replicas import mean_across
+from purejaxppo.util.varying import vary_alike
 
 _SHRINK = 0.7  # of the step, each time that the line search refuses it
 _TOLERANCE = 1e-5  # of the residual, relative to the gradient
@@ -25,8 +25,6 @@ _TOLERANCE = 1e-5  # of the residual, relative to the gradient
 
 class TRPO(Algorithm):
     """Its state is that of the critic's optimiser."""
-
-    needs_higher_derivatives = True
 
     @cached_property
     def _critic(self) -> CriticSteps:

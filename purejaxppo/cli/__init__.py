@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from purejaxppo.cli import commands
 from purejaxppo.cli.interrupts import leave, watch_for_signals
 from purejaxppo.cli.parser import parse
-from purejaxppo.errors import LostContactError
+from purejaxppo.util.errors import LostContactError
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -57,7 +57,7 @@ def sweep(
 
 
 def resume(run: Path, env: str | None = None, **flags: Any) -> None:
-    from purejaxppo.runs.claims import SWEEP
+    from purejaxppo.runs.store.lock import SWEEP
 
     cluster = _take_cluster_flags(flags)
     options, own = device_options(flags), _prepare(env, cache=not cluster)
@@ -86,8 +86,8 @@ def record(env: str | None = None, **arguments: Any) -> None:
 
 
 def diagnose(run: Path) -> None:
-    from purejaxppo.runs.diagnosis import verdict
-    from purejaxppo.runs.folder import open_run
+    from purejaxppo.runs.analysis.diagnosis import verdict
+    from purejaxppo.runs.store.folder import open_run
 
     folder = open_run(run)
     print(*verdict(folder, folder.metrics()), sep="\n")
@@ -130,7 +130,7 @@ def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
 def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
     """Before anything starts JAX, as building an environment does."""
     from purejaxppo.cli.cluster import join
-    from purejaxppo.meshes import split_cpu
+    from purejaxppo.scaling.meshes import split_cpu
 
     if cluster:
         join(options.get("devices"), **cluster)
@@ -140,8 +140,8 @@ def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
 
 @contextmanager
 def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
-    from purejaxppo.hosts import is_leader
     from purejaxppo.presets import find_preset
+    from purejaxppo.scaling.hosts import is_leader
 
     with redirect_stdout(sys.stderr):  # a user's own code may print
         settings, deciding = request.declared_settings, ("env", *MAPPINGS, "algorithm")
@@ -168,7 +168,7 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
 
 def _conclude(run: Path, own: dict[str, str]) -> None:
     from purejaxppo.cli.tables import print_returns
-    from purejaxppo.hosts import on_leader
+    from purejaxppo.scaling.hosts import on_leader
 
     def conclude() -> None:
         print(f"The run is in {run}")
@@ -180,7 +180,7 @@ def _conclude(run: Path, own: dict[str, str]) -> None:
 
 def _conclude_sweep(result: "SweepResult") -> None:
     from purejaxppo.cli.tables import print_ranking
-    from purejaxppo.hosts import on_leader
+    from purejaxppo.scaling.hosts import on_leader
 
     on_leader(lambda: print_ranking(result))
 

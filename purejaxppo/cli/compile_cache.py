@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from purejaxppo.storage import cache_folder
+from purejaxppo.util.storage import cache_folder
 
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 

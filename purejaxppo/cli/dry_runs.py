@@ -7,13 +7,13 @@ from typing import Any
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
-from purejaxppo.runs.agents import with_canonical_name
-from purejaxppo.runs.memory import check_memory
-from purejaxppo.runs.surroundings import choose_mesh
+from purejaxppo.runs.driver.memory import check_memory
+from purejaxppo.runs.driver.versions import choose_mesh
+from purejaxppo.runs.store.agents import with_canonical_name
 from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.sweeping import sweep
-from purejaxppo.sharding import ShardedTrainer
+from purejaxppo.scaling.sharding import ShardedTrainer
 
 
 def print_config(config: Config, options: dict[str, Any]) -> None:

@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import jax
 
+from purejaxppo.backends.choice import choose_path
 from purejaxppo.config import Config
-from purejaxppo.paths import choose_path
-from purejaxppo.runs.surroundings import PACKAGES
+from purejaxppo.runs.driver.versions import PACKAGES
 
 
 def print_information() -> None:

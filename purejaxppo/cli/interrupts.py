@@ -7,7 +7,7 @@ import threading
 import time
 from typing import NoReturn
 
-from purejaxppo.storage import UNSAVED
+from purejaxppo.util.storage import UNSAVED
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SHOW_CURSOR = "\033[?25h"  # which a progress bar hides

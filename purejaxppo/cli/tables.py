@@ -10,10 +10,10 @@ from rich.text import Text
 
 from purejaxppo import runs
 from purejaxppo.config import checks
-from purejaxppo.intervals import interquartile_mean
-from purejaxppo.runs.folder import train_best_command
-from purejaxppo.runs.progress import announced, as_text
+from purejaxppo.runs.driver.progress import announced, as_text
+from purejaxppo.runs.store.folder import train_best_command
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
+from purejaxppo.util.intervals import interquartile_mean
 
 _SHOWN = 20  # rows of a ranking
 

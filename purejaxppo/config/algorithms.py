@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from purejaxppo.config import checks
 from purejaxppo.config.parts import Settings, setting_fields, static, traced
-from purejaxppo.errors import unknown_name
+from purejaxppo.util.errors import unknown_name
 
 _POSITIVE = checks.number(0, above=True)
 _SHARE = checks.number(0, 1)
@@ -15,6 +15,7 @@ _OF_EPOCHS = ("update_epochs", "num_minibatches", "target_kl")
 class AlgorithmSettings(Settings):
     part = "algorithm"
     has_critic: ClassVar[bool] = True
+    needs_higher_derivatives: ClassVar[bool] = False  # second or forward-mode ones
     ignores: ClassVar[tuple[str, ...]] = ("clip_eps",)  # of `Config`'s fields
 
 
@@ -42,6 +43,7 @@ class TRPO(AlgorithmSettings):
     cg_steps: int = static(10, checks.count)
     line_search_steps: int = static(10, checks.count)
 
+    needs_higher_derivatives = True
     ignores = ("clip_eps", "clip_value", "vf_coef", "target_kl")
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from purejaxppo.errors import unknown_name
+from purejaxppo.util.errors import unknown_name
 
 Check = Callable[[str, Any], Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.parts import PARTS, dotted, setting_fields
-from purejaxppo.errors import unknown_name
+from purejaxppo.util.errors import unknown_name
 
 _OWNERS = {
     setting: name

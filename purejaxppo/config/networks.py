@@ -5,7 +5,7 @@ from typing import Any
 
 from purejaxppo.config import checks
 from purejaxppo.config.parts import Settings, static
-from purejaxppo.errors import unknown_name
+from purejaxppo.util.errors import unknown_name
 
 _SIZES = checks.optional(checks.counts)
 

@@ -10,7 +10,7 @@ from purejaxppo.config.fields import FIELDS, Config, built_in_name, part_setting
 from purejaxppo.config.mapping import as_config, by_field
 from purejaxppo.config.parts import PARTS, Settings, dotted
 from purejaxppo.config.text import on_each_text
-from purejaxppo.errors import name_of
+from purejaxppo.util.errors import name_of
 
 _OWN = "own object: "
 _BEFORE_ADDED = {"precision": "float32"}  # what held before each of these was a setting

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.distributions import Actions, BoxActions
+from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.observations import Observations
+from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.spaces import read_actions
-from purejaxppo.errors import summarize
-from purejaxppo.observations import Observations
-from purejaxppo.types import ActorOutput, EnvBatch, PyTree
+from purejaxppo.util.errors import summarize
 
 _RESET = "reset(key, params)"
 _STEP = "step(key, state, action, params)"

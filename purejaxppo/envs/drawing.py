@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.lazy import from_extra
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
+from purejaxppo.util.extras import from_extra
 
 Draw = Callable[[Sequence[PyTree], PyTree], Iterable[Any]]  # from states and params to images
 

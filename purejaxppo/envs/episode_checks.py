@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from purejaxppo.core.types import ActorOutput, EnvBatch
 from purejaxppo.envs.params import GYMNAX_LIMIT, has_placeholder_limit
 from purejaxppo.envs.spec import LONG_EPISODE, EnvSpec
 from purejaxppo.envs.suites.shared import innermost, package_of
-from purejaxppo.errors import warn
-from purejaxppo.types import ActorOutput, EnvBatch
+from purejaxppo.util.errors import warn
 
 _PLAYERS = 32
 

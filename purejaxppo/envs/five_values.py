@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.params import time_limits, with_one_more_step
 from purejaxppo.envs.suites.shared import innermost, layers_of
-from purejaxppo.types import PyTree
 
 NEVER_TRUNCATES = "_never_truncates"  # an attribute of an environment that is known not to
 _TRUNCATION_NAMES = ("truncated", "truncation")

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, suites
 from purejaxppo.envs.causes import EXPECTS_FIVE, explained
 from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
@@ -18,9 +19,8 @@ from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.envs.suites.shared import layers_of
-from purejaxppo.platforms import full_precision
-from purejaxppo.threefry import UNROLLED
-from purejaxppo.types import EnvBatch, PyTree
+from purejaxppo.util.platforms import full_precision
+from purejaxppo.util.threefry import UNROLLED
 
 
 def make_env(

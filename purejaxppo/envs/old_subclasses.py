@@ -16,6 +16,7 @@ import optax
 from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.five_values import NEVER_TRUNCATES
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
@@ -25,7 +26,6 @@ from purejaxppo.envs.params import (
     with_one_more_step,
 )
 from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
-from purejaxppo.types import PyTree
 
 
 def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:

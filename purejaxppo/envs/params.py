@@ -11,8 +11,8 @@ import numpy as np
 from jax.tree import leaves_with_path
 from jax.tree_util import GetAttrKey
 
-from purejaxppo.errors import unknown_name
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
+from purejaxppo.util.errors import unknown_name
 
 GYMNAX_LIMIT = "max_steps_in_episode"
 _SUITES_LIMITS = (GYMNAX_LIMIT, "max_timesteps")

@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.distributions import Actions, BoxActions, DiscreteActions, MultiDiscreteActions
-from purejaxppo.observations import MASK, Field, Observations
-from purejaxppo.types import PyTree
+from purejaxppo.agent.distributions import (
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    MultiDiscreteActions,
+)
+from purejaxppo.agent.observations import MASK, Field, Observations
+from purejaxppo.core.types import PyTree
 
 _LARGEST_DIVISOR = 2**16  # a larger bound is more likely the dtype's than the data's
 

@@ -12,7 +12,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from purejaxppo.distributions import Actions
+from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.observations import Observations
+from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.check import dtypes_of, resets_itself
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
@@ -23,11 +25,9 @@ from purejaxppo.envs.params import (
     time_limits,
 )
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
-from purejaxppo.lookahead import count_operations
-from purejaxppo.observations import Observations
-from purejaxppo.platforms import full_precision, on_accelerator
-from purejaxppo.types import EnvBatch, Flat, PyTree
-from purejaxppo.varying import vary_alike
+from purejaxppo.util.lookahead import count_operations
+from purejaxppo.util.platforms import full_precision, on_accelerator
+from purejaxppo.util.varying import vary_alike
 
 # Environments that don't reset by themselves are reset in groups of this share of them all.
 _RESET_SHARE = 1 / 32

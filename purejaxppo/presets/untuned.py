@@ -4,8 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from purejaxppo.distributions import Actions, BoxActions
-from purejaxppo.observations import Field, Observations
+from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.observations import Field, Observations
 
 _PIXELS_SIDE = 36  # the least that the CNN's layers for pixels take
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.descent import Descent
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
+from purejaxppo.core.types import Hparams, Metrics, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.spec import LONG_EPISODE
-from purejaxppo.errors import name_of
-from purejaxppo.policy import Policy
-from purejaxppo.replicas import Axes, mean_across, sum_across
+from purejaxppo.loop.reward_stage import Rewritten, Stage
 from purejaxppo.rewards.cloning import log_probs
 from purejaxppo.rewards.data import (
     Trajectories,
@@ -39,8 +39,8 @@ from purejaxppo.rewards.networks import (
     with_more_moments,
 )
 from purejaxppo.rewards.validation import check_suits, check_trajectories
-from purejaxppo.stages import Rewritten, Stage
-from purejaxppo.types import Hparams, Metrics, PyTree, Rollout, StageState
+from purejaxppo.util.errors import name_of
+from purejaxppo.util.replicas import Axes, mean_across, sum_across
 
 Nets = dict[str, Policy]  # the "reward", and for AIRL the "potential"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.storage import FORMAT_VERSIONS, DamagedError, replacing
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
+from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, replacing
 
 _VERSION = "format_version"
 

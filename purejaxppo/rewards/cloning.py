@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from purejaxppo.carries import repeated
+from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, as_config, checks
-from purejaxppo.keys import as_key
-from purejaxppo.misuse import static
-from purejaxppo.policy import Policy, forward
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.types import Metrics, Params
+from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import (
     Trajectories,
     Transitions,
@@ -24,7 +24,7 @@ from purejaxppo.rewards.data import (
 from purejaxppo.rewards.fitting import minimise, moments_of
 from purejaxppo.rewards.validation import check_suits
 from purejaxppo.train import make_trainer
-from purejaxppo.types import Metrics, Params
+from purejaxppo.util.keys import as_key
 
 _MIN_SEQUENCES = 4
 

@@ -11,11 +11,11 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from purejaxppo.errors import unknown_name
+from purejaxppo.core.types import PyTree
 from purejaxppo.rewards.archives import read_archive, write_archive
 from purejaxppo.rewards.validation import check_pairs, check_trajectories
-from purejaxppo.storage import PathLike
-from purejaxppo.types import PyTree
+from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.storage import PathLike
 
 _NEEDED, _OPTIONAL, _OF_PAIRS = (
     ("obs", "actions", "lengths"),

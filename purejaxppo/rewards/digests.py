@@ -5,7 +5,7 @@ import hashlib
 import jax
 import numpy as np
 
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
 
 
 def digest_of(tree: PyTree) -> str:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from purejaxppo.agent.observations import Observations
 from purejaxppo.config import checks
-from purejaxppo.misuse import static
-from purejaxppo.normalize import finite_moments, initial_moments
-from purejaxppo.observations import Observations
-from purejaxppo.types import ObsMoments, Params, PyTree
+from purejaxppo.core.normalize import finite_moments, initial_moments
+from purejaxppo.core.types import ObsMoments, Params, PyTree
+from purejaxppo.loop.validation import static
 
 
 def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMoments:

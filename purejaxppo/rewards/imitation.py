@@ -5,13 +5,13 @@ from typing import Any
 
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config
-from purejaxppo.misuse import check_is_state
-from purejaxppo.policy import Policy
+from purejaxppo.core.types import Metrics, TrainState
+from purejaxppo.loop.validation import check_is_state
 from purejaxppo.rewards.adversarial import AIRL, GAIL, Discriminator
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.train import make_trainer, whole_run
-from purejaxppo.types import Metrics, TrainState
 
 
 def imitate(

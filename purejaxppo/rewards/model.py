@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from purejaxppo.agent.observations import Field
+from purejaxppo.agent.policy import Policy
+from purejaxppo.agent.policy_files import read_with_role, write_policy
 from purejaxppo.config import Config
+from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.observations import Field
-from purejaxppo.policy import Policy
-from purejaxppo.policy_files import read_with_role, write_policy
-from purejaxppo.replicas import Axes, mean_across
+from purejaxppo.loop.reward_stage import Rewritten, Stage
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
 from purejaxppo.rewards.validation import check_layout
-from purejaxppo.stages import Rewritten, Stage
-from purejaxppo.storage import PathLike
-from purejaxppo.types import Hparams, PyTree, Rollout, StageState
+from purejaxppo.util.replicas import Axes, mean_across
+from purejaxppo.util.storage import PathLike
 
 _SCORED_AT_ONCE = 256
 

@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.architecture import make_network
+from purejaxppo.agent.distributions import DiscreteActions
+from purejaxppo.agent.networks.build import make_network
+from purejaxppo.agent.networks.modules import ContractError, Module, as_module
+from purejaxppo.agent.observations import Observations, network_inputs, updated_obs_moments
+from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import CNN, Config, built_in_name, check_field
-from purejaxppo.distributions import DiscreteActions
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs import EnvSpec
-from purejaxppo.errors import unknown_name
-from purejaxppo.networks.modules import ContractError, Module, as_module
-from purejaxppo.observations import Observations, network_inputs, updated_obs_moments
-from purejaxppo.policy import Policy, forward
-from purejaxppo.replicas import Axes
 from purejaxppo.rewards.data import Transitions
 from purejaxppo.rewards.fitting import moments_of
 from purejaxppo.rewards.validation import action_fields
-from purejaxppo.types import PyTree
+from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.replicas import Axes
 
 INPUTS = ("obs", "action", "next_obs")
 _ONE_NUMBER = DiscreteActions(1, jnp.dtype("int32"))

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.carries import repeated, without_nan
+from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, traced
+from purejaxppo.core.carries import repeated, without_nan
+from purejaxppo.core.normalize import settled
+from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.normalize import settled
-from purejaxppo.policy import Policy, forward
-from purejaxppo.replicas import Axes, mean_across
+from purejaxppo.loop.reward_stage import Rewritten, Stage
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.model import RewardModel
-from purejaxppo.stages import Rewritten, Stage
-from purejaxppo.types import Hparams, PyTree, Rollout, StageState
+from purejaxppo.util.replicas import Axes, mean_across
 
 _MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
 

@@ -9,15 +9,15 @@ import optax
 from jax import Array
 
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.core.types import Metrics, Params
 from purejaxppo.envs import make_env
-from purejaxppo.keys import as_key
-from purejaxppo.misuse import static
+from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Preferences, Trajectories, on_device, time_major
 from purejaxppo.rewards.fitting import minimise, number
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.rewards.networks import Blueprint, check_inputs, check_reward_network
 from purejaxppo.rewards.validation import check_pairs, check_suits, check_trajectories
-from purejaxppo.types import Metrics, Params
+from purejaxppo.util.keys import as_key
 
 
 def fit_reward_model(

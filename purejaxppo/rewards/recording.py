@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.carries import repeated
+from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, as_config, checks
-from purejaxppo.distributions import Actions
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs import make_env
-from purejaxppo.keys import as_key
-from purejaxppo.misuse import static
-from purejaxppo.policy import Policy
+from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Trajectories
 from purejaxppo.rewards.validation import action_fields
-from purejaxppo.types import PyTree
+from purejaxppo.util.keys import as_key
 
 
 def record(

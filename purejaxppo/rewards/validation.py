@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.distributions import Actions, BoxActions, MultiDiscreteActions
+from purejaxppo.agent.distributions import Actions, BoxActions, MultiDiscreteActions
+from purejaxppo.agent.observations import Field
 from purejaxppo.envs import EnvSpec
-from purejaxppo.observations import Field
 from purejaxppo.rewards.archives import by_name
 
 _BOUNDS_SLACK = 1e-4  # of the range, for rounding

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from purejaxppo import A3C, REINFORCE, NStep, clipped_objective, gae, make_train, make_trainer
-from purejaxppo.policy import forward
+from purejaxppo.agent.policy import forward
 from tests.algorithms.test_ppo import Recorder
 from tests.helpers import assert_close, assert_same_bits, keys, pick, recorded_updates, tiny_config
 from tests.probes import Probe

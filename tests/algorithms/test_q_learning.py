@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import QLearning, make_train, make_trainer
-from purejaxppo.distributions import epsilon_greedy
-from purejaxppo.policy import forward
+from purejaxppo.agent.distributions import epsilon_greedy
+from purejaxppo.agent.policy import forward
 from tests.helpers import assert_close, keys, recorded_updates, tiny_config
 from tests.probes import discrete
 

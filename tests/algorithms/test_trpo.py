@@ -5,7 +5,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo import TRPO, gae, make_train, make_trainer
-from purejaxppo.policy import forward
+from purejaxppo.agent.policy import forward
 from tests.algorithms.test_ppo import Recorder
 from tests.helpers import all_finite, assert_close, recorded_updates, tiny_config
 from tests.probes import Probe

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import GRU, load_policy, make_sharded_trainer, make_train, make_trainer, runs
+from purejaxppo.agent.policy import forward
 from purejaxppo.cli import main
-from purejaxppo.policy import forward
 from purejaxppo.rewards import KLPenalty, load_demonstrations
 from tests.helpers import assert_close, assert_same_bits, keys, pick, random_policy, tiny_config
 from tests.probes import Everything, Probe, Target

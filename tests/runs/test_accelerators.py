@@ -6,12 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-from purejaxppo import checkpoints, runs
+from purejaxppo import runs
+from purejaxppo.checkpoints import folder
 from purejaxppo.cli import main
-from purejaxppo.platforms import DETERMINISTIC
-from purejaxppo.runs import agents, stepper
-from purejaxppo.runs.folder import open_run
-from purejaxppo.runs.surroundings import warn_of_changes
+from purejaxppo.runs.analysis import evaluation
+from purejaxppo.runs.driver import stepper
+from purejaxppo.runs.driver.versions import warn_of_changes
+from purejaxppo.runs.store import agents
+from purejaxppo.runs.store.folder import open_run
+from purejaxppo.util.platforms import DETERMINISTIC
 from tests.helpers import assert_close, assert_same_bits, tiny_config
 
 CONFIG = tiny_config("tests.probes:Probe", env_params={"match_reward": 1.0}, kernel="xla")
@@ -27,7 +30,7 @@ def spread(tmp_path_factory):
 @pytest.mark.devices(2)
 def test_a_state_that_would_crowd_a_device_is_loaded_on_the_host(spread, monkeypatch):
     _, fitting = runs.load(spread, config=OWN)
-    monkeypatch.setattr(checkpoints, "_device_bytes", lambda: 1000)
+    monkeypatch.setattr(folder, "_device_bytes", lambda: 1000)
     _, large = runs.load(spread, config=OWN)
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(fitting))
     assert all(isinstance(x, np.ndarray) for x in jax.tree.leaves(large))
@@ -36,8 +39,10 @@ def test_a_state_that_would_crowd_a_device_is_loaded_on_the_host(spread, monkeyp
 
 @pytest.mark.devices(2)
 def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monkeypatch):
-    sizes, choose = [], agents._agents
-    monkeypatch.setattr(agents, "_agents", lambda x, at: sizes.append(len(at)) or choose(x, at))
+    sizes, choose = [], agents.pick_agents
+    monkeypatch.setattr(
+        evaluation, "pick_agents", lambda x, at: sizes.append(len(at)) or choose(x, at)
+    )
     found = runs.evaluate(spread, num_episodes=40, greedy=False, config=OWN)
     assert sizes == [3, 3]
 

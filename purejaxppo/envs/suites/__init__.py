@@ -16,8 +16,8 @@ from typing import Any
 import jax
 
 from purejaxppo.envs.suites.shared import package_of
-from purejaxppo.errors import summarize, unknown_name
-from purejaxppo.lazy import from_extra
+from purejaxppo.util.errors import summarize, unknown_name
+from purejaxppo.util.extras import from_extra
 
 # Each suite, which is also its extra, with the package that defines its environments.
 SUITES = {

@@ -6,7 +6,7 @@ import jax
 from craftax.craftax_env import make_craftax_env_from_name
 from jax import Array
 
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
 
 
 def names() -> list[str]:

@@ -13,10 +13,10 @@ from jumanji import specs, wrappers
 from matplotlib import pyplot
 from PIL import Image
 
+from purejaxppo.agent.observations import MASK
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import Timed, raw_key, refuse_wrappers
-from purejaxppo.observations import MASK
-from purejaxppo.types import PyTree
 
 
 def names() -> list[str]:

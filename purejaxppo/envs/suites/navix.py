@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import navix
 from jax import Array
 
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
-from purejaxppo.types import PyTree
 
 
 def names() -> list[str]:

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from purejaxppo.agent.observations import PRIVILEGED
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
 from purejaxppo.envs.spaces import Box
 from purejaxppo.envs.suites.shared import Timed, raw_key
-from purejaxppo.observations import PRIVILEGED
-from purejaxppo.platforms import full_precision
-from purejaxppo.types import PyTree
+from purejaxppo.util.platforms import full_precision
 
 
 @struct.dataclass

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from purejaxppo.types import PyTree
+from purejaxppo.core.types import PyTree
 
 _TRAINING_WRAPPERS = re.compile(r".*(AutoReset|Episode|Vmap)Wrapper|ToGymnax")
 _INNER_NAMES = ("env", "_env", "base_env", "_base_env", "inner_env", "wrapped_env")

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from purejaxppo.checkpoints import read_manifest, save_checkpoint
+from purejaxppo.checkpoints.folder import read_manifest, save_checkpoint
 from purejaxppo.config import Config
-from purejaxppo.divergence import SKIPPING_STREAK
-from purejaxppo.runs.progress import Progress
-from purejaxppo.storage import DamagedError, replacing
-from purejaxppo.types import TrainState
+from purejaxppo.core.divergence import SKIPPING_STREAK
+from purejaxppo.core.types import TrainState
+from purejaxppo.runs.driver.progress import Progress
+from purejaxppo.util.storage import DamagedError, replacing
 
 _POINTS = 100  # of each learning curve
 

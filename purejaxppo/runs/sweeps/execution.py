@@ -8,20 +8,20 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from purejaxppo import hosts
-from purejaxppo.checkpoints import read_manifest, read_state
-from purejaxppo.divergence import have_run_away
-from purejaxppo.meshes import SEEDS
-from purejaxppo.runs import memory
-from purejaxppo.runs.agents import unused_key
-from purejaxppo.runs.progress import Progress
-from purejaxppo.runs.signals import is_given_up
-from purejaxppo.runs.stepper import Stepper, fetch
+from purejaxppo.checkpoints.folder import read_manifest, read_state
+from purejaxppo.core.divergence import have_run_away
+from purejaxppo.core.types import PyTree, TrainState
+from purejaxppo.runs.driver import memory
+from purejaxppo.runs.driver.progress import Progress
+from purejaxppo.runs.driver.signals import is_given_up
+from purejaxppo.runs.driver.stepper import Stepper, fetch
+from purejaxppo.runs.store.agents import unused_key
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.groups import Group
 from purejaxppo.runs.sweeps.plan import Plan
-from purejaxppo.storage import unsaved_work
-from purejaxppo.types import PyTree, TrainState
+from purejaxppo.scaling import hosts
+from purejaxppo.scaling.meshes import SEEDS
+from purejaxppo.util.storage import unsaved_work
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 

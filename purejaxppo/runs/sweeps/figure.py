@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from purejaxppo.config import Range
-from purejaxppo.intervals import interquartile_mean
-from purejaxppo.runs.figures import style, tidy
+from purejaxppo.runs.outputs.figures import style, tidy
 from purejaxppo.runs.sweeps.batches import Outcomes
 from purejaxppo.runs.sweeps.plan import Plan
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
-from purejaxppo.storage import replacing
+from purejaxppo.util.intervals import interquartile_mean
+from purejaxppo.util.storage import replacing
 
 _RANKED, _COLOURED, _CURVES, _COLUMNS = 12, 3, 200, 4
 _GREY, _DIVERGED = "#909090", "#B00020"

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
-from purejaxppo.distributions import BoxActions
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs.params import as_arrays, override_params
-from purejaxppo.runs.memory import check_memory
+from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
-from purejaxppo.sharding import ShardedTrainer
-from purejaxppo.types import PyTree
+from purejaxppo.scaling.sharding import ShardedTrainer
 
 
 class Group:

@@ -16,9 +16,9 @@ from purejaxppo.config.records import (
 )
 from purejaxppo.envs import make_env
 from purejaxppo.envs.params import is_whole
-from purejaxppo.runs.agents import OwnConfig, recorded_config, with_canonical_name
-from purejaxppo.runs.claims import SWEEP
-from purejaxppo.runs.memory import check_episodes
+from purejaxppo.runs.driver.memory import check_episodes
+from purejaxppo.runs.store.agents import OwnConfig, recorded_config, with_canonical_name
+from purejaxppo.runs.store.lock import SWEEP
 from purejaxppo.runs.sweeps.space import (
     ENV_PARAMS,
     Setting,
@@ -26,7 +26,7 @@ from purejaxppo.runs.sweeps.space import (
     checked_space,
     choose_settings,
 )
-from purejaxppo.storage import parse_json
+from purejaxppo.util.storage import parse_json
 
 # These decide the results, so a sweep can't go on with others.
 _SCORING = {

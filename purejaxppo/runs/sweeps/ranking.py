@@ -11,10 +11,10 @@ import numpy as np
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import record_values
-from purejaxppo.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.runs.sweeps.batches import Outcomes
 from purejaxppo.runs.sweeps.space import Setting
-from purejaxppo.storage import replacing
+from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
+from purejaxppo.util.storage import replacing
 
 
 class Trial(NamedTuple):

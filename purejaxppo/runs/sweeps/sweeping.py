@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from purejaxppo import hosts
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
-from purejaxppo.runs.agents import OwnConfig
-from purejaxppo.runs.claims import LOCK, SWEEP, check_is_free, new_folder, open_locked
-from purejaxppo.runs.folder import resume_command
-from purejaxppo.runs.progress import Progress
-from purejaxppo.runs.signals import resumable
-from purejaxppo.runs.surroundings import check_surroundings, choose_mesh, layout_of, warn_of_changes
+from purejaxppo.runs.driver.progress import Progress
+from purejaxppo.runs.driver.signals import resumable
+from purejaxppo.runs.driver.versions import (
+    check_surroundings,
+    choose_mesh,
+    layout_of,
+    warn_of_changes,
+)
+from purejaxppo.runs.store.agents import OwnConfig
+from purejaxppo.runs.store.folder import resume_command
+from purejaxppo.runs.store.lock import LOCK, SWEEP, check_is_free, new_folder, open_locked
 from purejaxppo.runs.sweeps import ranking
 from purejaxppo.runs.sweeps.batches import Batch, Outcomes
 from purejaxppo.runs.sweeps.execution import Executor, Stopped, joined
@@ -34,7 +38,8 @@ from purejaxppo.runs.sweeps.plan import (
     stored_plan,
 )
 from purejaxppo.runs.sweeps.ranking import SweepResult
-from purejaxppo.storage import PathLike, replacing, write_json
+from purejaxppo.scaling import hosts
+from purejaxppo.util.storage import PathLike, replacing, write_json
 
 BATCHES = "batches"
 

@@ -1,0 +1,42 @@
+from .agent.policy import Policy, load_policy
+from .algorithms.surrogate import Steps
+from .checkpoints.folder import load_checkpoint, save_checkpoint
+from .config import A3C, CNN, GRU, REINFORCE, TRPO, Config, NStep, PPOPenalty, QLearning, Range
+from .core.advantages import gae
+from .core.losses import clipped_objective
+from .core.types import EpisodeStats, TrainResult, TrainState
+from .presets import preset
+from .scaling.pbt import PBTResult, make_pbt
+from .scaling.sharding import ShardedTrainer, make_sharded_trainer
+from .train import Trainer, make_train, make_trainer
+
+__all__ = [
+    "A3C",
+    "CNN",
+    "GRU",
+    "REINFORCE",
+    "TRPO",
+    "Config",
+    "EpisodeStats",
+    "NStep",
+    "PBTResult",
+    "PPOPenalty",
+    "Policy",
+    "QLearning",
+    "Range",
+    "ShardedTrainer",
+    "Steps",
+    "TrainResult",
+    "TrainState",
+    "Trainer",
+    "clipped_objective",
+    "gae",
+    "load_checkpoint",
+    "load_policy",
+    "make_pbt",
+    "make_sharded_trainer",
+    "make_train",
+    "make_trainer",
+    "preset",
+    "save_checkpoint",
+]

@@ -1,0 +1,1 @@
+"""What acts: the policy, its networks, and its view of observations and actions."""

@@ -1,0 +1,79 @@
+"""The network that a config names, fitted to an environment's spaces."""
+
+from typing import Any
+
+from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.networks import Network
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.networks.convolution import ConvolutionShape
+from purejaxppo.agent.networks.custom import OwnNetwork
+from purejaxppo.agent.networks.modules import as_module
+from purejaxppo.agent.networks.tower import Layers
+from purejaxppo.agent.observations import Field, Observations
+from purejaxppo.config import CNN, GRU, Config, check_sequences, part_settings
+
+_FOR_GRIDS = CNN(channels=(16,))  # as in the MinAtar paper
+_FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 1))  # as in DQN
+
+
+def make_network(
+    config: Config, observations: Observations, actions: Actions, choice: Any = None
+) -> Network:
+    """Raises `ValueError` if the network doesn't suit the spaces or the config.
+
+    `choice` takes the place of `config.network`.
+    """
+    if config.normalize_obs:
+        observations = observations.normalized()
+    outputs = actions.size, isinstance(actions, BoxActions), config._traits.has_critic
+    choice = part_settings("network", config.network if choice is None else choice)
+    if choice is None or isinstance(choice, CNN | GRU):
+        layers = Layers(
+            config.hidden_sizes,
+            config.activation,
+            config.layer_norm,
+            _convolutions(choice, observations) if isinstance(choice, CNN) else (),
+            choice.size if isinstance(choice, GRU) else None,
+        )
+        return ActorCritic(observations, layers, config.shared_trunk, *outputs)
+    network = OwnNetwork(as_module(choice), observations, *outputs)
+    network.check()
+    if network.recurrent:
+        check_sequences(config)
+    return network
+
+
+def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[ConvolutionShape, ...], ...]:
+    """For each field, its convolutions if it is an image that they fit."""
+    for field in observations.fields:
+        if len(field.shape) == 3 and field.shape[0] <= 4 and field.shape[1] == field.shape[2] >= 8:
+            raise ValueError(
+                f"{field.name} has shape {field.shape}, which looks like channels first. A CNN "
+                "needs [height, width, channels]: move the axis with jnp.moveaxis(image, 0, -1)."
+            )
+    choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
+    stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
+    fitting = tuple(
+        next((stack for stack in stacks if _fits(stack, field)), ())
+        for field in observations.fields
+    )
+    if not any(fitting):
+        shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in observations.fields)
+        side = _smallest_side(stacks[-1])
+        raise ValueError(
+            "A CNN needs an image of shape [height, width] or [height, width, channels], at least "
+            f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors."
+        )
+    return fitting
+
+
+def _fits(stack: tuple[ConvolutionShape, ...], field: Field) -> bool:
+    is_image = field.is_quantity and len(field.shape) in (2, 3)
+    return is_image and min(field.shape[:2]) >= _smallest_side(stack)
+
+
+def _smallest_side(stack: tuple[ConvolutionShape, ...]) -> int:
+    side = 1
+    for shape in reversed(stack):
+        side = (side - 1) * shape.stride + shape.kernel_size
+    return side

@@ -1,0 +1,163 @@
+"""The built-in networks: an actor and a critic, separate or on a shared trunk."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+
+from purejaxppo.agent.networks.initialize import orthogonal_matrices
+from purejaxppo.agent.networks.tower import Layers, Tower
+from purejaxppo.agent.observations import Observations
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
+from purejaxppo.util.platforms import on_accelerator
+
+_HIDDEN_GAIN = math.sqrt(2)
+_OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}  # the policy starts near uniform
+_MEMORY_GAIN = math.sqrt(3)  # its matrices are three gates wide, so each gate gets about 1
+_PAIR = ("actor", "critic")
+_MAX_PADDED_OUTPUTS = 64  # with more, padding the critic would cost as much as another layer
+
+
+@dataclass(frozen=True)
+class ActorCritic:
+    """What `"mlp"`, `"cnn"` and `"gru"` name. They differ only in their `layers`."""
+
+    observations: Observations = field(repr=False)
+    layers: Layers
+    shared_trunk: bool
+    action_size: int
+    continuous: bool
+    has_critic: bool = True
+    dtype: Any = field(default=None, repr=False)  # of the large products, if not float32
+
+    @property
+    def recurrent(self) -> bool:
+        return self.layers.memory_size is not None
+
+    def with_critic(self, has_critic: bool) -> "ActorCritic":
+        return replace(self, has_critic=has_critic)
+
+    def in_bfloat16(self) -> "ActorCritic":
+        return replace(self, dtype=jnp.bfloat16)
+
+    def init(self, key: Array, inputs: Flat) -> Params:
+        carry = repeated(self.initial_carry(), len(inputs[0]))
+        params: Params = {}
+        shared = None
+        for part, tower in self._towers().items():
+            arguments = (inputs, shared, _carry_of(part, carry), None)
+            (output, _), variables = tower.init_with_output(key, *arguments)
+            params[part] = variables.get("params", {})
+            shared = output if part == "shared" else shared
+
+        arrays: Any = flatten_dict(params)
+        paths = [path for path in arrays if path[-1].endswith("kernel")]
+        matrices = orthogonal_matrices(key, [arrays[path].shape for path in paths])
+        for (part, layer, name), matrix in zip(paths, matrices, strict=True):
+            arrays[part, layer, name] = _gain(part, layer) * matrix
+        if self.continuous:
+            arrays["actor", "log_std"] = jnp.zeros(self.action_size, jnp.float32)
+        return {"shared": {}, "critic": {}, **unflatten_dict(arrays)}
+
+    def apply(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        if self._stacks_towers:
+            return self._side_by_side(_stacked(params), inputs, carry, ended)
+        return self._in_turn(params, inputs, carry, ended)
+
+    def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
+        if self._stacks_towers and self.recurrent:  # both memories move on at every step
+            return partial(self._side_by_side, _stacked(params))
+        return partial(self._in_turn, params)
+
+    def _in_turn(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        outputs: dict[str, Array] = {}
+        carries: dict[str, Any] = {}
+        for part, tower in self._towers().items():
+            arguments = (inputs, outputs.get("shared"), _carry_of(part, carry), ended)
+            result: Any = tower.apply({"params": params[part]}, *arguments)
+            outputs[part], carries[part] = result
+        actor = ActorOutput(outputs["actor"].T, params["actor"].get("log_std"))
+        carry = {part: carries[part] for part in carry} if self.recurrent else ()
+        value = outputs["critic"][0] if self.has_critic else jnp.zeros_like(outputs["actor"][0])
+        return Outputs(actor, value, carry)
+
+    def _side_by_side(
+        self, stacked: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        """Both towers as a batch of two, in half as many kernels."""
+
+        def run(params: Params, carry: Array | None) -> Any:
+            return self._towers()["actor"].apply({"params": params}, inputs, None, carry, ended)
+
+        carries = jnp.stack([carry[part] for part in _PAIR]) if self.recurrent else None
+        outputs, carries = jax.vmap(run)(stacked["towers"], carries)
+        location, values = jnp.unstack(outputs)
+        carry = dict(zip(_PAIR, carries, strict=True)) if self.recurrent else ()
+        return Outputs(ActorOutput(location.T, stacked["log_std"]), values[0], carry)
+
+    @property
+    def _stacks_towers(self) -> bool:
+        are_twins = self.has_critic and not (self.shared_trunk or self.observations.has_privileged)
+        return on_accelerator() and are_twins and self.action_size <= _MAX_PADDED_OUTPUTS
+
+    def initial_carry(self) -> PyTree:
+        if self.layers.memory_size is None:
+            return ()
+        parts = ("shared",) if self.shared_trunk else self._towers()
+        return {part: jnp.zeros(self.layers.memory_size, jnp.float32) for part in parts}
+
+    def _towers(self) -> dict[str, Tower]:
+        towers = self._all_towers()
+        return {part: x for part, x in towers.items() if part != "critic" or self.has_critic}
+
+    def _all_towers(self) -> dict[str, Tower]:
+        """Each part with the fields that it reads. Only the critic is shown privileged ones."""
+        fields = [None if field.is_mask else field for field in self.observations.fields]
+        public = tuple(None if field and field.is_privileged else field for field in fields)
+        private = tuple(field if field and field.is_privileged else None for field in fields)
+        tower = partial(Tower, dtype=self.dtype)
+        if not self.shared_trunk:
+            return {
+                "actor": tower(public, self.layers, self.action_size),
+                "critic": tower(tuple(fields), self.layers, 1),
+            }
+        linear = Layers((), self.layers.activation)
+        critic_layers = replace(self.layers, memory_size=None) if any(private) else linear
+        return {
+            "shared": tower(public, self.layers, None),
+            "actor": tower((None,) * len(fields), linear, self.action_size),
+            "critic": tower(private, critic_layers, 1),
+        }
+
+
+def _stacked(params: Params) -> Params:
+    """Zeros pad the critic's one output to as many as the actor has."""
+
+    def stack(actor: Array, critic: Array) -> Array:
+        padding = [(0, 0)] * (actor.ndim - 1) + [(0, actor.shape[-1] - critic.shape[-1])]
+        return jnp.stack([actor, jnp.pad(critic, padding)])
+
+    actor = dict(params["actor"])
+    log_std = actor.pop("log_std", None)
+    return {"towers": jax.tree.map(stack, actor, params["critic"]), "log_std": log_std}
+
+
+def _carry_of(part: str, carry: PyTree) -> Array | None:
+    return carry.get(part) if carry else None
+
+
+def _gain(part: str, layer: str) -> float:
+    if layer == "output":
+        return _OUTPUT_GAIN[part]
+    return _MEMORY_GAIN if layer == "memory" else _HIDDEN_GAIN

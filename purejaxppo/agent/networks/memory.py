@@ -1,0 +1,88 @@
+"""A gated recurrent unit (Cho et al., 2014) over whole sequences."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.agent.networks.dense import transposed
+from purejaxppo.core.carries import reset_where
+from purejaxppo.util.varying import vary_alike
+
+
+class Memory(nn.Module):
+    """From `x` of shape `[inputs, steps * episodes]` and a carry, to outputs and the next carry."""
+
+    size: int
+
+    @nn.compact
+    def __call__(self, x: Array, carry: Array, ended: Array | None) -> tuple[Array, Array]:
+        zeros, gates = nn.initializers.zeros, 3 * self.size
+        kernel = self.param("kernel", zeros, (len(x), gates), jnp.float32)
+        bias = self.param("bias", zeros, (gates,), jnp.float32)
+        recurrent_kernel = self.param("recurrent_kernel", zeros, (self.size, gates), jnp.float32)
+        from_input = transposed(x) @ kernel + bias
+        if ended is None:
+            carry = _cell(from_input, carry @ recurrent_kernel, carry)
+            return carry.T, carry
+        from_input = from_input.reshape(*ended.shape, gates)
+        outputs = _unroll(*vary_alike((recurrent_kernel, from_input, carry, ended)))
+        return jax.lax.collapse(outputs, 0, 2).T, _forget(ended[-1], outputs[-1])
+
+
+def _cell(from_input: Array, from_carry: Array, carry: Array) -> Array:
+    """The last axis of the first two holds the reset gate, the keep gate and the new value."""
+    size = carry.shape[-1]
+    gates = _sigmoid(from_input[..., :-size] + from_carry[..., :-size])
+    new = jnp.tanh(from_input[..., -size:] + gates[..., :size] * from_carry[..., -size:])
+    return new + gates[..., size:] * (carry - new)
+
+
+def _sigmoid(x: Array) -> Array:
+    """Cheaper than by `exp` and a division."""
+    return 0.5 + 0.5 * jnp.tanh(0.5 * x)
+
+
+def _forget(ended: Array, carry: Array) -> Array:
+    forgotten: Array = reset_where(ended, carry, 0.0)
+    return forgotten
+
+
+@jax.custom_jvp
+def _unroll(kernel: Array, from_input: Array, carry: Array, ended: Array) -> Array:
+    def step(carry: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        output = _cell(now[0], carry @ kernel, carry)
+        return _forget(now[1], output), output
+
+    return jax.lax.scan(step, carry, (from_input, ended))[1]
+
+
+@_unroll.defjvp
+def _unroll_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The derivative, with all that doesn't depend on the step before moved out of the loop.
+
+    JAX's own would add a thin product to the kernel's gradient at every step, and save a dozen
+    arrays. Here that gradient is one large product.
+    """
+    (kernel, from_input, first, ended), (d_kernel, d_input, d_first, _) = primals, tangents
+    outputs = _unroll(*primals)
+    carries = jnp.concatenate([first[None], jax.vmap(_forget)(ended, outputs)[:-1]])
+    # The cell works element by element, so one gradient gives all its slopes.
+    by_input, by_gates, by_carry = jax.grad(lambda *args: _cell(*args).sum(), (0, 1, 2))(
+        from_input, carries @ kernel, carries
+    )
+    d_gates = (transposed(jax.lax.collapse(carries, 0, 2)).T @ d_kernel).reshape(by_gates.shape)
+    direct = _sum_gates(by_input * d_input + by_gates * d_gates)
+    by_rows = transposed(kernel)
+
+    def step(d_carry: Array, now: tuple[Array, ...]) -> tuple[Array, Array]:
+        direct, by_gates, by_carry, ended = now
+        d_output = direct + _sum_gates(by_gates * (d_carry @ by_rows.T)) + by_carry * d_carry
+        return _forget(ended, d_output), d_output
+
+    return outputs, jax.lax.scan(step, d_first, (direct, by_gates, by_carry, ended))[1]
+
+
+def _sum_gates(gates: Array) -> Array:
+    reset, keep, new = jnp.split(gates, 3, axis=-1)
+    return reset + keep + new

@@ -1,0 +1,170 @@
+"""How raw observations, nested or not, become a network's input.
+
+Inside the trainer an observation is `Flat`: a tuple with one vector for each of its arrays, as
+loops over a short last axis don't vectorise.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.core.normalize import (
+    Moments,
+    finite_moments,
+    initial_moments,
+    normalize_obs,
+    update_moments,
+)
+from purejaxppo.core.spikes import without_spikes
+from purejaxppo.core.types import Flat, ObsMoments, PyTree
+from purejaxppo.util.replicas import Axes
+
+MASK, PRIVILEGED = "action_mask", "privileged"
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array of an observation."""
+
+    path: tuple[Any, ...]  # the keys that lead to it
+    shape: tuple[int, ...]
+    dtype: Any = jnp.float32  # as the environment gives it
+    categories: int | None = None  # for a `Discrete` space
+    divisor: float | tuple[float, ...] = 1.0  # brings integers, such as pixels, into -1 to 1
+
+    @property
+    def name(self) -> str:
+        return "obs" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_mask(self) -> bool:
+        return MASK in self.path and not self.is_privileged
+
+    @property
+    def is_privileged(self) -> bool:
+        return PRIVILEGED in self.path
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether it makes sense to normalise it."""
+        return self.categories is None and not self.is_mask
+
+    def features(self, rows: Array) -> Array:
+        """What a built-in layer reads. Bytes stay bytes if they can: they are less to move."""
+        if self.categories is not None:
+            return jax.nn.one_hot(
+                rows.ravel().astype(jnp.int32), self.categories, dtype=jnp.float32
+            )
+        if self.divisor != 1:
+            return rows.astype(jnp.float32) / jnp.array(self.divisor, jnp.float32)
+        return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)
+
+    def find(self, obs: PyTree) -> Any:
+        """This field's part of `obs`, or None. Named tuples and dataclasses count as dicts."""
+        for key in self.path:
+            if isinstance(obs, Mapping):
+                obs = obs.get(key)
+            elif isinstance(key, str):
+                obs = getattr(obs, key, None)
+            else:
+                obs = obs[key] if isinstance(obs, tuple | list) and key < len(obs) else None
+        return obs
+
+
+@dataclass(frozen=True)
+class Observations:
+    """The layout of one observation."""
+
+    fields: tuple[Field, ...]
+    structure: Any  # the `PyTreeDef` that nests the fields
+
+    @property
+    def has_privileged(self) -> bool:
+        return any(field.is_privileged for field in self.fields)
+
+    def flatten(self, obs: PyTree, *, needs_privileged: bool = True) -> Flat:
+        """One raw observation, or a batch with any leading axes."""
+        wanted = [field for field in self.fields if needs_privileged or not field.is_privileged]
+        flat = {field: _flatten(field, field.find(obs)) for field in wanted}
+        batch_shapes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
+        batch_shape, *others = set(batch_shapes.values())
+        if others:
+            raise ValueError(f"The observation's parts have different batch axes: {batch_shapes}.")
+        return tuple(
+            flat[field] if field in flat else jnp.zeros((*batch_shape, field.size), field.dtype)
+            for field in self.fields
+        )
+
+    def unflatten(self, obs: Flat) -> PyTree:
+        """A batch with the environment's own nesting, shapes and dtypes."""
+        return self.structure.unflatten(
+            rows.reshape(len(rows), *field.shape).astype(field.dtype)
+            for field, rows in zip(self.fields, obs, strict=True)
+        )
+
+    def mask(self, obs: Flat) -> Array | None:
+        """Which actions are legal, if the environment says."""
+        parts = [rows for field, rows in zip(self.fields, obs, strict=True) if field.is_mask]
+        return jnp.concatenate(parts, axis=-1).astype(bool) if parts else None
+
+    def moments(self, first_obs: Flat, axes: Axes = ()) -> ObsMoments:
+        """A guess from the first observations, for each field that is normalised."""
+        return tuple(
+            initial_moments(finite_moments(rows, axes).mean) if field.is_quantity else None
+            for field, rows in zip(self.fields, first_obs, strict=True)
+        )
+
+    def normalized(self) -> "Observations":
+        """The layout of what `network_inputs` returns when it has moments."""
+        fields = (
+            replace(field, dtype=jnp.dtype("float32"), divisor=1.0) if field.is_quantity else field
+            for field in self.fields
+        )
+        return replace(self, fields=tuple(fields))
+
+
+def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
+    """One row for each observation, normalised where there are moments."""
+    of_field: tuple[Moments | None, ...] = moments or (None,) * len(obs)
+    return tuple(
+        normalize_obs(rows.reshape(-1, rows.shape[-1]), known)
+        for rows, known in zip(obs, of_field, strict=True)
+    )
+
+
+def updated_obs_moments(
+    moments: ObsMoments | None, obs: Flat, axes: Axes
+) -> tuple[ObsMoments | None, Array | int]:
+    """The new moments, and how many spikes were kept out of them."""
+    if moments is None:
+        return None, 0
+    updated, spikes = list(moments), jnp.int32(0)
+    for index, old in enumerate(moments):
+        if old is not None:
+            rows, count = without_spikes(obs[index], old, axes)
+            updated[index], spikes = update_moments(old, rows, axes), spikes + count
+    return tuple(updated), spikes
+
+
+def _flatten(field: Field, given: Any) -> Array:
+    if given is None:
+        raise ValueError(f"The observation has no {field.name}.")
+    if isinstance(given, Mapping):
+        raise ValueError(f"Expected {field.name} to be an array, but got a dict.")
+    array = jnp.asarray(given)
+    batch_rank = array.ndim - len(field.shape)
+    if batch_rank < 0 or array.shape[batch_rank:] != field.shape:
+        raise ValueError(
+            f"Expected {field.name} of shape {field.shape}, or a batch of them, "
+            f"but got shape {array.shape}."
+        )
+    return array.reshape(*array.shape[:batch_rank], field.size)

@@ -1,0 +1,141 @@
+"""`Policy`: a network with all that it needs to act on raw observations."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from purejaxppo.agent.distributions import Actions, epsilon_greedy, masked
+from purejaxppo.agent.networks import Network
+from purejaxppo.agent.observations import Observations, network_inputs
+from purejaxppo.agent.policy_files import read_policy, write_policy
+from purejaxppo.core.carries import batch_of_carries
+from purejaxppo.core.normalize import Moments, reward_scale
+from purejaxppo.core.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
+from purejaxppo.util.storage import PathLike
+
+Forward = Callable[[Flat, PyTree], Outputs]  # from observations and a carry
+
+
+class Policy(struct.PyTreeNode):
+    """A trained agent, from `Trainer.policy`. As a pytree, it passes through `jit` and `vmap`.
+
+    Every method takes raw observations: one, or a batch with any leading axes.
+    """
+
+    params: Params
+    obs_moments: ObsMoments | None
+    return_moments: Moments | None
+    actions: Actions
+    observations: Observations = struct.field(pytree_node=False)
+    network: Network = struct.field(pytree_node=False)
+    epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
+
+    def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
+        """A legal action: greedy, or sampled if there is a `key`."""
+        if self.network.recurrent:
+            raise ValueError(
+                "This policy is recurrent, so act would forget the episode so far. Start with "
+                "carry = policy.initial_carry(), and use action, carry = policy.step(obs, carry)."
+            )
+        return self.step(obs, self.initial_carry(), key)[0]
+
+    def value(self, obs: PyTree, carry: PyTree = None) -> Array:
+        """The critic's estimate of the discounted return, in the environment's reward units.
+
+        A recurrent critic takes the `carry` that goes with `obs`: by default an episode's first.
+        After Q-learning, it is the largest Q-value.
+        """
+        if not self.network.has_critic and self.epsilon is None:
+            raise ValueError("This policy was trained without a critic, so it has no value.")
+        carry = self.initial_carry() if carry is None else carry
+        outputs = self._outputs(self.observations.flatten(obs), carry)
+        return outputs.value * reward_scale(self.return_moments)
+
+    def initial_carry(self) -> PyTree:
+        """The carry that `step` takes at the start of an episode, for one or a batch."""
+        return self.network.initial_carry()
+
+    def step(self, obs: PyTree, carry: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
+        """As `act`, but with the network's memory. A feed-forward network's carry is empty."""
+        flat = self.observations.flatten(obs, needs_privileged=False)
+        actor, _, carry = self._outputs(flat, carry)
+        noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
+        return self.actions.to_env(self.actions.sample(actor, noise)), carry
+
+    def save(self, path: PathLike) -> None:
+        """Write all of it to one file, for `load_policy`. Of your own network, only the name."""
+        if (suffix := Path(path).suffix.lower()) in (".onnx", ".stablehlo"):
+            raise ValueError(
+                f"save writes a NumPy archive for load_policy, so name it .npz, not {suffix}. "
+                f"purejaxppo export RUN --format {suffix[1:]} writes that format."
+            )
+        write_policy(Path(path), self)
+
+    def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
+        batch_shape = obs[0].shape[:-1]
+        outputs = forward(self, obs, batch_of_carries(carry, self.initial_carry(), batch_shape))
+        carry = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), outputs.carry)
+        return outputs._replace(carry=carry)
+
+
+def load_policy(path: PathLike, *, network: Any = None) -> Policy:
+    """What `Policy.save` wrote. If the network is your own, pass it as you gave it to `Config`."""
+    return Policy(**read_policy(Path(path), network))
+
+
+def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
+    """The network's outputs, masked, with the leading axes of `obs`.
+
+    A recurrent network takes one step, or, given `ended`, a step for each entry of the first axis.
+    """
+    return _through(policy, partial(policy.network.apply, policy.params, ended=ended), obs, carry)
+
+
+def frozen_forward(policy: Policy) -> Forward:
+    """`forward` for a loop in which the parameters don't change. Call this before the loop."""
+    return partial(_through, policy, policy.network.freeze(policy.params))
+
+
+def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outputs:
+    batch_shape = obs[0].shape[:-1]
+    (location, log_std, _), value, carry = network(network_inputs(obs, policy.obs_moments), carry)
+    location = location.reshape(*batch_shape, policy.actions.size)
+    if log_std is not None and log_std.ndim > 1:
+        log_std = log_std.reshape(location.shape)
+    legal = policy.observations.mask(obs)
+    if policy.epsilon is not None:
+        logits, value = epsilon_greedy(location, legal, policy.epsilon)
+        return Outputs(ActorOutput(logits, None, location), value, carry)
+    return Outputs(ActorOutput(masked(location, legal), log_std), value.reshape(batch_shape), carry)
+
+
+def started_from(given: Policy, fresh: Policy) -> Policy:
+    """`given`, if training can start from it in place of `fresh`, which supplies what it lacks."""
+    if not isinstance(given, Policy):
+        raise ValueError(f"policy must be a Policy, from Trainer.policy, not {type(given)}.")
+
+    def traits(policy: Policy) -> dict[str, object]:
+        return {
+            "observations": policy.observations,
+            "normalize_obs": policy.obs_moments is not None,
+            "Q-values": policy.epsilon is not None,
+            "squash_actions": getattr(policy.actions, "squashed", False),
+            "network": policy.network.with_critic(True),
+            "parameter shapes": jax.tree.map(jnp.shape, policy.params),
+            "normalize_reward": policy.return_moments is not None,
+        }
+
+    if not ((given.network.has_critic and fresh.network.has_critic) or given.epsilon is not None):
+        # No values come across, so the rewards' scale is of no use either.
+        params = {**given.params, "critic": fresh.params["critic"]}
+        given = given.replace(params=params, return_moments=fresh.return_moments)
+    for (name, got), expected in zip(traits(given).items(), traits(fresh).values(), strict=True):
+        if got != expected:
+            raise ValueError(f"policy has {name} {got}, but this config has {expected}.")
+    return given

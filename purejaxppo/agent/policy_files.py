@@ -1,0 +1,206 @@
+"""A policy as one `.npz` file, without pickle. `docs/formats.md` describes it."""
+
+import dataclasses
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.agent.distributions import (
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    MultiDiscreteActions,
+)
+from purejaxppo.agent.networks import Network
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.networks.convolution import ConvolutionShape
+from purejaxppo.agent.networks.custom import OwnNetwork
+from purejaxppo.agent.networks.modules import as_module
+from purejaxppo.agent.networks.tower import Layers
+from purejaxppo.agent.observations import Field, Observations
+from purejaxppo.config import check_field
+from purejaxppo.core.normalize import Moments
+from purejaxppo.core.types import PyTree
+from purejaxppo.util.errors import summarize
+from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, replacing
+
+_DESCRIPTION = "policy.json"
+
+
+def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None) -> None:
+    """With a `role`, it is the network of a reward model, and those are the model's settings."""
+    if _misfit(policy.params, policy.network, policy.network.observations):
+        raise ValueError(
+            "These parameters don't fit the network. If this is a batch of policies, pick one: "
+            "jax.tree.map(lambda x: x[0], policy)."
+        )
+    arrays: dict[str, Any] = {}
+
+    def store(array: Any) -> dict[str, str]:
+        arrays[name := f"array_{len(arrays)}"] = np.asarray(array)
+        return {"array": name, "dtype": arrays[name].dtype.name}
+
+    observations = policy.observations
+    description = {
+        "format_version": FORMAT_VERSIONS["policy"],
+        "observations": _encode(observations.structure.unflatten(observations.fields), _field),
+        "actions": _describe_actions(policy.actions, store),
+        "network": _describe_network(policy.network),
+        "reward_model": role,
+        "has_critic": policy.network.has_critic,
+        **{
+            name: _encode(getattr(policy, name), store)
+            for name in ("params", "obs_moments", "return_moments", "epsilon")
+        },
+    }
+    arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_policy(path: Path, own_network: Any) -> dict[str, Any]:
+    """The fields of a `Policy`."""
+    fields, role = read_with_role(path, own_network)
+    if role is not None:
+        raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
+    return fields
+
+
+def read_with_role(path: Path, own_network: Any) -> tuple[dict[str, Any], Any]:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
+    with path.open("rb") as file:
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file))
+            text = arrays[_DESCRIPTION].tobytes()
+        except (zipfile.BadZipFile, KeyError, ValueError, OSError, EOFError) as error:
+            raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
+    description = parse_json(text, "policy", path)
+    try:
+        return _fields(description, arrays, own_network), description.get("reward_model")
+    except (KeyError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged: {summarize(error)}") from error
+
+
+def _fields(description: Mapping[str, Any], arrays: Mapping[str, Any], own: Any) -> dict[str, Any]:
+    def load(entry: Mapping[str, str], _: object = None) -> jax.Array:
+        return jnp.asarray(arrays[entry["array"]].view(jnp.dtype(entry["dtype"])))
+
+    fields, structure = jax.tree.flatten(_decode(description["observations"], _read_field))
+    observations = Observations(tuple(fields), structure)
+    actions = _read_actions(description["actions"], load)
+    params, obs_moments, return_moments = (
+        _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
+    )
+    inputs = observations if obs_moments is None else observations.normalized()
+    network = _read_network(description["network"], own, inputs, actions)
+    network = network.with_critic(bool(description.get("has_critic", True)))
+    if misfit := _misfit(params, network, inputs):
+        raise ValueError(f"network= is not the one that this policy was trained with: {misfit}.")
+    return {
+        "params": params,
+        "obs_moments": obs_moments and tuple(x and Moments(*x) for x in obs_moments),
+        "return_moments": return_moments and Moments(*return_moments),
+        "actions": actions,
+        "observations": observations,
+        "network": network,
+        "epsilon": _decode(description.get("epsilon"), load),
+    }
+
+
+def _misfit(params: PyTree, network: Network, observations: Observations) -> str | None:
+    inputs = tuple(jax.ShapeDtypeStruct((1, x.size), x.dtype) for x in observations.fields)
+    fresh = jax.eval_shape(lambda inputs: network.init(jax.random.key(0), inputs), inputs)
+    expected, got = (jax.tree.map(lambda x: x.shape, tree) for tree in (fresh, params))
+    return None if got == expected else f"it has shapes {expected}, not {got}"
+
+
+def _encode(tree: PyTree, encode_leaf: Callable[[Any], Any]) -> Any:
+    """Dicts become lists of pairs, since their keys may be numbers."""
+    if isinstance(tree, Mapping):
+        return {"dict": [[key, _encode(item, encode_leaf)] for key, item in tree.items()]}
+    if isinstance(tree, tuple):
+        return {"tuple": [_encode(item, encode_leaf) for item in tree]}
+    return None if tree is None else encode_leaf(tree)
+
+
+def _decode(entry: Any, decode_leaf: Callable[[Any, Any], Any], path: tuple[Any, ...] = ()) -> Any:
+    if entry is None:
+        return None
+    if "dict" in entry:
+        return {key: _decode(item, decode_leaf, (*path, key)) for key, item in entry["dict"]}
+    if "tuple" in entry:
+        return tuple(_decode(x, decode_leaf, (*path, i)) for i, x in enumerate(entry["tuple"]))
+    return decode_leaf(entry, path)
+
+
+def _field(field: Field) -> dict[str, Any]:
+    return {
+        "shape": field.shape,
+        "dtype": jnp.dtype(field.dtype).name,
+        "categories": field.categories,
+        "divisor": field.divisor,
+    }
+
+
+def _read_field(entry: Mapping[str, Any], path: tuple[Any, ...]) -> Field:
+    shape, dtype = tuple(entry["shape"]), jnp.dtype(entry["dtype"])
+    divisor = tuple(entry["divisor"]) if isinstance(entry["divisor"], list) else entry["divisor"]
+    return Field(path, shape, dtype, entry["categories"], divisor)
+
+
+def _describe_actions(actions: Actions, store: Callable[[Any], Any]) -> dict[str, Any]:
+    if isinstance(actions, MultiDiscreteActions):
+        return {"kind": "tuple", "parts": [_describe_actions(x, store) for x in actions.parts]}
+    dtype = jnp.dtype(actions.dtype).name
+    if isinstance(actions, DiscreteActions):
+        return {"kind": "discrete", "size": actions.size, "dtype": dtype}
+    bounds = {"low": store(actions.low), "high": store(actions.high)}
+    return {"kind": "box", **bounds, "dtype": dtype, "squashed": actions.squashed}
+
+
+def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) -> Any:
+    if entry["kind"] == "tuple":
+        return MultiDiscreteActions(tuple(_read_actions(part, load) for part in entry["parts"]))
+    dtype = jnp.dtype(entry["dtype"])
+    if entry["kind"] == "discrete":
+        return DiscreteActions(entry["size"], dtype)
+    low, high = load(entry["low"]), load(entry["high"])
+    return BoxActions(low, high, low.shape, dtype, entry["squashed"])
+
+
+def _describe_network(network: Any) -> dict[str, Any]:
+    if isinstance(network, OwnNetwork):
+        return {"own": str(network.module)}
+    return {"shared_trunk": network.shared_trunk, **dataclasses.asdict(network.layers)}
+
+
+def _read_network(
+    entry: Mapping[str, Any], own: Any, observations: Observations, actions: Actions
+) -> Network:
+    continuous = isinstance(actions, BoxActions)
+    if "own" in entry:
+        if own is None:
+            raise ValueError(
+                f"This policy records its network, {entry['own']}, by name only. Pass it as the "
+                "argument network=, as you gave it to Config."
+            )
+        network = OwnNetwork(as_module(own), observations, actions.size, continuous)
+        network.check()
+        return network
+    if own is not None:
+        raise ValueError("This policy has a built-in network, so leave out the argument network=.")
+    layers = Layers(
+        tuple(entry["hidden_sizes"]),
+        check_field("activation", entry["activation"]),  # it names a function
+        entry["layer_norm"],
+        tuple(tuple(map(ConvolutionShape._make, stack)) for stack in entry["convolutions"]),
+        entry["memory_size"],
+    )
+    return ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)

@@ -1,0 +1,27 @@
+"""A foreign call that works under `vmap` and `shard_map`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.util.varying import vary_alike
+
+
+def call(
+    name: str,
+    shapes: Sequence[tuple[int, ...]],
+    arguments: Sequence[Array],
+    in_place: bool = False,
+    **settings: Any,
+) -> list[Array]:
+    """Float32 results of these `shapes`. `in_place` ones reuse the first arguments' memory."""
+    function = jax.ffi.ffi_call(
+        name,
+        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+        vmap_method="broadcast_all" if in_place else "expand_dims",
+        input_output_aliases={index: index for index in range(len(shapes))} if in_place else None,
+    )
+    return vary_alike(list(function(*vary_alike(arguments), **settings)), arguments)

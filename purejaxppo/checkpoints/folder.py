@@ -1,0 +1,224 @@
+"""A config and a `TrainState` in a folder, through Orbax. `docs/formats.md` describes it."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.config import Config, as_config
+from purejaxppo.config.records import from_record, to_record
+from purejaxppo.core.types import TrainState
+from purejaxppo.loop.validation import check_is_state
+from purejaxppo.scaling import hosts
+from purejaxppo.train import Trainer, make_trainer
+from purejaxppo.util.errors import summarize, warn
+from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
+
+MANIFEST = "checkpoint.json"
+_ARRAYS = "arrays-"
+_ENV_STATE = ".envs.state"
+_OF_A_STAGE = (".reward_state", ".hparams['reward.")
+
+
+def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
+    """Write one agent, or a batch of them, to the folder `path`.
+
+    A checkpoint that is already there is replaced, but only once the new one is whole. If the state
+    is spread over several processes, all must call this, and the first writes it.
+    """
+    check_is_state(state)
+    config = as_config(config)
+    if hosts.is_spread(state):
+        whole = hosts.gathered(state)
+        hosts.on_leader(lambda: _write_checkpoint(path, config, whole))
+    elif hosts.is_leader():
+        _write_checkpoint(path, config, state)
+    else:  # Orbax would write no arrays, in silence
+        raise ValueError("Only process 0 can save a state that is not spread over the processes.")
+
+
+def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None:
+    record, folder = to_record(config), Path(path).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
+        raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
+
+    arrays = {name: _as_numbers(leaf) for name, leaf in _by_name(state).items()}
+    stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
+    _write_arrays(stored, list(arrays.values()))
+    # Until this file names them, the new arrays are not part of the checkpoint.
+    contents = {
+        "config": record,
+        "folder": stored.name,
+        "files": _digests(stored),
+        "arrays": [[name, x.dtype.name, x.shape] for name, x in arrays.items()],
+    }
+    write_json(folder / MANIFEST, "checkpoint", {**contents, "sha256": _digest_of(contents)})
+    for outdated in set(folder.glob(f"{_ARRAYS}*")) - {stored}:
+        shutil.rmtree(outdated)
+
+
+def load_checkpoint(
+    path: PathLike, config: Config | Mapping[str, Any] | None = None
+) -> tuple[Config, TrainState]:
+    """The config and the state that were saved.
+
+    Of your own environment, network or optimiser only the name is saved. Pass those again in
+    `config`: the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+    """
+    manifest = read_manifest(Path(path))
+    config = from_record(manifest["config"], path, config)
+    return config, read_state(Path(path), manifest, make_trainer(config.replace(kernel="xla")))
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Raises `DamagedError` unless every file of the checkpoint is as it was written."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    if (path / "checkpoints").is_dir():
+        raise ValueError(f"{path} is a run. Its newest checkpoint is purejaxppo.runs.load(path).")
+    try:
+        manifest = parse_json((path / MANIFEST).read_bytes(), "checkpoint", path / MANIFEST)
+        contents = {name: manifest[name] for name in ("config", "folder", "files", "arrays")}
+        whole = (
+            _digest_of(contents) == manifest["sha256"]
+            and re.fullmatch(f"{_ARRAYS}[0-9a-f]+", manifest["folder"])
+            and _digests(path / manifest["folder"]) == manifest["files"]
+        )
+    except PermissionError:
+        raise
+    except (OSError, KeyError) as error:
+        raise DamagedError(f"The checkpoint {path} is damaged: {summarize(error)}.") from error
+    if not whole:
+        raise DamagedError(f"The checkpoint {path} is damaged: its files fail their checksums.")
+    return manifest
+
+
+def read_state(
+    path: Path,
+    manifest: Mapping[str, Any],
+    trainer: Trainer,
+    *,
+    only_to_act: bool = False,
+    on_host: bool = False,
+) -> TrainState:
+    """If it is `only_to_act`, environments that no longer fit their library are started afresh,
+    and a reward stage is left out.
+
+    `on_host` leaves the arrays to NumPy. So they are left anyway if they would crowd a device.
+    """
+    stored = _checkpointer().restore(path.resolve() / manifest["folder"])
+    arrays = {
+        name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
+        for index, (name, dtype, shape) in enumerate(manifest["arrays"])
+        if not (only_to_act and name.startswith(_OF_A_STAGE))
+    }
+    on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
+    batch_shape = arrays[".update_index"].shape
+
+    def fresh_state() -> TrainState:
+        return jax.tree.map(
+            lambda x: jax.lax.broadcast(x, batch_shape), trainer.init(jax.random.key(0))
+        )
+
+    template = jax.eval_shape(fresh_state)
+    leaves = _by_name(template)
+    misfits = _misfits(arrays, leaves)
+    if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
+        fresh = _by_name(jax.jit(fresh_state)())
+        arrays |= {name: _as_numbers(x) for name, x in fresh.items() if name.startswith(".envs")}
+    elif misfits:
+        raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
+
+    if jax.config.jax_enable_x64 and all(x.dtype.itemsize < 8 for x in arrays.values()):
+        wide = {x: like.dtype for x, like in leaves.items() if not _is_key(like)}
+        wide = {x: dtype for x, dtype in wide.items() if dtype.itemsize == 8}
+        arrays |= {name: arrays[name].astype(dtype) for name, dtype in wide.items()}
+        if wide:
+            warn(f"{path} was saved without JAX_ENABLE_X64, so the numbers from here may differ.")
+
+    def restore(array: np.ndarray, like: Any) -> Any:
+        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+            raise ValueError(f"{path} was saved in 64-bit mode. Set JAX_ENABLE_X64=1 to open it.")
+        restored: Any = array if on_host else jnp.asarray(array)
+        return jax.random.wrap_key_data(restored, dtype=like.dtype) if _is_key(like) else restored
+
+    state: TrainState = jax.tree.unflatten(
+        jax.tree.structure(template), [restore(arrays[name], like) for name, like in leaves.items()]
+    )
+    return state
+
+
+def _device_bytes() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def _checkpointer() -> Any:
+    """One that waits for no other process."""
+    import orbax.checkpoint as orbax  # takes seconds
+
+    process = jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return orbax.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
+    # Orbax refuses empty arrays, and gives some characters in a name a meaning.
+    by_index = {str(index): array for index, array in enumerate(arrays) if array.size}
+    log = logging.getLogger("absl")  # where it prints the traceback of what it then raises
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        _checkpointer().save(folder, by_index)
+    except Exception as error:
+        cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]  # the system's
+        raise OSError(f"A checkpoint can't be written in {folder.parent}: {cause}") from error
+    finally:
+        log.disabled = was_disabled
+    for part in (*folder.rglob("*"), folder):
+        sync(part)
+
+
+def _misfits(arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> dict[str, str]:
+    misfits = {x: f"only one of them has state{x}" for x in sorted(arrays.keys() ^ expected.keys())}
+    for name in filter(arrays.__contains__, expected):
+        shape, like = arrays[name].shape, expected[name]
+        if shape[: -1 if _is_key(like) else None] != like.shape:
+            misfits[name] = f"state{name} has shape {shape}, but the config makes it {like.shape}"
+    return misfits
+
+
+def _by_name(state: TrainState) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _as_numbers(leaf: Any) -> np.ndarray:
+    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return np.asarray(leaf, jnp.result_type(leaf))
+
+
+def _digest_of(contents: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+        if not path.name.startswith(".")  # file managers leave hidden files
+    }

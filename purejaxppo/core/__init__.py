@@ -1,0 +1,1 @@
+"""The maths: arrays go in and come out, and no function knows a config."""

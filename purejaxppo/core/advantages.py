@@ -1,0 +1,88 @@
+"""Advantage estimation."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from purejaxppo.util.loops import short_scan
+from purejaxppo.util.replicas import Axes, mean_across
+
+
+def gae(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    gae_lambda: ArrayLike,
+) -> Array:
+    """Generalised advantage estimates for time-major arrays of shape `[T, ...]`.
+
+        delta[t] = rewards[t] + gamma * next_values[t] * (1 - terminated[t]) - values[t]
+        A[t] = delta[t] + gamma * gae_lambda * (1 - ended[t]) * A[t + 1]
+
+    A step has `ended` if it is terminated or truncated. `next_values[t]` is the value of the
+    observation that step `t` led to, before any reset.
+    """
+    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
+
+    def step_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        delta, ended = step
+        advantage = delta + jnp.where(ended, 0.0, later * gamma * gae_lambda)
+        return advantage, advantage
+
+    last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
+    return short_scan(step_back, last, (deltas, ended), reverse=True)[1]
+
+
+def n_step(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    steps: int,
+) -> Array:
+    """`A[t] = delta[t] + gamma * delta[t + 1] + ...`, with `delta` as in `gae`.
+
+    There are `steps` terms, or fewer where the episode or the arrays end.
+    """
+    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
+
+    def one_more(_: int, advantages: Array) -> Array:
+        later = jnp.roll(advantages, -1, axis=0).at[-1].set(0)
+        return deltas + jnp.where(ended, 0.0, later * gamma)
+
+    advantages: Array = jax.lax.fori_loop(1, min(steps, len(deltas)), one_more, deltas)
+    return advantages
+
+
+def _residuals(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+) -> tuple[Array, Array]:
+    rewards, values, next_values = map(jnp.asarray, (rewards, values, next_values))
+    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+    chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
+    # Selecting, rather than multiplying by 0, keeps a NaN inside its own episode.
+    deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
+    return deltas, terminated | truncated
+
+
+def explained_variance(values: Array, targets: Array, axes: Axes = ()) -> Array:
+    """`1 - Var(targets - values) / Var(targets)`; NaN where the targets don't vary."""
+    chex.assert_equal_shape([values, targets])
+    both = (targets, targets - values)
+    means = mean_across([x.mean() for x in both], axes)
+    variance, unexplained = mean_across(
+        [jnp.square(x - mean).mean() for x, mean in zip(both, means, strict=True)], axes
+    )
+    return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

@@ -1,0 +1,87 @@
+"""Running moments, and the normalisation of observations, rewards and advantages.
+
+Values that are not finite never enter a statistic, and never come out finite: the gradient
+steps that they reach are skipped and counted instead.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.util.replicas import Axes, sum_across
+
+EPSILON = 1e-8
+OBS_CLIP = 10.0
+_TINIEST = 1e-30
+
+
+class Moments(NamedTuple):
+    """The mean and variance of `weight` samples, element by element."""
+
+    mean: Array
+    var: Array
+    weight: Array
+
+
+def initial_moments(mean: Array) -> Moments:
+    """A guess with unit variance and no weight, which the first batch replaces."""
+    return Moments(mean, jnp.ones_like(mean), jnp.zeros_like(mean))
+
+
+def settled(moments: Moments) -> Moments:
+    """With so much weight that no batch moves them."""
+    return moments._replace(weight=jnp.full_like(moments.weight, 1e30))
+
+
+def finite_moments(samples: Array, axes: Axes = ()) -> Moments:
+    """The moments of the finite entries along the first axis, in all replicas."""
+    samples = samples.astype(jnp.float32)
+    finite = jnp.isfinite(samples)
+    count, total = sum_across(
+        (finite.sum(0, dtype=samples.dtype), jnp.where(finite, samples, 0).sum(0)), axes
+    )
+    divisor = jnp.maximum(count, 1)
+    mean = total / divisor
+    var = sum_across(jnp.square(jnp.where(finite, samples - mean, 0)).sum(0), axes) / divisor
+    return Moments(mean, var, count)
+
+
+def update_moments(old: Moments, samples: Array, axes: Axes = ()) -> Moments:
+    """Add `samples` of shape `[..., *old.mean.shape]`, by Chan's pairwise formula."""
+    batch = finite_moments(samples.reshape(-1, *old.mean.shape), axes)
+    count = old.weight + batch.weight
+    share = batch.weight / jnp.maximum(count, 1)
+    shift = batch.mean - old.mean
+    mean = old.mean + share * shift
+    var = (1 - share) * (old.var + share * jnp.square(shift)) + share * batch.var
+    # Finite samples can still overflow when squared.
+    usable = jnp.isfinite(mean) & jnp.isfinite(var)
+    return jax.tree.map(lambda a, b: jnp.where(usable, a, b), Moments(mean, var, count), old)
+
+
+def normalize_obs(features: Array, moments: Moments | None) -> Array:
+    """Standardise each feature and clip it to `OBS_CLIP` deviations."""
+    if moments is None:
+        return features
+    features = features.astype(jnp.float32)
+    scaled = (features - moments.mean) * jax.lax.rsqrt(moments.var + EPSILON)
+    return jnp.where(jnp.isfinite(features), jnp.clip(scaled, -OBS_CLIP, OBS_CLIP), jnp.nan)
+
+
+def reward_scale(return_moments: Moments | None) -> Array | float:
+    """What rewards are divided by: the deviation of the discounted return."""
+    if return_moments is None:
+        return 1.0
+    # Returns that hardly vary would otherwise be blown up beyond the critic's reach.
+    floor = jnp.square(0.1 * return_moments.mean)
+    spread = jnp.maximum(return_moments.var, floor)
+    # A fixed epsilon would drown tiny rewards.
+    return jnp.sqrt(spread + jnp.where(spread > _TINIEST, jnp.minimum(spread, EPSILON), EPSILON))
+
+
+def standardize(values: Array, axes: Axes = ()) -> Array:
+    """Shift and scale all of `values` to mean 0 and deviation 1."""
+    moments = finite_moments(values.ravel(), axes)
+    return (values - moments.mean) / (jnp.sqrt(moments.var) + EPSILON)

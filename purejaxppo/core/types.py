@@ -1,0 +1,116 @@
+"""The containers that pass between the parts of the trainer."""
+
+from typing import Any, NamedTuple
+
+from flax import struct
+from jax import Array
+
+from purejaxppo.core.normalize import Moments
+
+PyTree = Any
+Params = dict[str, PyTree]
+Hparams = dict[str, Array]
+Metrics = dict[str, Array]
+Flat = tuple[Array, ...]  # an observation: each of its arrays as a vector
+ObsMoments = tuple[Moments | None, ...]  # for each of those arrays, if it is normalised
+
+
+class ActorOutput(NamedTuple):
+    """What the actor says about its action distribution."""
+
+    location: Array  # logits for discrete actions, the mean for continuous ones
+    log_std: Array | None  # continuous actions only
+    q_values: Array | None = None  # that the logits were made from, in Q-learning
+
+
+class Outputs(NamedTuple):
+    """What a network says about a batch of observations."""
+
+    actor: ActorOutput
+    value: Array
+    carry: PyTree  # its memory after them
+
+
+class Rollout(NamedTuple):
+    """Transitions, each of shape `[num_steps, num_envs, ...]`."""
+
+    obs: Flat
+    action: Array  # as sampled, before it was fitted to the environment's bounds
+    log_prob: Array
+    actor: ActorOutput
+    reward: Array
+    terminated: Array
+    truncated: Array
+    next_obs: Flat  # what the step led to, before any reset; valid if it ended, or is the last
+    first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
+    counted: Array | None = None  # if only each environment's first episode is
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
+
+
+class EnvBatch(NamedTuple):
+    """The parallel environments between two rollouts."""
+
+    obs: Flat
+    state: PyTree
+
+
+class EpisodeLog(NamedTuple):
+    """Totals of the episodes under way, and the means last reported for finished ones."""
+
+    returns: Array
+    discounted_returns: Array
+    lengths: Array
+    mean_return: Array
+    mean_length: Array
+
+
+class StageState(NamedTuple):
+    """What the reward stage keeps."""
+
+    common: PyTree = None
+    by_env: PyTree = None  # with the environments on its first axis
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that a run carries from one update to the next. Change it with `.replace`.
+
+    `params`, `hparams` and `env_params` are public; the other fields may change.
+    """
+
+    params: Params
+    hparams: Hparams
+    env_params: PyTree
+    obs_moments: ObsMoments | None
+    return_moments: Moments | None
+    envs: EnvBatch
+    carry: PyTree
+    episodes: EpisodeLog
+    algorithm_state: PyTree
+    reward_state: StageState
+    key_data: Array
+    update_index: Array  # updates, not steps: int32 ends at 2.1e9
+
+
+class TrainResult(NamedTuple):
+    """The state after training, and one number per update for each metric."""
+
+    state: TrainState
+    metrics: Metrics
+
+    def __getitem__(self, key: Any) -> Any:
+        """PureJaxRL's result is a dict, so `out["metrics"]` works too."""
+        if not isinstance(key, str):
+            return tuple.__getitem__(self, key)
+        if key not in self._fields:
+            raise KeyError(f"The result has no {key!r}. Use out.state.params and out.metrics.")
+        return getattr(self, key)
+
+
+class EpisodeStats(NamedTuple):
+    """The return, in raw reward units, and the length of each evaluated episode."""
+
+    returns: Array
+    lengths: Array

@@ -1,0 +1,48 @@
+"""Episode returns and lengths, followed across rollouts."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.core.types import EpisodeLog, Metrics, PyTree, Rollout
+from purejaxppo.util.loops import short_scan
+from purejaxppo.util.replicas import Axes, sum_across
+
+
+def empty_log(num_envs: int) -> EpisodeLog:
+    zeros, unknown = jnp.zeros(num_envs, jnp.float32), jnp.float32(jnp.nan)
+    return EpisodeLog(zeros, zeros, jnp.zeros(num_envs, jnp.int32), unknown, unknown)
+
+
+def track_episodes(
+    log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array, axes: Axes
+) -> tuple[EpisodeLog, Array, Metrics]:
+    """The log after `rollout`, the running discounted return at each step, and the metrics.
+
+    That return is of the rewards `learned_from`. The metrics are of the environment's own.
+    """
+
+    def step(totals: PyTree, transition: tuple[Array, ...]) -> tuple[PyTree, PyTree]:
+        (returns, discounted, lengths), (reward, learned, ended) = totals, transition
+        totals = (returns + reward, gamma * discounted + learned, lengths + 1)
+        return tuple(jnp.where(ended, 0, total) for total in totals), totals
+
+    under_way = (log.returns, log.discounted_returns, log.lengths)
+    under_way, (returns, discounted, lengths) = short_scan(
+        step, under_way, (rollout.reward, learned_from, rollout.ended)
+    )
+    ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
+    mean_return = _mean_or(log.mean_return, returns, ended & jnp.isfinite(returns), axes)
+    mean_length = _mean_or(log.mean_length, lengths, ended, axes)
+    metrics = {
+        "episode_return": mean_return,
+        "episode_length": mean_length,
+        "episodes": sum_across(ended.sum(dtype=jnp.int32), axes),
+    }
+    return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
+
+
+def _mean_or(fallback: Array, values: Array, chosen: Array, axes: Axes) -> Array:
+    count = chosen.sum(dtype=jnp.float32)
+    total = jnp.where(chosen, values, 0).sum(dtype=jnp.float32)
+    count, total = sum_across((count, total), axes)
+    return jnp.where(count > 0, total / jnp.maximum(count, 1), fallback)

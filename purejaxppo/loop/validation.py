@@ -1,0 +1,92 @@
+"""Errors for arguments that a `Trainer` method can't use, and warnings for doubtful ones."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from purejaxppo.config import Config, traced_checks
+from purejaxppo.core.types import PyTree, TrainState
+from purejaxppo.envs.params import field_named, fields_of
+from purejaxppo.util.errors import warn
+
+
+def static(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} shapes the program, so it can't be traced. Use jax.jit(..., "
+            f"static_argnames={name!r}), or bind it with functools.partial."
+        )
+    return value
+
+
+def check_is_state(state: TrainState) -> None:
+    if not isinstance(state, TrainState):
+        raise ValueError(f"Expected a TrainState, such as result.state, not {type(state)}.")
+
+
+def check_one_agent(state: TrainState) -> None:
+    check_is_state(state)
+    if state.update_index.ndim:
+        raise ValueError(
+            f"This state holds a batch of agents, of shape {state.update_index.shape}. Map over it "
+            "with jax.vmap, or pick one agent: jax.tree.map(lambda x: x[0], state)."
+        )
+
+
+def check_fits(state: TrainState, config: Config, replicas: int) -> None:
+    """A state from another config would otherwise train on the wrong samples, in silence."""
+    of_state = {
+        "num_envs": len(state.envs.obs[0]) * replicas,
+        "normalize_obs": state.obs_moments is not None,
+        "normalize_reward": state.return_moments is not None,
+    }
+    for name, value in of_state.items():
+        if value != getattr(config, name):
+            raise ValueError(
+                f"This state has {name}={value}, but the config has {getattr(config, name)}. To go "
+                "on under other settings, start from its policy: init(key, policy=...)."
+            )
+    if missing := [name for name in traced_checks(config) if name not in state.hparams]:
+        raise ValueError(
+            f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "
+            "state.replace(hparams={**state.hparams, 'learning_rate': ...})."
+        )
+
+
+def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
+    done = _known(state.update_index)
+    past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
+    if past > 0 and config.anneal_lr and "anneal_lr" not in config._ignored:
+        warn(
+            f"anneal_lr takes the learning rate to 0 after {config.num_updates} updates, so "
+            f"{min(past, num_updates)} of these {num_updates} will learn nothing. Raise "
+            "total_timesteps, set anneal_lr=False, or start again with init(key, policy=...)."
+        )
+
+
+def is_trained(state: TrainState) -> bool:
+    done = _known(state.update_index)
+    return done is not None and bool(done.any())
+
+
+def warn_if_other_params(params: PyTree, config: Config, of_config: PyTree) -> None:
+    """The state's parameters win, which surprises whoever has set others in the config."""
+    mine, theirs = fields_of(params), fields_of(of_config)
+    for name in (field_named(x, theirs) for x in fields_of(config.env_params)):
+        pairs = zip(*(jax.tree.leaves(x.get(name)) for x in (mine, theirs)), strict=False)
+        known = [(_known(a), _known(b)) for a, b in pairs]
+        if any(a is not None and b is not None and not np.allclose(a, b, atol=0) for a, b in known):
+            warn(
+                f"The config's env_params set {name}={theirs[name]}, but the state has another "
+                f"value, and that is used. Pass evaluate(..., env_params={{{name!r}: ...}}), or "
+                "change state.env_params."
+            )
+
+
+def _known(value: Any) -> np.ndarray | None:
+    """Its numbers, for all agents under `vmap`. Under `jit` there are none yet."""
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "val", None)
+    is_here = value is not None and getattr(value, "is_fully_addressable", True)
+    return np.asarray(value) if is_here and np.asarray(value).dtype.kind in "biuf" else None

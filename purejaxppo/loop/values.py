@@ -1,0 +1,74 @@
+"""The critic's view of a rollout."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.agent.policy import Policy, frozen_forward
+from purejaxppo.core.carries import reset_where
+from purejaxppo.core.types import Flat, PyTree, Rollout
+from purejaxppo.util.platforms import on_accelerator
+from purejaxppo.util.varying import vary_alike
+
+
+def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
+    """The value of each step's observation, and of the one it led to unless it terminated."""
+    # Most steps lead to the next step's observation, whose value is needed in any case.
+    unknown = rollout.truncated.at[-1].set(True) & ~rollout.terminated
+    if policy.network.recurrent:
+        values, found = _remembered_values(policy, rollout, unknown)
+    else:
+        values = frozen_forward(policy)(rollout.obs, ()).value
+        find = _values_at_once if on_accelerator() else _values_where
+        found = find(policy, rollout.next_obs, unknown)
+    return values, jnp.where(unknown, found, jnp.roll(values, -1, axis=0))
+
+
+def _remembered_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple[Array, Array]:
+    """Replay the rollout. A `wanted` next observation is valued before the carry is reset."""
+    forward, initial_carry = frozen_forward(policy), policy.initial_carry()
+
+    def step(carry: PyTree, transition: PyTree) -> tuple[PyTree, tuple[Array, Array]]:
+        obs, next_obs, ended, wanted = transition
+        _, value, carry = forward(obs, carry)
+        # What is not wanted may be NaN, which would reach a meta-gradient.
+        next_obs = tuple(
+            jnp.where(wanted[:, None], *pair) for pair in zip(next_obs, obs, strict=True)
+        )
+        if on_accelerator():
+            next_value = forward(next_obs, carry).value
+        else:
+            next_value = jax.lax.cond(
+                wanted.any(), lambda: forward(next_obs, carry).value, lambda: value
+            )
+        return reset_where(ended, carry, initial_carry), (value, next_value)
+
+    transitions = (rollout.obs, rollout.next_obs, rollout.ended, wanted)
+    return jax.lax.scan(step, rollout.first_carry, transitions)[1]
+
+
+def _values_at_once(policy: Policy, obs: Flat, wanted: Array) -> Array:
+    return jnp.where(wanted, frozen_forward(policy)(obs, ()).value, 0)
+
+
+@jax.custom_jvp
+def _values_where(policy: Policy, obs: Flat, wanted: Array) -> Array:
+    """The values of the few `wanted` observations, one from each environment at a time."""
+    steps, envs = jnp.indices(wanted.shape, sparse=True)
+    forward = frozen_forward(policy)
+
+    def fill_earliest(progress: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, wanted = progress
+        earliest = jnp.argmax(wanted, axis=0)
+        found = forward(tuple(rows[earliest, envs[0]] for rows in obs), ()).value
+        filled = wanted & (steps == earliest)
+        return jnp.where(filled, found, values), wanted & ~filled
+
+    start = vary_alike((jnp.zeros(wanted.shape, jnp.float32), wanted))
+    return jax.lax.while_loop(lambda progress: progress[1].any(), fill_earliest, start)[0]
+
+
+@_values_where.defjvp
+def _values_where_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """A while loop has no reverse derivative, so meta-gradients evaluate every observation."""
+    return jax.jvp(_values_at_once, primals, tangents)

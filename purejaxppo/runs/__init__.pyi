@@ -1,0 +1,29 @@
+from .analysis.diagnosis import Finding, diagnose
+from .analysis.evaluation import evaluate
+from .driver.training import train
+from .outputs.exporting import export
+from .outputs.recording import record
+from .outputs.rendering import render
+from .outputs.reporting import report
+from .resuming import resume
+from .store.agents import load
+from .store.folder import read_metrics
+from .sweeps.ranking import SweepResult, Trial
+from .sweeps.sweeping import sweep
+
+__all__ = [
+    "Finding",
+    "SweepResult",
+    "Trial",
+    "diagnose",
+    "evaluate",
+    "export",
+    "load",
+    "read_metrics",
+    "record",
+    "render",
+    "report",
+    "resume",
+    "sweep",
+    "train",
+]

@@ -1,0 +1,1 @@
+"""What a run's agents score, and what its metrics say."""

@@ -1,0 +1,99 @@
+"""A run from its seed or its checkpoint to the end, and all that it writes on the way."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from purejaxppo.core.types import TrainState
+from purejaxppo.runs.driver.progress import Progress, announced
+from purejaxppo.runs.driver.signals import resumable
+from purejaxppo.runs.driver.stepper import Stepper, fetch, is_milestone
+from purejaxppo.runs.driver.trackers import Callback, Rows, records, tensorboard_logger
+from purejaxppo.runs.store.agents import seed_keys
+from purejaxppo.runs.store.folder import RunFolder
+from purejaxppo.runs.store.history import add_checkpoint
+from purejaxppo.runs.store.metrics_file import MetricsWriter
+from purejaxppo.scaling import hosts
+from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.util.storage import unsaved_work
+
+
+class Loop:
+    """Every process runs one. Only the leader has a `table`, and only it writes."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        trainer: ShardedTrainer,
+        table: MetricsWriter | None,
+        callback: Callback | None,
+        show_progress: bool,
+    ) -> None:
+        self._run, self._config, self._table, self._callback = run, trainer.config, table, callback
+        self._stepper = Stepper(trainer, run.seeds)
+        steps_per_update = run.seeds * self._config.batch_size
+        self._progress = Progress(self._config.num_updates, steps_per_update, show_progress)
+        self._reported = 0
+        self._log_to_board: Callable[[Rows], None] | None = None
+
+    def finish(self, state: TrainState | None) -> None:
+        """Train from `state`, or from the run's seed."""
+        run, total, say = self._run, self._config.num_updates, self._progress.say
+        done = 0 if state is None else int(state.update_index[0])
+        hosts.on_leader(partial(self._go_on_after, done))
+        if done >= total:
+            say(f"{run.path} has already finished.")
+            return
+        with resumable(run.resume_command) as stop:
+            say(f"Training in {run.path}, from update {done} of {total}.")
+            done = self._train(state, done, stop.requested)
+            if done < total:
+                say(f"Saved after update {done}. To go on: {run.resume_command}")
+
+    def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
+        run, stepper = self._run, self._stepper
+        with announced("Compiling", self._progress.say):  # before the clock starts
+            state = stepper.start(seed_keys(run)) if stored is None else stepper.place(stored)
+            if stored is None:
+                hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
+            stepper.compiled_update(state)
+        with unsaved_work(), ExitStack() as stack:
+
+            def open_board() -> None:
+                if run.facts["tensorboard"]:
+                    self._log_to_board = stack.enter_context(tensorboard_logger(run, done))
+
+            hosts.on_leader(open_board)
+            stack.enter_context(self._progress.training(done))
+            done, state = stepper.train(
+                state, run.seeds, self, run.facts["checkpoint_seconds"], stop
+            )
+            if done == self._config.num_updates:
+                hosts.on_leader(partial(self.save, done, fetch(state, run.seeds)))
+        return done
+
+    def _go_on_after(self, done: int) -> None:
+        assert self._table
+        self._reported = self._table.go_on_after(done, self._run.seeds)
+
+    def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
+        """The table comes after the callback: a row there means that the callback has had it."""
+        assert self._table
+        seeds = np.arange(self._run.seeds)
+        update, step = (np.full(len(seeds), x) for x in (done - 1, done * self._config.batch_size))
+        rows = {"seed": seeds, "update": update, "step": step, **metrics}
+        if self._callback and done > self._reported:
+            for record in records(rows):
+                self._callback(record)
+        self._table.write(rows)
+        if self._log_to_board:
+            self._log_to_board(rows)
+        milestone = is_milestone(done, self._config.num_updates)
+        self._progress.show(done, rows["episode_return"], milestone)
+
+    def save(self, done: int, state: TrainState) -> None:
+        assert self._table
+        self._table.sync()  # first, so that no checkpoint is ahead of the metrics
+        add_checkpoint(self._run, self._config, state, done)

@@ -1,0 +1,117 @@
+"""Starting a run in a folder, and picking it up again."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.checkpoints.folder import read_manifest, read_state
+from purejaxppo.config import Config, as_config, checks
+from purejaxppo.config.records import to_record
+from purejaxppo.runs.driver.loop import Loop
+from purejaxppo.runs.driver.memory import check_memory
+from purejaxppo.runs.driver.trackers import Callback, import_tensorboard
+from purejaxppo.runs.driver.versions import (
+    check_surroundings,
+    choose_mesh,
+    layout_of,
+    warn_of_changes,
+)
+from purejaxppo.runs.store.agents import OwnConfig, config_of, with_canonical_name
+from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
+from purejaxppo.runs.store.history import newest_good
+from purejaxppo.runs.store.lock import CONFIG, METRICS, check_is_free, new_folder
+from purejaxppo.runs.store.metrics_file import MetricsWriter
+from purejaxppo.scaling import hosts
+from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.util.storage import PathLike, write_json
+
+
+def train(
+    config: Config | Mapping[str, Any],
+    out: PathLike | None = None,
+    *,
+    seeds: int = 1,
+    seed: int = 0,
+    devices: int | None = None,
+    devices_per_agent: int = 1,
+    checkpoint_seconds: float = 60,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
+    progress: bool = False,
+) -> Path:
+    """Train in the new folder `out`, by default one under `runs/`, and return its path.
+
+    The agents are those of `jax.vmap(train)(jax.random.split(jax.random.key(seed), seeds))`.
+    `callback` receives each row of `metrics.csv` as a dict.
+    """
+    mesh = choose_mesh(devices, devices_per_agent)
+    config = with_canonical_name(as_config(config))
+    settings = to_record(config) | {
+        "seeds": checks.count("seeds", seeds),
+        "seed": checks.seed("seed", seed),
+        **layout_of(mesh),
+        "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
+        "tensorboard": checks.switch("tensorboard", tensorboard),
+    }
+    hosts.check_agreement(settings)
+    hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
+    if tensorboard:
+        import_tensorboard()
+    trainer = ShardedTrainer(config, mesh)
+    check_memory(trainer, int(seeds))
+
+    facts = settings | {"action_space": _action_space(trainer)}
+    facts["versions"], table = check_surroundings(trainer), None
+    with ExitStack() as stack:
+
+        def create() -> str:
+            nonlocal table
+            path = new_folder("runs", config.env) if out is None else Path(out)
+            path.mkdir(parents=True, exist_ok=True)
+            table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
+            check_is_free(path)  # again, now that no other process can take it
+            write_json(path / CONFIG, "run", facts)
+            return str(path)
+
+        folder = RunFolder(Path(hosts.on_leader(create)), facts)
+        Loop(folder, trainer, table, callback, progress).finish(None)
+    return folder.path
+
+
+def resume_run(
+    run: PathLike,
+    config: OwnConfig,
+    devices: int | None,
+    devices_per_agent: int | None,
+    callback: Callback | None,
+    progress: bool,
+) -> Path:
+    folder = open_run(run)
+    mesh = choose_mesh(devices, devices_per_agent, folder.facts)
+    hosts.check_agreement({**folder.record, **layout_of(mesh)})
+    config, table = config_of(folder, config), None
+    with ExitStack() as stack:
+
+        def claim() -> str | None:
+            nonlocal table
+            table = stack.enter_context(closing(MetricsWriter(folder.path / METRICS)))
+            # With neither, it was killed before its first checkpoint.
+            if folder.checkpoints() or (folder.path / METRICS).stat().st_size:
+                return newest_good(folder, config, set_aside=True)[0].name
+            return None
+
+        trainer, state = ShardedTrainer(config, mesh), None
+        check_memory(trainer, folder.seeds)
+        if newest := hosts.on_leader(claim):
+            path = folder.path / CHECKPOINTS / newest
+            state = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
+        warn_of_changes(folder.facts, mesh, check_surroundings(trainer))
+        Loop(folder, trainer, table, callback, progress).finish(state)
+    return folder.path
+
+
+def _action_space(trainer: ShardedTrainer) -> dict[str, Any]:
+    actions = trainer._trainer._env.default_actions
+    return {"continuous": isinstance(actions, BoxActions), "size": actions.size}

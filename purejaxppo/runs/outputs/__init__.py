@@ -1,0 +1,1 @@
+"""Files made from a run: exports, reports, pictures and demonstrations."""

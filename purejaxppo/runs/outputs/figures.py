@@ -1,0 +1,163 @@
+"""The figures of a report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogFormatter
+
+from purejaxppo.runs.analysis.diagnosis import (
+    HEALTHY_CLIP_FRACTION,
+    HEALTHY_KL,
+    HIGH_CLIP_FRACTION,
+    HIGH_KL,
+)
+from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
+
+# Okabe and Ito's, which stay apart for colour-blind readers. Green is kept for healthy ranges.
+_COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_LINES = ("-", "--", ":", "-.")
+_HEALTHY, _TROUBLE = "#009E73", "#B00020"
+_POINTS_OF_CURVE, _POINTS_OF_DIAGNOSTIC = 150, 40
+
+
+class Curves(NamedTuple):
+    """One run, as the figures need it."""
+
+    label: str
+    env: str
+    metrics: Mapping[str, np.ndarray]  # each of shape `[seeds, updates]`
+
+    @property
+    def final_returns(self) -> np.ndarray:
+        """Each seed's mean over the last twentieth of the updates."""
+        returns = self.metrics["episode_return"]
+        last = _known(returns[:, -max(returns.shape[1] // 20, 1) :])
+        return np.asarray(last.mean(axis=1).filled(np.nan))
+
+
+class _Panel(NamedTuple):
+    metric: str
+    healthy: str
+    scale: str = "linear"
+    band: tuple[float, float] | None = None
+    trouble: float | None = None
+
+
+_DIAGNOSTICS = (
+    _Panel("approx_kl", "0.001 to 0.01, fading as the rate anneals", "log", HEALTHY_KL, HIGH_KL),
+    _Panel("clip_fraction", "0.05 to 0.2", band=HEALTHY_CLIP_FRACTION, trouble=HIGH_CLIP_FRACTION),
+    _Panel("entropy", "falls slowly"),
+    _Panel("value_loss", "level, or falling", "log"),
+    _Panel("explained_variance", "rises towards 1", band=(0, 1), trouble=0),
+    _Panel("episode_length", "the spread over seeds narrows"),
+)
+
+
+def learning_curves(runs: Sequence[Curves]) -> Figure:
+    """A panel for each environment, since their returns have different scales."""
+    figure, panels = _by_env(runs, height=3.6)
+    labels = list(dict.fromkeys(run.label for run in runs))  # one colour each, in every panel
+    for run in runs:
+        index = labels.index(run.label)
+        _draw_curve(panels[run.env], run, "episode_return", index, _POINTS_OF_CURVE)
+    for axes in panels.values():
+        axes.set_ylabel("episode return")
+        axes.legend(frameon=False)
+    return figure
+
+
+def diagnostics(runs: Sequence[Curves]) -> Figure:
+    figure = Figure((12, 6.4), layout="constrained")
+    for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
+        tidy(axes)
+        axes.set_title(f"{panel.metric}\nhealthy: {panel.healthy}", loc="left", fontsize=10)
+        if panel.band:
+            axes.axhspan(*panel.band, color=_HEALTHY, alpha=0.12, linewidth=0, label="healthy")
+        if panel.trouble is not None:
+            axes.axhline(panel.trouble, color=_TROUBLE, linestyle=":", label="trouble beyond")
+        for index, run in enumerate(runs):
+            _draw_curve(axes, run, panel.metric, index, _POINTS_OF_DIAGNOSTIC)
+        if panel.scale == "log" and any(np.any(x.metrics.get(panel.metric, 0) > 0) for x in runs):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(LogFormatter())
+            low, high = axes.get_ylim()
+            axes.set_ylim(max(low, high * 1e-7), high)
+        if panel.metric == "explained_variance":
+            axes.set_ylim(max(min(axes.get_ylim()[0], -0.1), -1), 1.05)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def comparison(runs: Sequence[Curves]) -> Figure:
+    """Each run's final return: the interquartile mean, its interval, and every seed."""
+    figure, panels = _by_env(runs, height=1.3 + 0.4 * len(runs))
+    for env, axes in panels.items():
+        own = [(index, run) for index, run in enumerate(runs) if run.env == env]
+        for row, (index, run) in enumerate(own):
+            colour, finals = style(index)["color"], run.final_returns
+            axes.barh(
+                row,
+                np.ptp(bootstrap_interval(finals)),
+                0.5,
+                bootstrap_interval(finals)[0],
+                color=colour,
+                alpha=0.25,
+            )
+            axes.plot(finals, np.full(len(finals), row), "o", color=colour, markersize=3.5)
+            axes.plot(interquartile_mean(finals), row, "|", color=colour, markersize=22, mew=2.5)
+        axes.set_yticks(range(len(own)), [run.label for _, run in own])
+        axes.use_sticky_edges = False
+        axes.set(xlabel="final episode return", ylim=(len(own) - 0.5, -0.5))
+    return figure
+
+
+def _by_env(runs: Sequence[Curves], height: float) -> tuple[Figure, dict[str, Axes]]:
+    envs = list(dict.fromkeys(run.env for run in runs))
+    columns = min(len(envs), 3)
+    rows = -(-len(envs) // columns)
+    figure = Figure((2 + 4.4 * columns, height * rows), layout="constrained")
+    panels = {env: figure.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
+    for env, axes in panels.items():
+        tidy(axes)
+        axes.set_title(env, loc="left")
+    return figure, panels
+
+
+def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -> None:
+    steps = _thinned(run.metrics["step"][:1], points)[0]
+    values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
+    seeds, look = len(values), style(index)
+    # A legend leaves out a label that starts with an underscore.
+    label = f"{' ' * run.label.startswith('_')}{run.label} ({seeds} seed{'s' * (seeds > 1)})"
+    marker = "o" if len(steps) < 3 else None
+    axes.plot(steps, interquartile_mean(values), label=label, marker=marker, **look)
+    axes.fill_between(steps, *bootstrap_interval(values), color=look["color"], alpha=0.2, lw=0)
+    axes.set_xlabel("environment steps")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _thinned(values: np.ndarray, points: int) -> np.ndarray:
+    """Neighbouring updates as one, so that a long run gives a readable line."""
+    groups = np.array_split(values, min(values.shape[1], points), axis=1)
+    return np.stack(
+        [np.ma.median(_known(group), axis=1).filled(np.nan) for group in groups], axis=1
+    )
+
+
+def _known(values: np.ndarray) -> Any:
+    return np.ma.masked_invalid(values.astype(float))
+
+
+def style(index: int) -> dict[str, Any]:
+    turn, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _LINES[turn % len(_LINES)]}
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)

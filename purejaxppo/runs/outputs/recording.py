@@ -1,0 +1,46 @@
+"""Episodes of a run's agent, as a file of demonstrations."""
+
+from pathlib import Path
+
+import jax
+
+from purejaxppo import rewards
+from purejaxppo.config import checks
+from purejaxppo.runs.driver.memory import check_episodes
+from purejaxppo.runs.store.agents import OwnConfig, open_agent, seed_keys, unused_key
+from purejaxppo.runs.store.folder import open_run
+from purejaxppo.util.storage import PathLike
+
+
+def record(
+    run: PathLike,
+    out: PathLike | None = None,
+    *,
+    seed_index: int = 0,
+    num_episodes: int = 10,
+    greedy: bool = True,
+    max_steps: int | None = None,
+    config: OwnConfig = None,
+) -> Path:
+    """Play episodes with the seed of this index, and return the file's path."""
+    folder = open_run(run)
+    path = folder.path / f"seed-{seed_index}-demonstrations.npz" if out is None else Path(out)
+    if path.suffix.lower() != ".npz":
+        raise ValueError(f"out={str(out)!r} must end in .npz.")
+    num_episodes = checks.count("num_episodes", num_episodes)
+    max_steps = checks.optional(checks.count)("max_steps", max_steps)
+    trainer, state = open_agent(folder, seed_index, config)
+    check_episodes(1, num_episodes, max_steps or trainer._env.time_limit or 1)
+
+    def play(key: jax.Array) -> rewards.Trajectories:
+        return rewards.record(
+            trainer.config,
+            trainer.policy(state),
+            key,
+            num_episodes,
+            greedy=greedy,
+            max_steps=max_steps,
+        )
+
+    jax.jit(play)(unused_key(seed_keys(folder)[seed_index])).save(path)
+    return path

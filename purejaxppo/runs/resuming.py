@@ -1,0 +1,33 @@
+"""Going on with whatever a folder holds: a run or a sweep."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from purejaxppo.config import Config
+from purejaxppo.runs.driver.trackers import Callback
+from purejaxppo.runs.driver.training import resume_run
+from purejaxppo.runs.store.lock import SWEEP
+from purejaxppo.util.storage import PathLike
+
+
+def resume(
+    run: PathLike,
+    *,
+    config: Config | Mapping[str, Any] | None = None,
+    devices: int | None = None,
+    devices_per_agent: int | None = None,
+    callback: Callback | None = None,
+    progress: bool = False,
+) -> Path:
+    """Go on with a sweep, or with a run, which ends on the bits of an unbroken one.
+
+    Pass your own environment, network or optimiser again, such as `config={"env": MyEnv()}`.
+    """
+    if Path(run, SWEEP).exists():
+        from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib
+
+        if callback:
+            raise ValueError(f"{run} is a sweep, which has no metrics for a callback.")
+        return resume_sweep(Path(run), config, devices, devices_per_agent, progress).path
+    return resume_run(run, config, devices, devices_per_agent, callback, progress)

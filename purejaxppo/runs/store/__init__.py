@@ -1,0 +1,1 @@
+"""A run's files: how they are named, locked, written and read."""

@@ -1,0 +1,91 @@
+"""A run's folder: where its files are, and what its `config.json` says. It needs no JAX."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.config.mapping import is_setting
+from purejaxppo.config.records import is_factory
+from purejaxppo.runs.store.lock import CONFIG, METRICS, SWEEP
+from purejaxppo.runs.store.metrics_file import read_table
+from purejaxppo.util.storage import PathLike, parse_json
+
+CHECKPOINTS = "checkpoints"
+_NEEDED: dict[str, Any] = {
+    **dict.fromkeys(("seed", "seeds", "num_envs", "num_steps", "total_timesteps"), int),
+    "env": str,
+    "checkpoint_seconds": int | float,
+    "tensorboard": bool,
+    "action_space": dict,
+    "versions": dict,
+}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    facts: Mapping[str, Any]  # all of `config.json`
+
+    @property
+    def seeds(self) -> int:
+        return int(self.facts["seeds"])
+
+    @property
+    def planned_updates(self) -> int:
+        batch_size = self.facts["num_envs"] * self.facts["num_steps"]
+        return int(self.facts["total_timesteps"] // batch_size)
+
+    @property
+    def planned_steps(self) -> int:
+        return int(self.planned_updates * self.facts["num_envs"] * self.facts["num_steps"])
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The config's own settings."""
+        return {name: value for name, value in self.facts.items() if is_setting(name)}
+
+    def checkpoints(self) -> list[Path]:
+        """The newest first. Each is named for the updates that came before it."""
+        found = (path for path in (self.path / CHECKPOINTS).glob("*") if path.name.isdecimal())
+        return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+    def metrics(self, updates: int | None = None) -> dict[str, np.ndarray]:
+        return read_table(self.path / METRICS, self.seeds, updates)
+
+    @property
+    def resume_command(self) -> str:
+        return resume_command(self.path, self.facts["env"])
+
+
+def resume_command(path: Path, env: str) -> str:
+    return shlex.join(["purejaxppo", "resume", str(path), *["--env", env] * is_factory(env)])
+
+
+def train_best_command(sweep: Path, env: Any = None) -> str:
+    words = ["--config", str(sweep / "best.json"), *["--env", env] * is_factory(env)]
+    return shlex.join(["purejaxppo", "train", *words])
+
+
+def open_run(path: PathLike) -> RunFolder:
+    file = Path(path, CONFIG)
+    if Path(path, SWEEP).exists():
+        raise ValueError(
+            f"{path} is a sweep, which keeps no agents. For a run of its best setting: "
+            f"{train_best_command(Path(path))}"
+        )
+    if not file.is_file():
+        raise ValueError(f"{path} is not a run: there is no {file}.")
+    facts = parse_json(file.read_bytes(), "run", file)
+    for name, kind in _NEEDED.items():
+        if not isinstance(facts.get(name), kind):
+            raise ValueError(f"{file} is damaged: its {name} is {facts.get(name)!r}.")
+    return RunFolder(Path(path), facts)
+
+
+def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
+    """Each column of the run's `metrics.csv`, with shape `[seeds, updates]`. It may be live."""
+    return open_run(run).metrics()

@@ -1,0 +1,84 @@
+"""`metrics.csv`: a row for each update and seed. Its writer also holds the run's lock."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from purejaxppo.runs.store.lock import LOCK, open_locked
+
+INDEX_COLUMNS = ("seed", "update", "step")
+
+
+class MetricsWriter:
+    """Rows that a killed process wrote after its checkpoint stay, if they come out the same."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # A file of its own: on SMB, a lock would keep readers out too.
+        self._lock = open_locked(path.with_name(LOCK))
+        self._file = path.open("a+b", buffering=0)
+        self._position = 0  # where the next rows belong
+        self._columns: Sequence[str] = ()
+
+    def close(self) -> None:
+        self._file.close()
+        self._lock.close()
+
+    def go_on_after(self, updates: int, seeds: int) -> int:
+        """Those updates' rows must be there. Returns how many updates were ever written."""
+        with self._path.open("rb") as file:
+            header = file.readline() if updates else b""
+            self._position = len(header)
+            for update, seed in np.ndindex(updates, seeds):
+                row = file.readline()
+                if not (row.startswith(b"%d,%d," % (seed, update)) and row.endswith(b"\n")):
+                    raise ValueError(
+                        f"{self._path} lacks the row of seed {seed} at update {update}, from "
+                        f"before checkpoint {updates}. Restore it, or move that checkpoint away."
+                    )
+                self._position += len(row)
+            later_rows = file.read().count(b"\n") - (not updates)
+        self._columns = header.decode("utf-8-sig").strip().split(",") if updates else ()
+        return updates + max(later_rows, 0) // seeds
+
+    def write(self, rows: Mapping[str, np.ndarray]) -> None:
+        """Each float has the fewest digits that give it back exactly."""
+        header = [] if self._columns else [list(rows)]
+        self._columns = self._columns or list(rows)
+        cells = zip(*(rows[name].astype(str) for name in self._columns), strict=True)
+        text = "".join(f"{','.join(row)}\n" for row in (*header, *cells)).encode()
+        if os.pread(self._file.fileno(), len(text), self._position) == text:
+            self._position += len(text)
+            return
+        self._file.truncate(self._position)  # what follows is half a row, or another machine's
+        while text:
+            written = self._file.write(text)
+            self._position, text = self._position + written, text[written:]
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+            raise OSError(f"{self._path} was replaced while the run was writing to it")
+
+
+def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, np.ndarray]:
+    """Each column, with shape `[seeds, updates]`. An update that is half written is left out."""
+    header, _, body = (path.read_bytes() if path.exists() else b"").partition(b"\n")
+    updates = body.count(b"\n") // seeds if updates is None else updates
+    if not updates:
+        return {name: np.empty((seeds, 0), np.int64) for name in INDEX_COLUMNS}
+    try:
+        names = header.decode("utf-8-sig").strip().split(",")
+        table = np.loadtxt(io.BytesIO(body), delimiter=",", max_rows=updates * seeds)
+        columns = dict(zip(names, table.reshape(updates, seeds, -1).T, strict=True))
+        if not np.array_equal([columns["seed"], columns["update"]], np.indices((seeds, updates))):
+            raise ValueError("rows are missing, doubled or out of order")
+        return columns | {name: columns[name].astype(np.int64) for name in INDEX_COLUMNS}
+    except (ValueError, KeyError) as error:
+        raise ValueError(
+            f"{path} is damaged: {str(error).rstrip('.')}. If that is after the newest checkpoint, "
+            "purejaxppo resume mends it."
+        ) from error

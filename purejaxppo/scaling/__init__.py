@@ -1,0 +1,1 @@
+"""Many agents at once: across devices and hosts, and as a population."""

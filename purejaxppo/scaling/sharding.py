@@ -1,0 +1,157 @@
+"""A batch of agents on several devices: `Trainer` under `vmap`, under `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from purejaxppo.config import Config, as_config
+from purejaxppo.core.types import (
+    EpisodeLog,
+    EpisodeStats,
+    PyTree,
+    StageState,
+    TrainResult,
+    TrainState,
+)
+from purejaxppo.loop.validation import check_is_state
+from purejaxppo.scaling.meshes import ENVS, SEEDS, make_mesh
+from purejaxppo.train import Trainer, whole_run
+
+BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
+# The shapes are those of one device, so a state moves freely between meshes.
+_BY_AGENT_ALONE: dict[str, Any] = {field.name: BY_AGENT for field in dataclasses.fields(TrainState)}
+STATE_SPECS = TrainState(**_BY_AGENT_ALONE).replace(
+    reward_state=StageState(BY_AGENT, BY_ENV),
+    envs=BY_ENV,
+    carry=BY_ENV,
+    episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),
+)
+RESULT_SPECS = TrainResult._make((STATE_SPECS, BY_AGENT))
+
+
+class ShardedTrainer:
+    """`Trainer` for a batch of agents on a mesh. Build it with `make_sharded_trainer`.
+
+    Every array, given or returned, has the agents on its first axis, as under `jax.vmap`. The
+    methods are pure: apply `jax.jit` yourself.
+    """
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.config, self.mesh = config, mesh
+        replicas = mesh.shape[ENVS]
+        self._trainer = Trainer(config)
+        # This one works only inside the mesh.
+        self._replica = Trainer(config, (ENVS,)) if replicas > 1 else self._trainer
+        _check_shares(config, replicas, self._trainer._network.recurrent)
+
+    def train(
+        self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
+    ) -> TrainResult:
+        """The whole run, as `jax.vmap(make_train(config))` gives it."""
+        train = partial(whole_run, self._replica)
+        return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
+
+    def init(
+        self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
+    ) -> TrainState:
+        """The state before the first update."""
+        return self._spread(self._replica.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
+
+    def run(self, state: TrainState, num_updates: int) -> TrainResult:
+        """Train for `num_updates` more updates, a number that is static under `jit`."""
+        check_is_state(state)
+        run = partial(self._replica.run, num_updates=num_updates)
+        return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
+
+    def evaluate(
+        self,
+        state: TrainState,
+        keys: Array,
+        num_episodes: int = 128,
+        greedy: bool = True,
+        *,
+        env_params: Any = None,
+    ) -> EpisodeStats:
+        """Play whole episodes with each agent. `num_episodes` and `greedy` are static."""
+        check_is_state(state)
+
+        def play(state: TrainState, key: Array, env_params: Any) -> EpisodeStats:
+            return self._trainer.evaluate(state, key, num_episodes, greedy, env_params=env_params)
+
+        specs = (STATE_SPECS, BY_AGENT, BY_AGENT)
+        return self._spread(play, specs, BY_AGENT, state, keys, env_params)
+
+    def _spread(
+        self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, *arguments: Any
+    ) -> Any:
+        count, mapped = _count_agents(arguments), jax.vmap(function)
+        if self.mesh.size == 1:
+            return mapped(*arguments)
+        # Unchecked, as the check would ask every loop in an environment to declare its axes.
+        sharded = jax.jit(
+            jax.shard_map(
+                mapped, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            )
+        )
+        size = padded_size(count, self.mesh)
+        if size == count:
+            return sharded(*arguments)
+        return jax.tree.map(lambda x: x[:count], sharded(*padded(arguments, size)))
+
+
+def make_sharded_trainer(
+    config: Config | Mapping[str, Any], devices: int | None = None, devices_per_agent: int = 1
+) -> ShardedTrainer:
+    """Agents spread over `devices` devices, or over all that there are.
+
+    With `devices_per_agent` above 1, so many devices share out each agent's environments.
+    """
+    return ShardedTrainer(as_config(config), make_mesh(devices, devices_per_agent))
+
+
+def padded_size(count: int, mesh: Mesh) -> int:
+    """The next number of agents that gives every device as many."""
+    return count + -count % mesh.shape[SEEDS]
+
+
+def padded(tree: PyTree, size: int) -> PyTree:
+    """`size` agents: those of `tree`, and then the same again."""
+    return jax.tree.map(lambda x: x if len(x) == size else x[np.arange(size) % len(x)], tree)
+
+
+def _count_agents(arguments: PyTree) -> int:
+    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(arguments)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        found = ", ".join(str(length[0]) if length else "a scalar" for length in sorted(lengths))
+        raise ValueError(
+            f"Every array must have one entry for each agent on its first axis, but got: {found}. "
+            "Keys come from jax.random.split(key, agents), and lists must be made arrays."
+        )
+    return int(lengths.pop()[0])
+
+
+def _check_shares(config: Config, replicas: int, recurrent: bool) -> None:
+    if config.num_envs % replicas:
+        raise ValueError(
+            f"devices_per_agent={replicas} does not divide num_envs={config.num_envs}. The next "
+            f"num_envs that it does is {config.num_envs + -config.num_envs % replicas}."
+        )
+    workers = getattr(config._traits, "workers", 1)
+    if config.num_envs % (workers * replicas):
+        raise ValueError(
+            f"Each of {workers} workers needs environments on all of devices_per_agent={replicas}, "
+            f"so num_envs={config.num_envs} must be a multiple of {workers * replicas}."
+        )
+    size = (config.num_envs if recurrent else config.batch_size) // config._minibatches
+    if size % replicas:
+        raise ValueError(
+            f"devices_per_agent={replicas} does not divide the {size} "
+            f"{'sequences' if recurrent else 'samples'} of a minibatch. Lower "
+            f"num_minibatches={config.num_minibatches}, or raise num_envs={config.num_envs}."
+        )

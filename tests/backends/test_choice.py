@@ -1,0 +1,76 @@
+import jax
+import pytest
+
+from purejaxppo import make_train
+from purejaxppo.backends import cpu
+from purejaxppo.backends.choice import MAX_AUTO_WIDTH, choose_path
+from purejaxppo.backends.cpu.library import FORWARD
+from purejaxppo.cli import main
+from tests.helpers import tiny_config
+from tests.probes import Everything, Probe
+
+pytestmark = pytest.mark.usefixtures("kernel_is_built")
+
+CONFIG = tiny_config(Probe())
+
+
+@pytest.mark.parametrize(("setting", "used"), [("auto", True), ("fused", True), ("xla", False)])
+def test_the_setting_decides_what_the_program_calls(setting, used):
+    program = jax.jit(make_train(CONFIG.replace(kernel=setting))).lower(jax.random.key(0))
+    assert (FORWARD in program.as_text()) == used
+
+
+def assert_plain_because(reason, config=CONFIG):
+    path = choose_path(config)
+    assert path.instruction_set is None
+    assert reason in path.description
+    with pytest.raises(ValueError, match=f"kernel='fused'.*{reason}.*kernel='xla'"):
+        make_train(config.replace(kernel="fused"))
+
+
+def test_other_activations_take_the_plain_path():
+    assert_plain_because("not gelu", CONFIG.replace(activation="gelu"))
+
+
+@pytest.mark.parametrize("changes", [{"network": "gru"}, {"layer_norm": True}])
+def test_other_networks_take_the_plain_path(changes):
+    assert_plain_because("network='mlp' without layer_norm", CONFIG.replace(**changes))
+
+
+def test_privileged_observations_take_the_plain_path():
+    with pytest.raises(ValueError, match=r"kernel='fused'.*privileged"):
+        make_train(tiny_config(Everything("discrete"), kernel="fused"))
+
+
+def test_accelerators_take_the_plain_path(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_plain_because("the device is a GPU")
+
+
+def test_an_algorithm_can_declare_higher_derivatives():
+    assert_plain_because("second or forward-mode", CONFIG.replace(algorithm="trpo"))
+
+
+def test_a_failed_build_takes_the_plain_path(monkeypatch):
+    def unavailable():
+        raise cpu.KernelUnavailableError("the dog ate it")
+
+    monkeypatch.setattr(cpu, "instruction_sets", unavailable)
+    assert_plain_because("the dog ate it")
+
+
+def test_very_wide_layers_are_fused_only_on_request():
+    config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
+    assert not choose_path(config).instruction_set
+    assert choose_path(config.replace(kernel="fused")).instruction_set
+
+
+def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys):
+    def unavailable():
+        raise cpu.KernelUnavailableError("no C++ compiler was found")
+
+    monkeypatch.setattr(cpu, "instruction_sets", unavailable)
+    main(["train", "CartPole-v1", "--dry-run"])
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "CartPole-v1", "--dry-run", "--kernel", "fused"])
+    assert "no C++ compiler was found" in capsys.readouterr().err

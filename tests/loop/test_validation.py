@@ -1,0 +1,124 @@
+"""Ordinary calls that could give a wrong result without a word."""
+
+import warnings
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from purejaxppo import Config, make_sharded_trainer, make_trainer
+from purejaxppo.config import as_config, checks
+from purejaxppo.core.types import TrainResult
+from tests.envs.test_resets import Clock, Limits
+from tests.helpers import keys, pick, tiny_config
+
+KEY = jax.random.key(0)
+
+
+class Patient(Clock):
+    def step(self, key, state, action, params):
+        return super().step(key, state, 0, params)
+
+
+CONFIG = tiny_config(Patient(), kernel="xla")
+
+
+@pytest.fixture(scope="module")
+def state():
+    return jax.jit(make_trainer(CONFIG).init)(KEY, None, {"falls_at": 7})
+
+
+def length(trainer, state, **options):
+    return int(trainer.evaluate(state, KEY, 1, **options).lengths[0])
+
+
+def test_evaluation_takes_other_parameters_over_the_states(state):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trainer = make_trainer(CONFIG.replace(env_params={"max_steps_in_episode": 5}))
+        assert length(trainer, state, env_params={"max_steps_in_episode": 9}) == 7
+        assert length(make_trainer(CONFIG), state) == 3
+    with pytest.warns(UserWarning, match=r"max_steps_in_episode=5.*evaluate\(..., env_params="):
+        assert length(trainer, state) == 3
+
+
+def test_each_agent_of_a_batch_can_get_its_own_parameters():
+    trainer = make_sharded_trainer(CONFIG, devices=1)
+    states, limits = jax.jit(trainer.init)(keys(2)), {"max_steps_in_episode": jnp.array([4, 6])}
+    assert trainer.evaluate(states, keys(2), 1, env_params=limits).lengths.tolist() == [[4], [6]]
+
+
+@pytest.mark.parametrize("params", [{"max_steps_in_episode": 2}, Limits(2)])
+def test_a_states_parameters_can_be_replaced_by_plain_numbers(state, params):
+    trainer, state = make_trainer(CONFIG), state.replace(env_params=params)
+    assert length(trainer, state) == 2
+    assert trainer.run(state, 1).metrics["episode_length"] == 2
+    assert trainer.policy(state).act(np.zeros(2)) in (0, 1)
+
+
+def test_training_past_the_end_of_the_annealing_is_named(state):
+    def trace(state, updates, **changes):
+        jax.eval_shape(lambda: make_trainer(CONFIG.replace(**changes)).run(state, updates))
+
+    late = pick(state).replace(update_index=np.int32(3))
+    with pytest.warns(UserWarning, match="1 of these 2 will learn nothing"):
+        trace(late, 2)
+    with pytest.warns(UserWarning, match="2 of these 6 will learn nothing"):
+        jax.eval_shape(lambda state: make_trainer(CONFIG).run(state, 6), state)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trace(late, 1)
+        trace(late, 9, anneal_lr=False)
+
+
+@pytest.mark.parametrize("name", ["agent.onnx", "agent.StableHLO", "gs://bucket/agent.npz"])
+def test_a_policy_is_not_saved_under_a_misleading_name(state, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"name it \.npz|looks like a URL"):
+        make_trainer(CONFIG).policy(state).save(name)
+    assert not list(tmp_path.iterdir())
+
+
+class Sowing(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        self.sow("intermediates", "features", obs)
+        return nn.Dense(2)(obs), nn.Dense(1)(obs)[..., 0]
+
+
+class SowingNNX(nnx.Module):
+    def __init__(self, rngs):
+        self.layer = nnx.Linear(2, 3, rngs=rngs)
+
+    def __call__(self, obs):
+        self.sow(nnx.Intermediate, "features", obs)
+        return self.layer(obs)[..., :2], self.layer(obs)[..., 2]
+
+
+@pytest.mark.parametrize("network", [Sowing(), SowingNNX])
+def test_what_a_network_sows_is_not_dropped_in_silence(network):
+    with pytest.warns(UserWarning, match="Sowing.* calls sow"):
+        make_trainer(CONFIG.replace(network=network))
+
+
+def test_purejaxrls_spellings_work_or_lead_to_ours(state):
+    hparams = make_trainer(CONFIG).init(KEY, {"LR": 0.5, "GAMMA": 0.25}).hparams
+    assert (hparams["learning_rate"], hparams["gamma"]) == (0.5, 0.25)
+    out = TrainResult(state, {"entropy": 1})
+    assert out["metrics"] is out.metrics is out[1]
+    with pytest.raises(KeyError, match=r"out\.state"):
+        out["runner_state"]
+    with pytest.raises(ValueError, match=r"'SEED'.*jax\.random\.key\(seed\).*'NUM_SEEDS'.*vmap"):
+        as_config({"ENV_NAME": "e", "SEED": 0, "NUM_SEEDS": 2})
+    with pytest.raises(ValueError, match=r"'update_epochs'.*'clip_eps'.*'learning_rate'"):
+        Config(env="e", n_epochs=1, clip_range=0.1, LR=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["--seeds", "fresh_seeds", "--episodes", "devices", "hidden_sizes[0]", "network.size"]
+)
+def test_a_count_of_a_billion_is_refused_with_its_limit(name):
+    with pytest.raises(ValueError, match=r"too large: the limit is \d"):
+        checks.count(name, 1e9)
+    assert checks.count(name, 50_000) == 50_000

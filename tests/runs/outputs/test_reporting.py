@@ -1,0 +1,68 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from purejaxppo import Config, runs
+from purejaxppo.cli import main
+from purejaxppo.config.records import to_record
+from purejaxppo.runs.outputs.figures import Curves, learning_curves
+
+
+def write_run(path, final_returns, updates=40, **settings):
+    """A run's two text files, with returns that rise in a straight line and then hold."""
+    path.mkdir(parents=True)
+    config = Config(env="CartPole-v1", total_timesteps=2048 * 40, **settings)
+    facts = {"format_version": 1, "seed": 0, "seeds": len(final_returns), "versions": {}}
+    facts |= {"checkpoint_seconds": 60, "tensorboard": False}
+    facts["action_space"] = {"continuous": False, "size": 2}
+    (path / "config.json").write_text(json.dumps(to_record(config) | facts))
+    rows = [
+        f"{seed},{update},{2048 * (update + 1)},{final * min(update / 30, 1) or 'nan'},0.5\n"
+        for update in range(updates)
+        for seed, final in enumerate(final_returns)
+    ]
+    (path / "metrics.csv").write_text(
+        "".join(["seed,update,step,episode_return,approx_kl\n", *rows])
+    )
+    return str(path)
+
+
+def test_a_report_compares_runs_in_one_self_contained_page(tmp_path, capsys):
+    first = write_run(tmp_path / "_<a>$^$/run", [0.5, 100, 200, 9000])
+    second = write_run(tmp_path / "b/run", [60], updates=16, gamma=0.5)
+    main(["report", first, second, "--out", str(out := tmp_path / "out")])
+    assert capsys.readouterr().out.strip() == str(out / "report.html")
+    for name in ("learning-curves", "comparison", "diagnostics"):
+        assert Image.open(out / f"{name}.png").width > 1000
+        assert (out / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+
+    page = (out / "report.html").read_text()
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/png"] * 3
+    rows = [re.findall(r"<td>(.*?)</td>", row) for row in page.split("<details>")[0].split("<tr>")]
+    assert [row[:5] for row in rows if row] == [
+        ["_&lt;a&gt;$^$/run", "CartPole-v1", "4", "81,920", "150.0"],
+        ["b/run", "CartPole-v1", "1", "32,768 of 81,920", "30.0"],
+        ["gamma", "0.99", "0.5"],
+    ]
+    assert "approx_kl stays above" in page
+
+
+def test_the_curve_is_the_interquartile_mean_inside_its_interval(tmp_path):
+    metrics = runs.read_metrics(write_run(tmp_path / "run", [0.5, 100, 200, 9000]))
+    (axes,) = learning_curves([Curves("run", "env", metrics)]).axes
+    np.testing.assert_allclose(axes.lines[0].get_xydata()[[15, -1]], [[32768, 75], [81920, 150]])
+    band = axes.collections[0].get_paths()[0].vertices
+    low, *_, high = sorted(band[band[:, 0] == 81920, 1])
+    assert 0.5 <= low < 150 < high <= 9000
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_with_one_update_and_no_episode_still_has_a_report(tmp_path):
+    assert (
+        runs.report(write_run(tmp_path / "run", [1], updates=1)).parent == tmp_path / "run/report"
+    )
+    with pytest.raises(ValueError, match="no metrics yet"):
+        runs.report([write_run(tmp_path / "new", [1], updates=0)])
