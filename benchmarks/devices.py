@@ -13,7 +13,7 @@ from rich.table import Table
 from benchmarks import machine
 from benchmarks.workloads import WORKLOADS, Workload
 from purejaxppo import make_sharded_trainer
-from purejaxppo.scaling.meshes import split_cpu
+from purejaxppo.scaling.devices import split_cpu
 
 # The workload, its path, and whether the two devices share its one agent.
 CASES = (

@@ -9,22 +9,22 @@ import optax
 from jax import Array
 
 from purejaxppo.agent.networks.build import make_network
-from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.observations import network_inputs, updated_obs_moments
 from purejaxppo.agent.policy import Policy, started_from
 from purejaxppo.algorithms import algorithm_of
-from purejaxppo.backends.choice import choose_path
-from purejaxppo.backends.cpu.network import FusedMLP
+from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
+from purejaxppo.backends.choice import choose_backends
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
-from purejaxppo.core.normalize import initial_moments, reward_scale, update_moments
-from purejaxppo.core.spikes import without_spikes
+from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.types import EpisodeStats, Metrics, TrainResult, TrainState
 from purejaxppo.envs import make_env
-from purejaxppo.loop.episodes import empty_log, track_episodes
+from purejaxppo.loop.batch import make_batch
+from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.hparams import annealed, resolve_hparams
-from purejaxppo.loop.reward_stage import Stage
+from purejaxppo.loop.rewards import Stage, prepare_rewards, stage_key
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
@@ -34,9 +34,13 @@ from purejaxppo.loop.validation import (
     warn_if_other_params,
 )
 from purejaxppo.util.keys import as_key, from_key_data
-from purejaxppo.util.platforms import for_each_platform, on_accelerator
-from purejaxppo.util.replicas import Axes, own_key, own_rows, replica_count
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.platforms import for_each_platform
+from purejaxppo.util.replicas import replica_key, replica_rows, scan
+
+_NAN_IF_MISSING = (
+    *("approx_kl", "clip_fraction", "entropy"),
+    *("explained_variance", "policy_loss", "value_loss"),
+)
 
 
 class Trainer:
@@ -45,28 +49,20 @@ class Trainer:
     Every method is pure and handles one agent: apply `jax.jit` and `jax.vmap` yourself.
     """
 
-    def __init__(self, config: Config, _axes: Axes = ()) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
-        self._axes = _axes  # of the mesh, if other devices have some of the environments
-        bootstraps = config.bootstrap_truncation and "bootstrap_truncation" not in config._ignored
         self._env = make_env(
             config.env,
             config.env_params,
             config.env_kwargs,
-            needs_final_obs=bootstraps,
+            needs_final_obs=config._is_on("bootstrap_truncation"),
             squash_actions=config.squash_actions,
         )
         observations = self._env.observations
         self._network = make_network(config, observations, self._env.default_actions)
-        self._path = choose_path(config, observations.has_privileged)
-        instruction_set = self._path.instruction_set
-        self._algorithm = algorithm_of(config)(config, self._env, instruction_set, _axes)
-        self._stage = (
-            Stage() if config.reward is None else config.reward._stage(config, self._env, _axes)
-        )
-        self._cpu_network = self._network
-        if instruction_set and isinstance(self._network, ActorCritic):
-            self._cpu_network = FusedMLP(self._network, instruction_set)
+        self._backends = choose_backends(config, observations.has_privileged)
+        self._algorithm = algorithm_of(config)(config, self._env, self._backends)
+        self._stage = Stage() if config.reward is None else config.reward._stage(config, self._env)
 
     def init(
         self,
@@ -81,13 +77,13 @@ class Trainer:
         `hparams` and `env_params` override the config's, and stay in the state. `policy` gives
         the parameters and normalisers to start from.
         """
-        config, axes = self.config, self._axes
+        config = self.config
         hparams = resolve_hparams(config, hparams)
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
-        reset_keys = own_rows(jax.random.split(reset_key, config.num_envs), axes)
+        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs))
         envs, observations = self._env.reset(reset_keys, env_params), self._env.observations
-        obs_moments = observations.moments(envs.obs, axes) if config.normalize_obs else None
+        obs_moments = observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self._network.init(params_key, inputs)
         if "log_std" in params["actor"]:
@@ -101,8 +97,10 @@ class Trainer:
             envs=envs,
             carry=repeated(self._network.initial_carry(), len(reset_keys)),
             episodes=empty_log(len(reset_keys)),
+            opt_state=None,
+            critic_opt_state=None,
             algorithm_state=None,
-            reward_state=self._stage.init(_for_stage(params_key), hparams, len(reset_keys)),
+            reward_state=self._stage.init(stage_key(params_key), hparams, len(reset_keys)),
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
         )
@@ -114,69 +112,63 @@ class Trainer:
                 obs_moments=policy.obs_moments,
                 return_moments=policy.return_moments,
             )
-        state = state.replace(algorithm_state=self._algorithm.init(state.params, hparams))
+        state = self._algorithm.init(state)
+        if config.extra_critic_steps:
+            state = state.replace(critic_opt_state=init_critic_optimizer(config, state))
         return jax.tree.map(jnp.copy, state)  # so that it can be donated without harm to others
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         check_one_agent(state)
-        check_fits(state, self.config, replica_count(self._axes))
+        check_fits(state, self.config)
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         warn_if_finished(state, self.config, num_updates)
         hparams = resolve_hparams(self.config, state.hparams)
         state = state.replace(hparams=hparams, env_params=self._env.tidied(state.env_params))
         if is_trained(state):  # a new one has just been given its parameters, on purpose
             warn_if_other_params(state.env_params, self.config, self._env.default_params)
-        state = vary_alike(state)
 
-        def scan(state: TrainState) -> tuple[TrainState, Metrics]:
-            return jax.lax.scan(lambda s, _: self._update(s), state, length=num_updates)
+        def updates(state: TrainState) -> tuple[TrainState, Metrics]:
+            return scan(lambda state, _: self._update(state), state, length=num_updates)
 
-        return TrainResult(*for_each_platform(scan, state))
+        return TrainResult(*for_each_platform(updates, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
-        key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
-        rollout_key, update_key = own_key(rollout_key, self._axes), own_key(update_key, self._axes)
+        """Collect a rollout, estimate its advantages, and learn from it."""
+        key, *keys = jax.random.split(from_key_data(state.key_data), 3)
+        rollout_key, update_key = map(replica_key, keys)
         hparams = annealed(state.hparams, state.update_index, self.config)
-        policy = self._fast_policy(state)
+        algorithm, policy = self._algorithm, self._fast_policy(state)
         if self.config.precision == "bfloat16":
             policy = policy.replace(network=self._network.in_bfloat16())
 
-        envs, carry, rollout = self._algorithm.collect(state, policy, rollout_key)
-        rewards, reward_state, reward_metrics = self._stage.rewrite(
-            state.reward_state, rollout, policy, hparams, _for_stage(update_key)
+        envs, carry, rollout = algorithm.collect(state, policy, rollout_key)
+        state, rollout, of_rewards = prepare_rewards(
+            self._stage, state, rollout, policy, hparams, update_key
         )
-        return_moments, spikes = state.return_moments, jnp.int32(0)
-        if return_moments is not None:
-            rewards, spikes = without_spikes(rewards, return_moments, self._axes)
-        episodes, discounted_returns, episode_metrics = track_episodes(
-            state.episodes, rollout, rewards, hparams["gamma"], self._axes
-        )
-        if return_moments is not None:
-            return_moments = update_moments(return_moments, discounted_returns, self._axes)
-        rollout = rollout._replace(reward=rewards / reward_scale(return_moments))
+        targets = algorithm.estimate_advantages(state, policy, rollout, hparams)
+        batch = make_batch(policy, rollout, targets)
+        state, metrics = algorithm.learn(state, policy, batch, hparams, update_key)
+        if self.config.extra_critic_steps:
+            state, skipped = extra_critic_steps(
+                algorithm, state, policy, batch, hparams, update_key
+            )
+            metrics["skipped_steps"] += skipped
 
-        params, algorithm_state, metrics = self._algorithm.update(
-            policy, state.algorithm_state, rollout, hparams, update_key
-        )
-
-        # Last, so that the loss saw observations exactly as the rollout did.
-        obs_moments, obs_spikes = updated_obs_moments(state.obs_moments, rollout.obs, self._axes)
-
+        # These moments change last, so that the loss saw observations just as the rollout did.
+        obs_moments, obs_spikes = updated_obs_moments(state.obs_moments, rollout.obs)
         state = state.replace(
-            params=params,
             obs_moments=obs_moments,
-            return_moments=return_moments,
             envs=envs,
             carry=carry,
-            episodes=episodes,
-            algorithm_state=algorithm_state,
-            reward_state=reward_state,
             key_data=jax.random.key_data(key),
             update_index=state.update_index + 1,
         )
-        metrics = {**episode_metrics, **reward_metrics, **metrics, "spikes": spikes + obs_spikes}
-        return state, {**metrics, "learning_rate": hparams["learning_rate"]}
+        if targets.value is not None:
+            metrics["explained_variance"] = explained_variance(targets.value, targets.target)
+        metrics = dict.fromkeys(_NAN_IF_MISSING, jnp.float32(jnp.nan)) | of_rewards | metrics
+        metrics["spikes"] += obs_spikes
+        return state, metrics | {"learning_rate": hparams["learning_rate"]}
 
     def evaluate(
         self,
@@ -192,10 +184,10 @@ class Trainer:
         `num_episodes` and `greedy` are static.
         """
         check_one_agent(state)
-        own = self._env.tidied(state.env_params)
+        stored = self._env.tidied(state.env_params)
         if env_params is None:
-            warn_if_other_params(own, self.config, self._env.default_params)
-        state = state.replace(env_params=self._env.params(env_params, over=own))
+            warn_if_other_params(stored, self.config, self._env.default_params)
+        state = state.replace(env_params=self._env.params(env_params, over=stored))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
         policy, key = self._fast_policy(state), as_key(key)
@@ -216,13 +208,7 @@ class Trainer:
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        policy = self.policy(state)
-        return policy if on_accelerator() else policy.replace(network=self._cpu_network)
-
-
-def _for_stage(key: Array) -> Array:
-    """No split of `key` gives this one, so a stage leaves the other random numbers as they were."""
-    return jax.random.fold_in(key, 2**31 - 1)
+        return self.policy(state).replace(network=self._backends.current.network(self._network))
 
 
 class TrainFunction(Protocol):

@@ -3,7 +3,8 @@ import os
 import jax
 import pytest
 
-from purejaxppo.backends.cpu import KernelUnavailableError, instruction_sets
+from purejaxppo.backends.cpu.build import KernelUnavailableError
+from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.util.platforms import DETERMINISTIC
 
 # Compiling is most of the suite's time, and the programs under test are tiny.

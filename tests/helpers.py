@@ -22,13 +22,18 @@ def tiny_config(env, **changes):
 def recording_trainer(config):
     """Its metrics include each update's whole rollout."""
     trainer = make_trainer(config)
-    update = trainer._algorithm.update
+    algorithm, rollouts = trainer._algorithm, []
+    estimate, learn = algorithm.estimate_advantages, algorithm.learn
 
-    def record(policy, state, rollout, *arguments):
-        params, state, metrics = update(policy, state, rollout, *arguments)
-        return params, state, {**metrics, "rollout": rollout}
+    def note_rollout(state, policy, rollout, hparams):
+        rollouts.append(rollout)
+        return estimate(state, policy, rollout, hparams)
 
-    trainer._algorithm.update = record
+    def report_rollout(*arguments):
+        state, metrics = learn(*arguments)
+        return state, {**metrics, "rollout": rollouts.pop()}
+
+    algorithm.estimate_advantages, algorithm.learn = note_rollout, report_rollout
     return trainer
 
 

@@ -22,7 +22,6 @@ from purejaxppo.core.normalize import (
 )
 from purejaxppo.core.spikes import without_spikes
 from purejaxppo.core.types import Flat, ObsMoments, PyTree
-from purejaxppo.util.replicas import Axes
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 
@@ -116,10 +115,10 @@ class Observations:
         parts = [rows for field, rows in zip(self.fields, obs, strict=True) if field.is_mask]
         return jnp.concatenate(parts, axis=-1).astype(bool) if parts else None
 
-    def moments(self, first_obs: Flat, axes: Axes = ()) -> ObsMoments:
+    def moments(self, first_obs: Flat) -> ObsMoments:
         """A guess from the first observations, for each field that is normalised."""
         return tuple(
-            initial_moments(finite_moments(rows, axes).mean) if field.is_quantity else None
+            initial_moments(finite_moments(rows).mean) if field.is_quantity else None
             for field, rows in zip(self.fields, first_obs, strict=True)
         )
 
@@ -142,7 +141,7 @@ def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
 
 
 def updated_obs_moments(
-    moments: ObsMoments | None, obs: Flat, axes: Axes
+    moments: ObsMoments | None, obs: Flat
 ) -> tuple[ObsMoments | None, Array | int]:
     """The new moments, and how many spikes were kept out of them."""
     if moments is None:
@@ -150,8 +149,8 @@ def updated_obs_moments(
     updated, spikes = list(moments), jnp.int32(0)
     for index, old in enumerate(moments):
         if old is not None:
-            rows, count = without_spikes(obs[index], old, axes)
-            updated[index], spikes = update_moments(old, rows, axes), spikes + count
+            rows, count = without_spikes(obs[index], old)
+            updated[index], spikes = update_moments(old, rows), spikes + count
     return tuple(updated), spikes
 
 

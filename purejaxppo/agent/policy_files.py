@@ -1,6 +1,5 @@
 """A policy as one `.npz` file, without pickle. `docs/formats.md` describes it."""
 
-import dataclasses
 import json
 import zipfile
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from purejaxppo.agent.distributions import (
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.convolution import ConvolutionShape
-from purejaxppo.agent.networks.custom import OwnNetwork
+from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
@@ -176,9 +175,16 @@ def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) ->
 
 
 def _describe_network(network: Any) -> dict[str, Any]:
-    if isinstance(network, OwnNetwork):
+    if isinstance(network, CustomNetwork):
         return {"own": str(network.module)}
-    return {"shared_trunk": network.shared_trunk, **dataclasses.asdict(network.layers)}
+    return {
+        "shared_trunk": network.shared_trunk,
+        "hidden_sizes": network.layers.hidden_sizes,
+        "activation": network.layers.activation,
+        "layer_norm": network.layers.layer_norm,
+        "convolutions": network.layers.convolutions,
+        "memory_size": network.layers.memory_size,
+    }
 
 
 def _read_network(
@@ -191,7 +197,7 @@ def _read_network(
                 f"This policy records its network, {entry['own']}, by name only. Pass it as the "
                 "argument network=, as you gave it to Config."
             )
-        network = OwnNetwork(as_module(own), observations, actions.size, continuous)
+        network = CustomNetwork(as_module(own), observations, actions.size, continuous)
         network.check()
         return network
     if own is not None:

@@ -1,9 +1,9 @@
-"""What turns a rollout into better parameters. Each algorithm is a recipe of the same parts."""
+"""What turns a rollout into better parameters. Start with `ppo.py`: the others reuse its parts."""
 
 from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.algorithms.a3c import A3C
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.custom import OwnObjective
+from purejaxppo.algorithms.custom import CustomObjective
 from purejaxppo.algorithms.penalty import PPOPenalty
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.q_learning import QLearning
@@ -19,7 +19,7 @@ _BY_NAME: dict[str | None, type[Algorithm]] = {
     "a3c": A3C,
     "reinforce": REINFORCE,
     "q_learning": QLearning,
-    None: OwnObjective,
+    None: CustomObjective,
 }
 
 

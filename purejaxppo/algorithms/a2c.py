@@ -1,22 +1,23 @@
 """Advantage actor-critic: one gradient step on `log pi * A` for each batch."""
 
+from functools import partial
+
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.samples import Samples
-from purejaxppo.algorithms.surrogate import Steps, surrogate_loss
-from purejaxppo.core.types import Hparams, Metrics, PyTree
+from purejaxppo.algorithms.surrogate import Steps, Surrogate
+from purejaxppo.core.types import Hparams, Metrics, TrainState
+from purejaxppo.loop.batch import Batch
 
 
-def policy_gradient(steps: Steps) -> tuple[Array, Metrics]:
-    return steps.log_prob * steps.advantage, {}
+class A2C(Surrogate):
+    def objective(self, steps: Steps, hparams: Hparams) -> Array:
+        return steps.log_prob * steps.advantage
 
-
-class A2C(Algorithm):
-    def improve(
-        self, policy: Policy, own: PyTree, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        loss = surrogate_loss(policy_gradient, self.config, policy, hparams)
-        return self.descent.steps(loss, policy.params, own, samples, hparams)
+    def learn(
+        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+    ) -> tuple[TrainState, Metrics]:
+        params, opt_state, metrics = self.backend.minibatch_steps(
+            partial(self.loss, policy, hparams), state.params, state.opt_state, batch, None, hparams
+        )
+        return state.replace(params=params, opt_state=opt_state), metrics.summary()

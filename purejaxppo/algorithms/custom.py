@@ -6,32 +6,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.algorithms.facts import Facts
-from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.algorithms.surrogate import Steps
+from purejaxppo.algorithms.surrogate import Steps, Surrogate
 from purejaxppo.config import traced_values
-from purejaxppo.core.types import ActorOutput, Hparams, Metrics
+from purejaxppo.core.types import ActorOutput, Hparams
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.batch import Batch
 from purejaxppo.util.errors import name_of, summarize
 
 _CHECK_BATCH = 7
 
 
-class OwnObjective(PPO):
-    def objective(self, steps: Steps, hparams: Hparams) -> tuple[Array, Metrics]:
+class CustomObjective(Surrogate):
+    def objective(self, steps: Steps, hparams: Hparams) -> Array:
         # With this run's numbers as its attributes, it can't miss a sweep by reading them.
-        own = copy.copy(self.settings)
+        swept = copy.copy(self.settings)
         for name, value in hparams.items():
             if name.startswith("algorithm."):
-                object.__setattr__(own, name.removeprefix("algorithm."), value)
-        return own.objective(steps), {}
+                object.__setattr__(swept, name.removeprefix("algorithm."), value)
+        objective: Array = swept.objective(steps)
+        return objective
 
     def check(self, env: EnvSpec) -> None:
         def on_a_minibatch(hparams: Hparams) -> Array:
             actions, zeros = env.default_actions, jnp.zeros(_CHECK_BATCH)
             actor = ActorOutput(*[jnp.zeros((_CHECK_BATCH, actions.size))] * 2)
-            old = Facts(actions.sample(actor, 0.0), zeros, actor, zeros, zeros, zeros)
-            return self.objective(Steps(actions, actor, old), hparams)[0]
+            old = Batch((), actions.sample(actor, 0.0), zeros, actor, zeros, zeros)
+            return self.objective(Steps(actions, actor, old), hparams)
 
         contract = f"{name_of(self.settings)}.objective(steps) must give one number for each step"
         try:

@@ -6,11 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.algorithms.samples import Samples, replay
-from purejaxppo.algorithms.surrogate import Steps
-from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
+from purejaxppo.algorithms.surrogate import Steps, Surrogate
+from purejaxppo.core.types import Hparams, Metrics, TrainState
+from purejaxppo.loop.batch import Batch, replay
 from purejaxppo.util.replicas import mean_across
 
 _TOLERANCE = 1.5
@@ -18,26 +16,26 @@ _MAX_FACTOR = 2.0**12  # so that a long spell off target is undone in a dozen up
 
 
 class PenaltyState(NamedTuple):
-    opt_state: PyTree
-    factor: Array  # on `algorithm.beta`, which so stays a hyperparameter
+    beta_factor: Array  # on `algorithm.beta`, which so stays a hyperparameter
 
 
-class PPOPenalty(PPO):
-    def start(self, params: Params, hparams: Hparams) -> PenaltyState:
-        return PenaltyState(super().start(params, hparams), jnp.float32(1))
+class PPOPenalty(Surrogate):
+    def init(self, state: TrainState) -> TrainState:
+        return super().init(state).replace(algorithm_state=PenaltyState(jnp.float32(1)))
 
-    def objective(self, steps: Steps, hparams: Hparams) -> tuple[Array, Metrics]:
-        return steps.ratio * steps.advantage - hparams["algorithm.beta"] * steps.kl, {}
+    def objective(self, steps: Steps, hparams: Hparams) -> Array:
+        return steps.ratio * steps.advantage - hparams["algorithm.beta"] * steps.kl
 
-    def improve(
-        self, policy: Policy, own: PenaltyState, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        adapted = hparams | {"algorithm.beta": hparams["algorithm.beta"] * own.factor}
-        params, opt_state, metrics = super().improve(policy, own.opt_state, samples, adapted, key)
+    def learn(
+        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+    ) -> tuple[TrainState, Metrics]:
+        factor = state.algorithm_state.beta_factor
+        adapted = hparams | {"algorithm.beta": hparams["algorithm.beta"] * factor}
+        state, metrics = super().learn(state, policy, batch, adapted, key)
 
-        outputs, old = replay(policy.replace(params=params), samples)
-        kl = mean_across(Steps(policy.actions, outputs.actor, old).kl.mean(), self.axes)
+        new, old = replay(policy, state.params, batch)
+        kl = mean_across(policy.actions.kl(old.actor, new.actor).mean())
         excess = kl / hparams["algorithm.desired_kl"]
         change = jnp.select([excess > _TOLERANCE, excess < 1 / _TOLERANCE], [2.0, 0.5], 1.0)
-        factor = jnp.clip(own.factor * change, 1 / _MAX_FACTOR, _MAX_FACTOR).astype(jnp.float32)
-        return params, PenaltyState(opt_state, factor), metrics
+        factor = jnp.clip(factor * change, 1 / _MAX_FACTOR, _MAX_FACTOR).astype(jnp.float32)
+        return state.replace(algorithm_state=PenaltyState(factor)), metrics

@@ -1,31 +1,85 @@
-"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
+"""Proximal policy optimisation (Schulman et al., 2017), in the order of the paper's Algorithm 1.
+
+Each update collects a rollout with the current policy, calls `estimate_advantages` on it once, and
+then calls `learn`, which takes epochs of minibatch steps on `loss`. `docs/tutorial.md` derives it.
+"""
+
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.samples import Samples
-from purejaxppo.algorithms.surrogate import Steps, surrogate_loss
-from purejaxppo.core.losses import approx_kl, clipped_objective
-from purejaxppo.core.types import Hparams, Metrics, PyTree
+from purejaxppo.algorithms.estimators import other_advantages
+from purejaxppo.backends.base import PPOLoss
+from purejaxppo.core.advantages import gae
+from purejaxppo.core.losses import approx_kl, clipped_value_error
+from purejaxppo.core.normalize import standardize
+from purejaxppo.core.shuffle import minibatch_indices
+from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
+from purejaxppo.loop.batch import Batch, Targets, replay
+from purejaxppo.loop.values import rollout_values
 
 
 class PPO(Algorithm):
-    def objective(self, steps: Steps, hparams: Hparams) -> tuple[Array, Metrics]:
-        clipped = {"clip_fraction": jnp.abs(steps.ratio - 1) > hparams["clip_eps"]}
-        return clipped_objective(steps.ratio, steps.advantage, hparams["clip_eps"]), clipped
+    def estimate_advantages(
+        self, state: TrainState, policy: Policy, rollout: Rollout, hparams: Hparams
+    ) -> Targets:
+        """Say how much better each action did than the critic expected (equations 11 and 12)."""
+        values, next_values = rollout_values(policy, rollout)
+        # After a termination nothing more is earned. After a time limit the task would go on.
+        terminated = rollout.terminated if self.config.bootstrap_truncation else rollout.ended
+        steps = rollout.reward, values, next_values, terminated, rollout.truncated
+        if self.config.advantage == "gae":
+            advantages = gae(*steps, hparams["gamma"], hparams["gae_lambda"])
+        else:
+            advantages = other_advantages(self.config.advantage, steps, hparams["gamma"])
+        targets = advantages + values
+        if self.config.normalize_advantages:
+            advantages = standardize(advantages)
+        return Targets(advantages, targets, values)
 
-    def improve(
-        self, policy: Policy, own: PyTree, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        """Epochs of minibatch steps, until `approx_kl` passes `target_kl`."""
+    def learn(
+        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+    ) -> tuple[TrainState, Metrics]:
+        """Shuffle the batch for each epoch, and take a gradient step on each of its minibatches."""
+        epochs, count = self.config.update_epochs, self.config.num_minibatches
+        minibatches = minibatch_indices(key, epochs, count, batch.size // count)
+        loss = partial(self.loss, policy, hparams)
+        # A kernel may compute the loss by itself, unless a subclass has changed it.
+        record = PPOLoss(policy, self.config.clip_value) if type(self).loss is PPO.loss else None
+        params, opt_state, metrics = self.backend.minibatch_steps(
+            loss, state.params, state.opt_state, batch, minibatches, hparams, described_by=record
+        )
+        return state.replace(params=params, opt_state=opt_state), metrics.summary()
 
-        def watched(steps: Steps) -> tuple[Array, Metrics]:
-            objective, metrics = self.objective(steps, hparams)
-            return objective, {"approx_kl": approx_kl(steps.log_ratio), **metrics}
+    def loss(
+        self, policy: Policy, hparams: Hparams, params: Params, minibatch: Batch
+    ) -> tuple[Array, Metrics]:
+        """Return what to minimise for each sample (equation 9), and metrics of the same shape."""
+        new, old = replay(policy, params, minibatch)
 
-        loss = surrogate_loss(watched, self.config, policy, hparams)
-        indices = self.descent.minibatches(samples, key)
-        return self.descent.steps(loss, policy.params, own, samples, hparams, indices)
+        # The clipped objective (equation 7) gains nothing from a ratio further than eps from 1.
+        log_ratio = policy.actions.log_prob(new.actor, old.action) - old.log_prob
+        ratio, eps = jnp.exp(log_ratio), hparams["clip_eps"]
+        clipped_ratio = jnp.clip(ratio, 1 - eps, 1 + eps)
+        policy_loss = -jnp.minimum(ratio * old.advantage, clipped_ratio * old.advantage)
+
+        value_loss = self.value_loss(new.value, old, hparams)
+        entropy = policy.actions.entropy(new.actor)
+
+        loss = policy_loss + hparams["vf_coef"] * value_loss - hparams["ent_coef"] * entropy
+        return loss, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": approx_kl(log_ratio),  # once it passes `target_kl`, the steps stop
+            "clip_fraction": jnp.abs(ratio - 1) > eps,
+        }
+
+    def value_loss(self, value: Array, old: Batch, hparams: Hparams) -> Array:
+        """Return the critic's squared error, with no factor 1/2."""
+        if self.config.clip_value and old.value is not None:
+            return clipped_value_error(value, old.value, old.target, hparams["clip_eps"])
+        return jnp.square(value - old.target)

@@ -10,14 +10,13 @@ from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions, DiscreteActions
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.samples import Samples, replay
-from purejaxppo.core.types import Hparams, Metrics, Params, PyTree, TrainState
+from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.core.types import Hparams, Metrics, Params, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.batch import Batch, replay
 
 
-class QLearning(Algorithm):
+class QLearning(PPO):
     def check(self, env: EnvSpec) -> None:
         if not isinstance(actions := env.default_actions, DiscreteActions):
             raise ValueError(
@@ -35,16 +34,12 @@ class QLearning(Algorithm):
         left = jnp.maximum(updates - state.update_index, 0) / jnp.maximum(updates, 1e-9)
         return jnp.asarray(end + (start - end) * left, jnp.float32)
 
-    def improve(
-        self, policy: Policy, own: PyTree, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        def loss(params: Params, minibatch: Samples) -> tuple[Array, Metrics]:
-            outputs, old = replay(policy.replace(params=params), minibatch)
-            assert outputs.actor.q_values is not None
-            taken = jax.nn.one_hot(old.action, policy.actions.size, dtype=bool, axis=0)
-            value = jnp.where(taken, jnp.moveaxis(outputs.actor.q_values, -1, 0), 0).sum(0)
-            error = jnp.square(value - old.target)
-            return error, {"value_loss": error}
-
-        indices = self.descent.minibatches(samples, key)
-        return self.descent.steps(loss, policy.params, own, samples, hparams, indices)
+    def loss(
+        self, policy: Policy, hparams: Hparams, params: Params, minibatch: Batch
+    ) -> tuple[Array, Metrics]:
+        new, old = replay(policy, params, minibatch)
+        assert new.actor.q_values is not None
+        taken = jax.nn.one_hot(old.action, policy.actions.size, dtype=bool, axis=0)
+        value = jnp.where(taken, jnp.moveaxis(new.actor.q_values, -1, 0), 0).sum(0)
+        error = jnp.square(value - old.target)
+        return error, {"value_loss": error}

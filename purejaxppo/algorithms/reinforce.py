@@ -8,19 +8,16 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a2c import A2C
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.facts import Facts
-from purejaxppo.algorithms.samples import Samples
 from purejaxppo.core.advantages import gae
 from purejaxppo.core.normalize import EPSILON
-from purejaxppo.core.types import Hparams, Params, PyTree, Rollout, TrainState
+from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.batch import Batch, Targets, as_replayed
 from purejaxppo.loop.rollout import Collected, collect_episodes
 from purejaxppo.util.replicas import mean_across
 
 
 class ReinforceState(NamedTuple):
-    opt_state: PyTree
     baseline: Array  # NaN until there has been a batch
 
 
@@ -33,15 +30,15 @@ class REINFORCE(A2C):
                 f"cover the environment's time limit. Set num_steps={limit}."
             )
 
-    def start(self, params: Params, hparams: Hparams) -> ReinforceState:
-        return ReinforceState(super().start(params, hparams), jnp.float32(jnp.nan))
+    def init(self, state: TrainState) -> TrainState:
+        return super().init(state).replace(algorithm_state=ReinforceState(jnp.float32(jnp.nan)))
 
     def collect(self, state: TrainState, policy: Policy, key: Array) -> Collected:
         return collect_episodes(self.env, state, policy, key, self.config.num_steps)
 
-    def judge(
-        self, policy: Policy, own: ReinforceState, rollout: Rollout, hparams: Hparams
-    ) -> Facts:
+    def estimate_advantages(
+        self, state: TrainState, policy: Policy, rollout: Rollout, hparams: Hparams
+    ) -> Targets:
         assert rollout.counted is not None
         rewards = jnp.where(rollout.counted, rollout.reward, 0)
         if self.settings.returns == "total":
@@ -49,27 +46,35 @@ class REINFORCE(A2C):
         else:
             zeros, ended = jnp.zeros_like(rewards), rollout.ended
             returns = gae(rewards, zeros, zeros, ended, ended, hparams["gamma"], 1.0)
-        weight = rollout.counted / self._mean(rollout.counted)
-        advantages = returns - self._baseline(own, self._mean(weight * returns))
+        weight = rollout.counted / _mean(rollout.counted)
+        advantages = returns - _baseline(state, _mean(weight * returns))
         if self.config.normalize_advantages:  # but not centred, which would undo the baseline
-            advantages /= jnp.sqrt(self._mean(weight * jnp.square(advantages))) + EPSILON
-        return Facts(
-            rollout.action, rollout.log_prob, rollout.actor, None, advantages, returns, weight
-        )
+            advantages /= jnp.sqrt(_mean(weight * jnp.square(advantages))) + EPSILON
+        return Targets(advantages, returns, weight=weight)
 
-    def improve(
-        self, policy: Policy, own: ReinforceState, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        params, opt_state, metrics = super().improve(policy, own.opt_state, samples, hparams, key)
-        mean = self._mean(samples.facts.weight * samples.facts.target)
-        baseline = self._baseline(own, mean)
+    def loss(
+        self, policy: Policy, hparams: Hparams, params: Params, minibatch: Batch
+    ) -> tuple[Array, Metrics]:
+        loss, metrics = super().loss(policy, hparams, params, minibatch)
+        weight = as_replayed(policy, minibatch).weight
+        return loss * weight, {name: values * weight for name, values in metrics.items()}
+
+    def learn(
+        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+    ) -> tuple[TrainState, Metrics]:
+        state, metrics = super().learn(state, policy, batch, hparams, key)
+        mean = _mean(batch.weight * batch.target)
+        baseline = _baseline(state, mean)
         baseline += hparams["algorithm.baseline_rate"] * (mean - baseline)
-        baseline = jax.lax.select(jnp.isfinite(baseline), baseline, own.baseline)
-        return params, ReinforceState(opt_state, baseline), metrics
+        baseline = jax.lax.select(jnp.isfinite(baseline), baseline, state.algorithm_state.baseline)
+        return state.replace(algorithm_state=ReinforceState(baseline)), metrics
 
-    def _baseline(self, own: ReinforceState, batch_mean: Array) -> Array:
-        return jnp.where(jnp.isnan(own.baseline), batch_mean, own.baseline)
 
-    def _mean(self, values: Array) -> Array:
-        mean: Array = mean_across(values.mean(dtype=jnp.float32), self.axes)
-        return mean
+def _baseline(state: TrainState, batch_mean: Array) -> Array:
+    baseline = state.algorithm_state.baseline
+    return jnp.where(jnp.isnan(baseline), batch_mean, baseline)
+
+
+def _mean(values: Array) -> Array:
+    mean: Array = mean_across(values.mean(dtype=jnp.float32))
+    return mean

@@ -1,6 +1,6 @@
-"""The loss that policy-gradient algorithms share. They differ in its objective."""
+"""PPO's loss with another objective in the place of the clipped one."""
 
-from collections.abc import Callable
+from abc import abstractmethod
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -8,36 +8,36 @@ from jax import Array
 
 from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.descent import Loss
-from purejaxppo.algorithms.facts import Facts
-from purejaxppo.algorithms.samples import Samples, replay
-from purejaxppo.config import Config
-from purejaxppo.core import losses
+from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.core.losses import approx_kl
 from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params
+from purejaxppo.loop.batch import Batch, replay
 
 
 class Steps:
     """The steps of a minibatch, as an objective sees them. All its arrays have one shape."""
 
-    def __init__(self, actions: Actions, actor: ActorOutput, old: Facts) -> None:
+    def __init__(self, actions: Actions, actor: ActorOutput, old: Batch) -> None:
         self._actions, self._actor, self._old = actions, actor, old
 
     @property
     def advantage(self) -> Array:
+        """The advantage of each action, normalised if `normalize_advantages` is on."""
         return self._old.advantage
 
     @cached_property
     def log_prob(self) -> Array:
-        """Of the action that was taken, under the policy being trained."""
+        """The log-probability of each action, under the policy being trained."""
         return self._actions.log_prob(self._actor, self._old.action)
 
     @cached_property
     def log_ratio(self) -> Array:
-        """`log_prob`, less that of the policy that took the action."""
+        """`log_prob`, less that under the policy that took the action."""
         return self.log_prob - self._old.log_prob
 
     @cached_property
     def ratio(self) -> Array:
+        """The probability of each action now, over that when it was taken."""
         return jnp.exp(self.log_ratio)
 
     @cached_property
@@ -47,36 +47,28 @@ class Steps:
 
     @cached_property
     def entropy(self) -> Array:
+        """The entropy of the policy being trained. `ent_coef` already adds it to the objective."""
         return self._actions.entropy(self._actor)
 
 
-# What to maximise at each step, and any metrics of its own.
-Objective = Callable[[Steps], tuple[Array, Metrics]]
+class Surrogate(PPO):
+    """A subclass writes `objective`, and keeps PPO's advantages, epochs, value loss and entropy."""
 
+    @abstractmethod
+    def objective(self, steps: Steps, hparams: Hparams) -> Array:
+        """Return what to maximise at each step."""
 
-def surrogate_loss(objective: Objective, config: Config, policy: Policy, hparams: Hparams) -> Loss:
-    """`-objective + vf_coef * (V - target)^2 - ent_coef * entropy`."""
-
-    def loss(params: Params, minibatch: Samples) -> tuple[Array, Metrics]:
-        (actor, value, _), old = replay(policy.replace(params=params), minibatch)
-        steps = Steps(policy.actions, actor, old)
-        gain, own_terms = objective(steps)
-        terms = {"policy_loss": -gain}
-        total = terms["policy_loss"]
+    def loss(
+        self, policy: Policy, hparams: Hparams, params: Params, minibatch: Batch
+    ) -> tuple[Array, Metrics]:
+        new, old = replay(policy, params, minibatch)
+        steps = Steps(policy.actions, new.actor, old)
+        loss = policy_loss = -self.objective(steps, hparams)
+        metrics = {"policy_loss": policy_loss}
         if old.value is not None:
-            terms["value_loss"] = _value_error(config, value, old, hparams)
-            total += hparams["vf_coef"] * terms["value_loss"]
-        terms |= {"entropy": steps.entropy, **own_terms}
-        total -= hparams["ent_coef"] * steps.entropy
-        if old.weight is None:
-            return total, terms
-        return total * old.weight, {name: term * old.weight for name, term in terms.items()}
-
-    return loss
-
-
-def _value_error(config: Config, value: Array, old: Facts, hparams: Hparams) -> Array:
-    if config.clip_value and "clip_value" not in config._ignored:
-        assert old.value is not None
-        return losses.clipped_value_error(value, old.value, old.target, hparams["clip_eps"])
-    return jnp.square(value - old.target)
+            metrics["value_loss"] = self.value_loss(new.value, old, hparams)
+            loss += hparams["vf_coef"] * metrics["value_loss"]
+        metrics["entropy"] = steps.entropy
+        if "target_kl" not in self.config._ignored:
+            metrics["approx_kl"] = approx_kl(steps.log_ratio)
+        return loss - hparams["ent_coef"] * steps.entropy, metrics

@@ -1,7 +1,6 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -9,48 +8,44 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.critic import CriticSteps
-from purejaxppo.algorithms.descent import Improved
-from purejaxppo.algorithms.samples import Samples, facts_of, replay
+from purejaxppo.algorithms.critic import critic_steps, init_critic_optimizer
+from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.surrogate import Steps
-from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree
+from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree, TrainState
+from purejaxppo.loop.batch import Batch, as_replayed, replay
 from purejaxppo.util.loops import bounded_while
 from purejaxppo.util.replicas import mean_across
-from purejaxppo.util.varying import vary_alike
 
 _SHRINK = 0.7  # of the step, each time that the line search refuses it
 _TOLERANCE = 1e-5  # of the residual, relative to the gradient
 
 
-class TRPO(Algorithm):
-    """Its state is that of the critic's optimiser."""
+class TRPO(PPO):
+    """The optimiser is the critic's alone, as the policy takes one natural-gradient step."""
 
-    @cached_property
-    def _critic(self) -> CriticSteps:
-        return CriticSteps(self.descent, self.config.update_epochs * self.config.num_minibatches)
+    def init(self, state: TrainState) -> TrainState:
+        return state.replace(opt_state=init_critic_optimizer(self.config, state))
 
-    def start(self, params: Params, hparams: Hparams) -> PyTree:
-        return self._critic.init(params, hparams)
-
-    def improve(
-        self, policy: Policy, own: PyTree, samples: Samples, hparams: Hparams, key: Array
-    ) -> Improved:
-        params, of_actor = self._natural_step(policy, samples, hparams)
-        policy = policy.replace(params=params)
-        params, own, metrics = self._critic.improve(policy, own, samples, hparams, key)
-        of_actor["skipped_steps"] += metrics["skipped_steps"]
-        return params, own, metrics | of_actor
+    def learn(
+        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+    ) -> tuple[TrainState, Metrics]:
+        params, of_actor = self._natural_step(policy, batch, hparams)
+        steps = self.config.update_epochs * self.config.num_minibatches
+        params, opt_state, each = critic_steps(
+            self, policy.replace(params=params), state.opt_state, batch, hparams, key, steps
+        )
+        of_critic = each.summary()
+        of_actor["skipped_steps"] += of_critic["skipped_steps"]
+        return state.replace(params=params, opt_state=opt_state), of_critic | of_actor
 
     def _natural_step(
-        self, policy: Policy, samples: Samples, hparams: Hparams
+        self, policy: Policy, batch: Batch, hparams: Hparams
     ) -> tuple[Params, Metrics]:
         start, unflatten = ravel_pytree({x: policy.params[x] for x in ("actor", "shared")})
-        old, max_kl = facts_of(policy, samples), hparams["algorithm.max_kl"]
+        old, max_kl = as_replayed(policy, batch), hparams["algorithm.max_kl"]
 
         def actor_at(weights: Array) -> ActorOutput:
-            params = policy.params | unflatten(weights)
-            return replay(policy.replace(params=params), samples)[0].actor
+            return replay(policy, policy.params | unflatten(weights), batch)[0].actor
 
         def measure(actor: ActorOutput) -> tuple[Array, Metrics]:
             steps = Steps(policy.actions, actor, old)
@@ -65,16 +60,16 @@ class TRPO(Algorithm):
         curvature = jax.linearize(jax.grad(lambda x: measure(x)[1]["approx_kl"]), actor)[1]
 
         def fisher_times(vector: Array) -> Array:
-            product = mean_across(backwards(curvature(forwards(vector)))[0], self.axes)
+            product = mean_across(backwards(curvature(forwards(vector)))[0])
             return jnp.asarray(product + hparams["algorithm.damping"] * vector)
 
         measured, slope = jax.value_and_grad(measure, has_aux=True)(actor)
-        (before, metrics), gradient = mean_across((measured, backwards(slope)[0]), self.axes)
+        (before, metrics), gradient = mean_across((measured, backwards(slope)[0]))
         direction = _conjugate_gradients(fisher_times, gradient, self.settings.cg_steps)
         step = direction * jnp.sqrt(2 * max_kl / (direction @ fisher_times(direction)))
 
         def attempt(share: Array) -> tuple[Array, Array]:
-            after, moved = mean_across(measure(actor_at(start + share * step)), self.axes)
+            after, moved = mean_across(measure(actor_at(start + share * step)))
             return (after > before) & (moved["approx_kl"] <= max_kl), moved["approx_kl"]
 
         share, accepted, kl = _line_search(attempt, self.settings.line_search_steps, start)
@@ -85,7 +80,7 @@ class TRPO(Algorithm):
 
 
 def _conjugate_gradients(times: Callable[[Array], Array], target: Array, limit: int) -> Array:
-    """The `x` for which `times(x)` is `target`, as nearly as `limit` steps find it."""
+    """Find the `x` for which `times(x)` is `target`, as nearly as `limit` steps can."""
 
     def solve(times: Callable[[Array], Array], target: Array) -> Array:
         def step(progress: PyTree) -> PyTree:
@@ -97,7 +92,7 @@ def _conjugate_gradients(times: Callable[[Array], Array], target: Array, limit: 
             return x + length * direction, residual, residual + left / error * direction, left
 
         error = _dot(target, target)
-        first = vary_alike((jnp.zeros_like(target), target, target, error))
+        first = jnp.zeros_like(target), target, target, error
         return bounded_while(lambda x: x[-1] > _TOLERANCE**2 * error, step, first, limit)[0]
 
     # It gives the derivative of the solution, which a while loop doesn't have.
@@ -110,14 +105,14 @@ def _dot(first: Array, second: Array) -> Array:
 
 
 def _line_search(
-    attempt: Callable[[Array], tuple[Array, Array]], limit: int, like: Array
+    attempt: Callable[[Array], tuple[Array, Array]], limit: int, reads: Array
 ) -> tuple[Array, Array, Array]:
-    """The last share of the step that was tried, whether it was accepted, and its KL."""
+    """Return the last share of the step that was tried, whether it was accepted, and its KL."""
 
     def try_next(progress: PyTree) -> PyTree:
         tried = progress[0]
         return jax.lax.stop_gradient((tried + 1, *attempt(_SHRINK**tried)))
 
-    first = vary_alike((jnp.float32(0), jnp.array(False), jnp.float32(0)), like)
-    tried, accepted, kl = bounded_while(lambda x: ~x[1], try_next, first, limit)
+    first = jnp.float32(0), jnp.array(False), jnp.float32(0)
+    tried, accepted, kl = bounded_while(lambda x: ~x[1], try_next, first, limit, reads)
     return _SHRINK ** (tried - 1), accepted, kl

@@ -1,4 +1,4 @@
-"""A config and a `TrainState` in a folder, through Orbax. `docs/formats.md` describes it."""
+"""Writing a checkpoint through Orbax, and reading it back with every file checked."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo.checkpoints.migrations import migrated
+from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import from_record, to_record
 from purejaxppo.core.types import TrainState
@@ -26,8 +28,8 @@ from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_js
 
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
-_ENV_STATE = ".envs.state"
-_OF_A_STAGE = (".reward_state", ".hparams['reward.")
+_ENV_STATE = "envs/state"
+_OF_A_STAGE = ("reward/", "hparams/reward.")
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
@@ -53,7 +55,7 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
     if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
         raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
 
-    arrays = {name: _as_numbers(leaf) for name, leaf in _by_name(state).items()}
+    arrays = by_stored_name(jax.tree.map(_as_numbers, state))
     stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
     _write_arrays(stored, list(arrays.values()))
     # Until this file names them, the new arrays are not part of the checkpoint.
@@ -112,19 +114,21 @@ def read_state(
     only_to_act: bool = False,
     on_host: bool = False,
 ) -> TrainState:
-    """If it is `only_to_act`, environments that no longer fit their library are started afresh,
-    and a reward stage is left out.
+    """Read the arrays into a state of `trainer`, in any version of the format.
 
-    `on_host` leaves the arrays to NumPy. So they are left anyway if they would crowd a device.
+    If it is `only_to_act`, environments that no longer fit their library are started afresh, and a
+    reward stage is left out. The arrays are NumPy's if `on_host`, or if they would crowd a device.
     """
     stored = _checkpointer().restore(path.resolve() / manifest["folder"])
     arrays = {
         name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
         for index, (name, dtype, shape) in enumerate(manifest["arrays"])
-        if not (only_to_act and name.startswith(_OF_A_STAGE))
     }
+    arrays = migrated(arrays, manifest)
+    if only_to_act:
+        arrays = {name: x for name, x in arrays.items() if not name.startswith(_OF_A_STAGE)}
     on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
-    batch_shape = arrays[".update_index"].shape
+    batch_shape = arrays["updates"].shape
 
     def fresh_state() -> TrainState:
         return jax.tree.map(
@@ -132,11 +136,11 @@ def read_state(
         )
 
     template = jax.eval_shape(fresh_state)
-    leaves = _by_name(template)
+    leaves = jax.eval_shape(by_stored_name, template)
     misfits = _misfits(arrays, leaves)
     if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
-        fresh = _by_name(jax.jit(fresh_state)())
-        arrays |= {name: _as_numbers(x) for name, x in fresh.items() if name.startswith(".envs")}
+        fresh = by_stored_name(jax.tree.map(_as_numbers, jax.jit(fresh_state)()))
+        arrays |= {name: x for name, x in fresh.items() if name.startswith("envs/")}
     elif misfits:
         raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
 
@@ -153,9 +157,7 @@ def read_state(
         restored: Any = array if on_host else jnp.asarray(array)
         return jax.random.wrap_key_data(restored, dtype=like.dtype) if _is_key(like) else restored
 
-    state: TrainState = jax.tree.unflatten(
-        jax.tree.structure(template), [restore(arrays[name], like) for name, like in leaves.items()]
-    )
+    state: TrainState = jax.tree.map(restore, from_stored_names(arrays, template), template)
     return state
 
 
@@ -190,16 +192,12 @@ def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
 
 
 def _misfits(arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> dict[str, str]:
-    misfits = {x: f"only one of them has state{x}" for x in sorted(arrays.keys() ^ expected.keys())}
+    misfits = {x: f"only one of them has {x}" for x in sorted(arrays.keys() ^ expected.keys())}
     for name in filter(arrays.__contains__, expected):
         shape, like = arrays[name].shape, expected[name]
         if shape[: -1 if _is_key(like) else None] != like.shape:
-            misfits[name] = f"state{name} has shape {shape}, but the config makes it {like.shape}"
+            misfits[name] = f"{name} has shape {shape}, but the config makes it {like.shape}"
     return misfits
-
-
-def _by_name(state: TrainState) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def _is_key(array: Any) -> bool:

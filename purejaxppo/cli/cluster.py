@@ -5,7 +5,7 @@ import re
 import jax
 
 from purejaxppo.config import checks
-from purejaxppo.scaling.meshes import split_cpu
+from purejaxppo.scaling.devices import split_cpu
 
 _HEARTBEAT_SECONDS = 60  # a process that is silent for so long counts as dead
 _JOIN_SECONDS = 300

@@ -130,7 +130,7 @@ def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
 def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
     """Before anything starts JAX, as building an environment does."""
     from purejaxppo.cli.cluster import join
-    from purejaxppo.scaling.meshes import split_cpu
+    from purejaxppo.scaling.devices import split_cpu
 
     if cluster:
         join(options.get("devices"), **cluster)

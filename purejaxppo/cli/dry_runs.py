@@ -8,28 +8,28 @@ from typing import Any
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.memory import check_memory
-from purejaxppo.runs.driver.versions import choose_mesh
 from purejaxppo.runs.store.agents import with_canonical_name
 from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.sweeping import sweep
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.sharding import sharded_on
 
 
 def print_config(config: Config, options: dict[str, Any]) -> None:
-    mesh = choose_mesh(options.get("devices"), options.get("devices_per_agent"))
+    chosen = choose_devices(options.get("devices"), options.get("devices_per_agent"))
     with redirect_stdout(sys.stderr):  # a user's own code may print
         config = with_canonical_name(config)
         # The kernel is built only if the run would fail without it.
-        trainer = ShardedTrainer(config.replace(kernel=config.kernel.replace("auto", "xla")), mesh)
+        trainer = sharded_on(chosen, config.replace(kernel=config.kernel.replace("auto", "xla")))
         check_memory(trainer, options.get("seeds", 1))
     print(json.dumps(to_record(config), indent=2))
 
 
 def print_plan(config: Config, options: dict[str, Any]) -> None:
     options = (sweep.__kwdefaults__ or {}) | options
-    mesh = choose_mesh(options["devices"], options["devices_per_agent"])
+    chosen = choose_devices(options["devices"], options["devices_per_agent"])
     with redirect_stdout(sys.stderr):
         plan = make_plan(config, **options)
-        programs = len(group_settings(plan.config, plan.settings, mesh))
+        programs = len(group_settings(plan.config, plan.settings, chosen))
     print(json.dumps({**plan.record(), "programs": programs}, indent=2))

@@ -123,6 +123,10 @@ class Config:
             ignored.discard("clip_eps")
         return ignored
 
+    def _is_on(self, switch: str) -> bool:
+        """Say whether this switch is set, and the algorithm reads it."""
+        return getattr(self, switch) and switch not in self._ignored
+
     @property
     def _minibatches(self) -> int:
         return 1 if "num_minibatches" in self._ignored else self.num_minibatches

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from purejaxppo.util.loops import short_scan
-from purejaxppo.util.replicas import Axes, mean_across
+from purejaxppo.util.replicas import mean_across
 
 
 def gae(
@@ -77,12 +77,12 @@ def _residuals(
     return deltas, terminated | truncated
 
 
-def explained_variance(values: Array, targets: Array, axes: Axes = ()) -> Array:
+def explained_variance(values: Array, targets: Array) -> Array:
     """`1 - Var(targets - values) / Var(targets)`; NaN where the targets don't vary."""
     chex.assert_equal_shape([values, targets])
     both = (targets, targets - values)
-    means = mean_across([x.mean() for x in both], axes)
+    means = mean_across([x.mean() for x in both])
     variance, unexplained = mean_across(
-        [jnp.square(x - mean).mean() for x, mean in zip(both, means, strict=True)], axes
+        [jnp.square(x - mean).mean() for x, mean in zip(both, means, strict=True)]
     )
     return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

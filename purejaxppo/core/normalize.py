@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.util.replicas import Axes, sum_across
+from purejaxppo.util.replicas import sum_across
 
 EPSILON = 1e-8
 OBS_CLIP = 10.0
@@ -35,22 +35,22 @@ def settled(moments: Moments) -> Moments:
     return moments._replace(weight=jnp.full_like(moments.weight, 1e30))
 
 
-def finite_moments(samples: Array, axes: Axes = ()) -> Moments:
+def finite_moments(samples: Array) -> Moments:
     """The moments of the finite entries along the first axis, in all replicas."""
     samples = samples.astype(jnp.float32)
     finite = jnp.isfinite(samples)
     count, total = sum_across(
-        (finite.sum(0, dtype=samples.dtype), jnp.where(finite, samples, 0).sum(0)), axes
+        (finite.sum(0, dtype=samples.dtype), jnp.where(finite, samples, 0).sum(0))
     )
     divisor = jnp.maximum(count, 1)
     mean = total / divisor
-    var = sum_across(jnp.square(jnp.where(finite, samples - mean, 0)).sum(0), axes) / divisor
+    var = sum_across(jnp.square(jnp.where(finite, samples - mean, 0)).sum(0)) / divisor
     return Moments(mean, var, count)
 
 
-def update_moments(old: Moments, samples: Array, axes: Axes = ()) -> Moments:
+def update_moments(old: Moments, samples: Array) -> Moments:
     """Add `samples` of shape `[..., *old.mean.shape]`, by Chan's pairwise formula."""
-    batch = finite_moments(samples.reshape(-1, *old.mean.shape), axes)
+    batch = finite_moments(samples.reshape(-1, *old.mean.shape))
     count = old.weight + batch.weight
     share = batch.weight / jnp.maximum(count, 1)
     shift = batch.mean - old.mean
@@ -81,7 +81,7 @@ def reward_scale(return_moments: Moments | None) -> Array | float:
     return jnp.sqrt(spread + jnp.where(spread > _TINIEST, jnp.minimum(spread, EPSILON), EPSILON))
 
 
-def standardize(values: Array, axes: Axes = ()) -> Array:
+def standardize(values: Array) -> Array:
     """Shift and scale all of `values` to mean 0 and deviation 1."""
-    moments = finite_moments(values.ravel(), axes)
+    moments = finite_moments(values.ravel())
     return (values - moments.mean) / (jnp.sqrt(moments.var) + EPSILON)

@@ -88,7 +88,9 @@ class TrainState(struct.PyTreeNode):
     envs: EnvBatch
     carry: PyTree
     episodes: EpisodeLog
-    algorithm_state: PyTree
+    opt_state: PyTree
+    critic_opt_state: PyTree  # for `extra_critic_steps`
+    algorithm_state: PyTree  # whatever else the algorithm keeps
     reward_state: StageState
     key_data: Array
     update_index: Array  # updates, not steps: int32 ends at 2.1e9

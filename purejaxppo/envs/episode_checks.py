@@ -60,7 +60,7 @@ def _ends(spec: EnvSpec, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
         action = actions.sample(ActorOutput(zeros, zeros), actions.noise(key, (_PLAYERS,)))
         keys = jax.random.split(key, _PLAYERS)
         envs, outcome = spec.step(keys, envs, actions.to_env(action), spec.params(None))
-        return envs, (outcome.terminated | outcome.truncated, outcome.truncated)
+        return envs, (outcome.ended, outcome.truncated)
 
     def play() -> tuple[Array, Array]:
         keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), _PLAYERS + steps)

@@ -27,7 +27,7 @@ from purejaxppo.envs.params import (
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.util.lookahead import count_operations
 from purejaxppo.util.platforms import full_precision, on_accelerator
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.replicas import while_loop
 
 # Environments that don't reset by themselves are reset in groups of this share of them all.
 _RESET_SHARE = 1 / 32
@@ -42,6 +42,10 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     next_obs: Flat  # before any reset
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +141,9 @@ class EnvSpec:
         with full_precision():
             after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
         jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
-        after, outcome = vary_alike((jax.tree.map(_cast, after, dtypes_of(envs)), outcome), keys)
+        after = jax.tree.map(_cast, after, dtypes_of(envs))
         if restart and not resets_itself(self.env):
-            after = self._restart(keys, after, outcome.terminated | outcome.truncated, params)
+            after = self._restart(keys, after, outcome.ended, params)
         return after, outcome
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
@@ -167,7 +171,7 @@ class EnvSpec:
             envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
             return envs, waiting.at[rows].set(False, mode="drop")
 
-        return jax.lax.while_loop(lambda now: now[1].any(), restart_some, (envs, ended))[0]
+        return while_loop(lambda now: now[1].any(), restart_some, (envs, ended), (keys, params))[0]
 
     def _next_starts(self, step_keys: Array, params: PyTree) -> EnvBatch:
         # No split of the step's key gives this one, as it would with a small number.

@@ -5,7 +5,7 @@ from jax import Array
 
 from purejaxppo.core.types import EpisodeLog, Metrics, PyTree, Rollout
 from purejaxppo.util.loops import short_scan
-from purejaxppo.util.replicas import Axes, sum_across
+from purejaxppo.util.replicas import sum_across
 
 
 def empty_log(num_envs: int) -> EpisodeLog:
@@ -14,7 +14,7 @@ def empty_log(num_envs: int) -> EpisodeLog:
 
 
 def track_episodes(
-    log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array, axes: Axes
+    log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array
 ) -> tuple[EpisodeLog, Array, Metrics]:
     """The log after `rollout`, the running discounted return at each step, and the metrics.
 
@@ -31,18 +31,18 @@ def track_episodes(
         step, under_way, (rollout.reward, learned_from, rollout.ended)
     )
     ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
-    mean_return = _mean_or(log.mean_return, returns, ended & jnp.isfinite(returns), axes)
-    mean_length = _mean_or(log.mean_length, lengths, ended, axes)
+    mean_return = _mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))
+    mean_length = _mean_or(log.mean_length, lengths, ended)
     metrics = {
         "episode_return": mean_return,
         "episode_length": mean_length,
-        "episodes": sum_across(ended.sum(dtype=jnp.int32), axes),
+        "episodes": sum_across(ended.sum(dtype=jnp.int32)),
     }
     return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 
 
-def _mean_or(fallback: Array, values: Array, chosen: Array, axes: Axes) -> Array:
+def _mean_or(fallback: Array, values: Array, chosen: Array) -> Array:
     count = chosen.sum(dtype=jnp.float32)
     total = jnp.where(chosen, values, 0).sum(dtype=jnp.float32)
-    count, total = sum_across((count, total), axes)
+    count, total = sum_across((count, total))
     return jnp.where(count > 0, total / jnp.maximum(count, 1), fallback)

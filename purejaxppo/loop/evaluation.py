@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.policy import Policy, frozen_forward
+from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, EpisodeStats, PyTree
 from purejaxppo.envs import EnvSpec
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.loop.acting import act_and_step, act_with
+from purejaxppo.util.replicas import while_loop
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,
 # or at the environment's own time limit if that is later.
@@ -30,7 +31,7 @@ def evaluate_policy(
 ) -> EpisodeStats:
     """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
     limit = jnp.maximum(getattr(env_params, "max_steps_in_episode", 0), MAX_EPISODE_STEPS)
-    forward = frozen_forward(policy)
+    act = act_with(policy)
 
     def unfinished(progress: _Progress) -> Array:
         return jnp.any(progress.running & (progress.stats.lengths < limit))
@@ -39,14 +40,11 @@ def evaluate_policy(
         key, envs, carry, running, stats = progress
         key, action_key, env_key = jax.random.split(key, 3)
         noise = 0.0 if greedy else policy.actions.noise(action_key, (num_episodes,))
-        actor, _, carry = forward(envs.obs, carry)
-        actions = policy.actions.to_env(policy.actions.sample(actor, noise))
         keys = jax.random.split(env_key, num_episodes)
-        envs, outcome = env.step(keys, envs, actions, env_params, restart=False)
+        envs, decision, outcome = act_and_step(act, env, env_params, envs, carry, noise, keys)
         returns = stats.returns + jnp.where(running, outcome.reward, 0)
         stats = EpisodeStats(returns, stats.lengths + running)
-        running &= ~(outcome.terminated | outcome.truncated)
-        return _Progress(key, envs, carry, running, stats)
+        return _Progress(key, envs, decision.carry, running & ~outcome.ended, stats)
 
     key, reset_key = jax.random.split(key)
     start = _Progress(
@@ -56,4 +54,5 @@ def evaluate_policy(
         jnp.ones(num_episodes, bool),
         EpisodeStats(jnp.zeros(num_episodes, jnp.float32), jnp.zeros(num_episodes, jnp.int32)),
     )
-    return jax.lax.while_loop(unfinished, step, vary_alike(start, policy, env_params)).stats
+    end: _Progress = while_loop(unfinished, step, start, (policy, env_params))
+    return end.stats

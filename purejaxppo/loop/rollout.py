@@ -1,4 +1,4 @@
-"""Acting in the environments."""
+"""Collecting the steps that an update learns from."""
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,8 @@ from purejaxppo.agent.policy import Policy, frozen_forward
 from purejaxppo.core.carries import repeated, reset_where, without_nan
 from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.acting import act_and_step, act_with
 from purejaxppo.util.loops import rollout_scan
-from purejaxppo.util.varying import vary_alike
 
 Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
 
@@ -24,24 +24,22 @@ def collect_rollout(
     """
     shape = (num_steps, len(state.envs.obs[0]))
     noise_key, env_key = jax.random.split(key)
-    forward, initial_carry = frozen_forward(policy), policy.initial_carry()
+    act, initial_carry = act_with(policy), policy.initial_carry()
 
     def step(now: tuple[EnvBatch, PyTree], randomness: tuple[Array, Array]) -> PyTree:
-        (envs, carry), (noise, keys) = now, randomness
-        actor, _, carry = forward(envs.obs, carry)
-        # To a meta-gradient the data is fixed, whether actions are discrete or continuous.
-        action = jax.lax.stop_gradient(policy.actions.sample(actor, noise))
-        next_envs, outcome = env.step(keys, envs, policy.actions.to_env(action), state.env_params)
-        carry = reset_where(outcome.terminated | outcome.truncated, carry, initial_carry)
-        return (next_envs, carry), (envs.obs, actor, action, outcome)
+        envs, decision, outcome = act_and_step(
+            act, env, state.env_params, *now, *randomness, restart=True
+        )
+        carry = reset_where(outcome.ended, decision.carry, initial_carry)
+        return (envs, carry), (now[0].obs, decision.actor, decision.action, outcome)
 
     randomness = policy.actions.noise(noise_key, shape), jax.random.split(env_key, shape)
     (envs, carry), (obs, actor, action, outcome) = rollout_scan(
         step, (state.envs, state.carry), randomness
     )
     if actor.log_std is not None and actor.log_std.ndim < actor.location.ndim:
-        # It is the same at every step, and the compiler then drops the collected copies.
-        actor = ActorOutput(actor.location, forward(envs.obs, carry).actor.log_std)
+        # `log_std` is constant, so don't stack a copy for each step.
+        actor = ActorOutput(actor.location, frozen_forward(policy)(envs.obs, carry).actor.log_std)
     log_prob = policy.actions.log_prob(actor, action)
     actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
     rollout = Rollout(obs, action, log_prob, actor, **outcome._asdict(), first_carry=state.carry)
@@ -62,7 +60,6 @@ def collect_episodes(
     count = len(state.envs.obs[0])
     envs = env.reset(jax.random.split(reset_key, count), state.env_params)
     carry = repeated(policy.initial_carry(), count)
-    envs, carry = vary_alike((envs, carry), key)
     state = state.replace(envs=envs, carry=carry)
     envs, carry, rollout = collect_rollout(env, state, policy, key, num_steps)
     rollout = rollout._replace(truncated=rollout.truncated.at[-1].set(True))

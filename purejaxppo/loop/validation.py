@@ -9,6 +9,7 @@ from purejaxppo.config import Config, traced_checks
 from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.envs.params import field_named, fields_of
 from purejaxppo.util.errors import warn
+from purejaxppo.util.replicas import replica_count
 
 
 def static(name: str, value: Any) -> Any:
@@ -34,10 +35,10 @@ def check_one_agent(state: TrainState) -> None:
         )
 
 
-def check_fits(state: TrainState, config: Config, replicas: int) -> None:
+def check_fits(state: TrainState, config: Config) -> None:
     """A state from another config would otherwise train on the wrong samples, in silence."""
     of_state = {
-        "num_envs": len(state.envs.obs[0]) * replicas,
+        "num_envs": len(state.envs.obs[0]) * replica_count(),
         "normalize_obs": state.obs_moments is not None,
         "normalize_reward": state.return_moments is not None,
     }
@@ -57,7 +58,7 @@ def check_fits(state: TrainState, config: Config, replicas: int) -> None:
 def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
     done = _known(state.update_index)
     past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
-    if past > 0 and config.anneal_lr and "anneal_lr" not in config._ignored:
+    if past > 0 and config._is_on("anneal_lr"):
         warn(
             f"anneal_lr takes the learning rate to 0 after {config.num_updates} updates, so "
             f"{min(past, num_updates)} of these {num_updates} will learn nothing. Raise "

@@ -8,7 +8,7 @@ from purejaxppo.agent.policy import Policy, frozen_forward
 from purejaxppo.core.carries import reset_where
 from purejaxppo.core.types import Flat, PyTree, Rollout
 from purejaxppo.util.platforms import on_accelerator
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.replicas import while_loop
 
 
 def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
@@ -64,8 +64,8 @@ def _values_where(policy: Policy, obs: Flat, wanted: Array) -> Array:
         filled = wanted & (steps == earliest)
         return jnp.where(filled, found, values), wanted & ~filled
 
-    start = vary_alike((jnp.zeros(wanted.shape, jnp.float32), wanted))
-    return jax.lax.while_loop(lambda progress: progress[1].any(), fill_earliest, start)[0]
+    start = jnp.zeros(wanted.shape, jnp.float32), wanted
+    return while_loop(lambda progress: progress[1].any(), fill_earliest, start, (policy, obs))[0]
 
 
 @_values_where.defjvp

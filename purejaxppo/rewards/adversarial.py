@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.descent import Descent
+from purejaxppo.backends.optimizer import init_optimizer
+from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
 from purejaxppo.core.types import Hparams, Metrics, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.spec import LONG_EPISODE
-from purejaxppo.loop.reward_stage import Rewritten, Stage
+from purejaxppo.loop.rewards import Rewritten, Stage
 from purejaxppo.rewards.cloning import log_probs
 from purejaxppo.rewards.data import (
     Trajectories,
@@ -40,7 +41,7 @@ from purejaxppo.rewards.networks import (
 )
 from purejaxppo.rewards.validation import check_suits, check_trajectories
 from purejaxppo.util.errors import name_of
-from purejaxppo.util.replicas import Axes, mean_across, sum_across
+from purejaxppo.util.replicas import mean_across, sum_across
 
 Nets = dict[str, Policy]  # the "reward", and for AIRL the "potential"
 
@@ -79,8 +80,8 @@ class _Adversarial(Settings):
 class GAIL(_Adversarial):
     """As `Config.reward`: the logit is `g(s, a)`, and the reward is `-log(1 - D)`."""
 
-    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
-        return _GAILStage(self, config, env, axes)
+    def _stage(self, config: Config, env: EnvSpec) -> Stage:
+        return _GAILStage(self, config, env)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +95,10 @@ class AIRL(_Adversarial):
     # With the action too, `g` can copy the expert's policy, and then it teaches no new agent.
     inputs: tuple[str, ...] = static(("obs",), check_inputs)
 
-    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> Stage:
         if built_in_name("algorithm", config.algorithm) == "q_learning":
             raise ValueError("AIRL needs a policy's probabilities, and Q-learning learns none.")
-        return _AIRLStage(self, config, env, axes)
+        return _AIRLStage(self, config, env)
 
 
 class Discriminator(NamedTuple):
@@ -110,10 +111,9 @@ class Discriminator(NamedTuple):
 class _GAILStage(Stage):
     is_positive = True
 
-    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec, axes: Axes) -> None:
+    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec) -> None:
         check_suits(settings.demonstrations, env)
-        self._settings, self._config, self._axes = settings, config, axes
-        self._descent = Descent(Config(env=config.env), None, axes)  # with Adam
+        self._settings, self._config = settings, config
         self._horizon = env.time_limit or LONG_EPISODE
         self._blueprints = {
             "reward": Blueprint(
@@ -131,7 +131,7 @@ class _GAILStage(Stage):
             name: blueprint.build(jax.random.fold_in(key, index), *every)
             for index, (name, blueprint) in enumerate(self._blueprints.items())
         }
-        opt_state = self._descent.init(_weights(nets), _of_optimiser(hparams))
+        opt_state = init_optimizer("adam", _weights(nets), hparams["reward.learning_rate"])
         model = RewardModel(nets.pop("reward"), jnp.float32(0), _positive=self.is_positive)
         return StageState(Discriminator(model, nets, opt_state, jnp.zeros(2, jnp.float32)))
 
@@ -143,7 +143,7 @@ class _GAILStage(Stage):
         # Of the action as it was carried out, since no more is known of the expert's.
         own["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, own["action"])
         nets = {"reward": model._net, **others}
-        nets = {name: with_more_moments(net, own, self._axes) for name, net in nets.items()}
+        nets = {name: with_more_moments(net, own) for name, net in nets.items()}
 
         def loss(weights: PyTree, sides: tuple[Transitions, Transitions]) -> tuple[Array, Metrics]:
             fake, real = (self.logits(_with_weights(nets, weights), x, hparams) for x in sides)
@@ -151,19 +151,19 @@ class _GAILStage(Stage):
             return error, {"error": error}
 
         sides, indices = self._minibatches(own, data, policy, key)
-        weights, opt_state, fitted = self._descent.steps(
-            loss, _weights(nets), opt_state, sides, _of_optimiser(hparams), indices
+        weights, opt_state, fitted = XLABackend().minibatch_steps(
+            loss, _weights(nets), opt_state, sides, indices, _of_optimiser(hparams)
         )
         nets = _with_weights(nets, weights)
 
         added = jnp.array([rollout.terminated.sum(), rollout.terminated.size], jnp.float32)
-        counts += sum_across(added, self._axes)
+        counts += sum_across(added)
         paid = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
         rewards = self._as_reward(self.logits(nets, own, hparams)) + paid * rollout.terminated
         model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
         metrics = {
-            "learned_reward": mean_across(rewards.mean(), self._axes),
-            "discriminator_loss": fitted["error"],
+            "learned_reward": mean_across(rewards.mean()),
+            "discriminator_loss": fitted.summary()["error"],
         }
         return rewards, StageState(Discriminator(model, nets, opt_state, counts)), metrics
 
@@ -202,8 +202,8 @@ class _GAILStage(Stage):
 class _AIRLStage(_GAILStage):
     is_positive = False
 
-    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec, axes: Axes) -> None:
-        super().__init__(settings, config, env, axes)
+    def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec) -> None:
+        super().__init__(settings, config, env)
         # A user's own module may need more than one observation.
         network = settings.network if built_in_name("network", settings.network) else "mlp"
         self._blueprints["potential"] = Blueprint(

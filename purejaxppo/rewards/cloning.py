@@ -50,8 +50,10 @@ def clone(
         every, real = time_major(data)
         policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
 
+    network = trainer._backends.current.network(policy.network)
+
     def loss(params: Params, key: Array) -> Array:
-        fitted = policy.replace(params=params, network=trainer._cpu_network)
+        fitted = policy.replace(params=params, network=network)
         if not policy.network.recurrent:
             drawn = transitions_at(data, *random_steps(data, key, batch_size))
             return -log_probs(fitted, drawn).mean()

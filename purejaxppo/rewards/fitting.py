@@ -13,6 +13,7 @@ from purejaxppo.config import checks
 from purejaxppo.core.normalize import finite_moments, initial_moments
 from purejaxppo.core.types import ObsMoments, Params, PyTree
 from purejaxppo.loop.validation import static
+from purejaxppo.util import replicas
 
 
 def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMoments:
@@ -20,7 +21,9 @@ def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMomen
     moments = []
     flat = observations.flatten(obs, needs_privileged=False)
     for field, rows in zip(observations.fields, flat, strict=True):
-        known = finite_moments(jnp.where(real[..., None], rows, jnp.nan).reshape(-1, field.size))
+        rows = jnp.where(real[..., None], rows, jnp.nan).reshape(-1, field.size)
+        with replicas.along(None):  # every replica has all of this data
+            known = finite_moments(rows)
         known = initial_moments(known.mean) if field.is_privileged else known
         moments.append(known if field.is_quantity else None)
     return tuple(moments)

@@ -15,12 +15,12 @@ from purejaxppo.agent.policy_files import read_with_role, write_policy
 from purejaxppo.config import Config
 from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.reward_stage import Rewritten, Stage
+from purejaxppo.loop.rewards import Rewritten, Stage
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
 from purejaxppo.rewards.validation import check_layout
-from purejaxppo.util.replicas import Axes, mean_across
+from purejaxppo.util.replicas import mean_across
 from purejaxppo.util.storage import PathLike
 
 _SCORED_AT_ONCE = 256
@@ -84,7 +84,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
     def _digest(self) -> str:
         return digest_of(self)
 
-    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> Stage:
         def sizes(observations: Any) -> dict[str, Any]:
             return {
                 ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields
@@ -95,7 +95,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
             raise ValueError(f"The reward model reads {own}, but this environment has {offered}.")
         if self._termination_reward.ndim:
             raise ValueError("reward is a batch of models. Build the Config inside jax.vmap.")
-        return _Frozen(self, axes)
+        return _Frozen(self)
 
 
 def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
@@ -126,8 +126,8 @@ def transitions_of(rollout: Rollout, policy: Policy) -> Transitions:
 
 
 class _Frozen(Stage):
-    def __init__(self, model: RewardModel, axes: Axes) -> None:
-        self._model, self._axes = model, axes
+    def __init__(self, model: RewardModel) -> None:
+        self._model = model
 
     def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
         return StageState(self._model)
@@ -136,4 +136,4 @@ class _Frozen(Stage):
         self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
     ) -> Rewritten:
         rewards = state.common._rewards(transitions_of(rollout, policy))
-        return rewards, state, {"learned_reward": mean_across(rewards.mean(), self._axes)}
+        return rewards, state, {"learned_reward": mean_across(rewards.mean())}

@@ -24,7 +24,6 @@ from purejaxppo.rewards.data import Transitions
 from purejaxppo.rewards.fitting import moments_of
 from purejaxppo.rewards.validation import action_fields
 from purejaxppo.util.errors import unknown_name
-from purejaxppo.util.replicas import Axes
 
 INPUTS = ("obs", "action", "next_obs")
 _ONE_NUMBER = DiscreteActions(1, jnp.dtype("int32"))
@@ -117,9 +116,9 @@ class Blueprint:
         return Policy(params, moments, None, _ONE_NUMBER, self._layout, self._network)
 
 
-def with_more_moments(net: Policy, transitions: Transitions, axes: Axes) -> Policy:
+def with_more_moments(net: Policy, transitions: Transitions) -> Policy:
     rows = net.observations.flatten(transitions)
-    moments, _ = updated_obs_moments(net.obs_moments, rows, axes)
+    moments, _ = updated_obs_moments(net.obs_moments, rows)
     return net.replace(obs_moments=moments)
 
 

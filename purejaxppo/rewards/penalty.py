@@ -14,10 +14,10 @@ from purejaxppo.core.carries import repeated, without_nan
 from purejaxppo.core.normalize import settled
 from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.reward_stage import Rewritten, Stage
+from purejaxppo.loop.rewards import Rewritten, Stage
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.model import RewardModel
-from purejaxppo.util.replicas import Axes, mean_across
+from purejaxppo.util.replicas import mean_across
 
 _MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
 
@@ -48,7 +48,7 @@ class KLPenalty(Settings):
     def _digest(self) -> str:
         return digest_of((self.reference, self.reward_model))
 
-    def _stage(self, config: Config, env: EnvSpec, axes: Axes) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> Stage:
         if (
             self.reference.epsilon is not None
             or built_in_name("algorithm", config.algorithm) == "q_learning"
@@ -63,13 +63,11 @@ class KLPenalty(Settings):
         )
         if own != offered:
             raise ValueError(f"The reference has the spaces {own}, but the config has {offered}.")
-        inner = (
-            Stage() if self.reward_model is None else self.reward_model._stage(config, env, axes)
-        )
-        return _Penalised(self, config, inner, axes)
+        inner = Stage() if self.reward_model is None else self.reward_model._stage(config, env)
+        return _Penalised(self, config, inner)
 
 
-class PenaltyState(NamedTuple):
+class KLState(NamedTuple):
     reference: Policy
     inner: PyTree  # of the stage that gives the reward
     log_factor: Array  # on `reward.beta`, which so stays a hyperparameter
@@ -78,8 +76,8 @@ class PenaltyState(NamedTuple):
 class _Penalised(Stage):
     """Its state for each environment is the reference's carry."""
 
-    def __init__(self, settings: KLPenalty, config: Config, inner: Stage, axes: Axes) -> None:
-        self._reference, self._inner, self._axes = settings.reference, inner, axes
+    def __init__(self, settings: KLPenalty, config: Config, inner: Stage) -> None:
+        self._reference, self._inner = settings.reference, inner
         is_scaled_alike = (self._reference.return_moments is not None) == config.normalize_reward
         self._keeps_critic = is_scaled_alike and settings.reward_model is None
 
@@ -96,7 +94,7 @@ class _Penalised(Stage):
 
     def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
         inner = self._inner.init(key, hparams, num_envs).common
-        common = PenaltyState(self._reference, inner, jnp.float32(0))
+        common = KLState(self._reference, inner, jnp.float32(0))
         return StageState(common, repeated(self._reference.initial_carry(), num_envs))
 
     def rewrite(
@@ -113,10 +111,10 @@ class _Penalised(Stage):
         rewards, _, metrics = self._inner.rewrite(StageState(inner), rollout, policy, hparams, key)
         beta = hparams["reward.beta"] * jnp.exp(log_factor)
 
-        kl = mean_across(policy.actions.kl(rollout.actor, actor).mean(), self._axes)
+        kl = mean_across(policy.actions.kl(rollout.actor, actor).mean())
         excess = jnp.log(jnp.maximum(kl, 1e-30) / hparams["reward.desired_kl"])
         adapts = jnp.isfinite(hparams["reward.desired_kl"]) & jnp.isfinite(kl)
         log_factor += jnp.where(adapts, hparams["reward.adaptation_rate"] * excess.clip(-1, 1), 0)
-        common = PenaltyState(reference, inner, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
+        common = KLState(reference, inner, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
         state = StageState(common, without_nan(carry, initial))
         return rewards - beta * log_ratio, state, metrics | {"kl": kl, "beta": beta}

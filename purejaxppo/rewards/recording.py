@@ -11,12 +11,14 @@ from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.carries import repeated
-from purejaxppo.core.types import PyTree
+from purejaxppo.core.types import Flat, PyTree
 from purejaxppo.envs import make_env
+from purejaxppo.loop.acting import Decision, act_and_step
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Trajectories
 from purejaxppo.rewards.validation import action_fields
 from purejaxppo.util.keys import as_key
+from purejaxppo.util.replicas import scan
 
 
 def record(
@@ -43,29 +45,31 @@ def record(
         raise ValueError(f"policy must be a Policy or a function (obs, key), not {type(policy)}.")
     params = env.params(None)
 
-    def act(obs: PyTree, carry: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+    def act(flat: Flat, carry: PyTree, key: Array) -> Decision:
+        # The policy may come from a similar environment, so it is shown raw observations.
+        obs = env.observations.unflatten(flat)
         if isinstance(policy, Policy):
-            return policy.step(obs, carry, None if greedy else key)
-        keys = jax.random.key_data(jax.random.split(key, count))
-        return jax.vmap(policy)(obs, jax.random.wrap_key_data(keys, impl="threefry2x32")), ()
+            action, carry = policy.step(obs, carry, None if greedy else key)
+        else:
+            keys = jax.random.key_data(jax.random.split(key, count))
+            action = jax.vmap(policy)(obs, jax.random.wrap_key_data(keys, impl="threefry2x32"))
+        _check_shapes(action, env.default_actions)
+        return Decision(action, carry)
 
     def step(now: PyTree, key: Array) -> tuple[PyTree, PyTree]:
         (envs, carry, running), (action_key, env_key) = now, jax.random.split(key)
-        action, carry = act(env.observations.unflatten(envs.obs), carry, action_key)
-        _check_shapes(action, env.default_actions)
         keys = jax.random.split(env_key, count)
-        envs, outcome = env.step(keys, envs, action, params, restart=False)
-        ended = outcome.terminated | outcome.truncated
-        next_obs = env.observations.unflatten(_where(ended, outcome.next_obs, envs.obs))
-        kept = next_obs, action, running, outcome.terminated, outcome.reward
+        envs, decision, outcome = act_and_step(act, env, params, envs, carry, action_key, keys)
+        next_obs = env.observations.unflatten(_where(outcome.ended, outcome.next_obs, envs.obs))
+        kept = next_obs, decision.env_action, running, outcome.terminated, outcome.reward
         padding = jax.tree.map(jnp.zeros_like, kept)
-        return (envs, carry, running & ~ended), _where(running, kept, padding)
+        return (envs, decision.carry, running & ~outcome.ended), _where(running, kept, padding)
 
     reset_key, steps_key = jax.random.split(as_key(key))
     envs = env.reset(jax.random.split(reset_key, count), params)
     carry = policy.initial_carry() if isinstance(policy, Policy) else ()
     start = envs, repeated(carry, count), jnp.ones(count, bool)
-    kept = jax.lax.scan(step, start, jax.random.split(steps_key, steps))[1]
+    kept = scan(step, start, jax.random.split(steps_key, steps))[1]
     later, actions, running, terminated, rewards = jax.tree.map(lambda x: x.swapaxes(0, 1), kept)
     first = env.observations.unflatten(envs.obs)
     obs = jax.tree.map(lambda x, rest: jnp.concatenate([x[:, None], rest], 1), first, later)

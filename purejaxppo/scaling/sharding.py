@@ -20,8 +20,9 @@ from purejaxppo.core.types import (
     TrainState,
 )
 from purejaxppo.loop.validation import check_is_state
-from purejaxppo.scaling.meshes import ENVS, SEEDS, make_mesh
+from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, make_mesh
 from purejaxppo.train import Trainer, whole_run
+from purejaxppo.util import replicas
 
 BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
 # The shapes are those of one device, so a state moves freely between meshes.
@@ -44,29 +45,26 @@ class ShardedTrainer:
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
-        replicas = mesh.shape[ENVS]
-        self._trainer = Trainer(config)
-        # This one works only inside the mesh.
-        self._replica = Trainer(config, (ENVS,)) if replicas > 1 else self._trainer
-        _check_shares(config, replicas, self._trainer._network.recurrent)
+        self._devices, self._trainer = Devices(mesh), Trainer(config)
+        _check_shares(config, self._devices.per_agent, self._trainer._network.recurrent)
 
     def train(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
         """The whole run, as `jax.vmap(make_train(config))` gives it."""
-        train = partial(whole_run, self._replica)
+        train = partial(whole_run, self._trainer)
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
     def init(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainState:
         """The state before the first update."""
-        return self._spread(self._replica.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
+        return self._spread(self._trainer.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, a number that is static under `jit`."""
         check_is_state(state)
-        run = partial(self._replica.run, num_updates=num_updates)
+        run = partial(self._trainer.run, num_updates=num_updates)
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
 
     def evaluate(
@@ -90,7 +88,8 @@ class ShardedTrainer:
     def _spread(
         self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, *arguments: Any
     ) -> Any:
-        count, mapped = _count_agents(arguments), jax.vmap(function)
+        as_replica = replicas.along(ENVS if self._devices.per_agent > 1 else None)
+        count, mapped = _count_agents(arguments), jax.vmap(as_replica(function))
         if self.mesh.size == 1:
             return mapped(*arguments)
         # Unchecked, as the check would ask every loop in an environment to declare its axes.
@@ -99,7 +98,7 @@ class ShardedTrainer:
                 mapped, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
             )
         )
-        size = padded_size(count, self.mesh)
+        size = self._devices.padded_size(count)
         if size == count:
             return sharded(*arguments)
         return jax.tree.map(lambda x: x[:count], sharded(*padded(arguments, size)))
@@ -115,9 +114,8 @@ def make_sharded_trainer(
     return ShardedTrainer(as_config(config), make_mesh(devices, devices_per_agent))
 
 
-def padded_size(count: int, mesh: Mesh) -> int:
-    """The next number of agents that gives every device as many."""
-    return count + -count % mesh.shape[SEEDS]
+def sharded_on(devices: Devices, config: Config) -> ShardedTrainer:
+    return ShardedTrainer(config, devices.mesh)
 
 
 def padded(tree: PyTree, size: int) -> PyTree:
@@ -136,22 +134,23 @@ def _count_agents(arguments: PyTree) -> int:
     return int(lengths.pop()[0])
 
 
-def _check_shares(config: Config, replicas: int, recurrent: bool) -> None:
-    if config.num_envs % replicas:
+def _check_shares(config: Config, per_agent: int, recurrent: bool) -> None:
+    if config.num_envs % per_agent:
         raise ValueError(
-            f"devices_per_agent={replicas} does not divide num_envs={config.num_envs}. The next "
-            f"num_envs that it does is {config.num_envs + -config.num_envs % replicas}."
+            f"devices_per_agent={per_agent} does not divide num_envs={config.num_envs}. The next "
+            f"num_envs that it does is {config.num_envs + -config.num_envs % per_agent}."
         )
     workers = getattr(config._traits, "workers", 1)
-    if config.num_envs % (workers * replicas):
+    if config.num_envs % (workers * per_agent):
         raise ValueError(
-            f"Each of {workers} workers needs environments on all of devices_per_agent={replicas}, "
-            f"so num_envs={config.num_envs} must be a multiple of {workers * replicas}."
+            f"Each of {workers} workers needs environments on all of "
+            f"devices_per_agent={per_agent}, so num_envs={config.num_envs} must be a multiple of "
+            f"{workers * per_agent}."
         )
     size = (config.num_envs if recurrent else config.batch_size) // config._minibatches
-    if size % replicas:
+    if size % per_agent:
         raise ValueError(
-            f"devices_per_agent={replicas} does not divide the {size} "
+            f"devices_per_agent={per_agent} does not divide the {size} "
             f"{'sequences' if recurrent else 'samples'} of a minibatch. Lower "
             f"num_minibatches={config.num_minibatches}, or raise num_envs={config.num_envs}."
         )

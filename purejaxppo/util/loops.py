@@ -1,6 +1,7 @@
 """The loops of an update. On a CPU each is JAX's own; on an accelerator it launches less."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array
 
 from purejaxppo.util.lookahead import split_step
 from purejaxppo.util.platforms import on_accelerator
+from purejaxppo.util.replicas import shardable
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -26,18 +28,26 @@ def short_scan(step: Step, carry: Any, xs: Any, reverse: bool = False) -> tuple[
 
 
 def bounded_while(
-    going: Callable[[Any], Array], turn: Callable[[Any], Any], start: Any, limit: int
+    going: Callable[[Any], Array],
+    turn: Callable[[Any], Any],
+    start: Any,
+    limit: int,
+    reads: Any = (),
 ) -> Any:
-    """`lax.while_loop`, for at most `limit` turns. An accelerator takes all, and drops the rest."""
-    if on_accelerator():
-        return jax.lax.fori_loop(
-            0, limit, lambda _, now: optax.tree.where(going(now), turn(now), now), start
-        )
-    return jax.lax.while_loop(
-        lambda now: (now[0] < limit) & going(now[1]),
-        lambda now: (now[0] + 1, turn(now[1])),
-        (0, start),
-    )[1]
+    """Run a while loop for at most `limit` turns. An accelerator takes all, and drops the rest."""
+
+    def loop(start: Any, _: Any) -> Any:
+        if on_accelerator():
+            return jax.lax.fori_loop(
+                0, limit, lambda _, now: optax.tree.where(going(now), turn(now), now), start
+            )
+        return jax.lax.while_loop(
+            lambda now: (now[0] < limit) & going(now[1]),
+            lambda now: (now[0] + 1, turn(now[1])),
+            (0, start),
+        )[1]
+
+    return shardable(loop)(start, reads)
 
 
 def rollout_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
@@ -45,8 +55,12 @@ def rollout_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
 
     An accelerator first computes what doesn't depend on the carry, for a block of steps at once.
     """
-    if not on_accelerator():
-        return jax.lax.scan(step, carry, xs)
+    scan = _scan_in_blocks if on_accelerator() else jax.lax.scan
+    carry, ys = shardable(partial(scan, shardable(step)))(carry, xs)
+    return carry, ys
+
+
+def _scan_in_blocks(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
     num_steps, num_envs = jax.tree.leaves(xs)[0].shape[:2]
     split = split_step(step, carry, jax.tree.map(lambda x: x[0], xs))
     fitting = _BYTES_AHEAD * num_steps * num_envs // max(split.bytes_ahead, 1)

@@ -91,7 +91,7 @@ def test_beta_grows_above_the_desired_kl_and_shrinks_below_it():
         "learning_rate": jnp.array([0.01, 0.01, 0.01, 0.0]),
     }
     out = train(KEY, hparams)
-    assert out.state.algorithm_state.factor.tolist() == [8, 1 / 8, 1 / 8, 1 / 8]
+    assert out.state.algorithm_state.beta_factor.tolist() == [8, 1 / 8, 1 / 8, 1 / 8]
     _, weak, strong, _ = out.metrics["approx_kl"].mean(1)
     assert strong < weak / 2
 
@@ -108,7 +108,7 @@ def test_beta_stays_when_the_kl_is_as_desired():
     kl = (np.exp(old) * (old - new)).sum(-1).mean()
     desired = {"algorithm.desired_kl": kl / jnp.array([1.55, 1.45, 1 / 1.45, 1 / 1.55])}
     out = jax.jit(jax.vmap(make_train(config), (None, 0)))(KEY, desired)
-    assert out.state.algorithm_state.factor.tolist() == [2, 1, 1, 0.5]
+    assert out.state.algorithm_state.beta_factor.tolist() == [2, 1, 1, 0.5]
 
 
 @pytest.mark.parametrize(("returns", "scaled"), [("to_go", False), ("total", True)])
@@ -158,7 +158,7 @@ def test_extra_critic_steps_move_only_the_critic_towards_its_targets(shared_trun
     config = config.replace(normalize_reward=False, learning_rate=0.01)
     usual, more = (trained(config.replace(extra_critic_steps=x)).state for x in (0, 301))
     assert_close(more.params | {"critic": 0}, usual.params | {"critic": 0})
-    assert more.algorithm_state[1].steps == 301
+    assert more.critic_opt_state.steps == 301
     values = [make_trainer(config).policy(x).value([1.0, 0, 0]) for x in (usual, more)]
     assert abs(values[1] - 1) < 0.01 < 0.1 < abs(values[0] - 1)
 

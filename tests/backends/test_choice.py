@@ -2,8 +2,10 @@ import jax
 import pytest
 
 from purejaxppo import make_train
-from purejaxppo.backends import cpu
-from purejaxppo.backends.choice import MAX_AUTO_WIDTH, choose_path
+from purejaxppo.backends.choice import choose_backends
+from purejaxppo.backends.cpu import library
+from purejaxppo.backends.cpu.backend import MAX_AUTO_WIDTH
+from purejaxppo.backends.cpu.build import KernelUnavailableError
 from purejaxppo.backends.cpu.library import FORWARD
 from purejaxppo.cli import main
 from tests.helpers import tiny_config
@@ -21,9 +23,9 @@ def test_the_setting_decides_what_the_program_calls(setting, used):
 
 
 def assert_plain_because(reason, config=CONFIG):
-    path = choose_path(config)
-    assert path.instruction_set is None
-    assert reason in path.description
+    backends = choose_backends(config)
+    assert backends.kernel is None
+    assert reason in backends.description
     with pytest.raises(ValueError, match=f"kernel='fused'.*{reason}.*kernel='xla'"):
         make_train(config.replace(kernel="fused"))
 
@@ -53,23 +55,23 @@ def test_an_algorithm_can_declare_higher_derivatives():
 
 def test_a_failed_build_takes_the_plain_path(monkeypatch):
     def unavailable():
-        raise cpu.KernelUnavailableError("the dog ate it")
+        raise KernelUnavailableError("the dog ate it")
 
-    monkeypatch.setattr(cpu, "instruction_sets", unavailable)
+    monkeypatch.setattr(library, "instruction_sets", unavailable)
     assert_plain_because("the dog ate it")
 
 
 def test_very_wide_layers_are_fused_only_on_request():
     config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
-    assert not choose_path(config).instruction_set
-    assert choose_path(config.replace(kernel="fused")).instruction_set
+    assert not choose_backends(config).kernel
+    assert choose_backends(config.replace(kernel="fused")).kernel
 
 
 def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys):
     def unavailable():
-        raise cpu.KernelUnavailableError("no C++ compiler was found")
+        raise KernelUnavailableError("no C++ compiler was found")
 
-    monkeypatch.setattr(cpu, "instruction_sets", unavailable)
+    monkeypatch.setattr(library, "instruction_sets", unavailable)
     main(["train", "CartPole-v1", "--dry-run"])
     with pytest.raises(SystemExit, match="2"):
         main(["train", "CartPole-v1", "--dry-run", "--kernel", "fused"])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,22 +7,24 @@ import optax
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.algorithms.optimizer import Optimizer
-from purejaxppo.backends.cpu import instruction_sets
+from purejaxppo.backends.adam import plain_adam
+from purejaxppo.backends.cpu.adam import fused_adam
+from purejaxppo.backends.cpu.library import instruction_sets
+from purejaxppo.backends.optimizer import Optimizer, init_optimizer
 from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
 from tests.probes import Probe
 
 
 def one_step(choice, grads, **hparams):
-    optimizer = Optimizer(choice, {"weights": jnp.zeros(2)})
-    learner = optimizer.start(optimizer.init(hparams["learning_rate"]))
-    return optimizer.step(learner, jnp.array(grads), hparams, jnp.array(True))
+    optimizer = Optimizer(choice, params := {"weights": jnp.zeros(2)})
+    flat = optimizer.start(init_optimizer(choice, params, hparams["learning_rate"]))
+    return optimizer.step(flat, jnp.array(grads), hparams, jnp.array(True))
 
 
 @pytest.mark.parametrize(("limit", "moved"), [(1, [-0.06, -0.08]), (np.inf, [-0.3, -0.4])])
 def test_the_users_optimiser_comes_after_clipping(limit, moved):
-    learner, norm, _ = one_step(optax.sgd, [3.0, 4.0], learning_rate=0.1, max_grad_norm=limit)
-    assert_close(learner.flat_params, np.array(moved))
+    flat, norm, _ = one_step(optax.sgd, [3.0, 4.0], learning_rate=0.1, max_grad_norm=limit)
+    assert_close(flat.flat_params, np.array(moved))
     assert norm == 5
 
 
@@ -33,12 +37,14 @@ def test_adam_matches_optax_and_ignores_dropped_steps(kernel, size):
     hparams = {"learning_rate": 0.1, "max_grad_norm": 0.5}
 
     def ours(instruction_set, grads):
-        optimizer = Optimizer("adam", params, instruction_set)
-        learner = optimizer.start(optimizer.init(0.1))
-        grads = jnp.pad(grads, [(0, 0), (0, len(learner.flat_params) - size)])
+        optimizer = Optimizer(
+            "adam", params, partial(fused_adam, instruction_set) if instruction_set else plain_adam
+        )
+        flat = optimizer.start(init_optimizer("adam", params, 0.1))
+        grads = jnp.pad(grads, [(0, 0), (0, len(flat.flat_params) - size)])
         for grad, wish in zip(grads, wanted, strict=True):
-            learner, _, _ = optimizer.step(learner, grad, hparams, wish)
-        return optimizer.finish(learner)
+            flat, _, _ = optimizer.step(flat, grad, hparams, wish)
+        return optimizer.finish(flat)
 
     reference = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.1, eps=1e-5))
     expected, state = params, reference.init(params)
@@ -54,15 +60,15 @@ def test_adam_matches_optax_and_ignores_dropped_steps(kernel, size):
 
 
 def test_a_zero_gradient_is_finite():
-    learner, _, finite = one_step("adam", [0.0, 0.0], learning_rate=0.1, max_grad_norm=0.5)
+    flat, _, finite = one_step("adam", [0.0, 0.0], learning_rate=0.1, max_grad_norm=0.5)
     assert finite
-    assert not learner.flat_params.any()
+    assert not flat.flat_params.any()
 
 
 def test_a_limit_that_is_nan_skips_the_step():
-    learner, _, finite = one_step("adam", [1.0, 2.0], learning_rate=0.1, max_grad_norm=np.nan)
+    flat, _, finite = one_step("adam", [1.0, 2.0], learning_rate=0.1, max_grad_norm=np.nan)
     assert not finite
-    assert not learner.flat_params.any()
+    assert not flat.flat_params.any()
 
 
 def test_a_users_step_that_overflows_is_noticed():

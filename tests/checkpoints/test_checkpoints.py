@@ -62,7 +62,7 @@ def test_what_does_not_fit_is_explained(state, tmp_path):
     save_checkpoint(path := tmp_path / "saved", CONFIG, state)
     with pytest.raises(ValueError, match=r"doesn't fit.*hidden_0.*\(2, 3, 8\).*\(2, 3, 5\)"):
         load_checkpoint(path, CONFIG.replace(hidden_sizes=(5,)))
-    with pytest.raises(ValueError, match=r"only one of them has state.obs_moments"):
+    with pytest.raises(ValueError, match=r"only one of them has obs_moments/0/mean"):
         load_checkpoint(path, CONFIG.replace(normalize_obs=False))
     with pytest.raises(ValueError, match="holds other files"):
         save_checkpoint(tmp_path, CONFIG, state)

@@ -1,23 +1,28 @@
 """Files that released versions wrote. They are never made again: each must keep opening."""
 
 import json
+import math
 import shutil
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
-from purejaxppo import load_checkpoint, load_policy, make_trainer, rewards, runs
-from tests.helpers import assert_close
+from purejaxppo import load_checkpoint, load_policy, make_trainer, rewards, runs, save_checkpoint
+from purejaxppo.checkpoints.names import as_name, by_stored_name
+from tests.helpers import assert_close, assert_same_bits
 
-VERSIONS = sorted((Path(__file__).parents[1] / "data").glob("format-*"))
+DATA = Path(__file__).parents[1] / "data"
+FIRST = DATA / "format-1"  # only checkpoints have a second version
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_stored_policies_act_as_they_did(folder):
-    for name, case in json.loads((folder / "expected.json").read_text()).items():
-        policy = load_policy(folder / f"{name}.npz")
+def test_stored_policies_act_as_they_did():
+    for name, case in json.loads((FIRST / "expected.json").read_text()).items():
+        policy = load_policy(FIRST / f"{name}.npz")
         step = jax.jit(policy.step)
         action, _ = step(case["obs"], step(case["obs"], policy.initial_carry())[1])
         assert_close(np.asarray(action), np.asarray(case["second_action"]), atol=1e-5)
@@ -25,64 +30,107 @@ def test_stored_policies_act_as_they_did(folder):
 
 
 @pytest.mark.every_python
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_a_stored_run_opens_and_resumes(folder, tmp_path):
-    run = shutil.copytree(folder / "run", tmp_path / "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_opens_and_resumes(version, tmp_path):
+    run = shutil.copytree(DATA / f"format-{version}/run", tmp_path / "run")
     config, state = runs.load(run)
     policy = make_trainer(config).policy(jax.tree.map(lambda x: x[1], state))
     assert_close(
-        jax.tree.leaves(policy), jax.tree.leaves(load_policy(folder / "pendulum.npz")), 0, 0
+        jax.tree.leaves(policy), jax.tree.leaves(load_policy(FIRST / "pendulum.npz")), 0, 0
     )
 
     with pytest.raises(ValueError, match="precision is 'bfloat16', but was 'float32'"):
         runs.resume(run, config={"precision": "bfloat16"})
-    unbroken = np.genfromtxt(folder / "unbroken.csv", delimiter=",", names=True)
+    unbroken = np.genfromtxt(FIRST / "unbroken.csv", delimiter=",", names=True)
     metrics = runs.read_metrics(runs.resume(run))
     for name in ("step", "episode_return", "value_loss", "learning_rate"):
         assert_close(metrics[name].T.ravel(), unbroken[name], rtol=1e-3)
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_stored_preferences_rewards_and_q_values_are_as_they_were(folder):
-    expected = np.load(folder / "parts/expected.npz")
-    played = rewards.load_preferences(folder / "parts/preferences.npz").trajectories
+def test_stored_preferences_rewards_and_q_values_are_as_they_were():
+    expected = np.load(FIRST / "parts/expected.npz")
+    played = rewards.load_preferences(FIRST / "parts/preferences.npz").trajectories
     assert_close(
-        rewards.load_reward_model(folder / "parts/reward.npz").score(played), expected["scores"]
+        rewards.load_reward_model(FIRST / "parts/reward.npz").score(played), expected["scores"]
     )
-    assert_close(load_policy(folder / "parts/q.npz").value(played.obs[:, 0]), expected["values"])
+    assert_close(load_policy(FIRST / "parts/q.npz").value(played.obs[:, 0]), expected["values"])
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_the_stored_states_of_algorithms_and_stages_open(folder):
-    parts = folder / "parts"
+KINDS = ["ppo_penalty", "a3c", "reinforce", "trpo", "rmsprop"]
+
+
+def stored(kind, version):
+    """Between them, these have every part that keeps a state."""
+    parts = FIRST / "parts"
     played = rewards.load_demonstrations(parts / "preferences.npz")
     model = rewards.load_reward_model(parts / "reward.npz")
-    stages = {
-        "ppo_penalty": rewards.KLPenalty(load_policy(parts / "reference.npz"), model),
-        "a3c": rewards.AIRL(played, hidden_sizes=(2,)),
-        "reinforce": None,
+    given = {
+        "ppo_penalty": {"reward": rewards.KLPenalty(load_policy(parts / "reference.npz"), model)},
+        "a3c": {"reward": rewards.AIRL(played, hidden_sizes=(2,))},
+        "rmsprop": {"optimizer": optax.rmsprop},
     }
-    for name, stage in stages.items():
-        config, state = load_checkpoint(parts / name, {"reward": stage})
-        assert config.algorithm == name
-        total = sum(
-            np.abs(x).sum(dtype=float)
-            for x in jax.tree.leaves((state.algorithm_state, state.reward_state))
-        )
-        assert_close(total, np.load(parts / "expected.npz")[name])
+    of_first = parts if (parts / kind).exists() else DATA / "format-1-checkpoints"
+    folder = (of_first if version == 1 else DATA / "format-2") / kind
+    return folder, *load_checkpoint(folder, given.get(kind))
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_a_stored_sweep_resumes(folder, tmp_path):
+def listed_arrays(folder):
+    return json.loads((folder / "checkpoint.json").read_text())["arrays"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_version_1_opens_whole_and_is_written_as_version_2(kind, tmp_path):
+    (first, config, state), (second, _, expected) = stored(kind, 1), stored(kind, 2)
+    assert_same_bits(state, expected)
+    sizes = sorted(math.prod(shape) for _, _, shape in listed_arrays(first))
+    assert sorted(x.size for x in jax.tree.leaves(state)) == sizes
+    save_checkpoint(tmp_path, config, state)
+    assert sorted(listed_arrays(tmp_path)) == sorted(listed_arrays(second))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_version_1_state_trains_on_as_it_did_in_its_release(kind):
+    _, config, state = stored(kind, 1)
+    run = partial(make_trainer(config.replace(anneal_lr=False)).run, num_updates=2)
+    state, metrics = jax.jit(run)(state)
+    expected = np.load(DATA / "format-1-checkpoints/two-updates-later.npz")
+    assert_close(ravel_pytree(state.params)[0], expected[kind], rtol=1e-3, atol=1e-5)
+    if "discriminator_loss" in metrics:
+        assert_close(metrics["discriminator_loss"], expected["discriminator_loss"])
+
+
+def test_adams_moments_are_stored_beside_their_parameters():
+    _, _, state = stored("reinforce", 2)
+    numbered = ravel_pytree(state.params)[0] * 3
+    arrays = by_stored_name(state.replace(opt_state=state.opt_state.replace(mean=numbered)))
+    for name in ("actor/hidden_0/kernel", "actor/output/bias"):
+        assert_same_bits(arrays[f"optimizer/first_moment/{name}"], 3 * arrays[f"params/{name}"])
+
+
+def test_keys_of_any_kind_get_names_of_their_own():
+    odd = {
+        "a/b": 0,
+        "a": {"b": 0, "c.d": 0, "e']f": 0, "": 0},
+        "n": {-1: 0, 1: 0},
+        "t": {(1, "x"): 0},
+    }
+    state = stored("reinforce", 2)[2].replace(env_params=odd)
+    names = [name for name in by_stored_name(state) if name.startswith("env_params")]
+    assert len(names) == len(jax.tree.leaves(odd))
+    paths = jax.tree.leaves_with_path(odd)
+    assert names == [as_name(f".env_params{jax.tree_util.keystr(path)}") for path, _ in paths]
+
+
+def test_a_stored_sweep_resumes(tmp_path):
     """It has one finished batch, one under way, and one to come."""
-    sweep = runs.resume(shutil.copytree(folder / "sweep", tmp_path / "sweep"))
-    paths = sweep / "scores.csv", folder / "sweep-scores.csv"
+    sweep = runs.resume(shutil.copytree(FIRST / "sweep", tmp_path / "sweep"))
+    paths = sweep / "scores.csv", FIRST / "sweep-scores.csv"
     assert_close(*(np.loadtxt(path, delimiter=",", skiprows=1) for path in paths), rtol=1e-3)
 
 
 def test_a_32_bit_run_goes_on_in_64_bit_mode(tmp_path):
-    run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "run")
+    run = shutil.copytree(FIRST / "run", tmp_path / "run")
     with jax.enable_x64(), pytest.warns(UserWarning, match="without JAX_ENABLE_X64"):
         runs.resume(run)
-    unbroken = np.genfromtxt(VERSIONS[0] / "unbroken.csv", delimiter=",", names=True)
+    unbroken = np.genfromtxt(FIRST / "unbroken.csv", delimiter=",", names=True)
     assert runs.read_metrics(run)["step"].size == len(unbroken)

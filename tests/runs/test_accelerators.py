@@ -10,10 +10,10 @@ from purejaxppo import runs
 from purejaxppo.checkpoints import folder
 from purejaxppo.cli import main
 from purejaxppo.runs.analysis import evaluation
-from purejaxppo.runs.driver import stepper
 from purejaxppo.runs.driver.versions import warn_of_changes
 from purejaxppo.runs.store import agents
 from purejaxppo.runs.store.folder import open_run
+from purejaxppo.scaling import programs
 from purejaxppo.util.platforms import DETERMINISTIC
 from tests.helpers import assert_close, assert_same_bits, tiny_config
 
@@ -53,7 +53,7 @@ def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monk
 
 
 def test_a_run_compiles_with_its_platforms_options(tmp_path, monkeypatch):
-    monkeypatch.setattr(stepper, "compiler_options", lambda platform: {"no_such_option": True})
+    monkeypatch.setattr(programs, "compiler_options", lambda platform: {"no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
         runs.train(CONFIG, tmp_path)
 
@@ -61,10 +61,7 @@ def test_a_run_compiles_with_its_platforms_options(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("flags", "warns"), [("", True), (DETERMINISTIC, False)])
 def test_a_resume_on_a_gpu_says_what_the_same_bits_need(flags, warns, monkeypatch, caplog):
     monkeypatch.setenv("XLA_FLAGS", flags)
-    card = SimpleNamespace(platform="gpu")
-    warn_of_changes(
-        {"versions": {}}, SimpleNamespace(size=1, shape={"envs": 1}, local_devices=[card]), {}
-    )
+    warn_of_changes({"versions": {}}, SimpleNamespace(platform="gpu", layout={}), {})
     assert (DETERMINISTIC in caplog.text) == warns
 
 

@@ -65,6 +65,15 @@ def the_same_minibatches(key, num_epochs, num_minibatches, size):
     return jnp.tile(jnp.arange(num_minibatches * size).reshape(size, -1).T, (num_epochs, 1))
 
 
+@pytest.fixture
+def the_same_data(monkeypatch):
+    monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
+    for module in ("ppo", "critic"):
+        monkeypatch.setattr(
+            f"purejaxppo.algorithms.{module}.minibatch_indices", the_same_minibatches
+        )
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -73,23 +82,19 @@ def the_same_minibatches(key, num_epochs, num_minibatches, size):
     ],
     ids=["mlp", "gru"],
 )
-def test_an_update_equals_that_of_one_device_on_the_same_data(config, monkeypatch):
-    monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
-    monkeypatch.setattr("purejaxppo.algorithms.descent.minibatch_indices", the_same_minibatches)
+def test_an_update_equals_that_of_one_device_on_the_same_data(config, the_same_data):
     config = config.replace(normalize_obs=True, learning_rate=0.03, update_epochs=4)
     arguments = keys(2), {"target_kl": jnp.array([jnp.inf, 1e-3])}
     alone = jax.jit(jax.vmap(make_train(config)))(*arguments)
     shared = jax.jit(make_sharded_trainer(config, devices=4, devices_per_agent=2).train)(*arguments)
     assert_close(shared, alone, 1e-3, 1e-5)
-    unlimited, stopped = alone.state.algorithm_state.steps
+    unlimited, stopped = alone.state.opt_state.steps
     assert 0 < stopped < unlimited == 16
     assert alone.metrics["episodes"].sum(1).all()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo_penalty", "trpo"])
-def test_so_does_one_that_measures_its_kl(algorithm, monkeypatch):
-    monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
-    monkeypatch.setattr("purejaxppo.algorithms.descent.minibatch_indices", the_same_minibatches)
+def test_so_does_one_that_measures_its_kl(algorithm, the_same_data):
     config = SHARED.replace(algorithm=algorithm, total_timesteps=64, hidden_sizes=())
     alone = jax.jit(jax.vmap(make_train(config)))(keys(1))
     shared = jax.jit(make_sharded_trainer(config, devices=2, devices_per_agent=2).train)(keys(1))
@@ -103,8 +108,10 @@ def shared_programs():
 
 
 def assert_replicas_are_identical(state, metrics):
-    whole = (state.params, state.algorithm_state, state.obs_moments, state.return_moments)
-    for leaf in jax.tree.leaves((whole, state.key_data, metrics)):
+    whole = (state.params, state.opt_state, state.algorithm_state)
+    for leaf in jax.tree.leaves(
+        (whole, state.obs_moments, state.return_moments, state.key_data, metrics)
+    ):
         for agent in (0, 1):
             copies = [x.data for x in leaf.addressable_shards if x.index[0].start == agent]
             assert len(copies) == 2

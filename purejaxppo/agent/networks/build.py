@@ -6,7 +6,7 @@ from purejaxppo.agent.distributions import Actions, BoxActions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.convolution import ConvolutionShape
-from purejaxppo.agent.networks.custom import OwnNetwork
+from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
@@ -36,7 +36,7 @@ def make_network(
             choice.size if isinstance(choice, GRU) else None,
         )
         return ActorCritic(observations, layers, config.shared_trunk, *outputs)
-    network = OwnNetwork(as_module(choice), observations, *outputs)
+    network = CustomNetwork(as_module(choice), observations, *outputs)
     network.check()
     if network.recurrent:
         check_sequences(config)

@@ -22,7 +22,7 @@ _CHECK_BATCH = 7  # unlike the usual sizes of other axes
 
 
 @dataclass(frozen=True)
-class OwnNetwork:
+class CustomNetwork:
     """With privileged observations the module runs twice: the actor's call sees zeros for them."""
 
     module: Module
@@ -36,10 +36,10 @@ class OwnNetwork:
     def recurrent(self) -> bool:
         return self.module.recurrent
 
-    def with_critic(self, has_critic: bool) -> "OwnNetwork":
+    def with_critic(self, has_critic: bool) -> "CustomNetwork":
         return replace(self, has_critic=has_critic)
 
-    def in_bfloat16(self) -> "OwnNetwork":
+    def in_bfloat16(self) -> "CustomNetwork":
         return replace(self, bfloat16=True)
 
     def init(self, key: Array, inputs: Flat) -> Params:

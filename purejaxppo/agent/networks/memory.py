@@ -7,7 +7,7 @@ from jax import Array
 
 from purejaxppo.agent.networks.dense import transposed
 from purejaxppo.core.carries import reset_where
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.replicas import shardable
 
 
 class Memory(nn.Module):
@@ -26,7 +26,7 @@ class Memory(nn.Module):
             carry = _cell(from_input, carry @ recurrent_kernel, carry)
             return carry.T, carry
         from_input = from_input.reshape(*ended.shape, gates)
-        outputs = _unroll(*vary_alike((recurrent_kernel, from_input, carry, ended)))
+        outputs = shardable(_unroll)(recurrent_kernel, from_input, carry, ended)
         return jax.lax.collapse(outputs, 0, 2).T, _forget(ended[-1], outputs[-1])
 
 

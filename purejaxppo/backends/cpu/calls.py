@@ -1,13 +1,14 @@
 """A foreign call that works under `vmap` and `shard_map`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.replicas import shardable
 
 
 def call(
@@ -24,4 +25,4 @@ def call(
         vmap_method="broadcast_all" if in_place else "expand_dims",
         input_output_aliases={index: index for index in range(len(shapes))} if in_place else None,
     )
-    return vary_alike(list(function(*vary_alike(arguments), **settings)), arguments)
+    return list(shardable(partial(function, **settings))(*arguments))

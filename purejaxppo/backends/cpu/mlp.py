@@ -1,8 +1,7 @@
-"""The seam: an MLP as two foreign calls, with plain JAX behind them for all else.
+"""An MLP as two foreign calls, with plain JAX behind them for all else.
 
 The calls serve values and first gradients on the CPU. Any further derivative, and any other
-platform, gets the `reference` function instead. A GPU kernel would be one more branch of
-`platform_dependent`.
+platform, gets the `reference` function instead.
 """
 
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from jax import Array
 
 from purejaxppo.backends.cpu.calls import call
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD
-from purejaxppo.util.varying import vary_alike
+from purejaxppo.util.replicas import shardable
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -42,11 +41,11 @@ class MLPKernel:
 
     def infer(self, params: Array, x: Array) -> Array:
         """The outputs. Every derivative works, but at the speed of plain JAX."""
-        return _forward(self, False, *vary_alike((params, x)))[0]
+        return shardable(partial(_forward, self, False))(params, x)[0]
 
     def train(self, params: Array, x: Array) -> Array:
         """The outputs, with a fused gradient for `params`. Only that gradient has a `jvp`."""
-        return _train(self, *vary_alike((params, x)))
+        return shardable(partial(_train, self))(params, x)
 
     def reference(self, params: Array, x: Array) -> Array:
         """The same function in plain JAX."""
@@ -90,9 +89,7 @@ def _forward(kernel: MLPKernel, save: bool, params: Array, x: Array) -> list[Arr
         params,
         x,
         cpu=partial(kernel.call, FORWARD, shapes),
-        default=lambda *args: vary_alike(
-            [kernel.reference(*args), jnp.zeros(shapes[1], "float32")]
-        ),
+        default=shardable(lambda *args: [kernel.reference(*args), jnp.zeros(shapes[1], "float32")]),
     )
 
 

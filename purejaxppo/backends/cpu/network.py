@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.networks.builtin import ActorCritic
-from purejaxppo.backends.cpu import MLPKernel
+from purejaxppo.backends.cpu.mlp import MLPKernel
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 
 

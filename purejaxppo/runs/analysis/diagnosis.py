@@ -55,7 +55,7 @@ def _faults_of(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[Findin
     saved = max((int(path.name) for path in run.checkpoints()), default=0)
     updates = metrics["update"].shape[1]
     is_cut = updates < saved and run.metrics()["update"].shape[1] < saved
-    findings = find_faults(metrics, run.facts)
+    findings = find_faults(metrics, run.metadata)
     if (is_gone := not (run.path / METRICS).exists()) or is_cut:
         state = "is missing" if is_gone else f"is cut short, at {updates} of {saved} saved updates"
         problem, remedy = f"{METRICS} {state}, so the rest can't be judged.", "Restore the file."
@@ -63,10 +63,10 @@ def _faults_of(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[Findin
     return findings
 
 
-def find_faults(metrics: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> list[Finding]:
-    """`metrics` have shape `[seeds, updates]`, and `facts` are those of `config.json`."""
+def find_faults(metrics: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> list[Finding]:
+    """`metrics` have shape `[seeds, updates]`, and `metadata` are those of `config.json`."""
     seeds = [
-        Trends({name: values[index] for name, values in metrics.items()}, facts)
+        Trends({name: values[index] for name, values in metrics.items()}, metadata)
         for index in range(len(metrics["update"]))
     ]
     best = np.nan_to_num([seed.smooth_returns[-1] for seed in seeds], nan=-np.inf).max()
@@ -118,18 +118,22 @@ def _counted(seed: Trends, metric: str, what: str, remedy: str) -> Iterator[Faul
 
 
 def _idle_critic(seed: Trends) -> Iterator[Fault]:
-    is_by_the_loss = seed.facts.get("algorithm") in ("ppo", "ppo_penalty", "a2c", "a3c")
-    if is_by_the_loss and seed.facts.get("vf_coef") == 0 and not seed.facts["extra_critic_steps"]:
+    is_by_the_loss = seed.metadata.get("algorithm") in ("ppo", "ppo_penalty", "a2c", "a3c")
+    if (
+        is_by_the_loss
+        and seed.metadata.get("vf_coef") == 0
+        and not seed.metadata["extra_critic_steps"]
+    ):
         problem = "vf_coef is 0, so the critic never learns, and advantages rest on random values."
         yield "value_loss", 0, problem, "Raise vf_coef to about 0.5."
 
 
 def _kl(seed: Trends) -> Iterator[Fault]:
-    asked_for = seed.facts.get("algorithm.max_kl") or seed.facts.get("algorithm.desired_kl")
-    is_hasty = seed.facts.get("algorithm") == "ppo" and seed.facts.get("optimizer") == "adam"
-    is_hasty = is_hasty and seed.facts["learning_rate"] >= _HIGH_RATE
+    asked_for = seed.metadata.get("algorithm.max_kl") or seed.metadata.get("algorithm.desired_kl")
+    is_hasty = seed.metadata.get("algorithm") == "ppo" and seed.metadata.get("optimizer") == "adam"
+    is_hasty = is_hasty and seed.metadata["learning_rate"] >= _HIGH_RATE
     # A wider clip asks for larger steps, and the KL grows with their square.
-    width = np.clip(float(seed.facts.get("clip_eps", 0)) / _USUAL_CLIP, 1, 2)
+    width = np.clip(float(seed.metadata.get("clip_eps", 0)) / _USUAL_CLIP, 1, 2)
     limit = max((HEALTHY_KL[1] if is_hasty else HIGH_KL) * width**2, 2 * (asked_for or 0))
     if (start := seed.stays(seed["approx_kl"] > limit)) is not None:
         smaller_clip = " or a smaller clip_eps" * bool(np.isfinite(seed["clip_fraction"]).any())
@@ -142,7 +146,7 @@ def _kl(seed: Trends) -> Iterator[Fault]:
             f"{smaller_clip}, or set target_kl=0.02.",
         )
     stuck = seed.stays(seed["approx_kl"] == 0)
-    if stuck is not None and seed.stalled and "algorithm.max_kl" in seed.facts:
+    if stuck is not None and seed.stalled and "algorithm.max_kl" in seed.metadata:
         remedy = "Raise algorithm.damping or algorithm.line_search_steps."
         yield "approx_kl", stuck, "approx_kl stays at 0: the line search accepts no step.", remedy
 
@@ -216,7 +220,7 @@ def _value_loss(seed: Trends) -> Iterator[Fault]:
     loss = seed["value_loss"]
     # Normalised returns are at most about 10. A critic that says 0 has their square as its error.
     squared_returns = np.abs(seed.returns).max(initial=1) ** 2
-    limit = 100 if seed.facts.get("normalize_reward") else max(squared_returns, 10 * loss[0])
+    limit = 100 if seed.metadata.get("normalize_reward") else max(squared_returns, 10 * loss[0])
     out_of_reach = (loss > _HUGE_VALUE_LOSS) & ~(seed["explained_variance"] > 0.05)
     if (start := seed.stays((loss > limit) | out_of_reach)) is not None:
         yield (
@@ -242,7 +246,7 @@ def _explained_variance(seed: Trends) -> Iterator[Fault]:
             f"explained_variance stays below 0, near {level:.2g}: the critic predicts worse than "
             "a constant would.",
             "Lower learning_rate, and set normalize_obs and layer_norm."
-            if "algorithm.epsilon_end" in seed.facts  # Q-values are all that there is to train
+            if "algorithm.epsilon_end" in seed.metadata  # Q-values are all that there is to train
             else "Train the critic more, with extra_critic_steps, and set normalize_obs.",
         )
 

@@ -10,13 +10,19 @@ from jax import Array
 from purejaxppo.config import checks
 from purejaxppo.core.types import EpisodeStats, TrainState
 from purejaxppo.runs.driver.memory import check_episodes
-from purejaxppo.runs.store.agents import OwnConfig, open_agents, pick_agents, seed_keys, unused_key
+from purejaxppo.runs.store.agents import (
+    GivenConfig,
+    open_agents,
+    pick_agents,
+    seed_keys,
+    unused_key,
+)
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.storage import PathLike
 
 
 def evaluate(
-    run: PathLike, *, num_episodes: int = 128, greedy: bool = True, config: OwnConfig = None
+    run: PathLike, *, num_episodes: int = 128, greedy: bool = True, config: GivenConfig = None
 ) -> EpisodeStats:
     """Returns and lengths of shape `[seeds, num_episodes]`, the same at every call."""
     folder = open_run(run)
@@ -27,7 +33,7 @@ def evaluate(
         return trainer.evaluate(state, unused_key(key), num_episodes, greedy)
 
     # A run on several devices may not fit on one, so its agents play in the groups they trained in.
-    groups = folder.facts.get("devices", 1) // folder.facts.get("devices_per_agent", 1)
+    groups = folder.metadata.get("devices", 1) // folder.metadata.get("devices_per_agent", 1)
     size, keys = math.ceil(folder.seeds / groups), seed_keys(folder)
     play_group, parts = jax.jit(jax.vmap(play)), []
     for start in range(0, folder.seeds, size):

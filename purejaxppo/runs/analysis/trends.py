@@ -17,7 +17,7 @@ class Trends:
     """A metric that the run lacks reads as NaN, which meets no condition."""
 
     metrics: Mapping[str, np.ndarray]
-    facts: Mapping[str, Any]  # of `config.json`
+    metadata: Mapping[str, Any]  # of `config.json`
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.metrics.get(name, np.full(self.updates, np.nan))
@@ -29,7 +29,7 @@ class Trends:
     @property
     def step_size(self) -> str:
         """The setting for how far an update moves the policy."""
-        return "algorithm.max_kl" if "algorithm.max_kl" in self.facts else "learning_rate"
+        return "algorithm.max_kl" if "algorithm.max_kl" in self.metadata else "learning_rate"
 
     @property
     def window(self) -> int:
@@ -88,7 +88,9 @@ class Trends:
     @property
     def dimensions(self) -> int:
         """Of continuous actions; 0 for discrete ones."""
-        return int(self.facts["action_space"]["size"] * self.facts["action_space"]["continuous"])
+        return int(
+            self.metadata["action_space"]["size"] * self.metadata["action_space"]["continuous"]
+        )
 
     @property
     def stalled(self) -> bool:

@@ -9,13 +9,14 @@ import numpy as np
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.progress import Progress, announced
 from purejaxppo.runs.driver.signals import resumable
-from purejaxppo.runs.driver.stepper import Stepper, fetch, is_milestone
 from purejaxppo.runs.driver.trackers import Callback, Rows, records, tensorboard_logger
+from purejaxppo.runs.driver.updates import is_milestone, train_by_updates
 from purejaxppo.runs.store.agents import seed_keys
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.history import add_checkpoint
 from purejaxppo.runs.store.metrics_file import MetricsWriter
 from purejaxppo.scaling import hosts
+from purejaxppo.scaling.programs import Programs, fetch
 from purejaxppo.scaling.sharding import ShardedTrainer
 from purejaxppo.util.storage import unsaved_work
 
@@ -32,7 +33,7 @@ class Loop:
         show_progress: bool,
     ) -> None:
         self._run, self._config, self._table, self._callback = run, trainer.config, table, callback
-        self._stepper = Stepper(trainer, run.seeds)
+        self._programs = Programs(trainer, run.seeds)
         steps_per_update = run.seeds * self._config.batch_size
         self._progress = Progress(self._config.num_updates, steps_per_update, show_progress)
         self._reported = 0
@@ -53,22 +54,22 @@ class Loop:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")
 
     def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
-        run, stepper = self._run, self._stepper
+        run, programs = self._run, self._programs
         with announced("Compiling", self._progress.say):  # before the clock starts
-            state = stepper.start(seed_keys(run)) if stored is None else stepper.place(stored)
+            state = programs.start(seed_keys(run)) if stored is None else programs.place(stored)
             if stored is None:
                 hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
-            stepper.compiled_update(state)
+            programs.compiled_update(state)
         with unsaved_work(), ExitStack() as stack:
 
             def open_board() -> None:
-                if run.facts["tensorboard"]:
+                if run.metadata["tensorboard"]:
                     self._log_to_board = stack.enter_context(tensorboard_logger(run, done))
 
             hosts.on_leader(open_board)
             stack.enter_context(self._progress.training(done))
-            done, state = stepper.train(
-                state, run.seeds, self, run.facts["checkpoint_seconds"], stop
+            done, state = train_by_updates(
+                programs, state, run.seeds, self, run.metadata["checkpoint_seconds"], stop
             )
             if done == self._config.num_updates:
                 hosts.on_leader(partial(self.save, done, fetch(state, run.seeds)))

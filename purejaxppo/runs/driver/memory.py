@@ -1,16 +1,11 @@
 """What fits on the devices, worked out before the system kills a run that doesn't."""
 
 import math
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.scaling.meshes import ENVS, SEEDS
 from purejaxppo.scaling.sharding import ShardedTrainer
 
 _MOST_KEPT = 100_000_000
@@ -19,12 +14,13 @@ _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, adv
 
 def check_memory(trainer: ShardedTrainer, seeds: int) -> int:
     """Returns the `least_bytes` of one agent, which take a second to work out."""
-    config, mesh, each = trainer.config, trainer.mesh, least_bytes(trainer)
-    needed = math.ceil(seeds / mesh.shape[SEEDS]) * each
-    if needed > (available := capacity(mesh)):
+    config, devices, each = trainer.config, trainer._devices, least_bytes(trainer)
+    needed = math.ceil(seeds / devices.groups) * each
+    if needed > (available := devices.capacity()):
+        which = "the" if devices.layout["devices"] == 1 else "each"
         raise ValueError(
             f"This run needs at least {needed / 1e9:,.1f} GB of memory, and "
-            f"{'the' if mesh.size == 1 else 'each'} device has {available / 1e9:,.1f} GB. Lower "
+            f"{which} device has {available / 1e9:,.1f} GB. Lower "
             f"seeds={seeds}, num_envs={config.num_envs}, num_steps={config.num_steps} or the "
             "network's size."
         )
@@ -49,7 +45,7 @@ def least_bytes(trainer: ShardedTrainer) -> int:
         4 * config.update_epochs * (config.num_envs if state.carry != () else config.batch_size)
     )
     shared_out = _bytes(state.envs) + rollout + shuffles
-    return _bytes(state) - _bytes(state.envs) + shared_out // int(trainer.mesh.shape[ENVS])
+    return _bytes(state) - _bytes(state.envs) + shared_out // trainer._devices.per_agent
 
 
 def program_bytes(update: Any) -> int:
@@ -59,16 +55,6 @@ def program_bytes(update: Any) -> int:
         return 0
     states = 2 * sizes.argument_size_in_bytes + sizes.output_size_in_bytes
     return int(sizes.temp_size_in_bytes + states)
-
-
-def capacity(mesh: Mesh) -> int:
-    """The bytes of one device. The devices of a CPU share its memory."""
-    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # a container may allow less
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total // len(mesh.local_devices)
 
 
 def _bytes(tree: PyTree) -> int:

@@ -13,18 +13,17 @@ from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.driver.trackers import Callback, import_tensorboard
 from purejaxppo.runs.driver.versions import (
-    check_surroundings,
-    choose_mesh,
-    layout_of,
+    check_versions,
     warn_of_changes,
 )
-from purejaxppo.runs.store.agents import OwnConfig, config_of, with_canonical_name
+from purejaxppo.runs.store.agents import GivenConfig, config_of, with_canonical_name
 from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.runs.store.history import newest_good
 from purejaxppo.runs.store.lock import CONFIG, METRICS, check_is_free, new_folder
 from purejaxppo.runs.store.metrics_file import MetricsWriter
 from purejaxppo.scaling import hosts
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.sharding import ShardedTrainer, sharded_on
 from purejaxppo.util.storage import PathLike, write_json
 
 
@@ -46,12 +45,12 @@ def train(
     The agents are those of `jax.vmap(train)(jax.random.split(jax.random.key(seed), seeds))`.
     `callback` receives each row of `metrics.csv` as a dict.
     """
-    mesh = choose_mesh(devices, devices_per_agent)
+    chosen = choose_devices(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))
     settings = to_record(config) | {
         "seeds": checks.count("seeds", seeds),
         "seed": checks.seed("seed", seed),
-        **layout_of(mesh),
+        **chosen.layout,
         "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
         "tensorboard": checks.switch("tensorboard", tensorboard),
     }
@@ -59,11 +58,11 @@ def train(
     hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
     if tensorboard:
         import_tensorboard()
-    trainer = ShardedTrainer(config, mesh)
+    trainer = sharded_on(chosen, config)
     check_memory(trainer, int(seeds))
 
-    facts = settings | {"action_space": _action_space(trainer)}
-    facts["versions"], table = check_surroundings(trainer), None
+    metadata = settings | {"action_space": _action_space(trainer)}
+    metadata["versions"], table = check_versions(trainer), None
     with ExitStack() as stack:
 
         def create() -> str:
@@ -72,25 +71,25 @@ def train(
             path.mkdir(parents=True, exist_ok=True)
             table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
             check_is_free(path)  # again, now that no other process can take it
-            write_json(path / CONFIG, "run", facts)
+            write_json(path / CONFIG, "run", metadata)
             return str(path)
 
-        folder = RunFolder(Path(hosts.on_leader(create)), facts)
+        folder = RunFolder(Path(hosts.on_leader(create)), metadata)
         Loop(folder, trainer, table, callback, progress).finish(None)
     return folder.path
 
 
 def resume_run(
     run: PathLike,
-    config: OwnConfig,
+    config: GivenConfig,
     devices: int | None,
     devices_per_agent: int | None,
     callback: Callback | None,
     progress: bool,
 ) -> Path:
     folder = open_run(run)
-    mesh = choose_mesh(devices, devices_per_agent, folder.facts)
-    hosts.check_agreement({**folder.record, **layout_of(mesh)})
+    chosen = choose_devices(devices, devices_per_agent, folder.metadata)
+    hosts.check_agreement({**folder.record, **chosen.layout})
     config, table = config_of(folder, config), None
     with ExitStack() as stack:
 
@@ -102,12 +101,12 @@ def resume_run(
                 return newest_good(folder, config, set_aside=True)[0].name
             return None
 
-        trainer, state = ShardedTrainer(config, mesh), None
+        trainer, state = sharded_on(chosen, config), None
         check_memory(trainer, folder.seeds)
         if newest := hosts.on_leader(claim):
             path = folder.path / CHECKPOINTS / newest
             state = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
-        warn_of_changes(folder.facts, mesh, check_surroundings(trainer))
+        warn_of_changes(folder.metadata, chosen, check_versions(trainer))
         Loop(folder, trainer, table, callback, progress).finish(state)
     return folder.path
 

@@ -13,7 +13,7 @@ from purejaxppo.agent.observations import PRIVILEGED
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.types import Flat, PyTree
 from purejaxppo.runs.outputs.onnx_model import to_onnx
-from purejaxppo.runs.store.agents import OwnConfig, open_agent
+from purejaxppo.runs.store.agents import GivenConfig, open_agent
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.errors import unknown_name
 from purejaxppo.util.storage import PathLike, replacing
@@ -27,7 +27,7 @@ def export(
     *,
     format: str | None = None,
     seed_index: int = 0,
-    config: OwnConfig = None,
+    config: GivenConfig = None,
 ) -> Path:
     """Write the policy of the seed with this index, and return the file's path.
 

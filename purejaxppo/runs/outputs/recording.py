@@ -7,7 +7,7 @@ import jax
 from purejaxppo import rewards
 from purejaxppo.config import checks
 from purejaxppo.runs.driver.memory import check_episodes
-from purejaxppo.runs.store.agents import OwnConfig, open_agent, seed_keys, unused_key
+from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.storage import PathLike
 
@@ -20,7 +20,7 @@ def record(
     num_episodes: int = 10,
     greedy: bool = True,
     max_steps: int | None = None,
-    config: OwnConfig = None,
+    config: GivenConfig = None,
 ) -> Path:
     """Play episodes with the seed of this index, and return the file's path."""
     folder = open_run(run)

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from PIL import Image
 
-from purejaxppo.agent.policy import forward
 from purejaxppo.config import checks
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree, TrainState
 from purejaxppo.envs.check import resets_itself
 from purejaxppo.envs.drawing import drawer_for
-from purejaxppo.runs.store.agents import OwnConfig, open_agent, seed_keys, unused_key
+from purejaxppo.loop.acting import act_and_step, act_with
+from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, replacing
@@ -28,7 +28,7 @@ def render(
     seed_index: int = 0,
     greedy: bool = True,
     max_steps: int = 500,
-    config: OwnConfig = None,
+    config: GivenConfig = None,
 ) -> Path:
     """Draw an episode of the seed with this index, and return the GIF's path."""
     folder, max_steps = open_run(run), checks.count("max_steps", max_steps)
@@ -54,11 +54,11 @@ def _play(
     @jax.jit
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:
         action_key, env_key = jax.random.split(key)
-        actor, _, carry = forward(policy, envs.obs, carry)
         noise = 0.0 if greedy else policy.actions.noise(action_key, (1,))
-        action = policy.actions.to_env(policy.actions.sample(actor, noise))
-        envs, outcome = env.step(env_key[None], envs, action, state.env_params, restart=False)
-        return envs, carry, (outcome.terminated | outcome.truncated)[0]
+        envs, decision, outcome = act_and_step(
+            act_with(policy), env, state.env_params, envs, carry, noise, env_key[None]
+        )
+        return envs, decision.carry, outcome.ended[0]
 
     reset_key, *step_keys = jax.random.split(key, max_steps + 1)
     envs = jax.jit(env.reset)(reset_key[None], state.env_params)

@@ -52,7 +52,7 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> 
         raise ValueError("A report needs at least one run.")
     target = Path(out or (folders[0].path / "report" if len(folders) == 1 else "report"))
     curves = [
-        Curves(label, run.facts["env"], run.metrics())
+        Curves(label, run.metadata["env"], run.metrics())
         for label, run in zip(_labels(folders), folders, strict=True)
     ]
     for run, curve in zip(folders, curves, strict=True):
@@ -118,7 +118,7 @@ def _findings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
 
 def _settings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     settings: list[Mapping[str, object]] = [
-        {**run.record, "seed": run.facts["seed"], **run.facts["versions"]} for run in runs
+        {**run.record, "seed": run.metadata["seed"], **run.metadata["versions"]} for run in runs
     ]
     names = dict.fromkeys(name for own in settings for name in own)
     rows = [[name, *(own.get(name, "") for own in settings)] for name in names]

@@ -19,12 +19,12 @@ from purejaxppo.runs.store.history import newest_good
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.util.storage import PathLike
 
-OwnConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
+GivenConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
 
 _log = logging.getLogger(__name__)
 
 
-def load(run: PathLike, *, config: OwnConfig = None) -> tuple[Config, TrainState]:
+def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainState]:
     """The config, and the state with the seeds on its first axis. The run may be live."""
     folder = open_run(run)
     config = config_of(folder, config)
@@ -32,7 +32,7 @@ def load(run: PathLike, *, config: OwnConfig = None) -> tuple[Config, TrainState
     return config, _newest_state(folder, config, trainer, only_to_act=False)
 
 
-def open_agents(run: RunFolder, given: OwnConfig) -> tuple[Trainer, TrainState]:
+def open_agents(run: RunFolder, given: GivenConfig) -> tuple[Trainer, TrainState]:
     """For acting, on any machine. That needs no reward stage. The state is on the host."""
     config = recorded_config(without_stage(run.record), run.path, given).replace(reward=None)
     trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
@@ -45,7 +45,7 @@ def open_agents(run: RunFolder, given: OwnConfig) -> tuple[Trainer, TrainState]:
     return trainer, state
 
 
-def open_agent(run: RunFolder, seed_index: int, given: OwnConfig) -> tuple[Trainer, TrainState]:
+def open_agent(run: RunFolder, seed_index: int, given: GivenConfig) -> tuple[Trainer, TrainState]:
     if seed_index not in range(run.seeds):
         raise ValueError(
             f"seed_index={seed_index!r} must be from 0 to {run.seeds - 1} in this run."
@@ -74,11 +74,11 @@ def _newest_state(
                 raise
 
 
-def config_of(run: RunFolder, given: OwnConfig) -> Config:
+def config_of(run: RunFolder, given: GivenConfig) -> Config:
     return recorded_config(run.record, run.path, given)
 
 
-def recorded_config(record: Mapping[str, Any], folder: Path, given: OwnConfig) -> Config:
+def recorded_config(record: Mapping[str, Any], folder: Path, given: GivenConfig) -> Config:
     config = with_canonical_name(from_record(record, folder, given))
     if changed := differences(record, config):
         raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
@@ -93,7 +93,7 @@ def with_canonical_name(config: Config) -> Config:
 
 
 def seed_keys(run: RunFolder) -> Array:
-    return jax.random.split(jax.random.key(run.facts["seed"]), run.seeds)
+    return jax.random.split(jax.random.key(run.metadata["seed"]), run.seeds)
 
 
 def unused_key(seed_key: Array) -> Array:

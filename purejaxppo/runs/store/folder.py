@@ -28,25 +28,25 @@ _NEEDED: dict[str, Any] = {
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    facts: Mapping[str, Any]  # all of `config.json`
+    metadata: Mapping[str, Any]  # all of `config.json`
 
     @property
     def seeds(self) -> int:
-        return int(self.facts["seeds"])
+        return int(self.metadata["seeds"])
 
     @property
     def planned_updates(self) -> int:
-        batch_size = self.facts["num_envs"] * self.facts["num_steps"]
-        return int(self.facts["total_timesteps"] // batch_size)
+        batch_size = self.metadata["num_envs"] * self.metadata["num_steps"]
+        return int(self.metadata["total_timesteps"] // batch_size)
 
     @property
     def planned_steps(self) -> int:
-        return int(self.planned_updates * self.facts["num_envs"] * self.facts["num_steps"])
+        return int(self.planned_updates * self.metadata["num_envs"] * self.metadata["num_steps"])
 
     @property
     def record(self) -> dict[str, Any]:
         """The config's own settings."""
-        return {name: value for name, value in self.facts.items() if is_setting(name)}
+        return {name: value for name, value in self.metadata.items() if is_setting(name)}
 
     def checkpoints(self) -> list[Path]:
         """The newest first. Each is named for the updates that came before it."""
@@ -58,7 +58,7 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        return resume_command(self.path, self.facts["env"])
+        return resume_command(self.path, self.metadata["env"])
 
 
 def resume_command(path: Path, env: str) -> str:
@@ -79,11 +79,11 @@ def open_run(path: PathLike) -> RunFolder:
         )
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")
-    facts = parse_json(file.read_bytes(), "run", file)
+    metadata = parse_json(file.read_bytes(), "run", file)
     for name, kind in _NEEDED.items():
-        if not isinstance(facts.get(name), kind):
-            raise ValueError(f"{file} is damaged: its {name} is {facts.get(name)!r}.")
-    return RunFolder(Path(path), facts)
+        if not isinstance(metadata.get(name), kind):
+            raise ValueError(f"{file} is damaged: its {name} is {metadata.get(name)!r}.")
+    return RunFolder(Path(path), metadata)
 
 
 def read_metrics(run: PathLike) -> dict[str, np.ndarray]:

@@ -14,13 +14,13 @@ from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.runs.driver import memory
 from purejaxppo.runs.driver.progress import Progress
 from purejaxppo.runs.driver.signals import is_given_up
-from purejaxppo.runs.driver.stepper import Stepper, fetch
+from purejaxppo.runs.driver.updates import train_by_updates
 from purejaxppo.runs.store.agents import unused_key
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.groups import Group
 from purejaxppo.runs.sweeps.plan import Plan
 from purejaxppo.scaling import hosts
-from purejaxppo.scaling.meshes import SEEDS
+from purejaxppo.scaling.programs import Programs, fetch
 from purejaxppo.util.storage import unsaved_work
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
@@ -40,16 +40,14 @@ class Executor:
         self, plan: Plan, group: Group, progress: Progress, stop_requested: Callable[[], bool]
     ) -> None:
         self._plan, self._group, self._progress, self._stop = plan, group, progress, stop_requested
-        self._config, self._rows = group.trainer.config, group.trainer.mesh.shape[SEEDS]
+        self._config, self._rows = group.trainer.config, group.trainer._devices.groups
         keys = jax.random.split(jax.random.key(plan.seed), plan.seeds + plan.fresh_seeds)
         self._keys, self._scoring_keys = (
             np.asarray(jax.random.key_data(x)) for x in (keys, jax.vmap(unused_key)(keys))
         )
-        self._budget = _MEMORY_SHARE * min(
-            hosts.on_each(lambda: memory.capacity(group.trainer.mesh))
-        )
+        self._budget = _MEMORY_SHARE * min(hosts.on_each(group.trainer._devices.capacity))
         self._limit = self._first_limit()
-        self._stepper: Stepper | None = None
+        self._programs: Programs | None = None
 
     def train(self, agents: Sequence[Agent], folder: Path) -> list[Batch]:
         """Whatever `folder` already holds of them is kept."""
@@ -89,23 +87,23 @@ class Executor:
         self._progress.skip(batch.count * updates * self._config.batch_size)
 
     def _train_batch(self, batch: Batch, agents: Sequence[Agent]) -> None:
-        plan, stepper = self._plan, self._stepper
-        if not stepper or batch.count > stepper.size:  # an earlier process chose its size
-            stepper = self._stepper = Stepper(self._group.trainer, batch.count)
+        plan, programs = self._plan, self._programs
+        if not programs or batch.count > programs.size:  # an earlier process chose its size
+            programs = self._programs = Programs(self._group.trainer, batch.count)
         if hosts.on_leader(batch.reopen):
             stored = self._stored_state(batch)
             self._skip(batch, int(stored.update_index[0]))
-            state = stepper.place(stored)
+            state = programs.place(stored)
         else:
-            state = stepper.start(*self._arguments(agents))
+            state = programs.start(*self._arguments(agents))
         keys = self._scoring_keys[[seed for _, seed in agents]]
         with self._progress.compiling():
-            stepper.compiled_update(state)
-            evaluate = stepper.evaluator(state, keys, plan.num_episodes, plan.greedy)
+            programs.compiled_update(state)
+            evaluate = programs.evaluator(state, keys, plan.num_episodes, plan.greedy)
         recorder = BatchRecorder(batch, self._config, self._progress)
         with unsaved_work():
-            done, state = stepper.train(
-                state, batch.count, recorder, plan.checkpoint_seconds, self._stop
+            done, state = train_by_updates(
+                programs, state, batch.count, recorder, plan.checkpoint_seconds, self._stop
             )
             if done < self._config.num_updates:
                 raise Stopped
@@ -132,22 +130,22 @@ class Executor:
     def _fitting_count(self, agents: Sequence[Agent]) -> int:
         """How many of them go into the next batch, so that the batches come out even."""
         count = math.ceil(len(agents) / math.ceil(len(agents) / self._limit))
-        if self._stepper and self._stepper.suits(count):
-            return min(count, self._stepper.size)
-        stepper = Stepper(self._group.trainer, count)
-        needed = max(hosts.on_each(partial(self._bytes_needed, stepper, agents[:count])))
-        fitting = max(int(stepper.size // self._rows * self._budget / needed), 1) * self._rows
+        if self._programs and self._programs.suits(count):
+            return min(count, self._programs.size)
+        programs = Programs(self._group.trainer, count)
+        needed = max(hosts.on_each(partial(self._bytes_needed, programs, agents[:count])))
+        fitting = max(int(programs.size // self._rows * self._budget / needed), 1) * self._rows
         self._limit = min(self._limit, fitting)
         if count > fitting:
             return self._fitting_count(agents)
-        self._stepper = stepper
+        self._programs = programs
         return count
 
-    def _bytes_needed(self, stepper: Stepper, agents: Sequence[Agent]) -> float:
+    def _bytes_needed(self, programs: Programs, agents: Sequence[Agent]) -> float:
         """On each device. Nothing is allocated, as these agents may not fit."""
         try:
             with self._progress.compiling():
-                update = stepper.compiled_update(stepper.preview(*self._arguments(agents)))
+                update = programs.compiled_update(programs.preview(*self._arguments(agents)))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or len(agents) <= self._rows:
                 raise

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
@@ -16,12 +15,13 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.devices import Devices
+from purejaxppo.scaling.sharding import sharded_on
 
 
 class Group:
-    def __init__(self, config: Config, setting: Setting, mesh: Mesh) -> None:
-        self.trainer = ShardedTrainer(config, mesh)
+    def __init__(self, config: Config, setting: Setting, devices: Devices) -> None:
+        self.trainer = sharded_on(devices, config)
         self.least_bytes = check_memory(self.trainer, 1)
         self.configs: dict[int, Config] = {}  # by the setting's index
         self._env, self._static = self.trainer._trainer._env, _static_part(config, setting)
@@ -56,14 +56,14 @@ class Group:
         return hparams, jax.tree.map(lambda *leaves: np.stack(leaves), *params)
 
 
-def group_settings(base: Config, settings: Sequence[Setting], mesh: Mesh) -> list[Group]:
+def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) -> list[Group]:
     """A bad setting raises `ValueError` here, before anything trains."""
     groups: list[Group] = []
     for index, setting in enumerate(settings):
         with _blamed_on(setting):
             config = config_with(base, setting)
             if not any(group.admit(index, config, setting) for group in groups):
-                groups.append(Group(config, setting, mesh))
+                groups.append(Group(config, setting, devices))
                 groups[-1].admit(index, config, setting)
     for name in settings[0]:
         check_has_effect(name, (group.trainer.config for group in groups))

@@ -17,7 +17,7 @@ from purejaxppo.config.records import (
 from purejaxppo.envs import make_env
 from purejaxppo.envs.params import is_whole
 from purejaxppo.runs.driver.memory import check_episodes
-from purejaxppo.runs.store.agents import OwnConfig, recorded_config, with_canonical_name
+from purejaxppo.runs.store.agents import GivenConfig, recorded_config, with_canonical_name
 from purejaxppo.runs.store.lock import SWEEP
 from purejaxppo.runs.sweeps.space import (
     ENV_PARAMS,
@@ -80,30 +80,30 @@ def make_plan(
     return Plan(config, space, settings, **options)
 
 
-def read_facts(folder: Path) -> dict[str, Any]:
-    facts = parse_json((folder / SWEEP).read_bytes(), "sweep", folder / SWEEP)
+def read_metadata(folder: Path) -> dict[str, Any]:
+    metadata = parse_json((folder / SWEEP).read_bytes(), "sweep", folder / SWEEP)
     for name, kind in {"config": dict, "space": dict, "settings": list, "versions": dict}.items():
-        if not isinstance(facts.get(name), kind):
-            raise ValueError(f"{folder / SWEEP} is damaged: its {name} is {facts.get(name)!r}.")
-    return facts
+        if not isinstance(metadata.get(name), kind):
+            raise ValueError(f"{folder / SWEEP} is damaged: its {name} is {metadata.get(name)!r}.")
+    return metadata
 
 
-def stored_plan(folder: Path, facts: Mapping[str, Any], given: OwnConfig) -> Plan:
-    config = recorded_config(facts["config"], folder, given)
+def stored_plan(folder: Path, metadata: Mapping[str, Any], given: GivenConfig) -> Plan:
+    config = recorded_config(metadata["config"], folder, given)
     space: Space = {}
-    for name, values in facts["space"].items():
+    for name, values in metadata["space"].items():
         space[name] = parse_range(name, values) if isinstance(values, str) else read_values(values)
         if any(map(is_own, values)):
             raise ValueError(
                 f"{folder} records the values of {name} by name only. To go on, call "
                 "purejaxppo.runs.sweep again with the same arguments."
             )
-    settings = [dict(zip(space, read_values(row), strict=True)) for row in facts["settings"]]
-    return Plan(config, space, settings, **_checked(facts))
+    settings = [dict(zip(space, read_values(row), strict=True)) for row in metadata["settings"]]
+    return Plan(config, space, settings, **_checked(metadata))
 
 
 def check_is_same(plan: Plan, folder: Path) -> None:
-    before, now = read_facts(folder), plan.record()
+    before, now = read_metadata(folder), plan.record()
     # Stricter than a resume, which takes it on trust that an own object was only renamed.
     changed = [
         f"{name} is {now['config'].get(name)!r}, but was {value!r}"

@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.progress import Progress
 from purejaxppo.runs.driver.signals import resumable
 from purejaxppo.runs.driver.versions import (
-    check_surroundings,
-    choose_mesh,
-    layout_of,
+    check_versions,
     warn_of_changes,
 )
-from purejaxppo.runs.store.agents import OwnConfig
+from purejaxppo.runs.store.agents import GivenConfig
 from purejaxppo.runs.store.folder import resume_command
 from purejaxppo.runs.store.lock import LOCK, SWEEP, check_is_free, new_folder, open_locked
 from purejaxppo.runs.sweeps import ranking
@@ -34,11 +31,12 @@ from purejaxppo.runs.sweeps.plan import (
     Plan,
     check_is_same,
     make_plan,
-    read_facts,
+    read_metadata,
     stored_plan,
 )
 from purejaxppo.runs.sweeps.ranking import SweepResult
 from purejaxppo.scaling import hosts
+from purejaxppo.scaling.devices import Devices, choose_devices
 from purejaxppo.util.storage import PathLike, replacing, write_json
 
 BATCHES = "batches"
@@ -68,7 +66,7 @@ def sweep(
     `space` gives each name a list of values or a `Range`. The settings are the whole grid, or
     `trials` random ones. If `out` already holds this same sweep, it goes on from there.
     """
-    mesh = choose_mesh(devices, devices_per_agent)
+    chosen = choose_devices(devices, devices_per_agent)
     plan = make_plan(
         config,
         space,
@@ -81,27 +79,27 @@ def sweep(
         max_parallel=max_parallel,
         checkpoint_seconds=checkpoint_seconds,
     )
-    return _carry_out(plan, None if out is None else Path(out), mesh, progress)
+    return _carry_out(plan, None if out is None else Path(out), chosen, progress)
 
 
 def resume_sweep(
     folder: Path,
-    config: OwnConfig,
+    config: GivenConfig,
     devices: int | None = None,
     devices_per_agent: int | None = None,
     progress: bool = False,
 ) -> SweepResult:
-    facts = read_facts(folder)
-    mesh = choose_mesh(devices, devices_per_agent, facts)
-    return _carry_out(stored_plan(folder, facts, config), folder, mesh, progress)
+    metadata = read_metadata(folder)
+    chosen = choose_devices(devices, devices_per_agent, metadata)
+    return _carry_out(stored_plan(folder, metadata, config), folder, chosen, progress)
 
 
-def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) -> SweepResult:
-    facts: dict[str, Any] = layout_of(mesh) | plan.record()
-    hosts.check_agreement(facts)
+def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: bool) -> SweepResult:
+    metadata: dict[str, Any] = chosen.layout | plan.record()
+    hosts.check_agreement(metadata)
     hosts.on_leader(lambda: _check_folder(plan, out) if out else None)
-    groups = group_settings(plan.config, plan.settings, mesh)
-    versions = check_surroundings(groups[0].trainer)
+    groups = group_settings(plan.config, plan.settings, chosen)
+    versions = check_versions(groups[0].trainer)
     with ExitStack() as stack:
 
         def claim() -> str:
@@ -110,15 +108,15 @@ def _carry_out(plan: Plan, out: Path | None, mesh: Mesh, show_progress: bool) ->
             stack.enter_context(open_locked(path / LOCK))
             _check_folder(plan, path)  # again, now that no other process can take it
             if (path / SWEEP).exists():
-                warn_of_changes(stored := read_facts(path), mesh, versions)
-                if changed := {x: facts[x] for x in PACING if facts[x] != stored.get(x)}:
+                warn_of_changes(stored := read_metadata(path), chosen, versions)
+                if changed := {x: metadata[x] for x in PACING if metadata[x] != stored.get(x)}:
                     write_json(path / SWEEP, "sweep", stored | changed)  # for the next resume
             else:
-                write_json(path / SWEEP, "sweep", {"versions": versions, **facts})
+                write_json(path / SWEEP, "sweep", {"versions": versions, **metadata})
             return str(path)
 
         path = Path(hosts.on_leader(claim))
-        command = resume_command(path, facts["config"]["env"])
+        command = resume_command(path, metadata["config"]["env"])
         steps = [len(group.configs) * plan.seeds * _steps(group) for group in groups]
         progress = Progress(sum(steps), 1, show_progress)
         with resumable(command) as stop:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from purejaxppo.backends.cpu import KernelUnavailableError, build, library
+from purejaxppo.backends.cpu import build, library
+from purejaxppo.backends.cpu.build import KernelUnavailableError
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo.backends.cpu import MLPKernel, instruction_sets
-from purejaxppo.backends.cpu.library import BACKWARD, FORWARD
+from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, instruction_sets
+from purejaxppo.backends.cpu.mlp import MLPKernel
 from tests.helpers import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")

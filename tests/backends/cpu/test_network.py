@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.backends.cpu import instruction_sets
+from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.backends.cpu.network import FusedMLP
 from tests.agent.networks.test_builtin import mlp, random_params
 from tests.backends.cpu.test_mlp import draw, kernel_for

@@ -52,9 +52,9 @@ def test_a_run_holds_what_the_one_call_gives(finished):
     np.testing.assert_array_equal([metrics.pop("seed"), metrics.pop("update")], np.indices((3, 4)))
     assert_same_bits(jax.tree.map(np.float32, metrics), expected.metrics)
 
-    facts = json.loads((finished / "config.json").read_text())
-    assert (facts["format_version"], facts["seed"]) == (1, 5)
-    assert facts["versions"]["jax"] == jax.__version__
+    metadata = json.loads((finished / "config.json").read_text())
+    assert (metadata["format_version"], metadata["seed"]) == (1, 5)
+    assert metadata["versions"]["jax"] == jax.__version__
     assert names(finished / "checkpoints") == ["2", "3", "4"]
 
 
@@ -120,8 +120,8 @@ def test_resume_never_starts_over_or_drops_rows_in_silence(run):
         runs.resume(run, config=OWN)
     (run / "metrics.csv").write_text(table)
 
-    facts = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps(facts | {"learning_rate": 1}))
+    metadata = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(metadata | {"learning_rate": 1}))
     with pytest.raises(ValueError, match=r"learning_rate is 1.0, but was 0.03"):
         runs.resume(run, config=OWN)
 
@@ -219,8 +219,8 @@ def test_code_that_a_run_names_is_not_imported_unless_named_again(
     (run / "planted.py").write_text("raise SystemExit('it was imported')")
     monkeypatch.syspath_prepend(run)
     monkeypatch.chdir(run)
-    facts = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps(facts | {"env": "planted:Env"}))
+    metadata = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(metadata | {"env": "planted:Env"}))
     with pytest.raises(SystemExit, match="2"):
         main([*command.split(), "config.json" if "train" in command else "."])
     assert "'planted:Env'" in capsys.readouterr().err

@@ -15,10 +15,10 @@ def write_run(path, final_returns, updates=40, **settings):
     """A run's two text files, with returns that rise in a straight line and then hold."""
     path.mkdir(parents=True)
     config = Config(env="CartPole-v1", total_timesteps=2048 * 40, **settings)
-    facts = {"format_version": 1, "seed": 0, "seeds": len(final_returns), "versions": {}}
-    facts |= {"checkpoint_seconds": 60, "tensorboard": False}
-    facts["action_space"] = {"continuous": False, "size": 2}
-    (path / "config.json").write_text(json.dumps(to_record(config) | facts))
+    metadata = {"format_version": 1, "seed": 0, "seeds": len(final_returns), "versions": {}}
+    metadata |= {"checkpoint_seconds": 60, "tensorboard": False}
+    metadata["action_space"] = {"continuous": False, "size": 2}
+    (path / "config.json").write_text(json.dumps(to_record(config) | metadata))
     rows = [
         f"{seed},{update},{2048 * (update + 1)},{final * min(update / 30, 1) or 'nan'},0.5\n"
         for update in range(updates)

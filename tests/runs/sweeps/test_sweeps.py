@@ -13,7 +13,6 @@ from PIL import Image
 from purejaxppo import Config, Range, make_train, make_trainer, runs
 from purejaxppo.cli import main
 from purejaxppo.runs.driver import memory
-from purejaxppo.runs.driver.stepper import Stepper
 from purejaxppo.runs.store.agents import unused_key
 from purejaxppo.runs.sweeps import ranking
 from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes
@@ -22,7 +21,8 @@ from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.ranking import rank
 from purejaxppo.runs.sweeps.space import checked_space, choose_settings
-from purejaxppo.scaling.meshes import make_mesh
+from purejaxppo.scaling.devices import Devices, choose_devices
+from purejaxppo.scaling.programs import Programs
 from purejaxppo.train import Trainer
 from tests.helpers import keys, tiny_config
 from tests.probes import Probe, ProbeParams, discrete
@@ -145,13 +145,13 @@ def test_a_damaged_batch_is_trained_again_and_is_named(finished, tmp_path, caplo
 
 def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "least_bytes", lambda trainer: 1)
-    monkeypatch.setattr(memory, "capacity", lambda mesh: 40_000)
+    monkeypatch.setattr(Devices, "capacity", lambda _: 40_000)
     counted, program_bytes = [], memory.program_bytes
     monkeypatch.setattr(
         memory, "program_bytes", lambda x: counted.append(program_bytes(x)) or counted[-1]
     )
-    started, start = set(), Stepper.start
-    monkeypatch.setattr(Stepper, "start", lambda x, *rest: started.add(x.size) or start(x, *rest))
+    started, start = set(), Programs.start
+    monkeypatch.setattr(Programs, "start", lambda x, *rest: started.add(x.size) or start(x, *rest))
     runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS | {"max_parallel": None})
     assert len(started) == 1  # no batch that is too large was ever allocated
     assert counted[-2] > 0.7 * 40_000 > counted[-1]
@@ -160,14 +160,14 @@ def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, m
 
 
 def test_a_batch_that_the_compiler_refuses_is_halved(finished, tmp_path, monkeypatch):
-    compile_update = Stepper.compiled_update
+    compile_update = Programs.compiled_update
 
     def as_on_a_tpu(stepper, state):
         if stepper.size > 6:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm")
         return compile_update(stepper, state)
 
-    monkeypatch.setattr(Stepper, "compiled_update", as_on_a_tpu)
+    monkeypatch.setattr(Programs, "compiled_update", as_on_a_tpu)
     runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS | {"max_parallel": None})
     assert_same_files(tmp_path, finished)
 
@@ -203,7 +203,7 @@ class Cart(Probe):
 def test_params_that_differ_only_in_case_stay_apart():
     config = tiny_config(Cart(), env_params={"LENGTH": 3})
     settings = make_plan(config, {"env_params.M": Range(0.5, 1.5)}, 3, **OPTIONS).settings
-    (group,) = group_settings(config, settings, make_mesh(1, 1))
+    (group,) = group_settings(config, settings, choose_devices(1, 1))
     params = group.overrides(range(3))[1]
     assert len(set(params.M)) == 3  # it is declared a float, though its default is whole
     np.testing.assert_allclose([params.m, params.length], [[0.1] * 3, [3] * 3])
@@ -238,7 +238,7 @@ def test_an_environments_static_params_are_grouped():
 
     space = checked_space({"env_params.level": [1, 2], "env_params.reward": [1, 2], "LR": [0, 1]})
     env = type("Levels", (Probe,), {"default_params": Params()})()
-    groups = group_settings(tiny_config(env), choose_settings(space, None, 0), make_mesh(1, 1))
+    groups = group_settings(tiny_config(env), choose_settings(space, None, 0), choose_devices(1, 1))
     for group, level in zip(groups, (1, 2), strict=True):
         hparams, params = group.overrides(list(group.configs))
         assert (params.level, params.reward.tolist()) == (level, [1, 2, 1, 2])
@@ -254,7 +254,7 @@ def test_params_that_change_the_observation_space_are_grouped():
             return state.time
 
     settings = choose_settings({"env_params.length": [5, 20], "env_params.reward": [1, 2]}, None, 0)
-    groups = group_settings(tiny_config(Counter()), settings, make_mesh(1, 1))
+    groups = group_settings(tiny_config(Counter()), settings, choose_devices(1, 1))
     assert [list(group.configs) for group in groups] == [[0, 1], [2, 3]]
 
 

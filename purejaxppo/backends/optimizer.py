@@ -1,0 +1,116 @@
+"""One guarded gradient step: clip, apply the optimiser, and notice what is not finite."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from purejaxppo.backends.adam import AdamPass, adam_step, init_adam, plain_adam
+from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.util.errors import summarize
+from purejaxppo.util.platforms import on_accelerator
+
+# XLA shares a long vector among CPU threads, and runs five times slower if the shares are unequal.
+_THREADED = 20_000
+_EVEN_SPLIT = 840  # a multiple of 1 to 8
+
+
+def init_optimizer(choice: str | Callable[[Any], Any], params: Params, rate: Array) -> PyTree:
+    """Return the first state, or raise `ValueError` if the user's optimiser can't take a step."""
+    if not callable(choice):
+        return init_adam(params, ravel_pytree(params)[0])
+    _check(choice, params, rate)
+    return choice(rate).init(params)
+
+
+class FlatState(NamedTuple):
+    """What a gradient step changes."""
+
+    flat_params: Array
+    opt_state: PyTree
+
+
+class Optimizer:
+    """`Config.optimizer`, acting on all parameters as one vector.
+
+    A step then takes a few kernels, instead of a few for each array.
+    """
+
+    def __init__(
+        self, choice: str | Callable[[Any], Any], params: Params, adam_pass: AdamPass = plain_adam
+    ) -> None:
+        self._from_user, self._adam_pass = choice if callable(choice) else None, adam_pass
+        self._flat_params, self._unflatten = ravel_pytree(params)
+        self._size = len(self._flat_params)
+        is_threaded = adam_pass is plain_adam and not (self._from_user or on_accelerator())
+        self._padding = -self._size % _EVEN_SPLIT if is_threaded and self._size > _THREADED else 0
+
+    def start(self, opt_state: PyTree) -> FlatState:
+        state = FlatState(self._flat_params, opt_state)
+        return self._on_vectors(lambda vector: jnp.pad(vector, (0, self._padding)), state)
+
+    def finish(self, state: FlatState) -> tuple[Params, PyTree]:
+        flat_params, opt_state = self._on_vectors(lambda vector: vector[: self._size], state)
+        return self.unflatten(flat_params), opt_state
+
+    def flatten(self, params: Params) -> Array:
+        return jnp.pad(ravel_pytree(params)[0], (0, self._padding))
+
+    def unflatten(self, vector: Array) -> Params:
+        return self._unflatten(jnp.split(vector, [self._size])[0] if self._padding else vector)
+
+    def _on_vectors(self, function: Callable[[Array], Array], state: FlatState) -> FlatState:
+        return jax.tree.map(lambda x: function(x) if self._padding and x.ndim else x, state)
+
+    def step(
+        self, state: FlatState, grads: Array, hparams: Hparams, wanted: Array
+    ) -> tuple[FlatState, Array, Array]:
+        """Return the next state, the norm before clipping, and whether the step is finite.
+
+        The step is taken only if it is both finite and `wanted`.
+        """
+        norm, rate = jnp.linalg.norm(grads), hparams["learning_rate"]
+        scale = 1 / jnp.maximum(norm / hparams["max_grad_norm"], 1)
+        finite = jnp.isfinite(norm) & jnp.isfinite(scale) & jnp.isfinite(rate)
+        if self._from_user is None:
+            # Adam's step is bounded by the rate, so its result needs no check.
+            stepped = adam_step(
+                self._adam_pass,
+                *state,
+                grads,
+                grad_scale=scale,
+                rate=rate,
+                taken=wanted & finite,
+            )
+            return FlatState(*stepped), norm, finite
+
+        # A user's optimiser may treat layers differently, so it is shown the tree.
+        updates, opt_state = self._from_user(rate).update(
+            self.unflatten(scale * grads), state.opt_state, self.unflatten(state.flat_params)
+        )
+        after = FlatState(state.flat_params + ravel_pytree(updates)[0], opt_state)
+        finite &= jnp.isfinite(after.flat_params).all()
+        return optax.tree.where(wanted & finite, after, state), norm, finite
+
+
+def _check(optimizer: Callable[[Any], Any], params: Params, learning_rate: Array) -> None:
+    def first_step(params: Params, learning_rate: Array) -> PyTree:
+        transformation = optimizer(learning_rate)
+        return transformation.update(params, transformation.init(params), params)[1]
+
+    try:
+        state = jax.eval_shape(first_step, params, learning_rate)
+    except Exception as error:
+        raise ValueError(
+            "optimizer must be a function from a traced learning rate to an optax transformation "
+            f"that needs only gradients and parameters, but it raised {summarize(error)}"
+        ) from error
+    if optax.tree_utils.tree_get_all_with_path(state, "learning_rate"):
+        raise ValueError(
+            "optimizer keeps the learning rate in its state, as optax.inject_hyperparams does, so "
+            "it would ignore annealing. Pass it unwrapped: the rate is already a hyperparameter."
+        )

@@ -1,0 +1,70 @@
+"""From the arrays of an earlier version of the checkpoint format to today's.
+
+A step knows only stored names, so nothing here changes when the source does.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from purejaxppo.checkpoints.names import as_name, split_vector
+
+Arrays = dict[str, np.ndarray]
+
+
+def migrated(arrays: Arrays, manifest: Mapping[str, Any]) -> Arrays:
+    return _from_version_1(arrays, manifest["config"]) if manifest["format_version"] < 2 else arrays
+
+
+def _from_version_1(stored: Arrays, config: Mapping[str, Any]) -> Arrays:
+    """Version 1 has JAX's paths for names, and each of Adam's moments as one vector."""
+    arrays = {as_name(path): array for path, array in stored.items()}
+    algorithm, has_extra_steps = config.get("algorithm"), config.get("extra_critic_steps")
+    state = "algorithm_state/0" if has_extra_steps else "algorithm_state"
+    renames = {"algorithm_state/1": "critic_optimizer"} if has_extra_steps else {}
+    if algorithm in ("ppo_penalty", "a3c", "reinforce"):
+        renames |= {
+            f"{state}/opt_state": "optimizer",
+            f"{state}/factor": "algorithm/beta_factor",
+            f"{state}/stale": "algorithm/stale_params",
+            f"{state}/baseline": "algorithm/baseline",
+        }
+    else:
+        renames[state] = "optimizer"
+    # A reward model may be anywhere, even among an environment's parameters.
+    for model in [x.rpartition("/")[0] for x in arrays if x.endswith("/_termination_reward")]:
+        renames[f"{model}/_net"] = f"{model}/network"
+        renames[f"{model}/_termination_reward"] = f"{model}/termination_reward"
+    renames |= {
+        "reward_state/common/opt_state": "reward/common/optimizer",
+        "reward_state": "reward",
+        "key_data": "key",
+        "update_index": "updates",
+    }
+    for old, new in renames.items():
+        arrays = {_renamed(name, old, new): array for name, array in arrays.items()}
+
+    def shapes(folder: str, under: str = "") -> dict[str, tuple[int, ...]]:
+        """A vector has the parameters in the order in which the checkpoint lists them."""
+        found = (name for name in arrays if name.startswith(folder))
+        agents = arrays["updates"].ndim
+        return {under + x.removeprefix(folder): arrays[x].shape[agents:] for x in found}
+
+    of_critic = shapes("params/critic/")
+    of_discriminator = shapes("reward/common/others/potential/params/", "potential/")
+    of_discriminator |= shapes("reward/common/model/network/params/", "reward/")
+    trained = {"reward/common/optimizer": of_discriminator}
+    if config.get("optimizer", "adam") == "adam":
+        trained["optimizer"] = of_critic if algorithm == "trpo" else shapes("params/")
+        trained["critic_optimizer"] = of_critic
+    for optimizer, params in trained.items():
+        for old, new in (("mean", "first_moment"), ("mean_square", "second_moment")):
+            if (vector := arrays.pop(f"{optimizer}/{old}", None)) is not None:
+                pieces = {f"{optimizer}/{new}/{name}": shape for name, shape in params.items()}
+                arrays |= split_vector(vector, pieces)
+    return arrays
+
+
+def _renamed(name: str, old: str, new: str) -> str:
+    return new + name.removeprefix(old) if f"{name}/".startswith(f"{old}/") else name

@@ -1,0 +1,116 @@
+"""The names of a state's arrays in a checkpoint. They belong to the format, not to the source.
+
+A name is a path, such as `params/actor/output/bias`. To rename a field, change its key in `_NAMES`.
+Changing a value there changes the format, and needs a new version and a step in `migrations.py`.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import GetAttrKey
+
+from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.policy import Policy
+from purejaxppo.algorithms.a3c import A3CState
+from purejaxppo.algorithms.penalty import PenaltyState
+from purejaxppo.algorithms.reinforce import ReinforceState
+from purejaxppo.backends.adam import AdamState
+from purejaxppo.core.normalize import Moments
+from purejaxppo.core.types import EnvBatch, EpisodeLog, PyTree, StageState, TrainState
+from purejaxppo.envs.suites.physics import PhysicsParams
+from purejaxppo.envs.suites.shared import Timed
+from purejaxppo.rewards.adversarial import Discriminator
+from purejaxppo.rewards.model import RewardModel
+from purejaxppo.rewards.penalty import KLState
+
+
+def _unchanged(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+# A class that is not here is a user's or a library's, and its fields keep their own names.
+_NAMES: dict[type, dict[str, str]] = {
+    TrainState: {
+        **_unchanged("params hparams env_params obs_moments return_moments envs carry episodes"),
+        "opt_state": "optimizer",
+        "critic_opt_state": "critic_optimizer",
+        "algorithm_state": "algorithm",
+        "reward_state": "reward",
+        "key_data": "key",
+        "update_index": "updates",
+    },
+    AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
+    Moments: _unchanged("mean var weight"),
+    EnvBatch: _unchanged("obs state"),
+    EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
+    Timed: _unchanged("inner time"),
+    PhysicsParams: _unchanged("max_steps_in_episode"),
+    PenaltyState: _unchanged("beta_factor"),
+    A3CState: _unchanged("stale_params"),
+    ReinforceState: _unchanged("baseline"),
+    StageState: _unchanged("common by_env"),
+    KLState: _unchanged("reference inner log_factor"),
+    Discriminator: {**_unchanged("model others counts"), "opt_state": "optimizer"},
+    RewardModel: {"_net": "network", "_termination_reward": "termination_reward"},
+    Policy: _unchanged("params obs_moments return_moments actions epsilon"),
+    BoxActions: _unchanged("low high"),
+}
+_PATH_ENTRY = re.compile(
+    r"""\['([\w.-]+)'\] | \[(\d+)\] | \.(\w+) | (\[(?:'[^']*'|"[^"]*"|[^\]])*\])""", re.VERBOSE
+)
+
+Pieces = dict[str, tuple[int, ...]]  # of a vector: the name and shape of each parameter in it
+
+
+def by_stored_name(state: TrainState) -> dict[str, Any]:
+    """Name every array. Adam's moments, one vector in memory, get an array for each parameter."""
+    arrays: dict[str, Any] = {}
+    for name, leaf, pieces in _leaves(state):
+        arrays |= {name: leaf} if pieces is None else split_vector(leaf, pieces)
+    return arrays
+
+
+def from_stored_names(arrays: Mapping[str, np.ndarray], like: TrainState) -> TrainState:
+    """Undo `by_stored_name`, for a state with the structure and shapes of `like`."""
+
+    def joined(pieces: Pieces, batch_shape: tuple[int, ...]) -> np.ndarray:
+        return np.concatenate([arrays[name].reshape(*batch_shape, -1) for name in pieces], -1)
+
+    leaves = (
+        arrays[name] if pieces is None else joined(pieces, leaf.shape[:-1])
+        for name, leaf, pieces in _leaves(like)
+    )
+    state: TrainState = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return state
+
+
+def split_vector(vector: Any, pieces: Pieces) -> dict[str, Any]:
+    """Cut the last axis of `vector` into arrays of these shapes."""
+    arrays, start = {}, 0
+    for name, shape in pieces.items():
+        start, piece = start + math.prod(shape), vector[..., start : start + math.prod(shape)]
+        arrays[name] = piece.reshape(*vector.shape[:-1], *shape)
+    return arrays
+
+
+def as_name(path: str) -> str:
+    """Spell JAX's `.params['actor'][0]` as `params/actor/0`. An odd key keeps its brackets."""
+    return _PATH_ENTRY.sub(lambda entry: f"/{entry[entry.lastindex or 0]}", path).removeprefix("/")
+
+
+def _leaves(node: PyTree, path: str = "") -> Iterator[tuple[str, Any, Pieces | None]]:
+    names = _NAMES.get(type(node))
+    for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+        if not keys:
+            yield as_name(path), node, None
+            continue
+        (key,) = keys
+        here = path + str(GetAttrKey(names[key.name]) if names else key)
+        if isinstance(node, AdamState) and key.name != "steps":
+            yield as_name(here), child, {as_name(here + x): shape for x, shape in node.layout}
+        else:
+            yield from _leaves(child, here)

@@ -1,0 +1,113 @@
+"""The devices that agents train on: a mesh with a row of devices for each group of agents."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from purejaxppo.config import checks
+
+SEEDS, ENVS = "seeds", "envs"
+_MOST_CPU_DEVICES = 1024  # each has threads of its own
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What the host's side needs to know of a mesh."""
+
+    mesh: Mesh
+
+    @property
+    def groups(self) -> int:
+        """Count the rows, each of which trains agents of its own."""
+        return int(self.mesh.shape[SEEDS])
+
+    @property
+    def per_agent(self) -> int:
+        return int(self.mesh.shape[ENVS])
+
+    @property
+    def layout(self) -> dict[str, int]:
+        return {"devices": self.mesh.size, "devices_per_agent": self.per_agent}
+
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.local_devices[0].platform)
+
+    def capacity(self) -> int:
+        """Return the bytes of one device. The devices of a CPU share its memory."""
+        if limit := (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+            return int(limit)
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # a container may allow less
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return total // len(self.mesh.local_devices)
+
+    def padded_size(self, agents: int) -> int:
+        """Round a number of agents up, so that every group gets as many."""
+        return agents + -agents % self.groups
+
+
+def choose_devices(
+    devices: int | None, devices_per_agent: int | None, before: Mapping[str, Any] | None = None
+) -> Devices:
+    """By default, take all the devices of several processes, or in one as few as will do."""
+    stored = {"devices": None, "devices_per_agent": 1, **(before or {})}
+    devices = checks.optional(checks.count)("devices", devices)
+    if devices is None and jax.distributed.is_initialized():
+        devices = jax.device_count()
+    if devices_per_agent is None:
+        devices_per_agent = checks.count("devices_per_agent", stored["devices_per_agent"])
+        devices_per_agent = math.gcd(devices_per_agent, devices or 0)
+    elif devices is None and stored["devices"]:
+        devices = math.lcm(stored["devices"], checks.count("devices_per_agent", devices_per_agent))
+    return Devices(make_mesh(devices or stored["devices"] or devices_per_agent, devices_per_agent))
+
+
+def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
+    """The first `devices` devices, or all. A CPU is split into so many, if JAX has not started."""
+    per_agent = checks.count("devices_per_agent", devices_per_agent)
+    count = checks.optional(checks.count)("devices", devices)
+    if count and count % per_agent:
+        raise ValueError(f"devices_per_agent={per_agent} does not divide devices={count}.")
+    if not jax.distributed.is_initialized():
+        split_cpu(count or per_agent)
+    available = jax.devices()
+    count = count or len(available)
+    if jax.process_count() > 1 and count != len(available):
+        raise ValueError(
+            f"devices={count} must count all the devices of the {jax.process_count()} processes, "
+            f"which have {len(available)}. Leave it out to use them all."
+        )
+    if max(count, per_agent) > len(available):
+        raise ValueError(_too_few(max(count, per_agent)))
+    if count % per_agent:
+        raise ValueError(f"devices_per_agent={per_agent} does not divide the {count} devices.")
+    # Neighbours share an agent, as they are the likeliest to share a host.
+    return Mesh(np.array(available[:count]).reshape(-1, per_agent), (SEEDS, ENVS))
+
+
+def split_cpu(count: int) -> None:
+    """It changes nothing once JAX has started, or where the devices are accelerators."""
+    if max(jax.config.jax_num_cpu_devices, 1) < count <= _MOST_CPU_DEVICES:
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def _too_few(count: int) -> str:
+    found = f"{count} devices are asked for, but JAX has {jax.device_count()}"
+    if jax.default_backend() != "cpu":
+        return f"{found} of kind {jax.devices()[0].device_kind}. Set devices to no more than that."
+    if count > _MOST_CPU_DEVICES:
+        return f"{found}, and the limit for splitting a CPU is {_MOST_CPU_DEVICES:,}."
+    return (
+        f"{found}, and it can split the CPU only before its first operation. Start the program "
+        f"with jax.config.update('jax_num_cpu_devices', {count})."
+    )
