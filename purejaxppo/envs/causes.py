@@ -13,6 +13,7 @@ from purejaxppo.envs.suites import SUITES
 from purejaxppo.envs.suites.shared import inner_name, innermost, layers_of, package_of
 
 EXPECTS_FIVE = "too many values to unpack (expected 5"
+STATIC_PARAMS = "Non-hashable static arguments"
 _WRITE_AN_ADAPTER = "Wrap it in a class with the methods of docs/own-environment.md"
 _ON_THE_HOST = (
     "which steps on the host. Use its counterpart in gymnax or Brax, or write it in JAX, as "
@@ -48,6 +49,11 @@ def explained(error: InterfaceError, env: Any, check_again: Callable[[], object]
         return (
             f"{name} expects five values from the step inside it, as in gymnax 0.x, and gets six. "
             "Put gymnax.wrappers.LegacyStepAPIWrapper between it and the environment."
+        )
+    if STATIC_PARAMS in error.problem:
+        return (
+            f"{name} passes params to a jitted function as a static argument, but the trainer "
+            "traces them. Take params out of its static_argnums."
         )
     if _keeps_a_step(env):
         return (

@@ -10,9 +10,10 @@ from jax import Array
 
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.params import time_limits, with_one_more_step
-from purejaxppo.envs.suites.shared import innermost, layers_of
+from purejaxppo.envs.suites.shared import layers_of
 
-NEVER_TRUNCATES = "_never_truncates"  # an attribute of an environment that is known not to
+# An attribute that holds the same wrappers over a core that neither truncates nor restarts.
+UNLIMITED = "_without_time_limit"
 _TRUNCATION_NAMES = ("truncated", "truncation")
 
 
@@ -22,37 +23,43 @@ class FiveValueAdapter:
     def __init__(self, env: Any) -> None:
         self.wrapped = env
         self.auto_reset = getattr(env, "auto_reset", not _is_craftax_without_reset(env))
-        self._has_no_limit = getattr(innermost(env), NEVER_TRUNCATES, False)
+        self._unlimited = getattr(env, "__dict__", {}).get(UNLIMITED)
         self.reset, self.action_space = env.reset, env.action_space
 
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
         obs, next_state, reward, done, info = self.wrapped.step(key, state, action, params)
         info = info if isinstance(info, Mapping) else {}
-        done = terminated = jnp.asarray(done, bool)
-        flag = next((info[name] for name in _TRUNCATION_NAMES if name in info), None)
-        if "terminated" in info:
-            terminated = jnp.asarray(info["terminated"], bool)
-        elif flag is not None:
-            terminated = done & (flag == 0)
-        is_told = flag is not None or "terminated" in info
+        done, told = jnp.asarray(done, bool), reported_termination(done, info)
+        terminated, is_told = done if told is None else told, told is not None
         final_obs = info.get("final_observation") if self.auto_reset else obs
         if _shapes(final_obs) != _shapes(obs):  # a wrapper has changed one, and not the other
             final_obs = None
 
-        if time_limits(params):
+        if time_limits(params) or self._unlimited is not None:
             # The same step with one more allowed shows how the episode would have gone on, as
             # every wrapper sees it. The compiler merges nearly all of the two.
-            later = with_one_more_step(params)
-            later_obs, _, _, still_done, _ = self.wrapped.step(key, state, action, later)
+            env = self.wrapped if self._unlimited is None else self._unlimited
+            later_obs, _, _, still_done, _ = env.step(
+                key, state, action, with_one_more_step(params)
+            )
             still_done = jnp.asarray(still_done, bool)
             if final_obs is None or not is_told:
                 terminated = done & still_done
             own = later_obs if final_obs is None else final_obs
             final_obs = jax.tree.map(partial(jnp.where, still_done.reshape(())), own, later_obs)
-        elif not is_told or self._has_no_limit:
+        elif not is_told:
             final_obs = obs  # with no time limit, nothing reads it
         info = {} if final_obs is None else {"final_observation": final_obs}
         return obs, next_state, reward, terminated, done & ~terminated, info
+
+
+def reported_termination(done: Any, info: Any) -> Array | None:
+    """Return whether the task has ended, if `info` tells that apart from a time limit."""
+    info = info if isinstance(info, Mapping) else {}
+    if "terminated" in info:
+        return jnp.asarray(info["terminated"], bool)
+    flag = next((info[name] for name in _TRUNCATION_NAMES if name in info), None)
+    return None if flag is None else jnp.asarray(done, bool) & (flag == 0)
 
 
 def _shapes(obs: PyTree) -> list[Any]:

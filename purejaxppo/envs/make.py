@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, suites
-from purejaxppo.envs.causes import EXPECTS_FIVE, explained
+from purejaxppo.envs.causes import EXPECTS_FIVE, STATIC_PARAMS, explained
 from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
 from purejaxppo.envs.five_values import FiveValueAdapter
-from purejaxppo.envs.old_subclasses import readings_of
+from purejaxppo.envs.old_subclasses import readings_of, without_jit
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
@@ -35,11 +35,16 @@ def make_env(
     env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else env
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
-    make = partial(_checked, env, defaults, env_params, needs_final_obs, squash_actions)
+    options = defaults, env_params, needs_final_obs, squash_actions
     try:
-        spec = make()
+        try:
+            spec = _checked(env, *options)
+        except check.InterfaceError as error:
+            if STATIC_PARAMS not in error.problem:
+                raise
+            spec = _checked(without_jit(env), *options)
     except check.InterfaceError as error:
-        raise ValueError(explained(error, env, make)) from error
+        raise ValueError(explained(error, env, partial(_checked, env, *options))) from error
     is_old = isinstance(spec.env, FiveValueAdapter) and not hasattr(env, "auto_reset")
     warn_of_wrong_episodes(spec, env, may_not_reset=is_old)
     return spec

@@ -4,11 +4,12 @@ There, the inherited `step` returned five values and left the time limit to `ste
 objects are never changed: they are copied, and the copies get the `step` that they expect.
 """
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,11 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.five_values import NEVER_TRUNCATES
+from purejaxppo.envs.five_values import UNLIMITED, reported_termination
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
     has_placeholder_limit,
+    limits_on,
     override_params,
     time_limits,
     with_one_more_step,
@@ -38,14 +40,25 @@ def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
     core = _copied(core)
     if "is_terminal" in own and "discount" not in own:
         vars(core)["discount"] = partial(_discount, core)
+    steps = None
     if own.isdisjoint(("step", "is_truncated")):
-        vars(core).update(_step_of(core, params, action, "is_terminal" in own))
-    while wrappers and package_of(type(wrappers[-1])) == "gymnax":
-        core = _around(core, wrappers.pop())
-    for inner in (core, _with_five_values(core))[: 2 if wrappers else 1]:
-        for wrapper in reversed(wrappers):
-            inner = _around(inner, wrapper)
-        yield inner
+        steps = _steps_of(core, params, action, "is_terminal" in own)
+    if steps:
+        vars(core).update(steps.members)
+    for five in (False, True)[: 1 + any(package_of(type(x)) != "gymnax" for x in wrappers)]:
+        reading = _wrapped(core, wrappers, five)
+        if steps:
+            vars(reading)[UNLIMITED] = _wrapped(_copied(core, step=steps.unlimited), wrappers, five)
+        yield reading
+
+
+def _wrapped(env: Any, wrappers: list[Any], gives_five: bool) -> Any:
+    """Put copies of `wrappers` around `env`. gymnax's own always take six values."""
+    for wrapper in reversed(wrappers):
+        if gives_five and package_of(type(wrapper)) != "gymnax":
+            env, gives_five = _with_five_values(env), False
+        env = _copied(wrapper, **{str(inner_name(wrapper)): env})
+    return env
 
 
 def _discount(env: Any, state: PyTree, params: PyTree) -> Array:
@@ -61,48 +74,99 @@ def _own_members(env: Any) -> set[str]:
     return {name for owner in (env, *own) for name in vars(owner)}
 
 
-def _step_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> dict[str, Any]:
-    """The members to replace: none, if gymnax's own `step` does right."""
-    state, read = None, []
+class _Steps(NamedTuple):
+    members: dict[str, Any]  # to replace on the environment
+    unlimited: Callable[..., Any]  # a `step` that neither truncates nor restarts
+
+
+def _steps_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> _Steps | None:
+    """Return None if gymnax's own `step` does right."""
+    read: list[str] = []
+    state, on_self, is_told = None, {}, False
     with suppress(Exception):  # the check of the interface meets it again, and explains it
         state = jax.eval_shape(lambda params: env.reset_env(jax.random.key(0), params), params)[1]
-        read = _limits_read(env, state, action, params)
+        read, is_told = _limits_read(env, state, action, params)
+        # One that decides a shape can't be traced, and is then left alone.
+        on_self = {} if read else _own_limits_read(env, state, action, params)
     has_clock = hasattr(state, "time") and GYMNAX_LIMIT in time_limits(params)
-    has_clock &= not (has_placeholder_limit(params) and (is_surely_old or bool(read)))
-    if has_clock and not read:
-        return {}
+    has_clock &= not (has_placeholder_limit(params) and (is_surely_old or bool(read or on_self)))
+    if has_clock and not (read or on_self or is_told):
+        return None
     # Half-ported code may count on gymnax's clock, but old code that reads the limit never did.
     is_timed = has_clock and not (is_surely_old and GYMNAX_LIMIT in read)
+    longer = _copied(env, **{name: limit + 1 for name, limit in on_self.items()})
 
-    def step(key: Array, state: PyTree, action: PyTree, params: PyTree = None) -> PyTree:
+    def step(
+        key: Array, state: PyTree, action: PyTree, params: PyTree = None, *, restart: bool = True
+    ) -> PyTree:
         params = env.default_params if params is None else params
         step_key, reset_key = jax.random.split(key)
         obs, after, reward, done, info = env.step_env(step_key, state, action, params)
         terminated = ended = jnp.asarray(done, bool).reshape(())
-        if read:  # an end that vanishes when one more step is allowed was the time limit
-            later = env.step_env(step_key, state, action, with_one_more_step(params))
+        if read or on_self:  # an end that vanishes when one more step is allowed was the time limit
+            later = longer.step_env(step_key, state, action, with_one_more_step(params))
             terminated &= jnp.asarray(later[3], bool).reshape(())
         if is_timed:
             is_late = env.is_truncated(after, params)
             terminated |= ended & ~is_late & (read == [GYMNAX_LIMIT])
             ended |= is_late
+        if (told := reported_termination(done, info)) is not None:
+            terminated &= told.reshape(())
+        if not restart:
+            return obs, after, reward, terminated, jnp.array(False), info or {}
         ends = {"terminated": terminated, "truncated": ended & ~terminated}
         start = optax.tree.where(ended, env.reset_env(reset_key, params), (obs, after))
         return *start, reward, *ends.values(), {**(info or {}), **ends, "final_observation": obs}
 
-    return {"step": jax.jit(step), NEVER_TRUNCATES: not (read or is_timed)}
+    limit = {"time_limit": min(on_self.values())} if on_self else {}
+    return _Steps({"step": jax.jit(step), **limit}, jax.jit(partial(step, restart=False)))
 
 
-def _limits_read(env: Any, state: PyTree, action: PyTree, params: PyTree) -> list[str]:
-    """The time limits among the parameters on which the `done` of `step_env` depends."""
+def _limits_read(env: Any, state: PyTree, action: PyTree, params: PyTree) -> tuple[list[str], bool]:
+    """Name the time limits in `params` that `done` depends on, and say if `info` explains ends."""
+    reports = []
 
     def done(limits: Mapping[str, Array], state: PyTree, action: PyTree) -> Array:
         given = override_params(params, limits) if limits else params
-        return jnp.asarray(env.step_env(jax.random.key(0), state, action, given)[3])
+        *_, done, info = env.step_env(jax.random.key(0), state, action, given)
+        reports.append(reported_termination(done, info) is not None)
+        return jnp.asarray(done)
 
-    limits = time_limits(params)
-    _, is_read = dce_jaxpr(jax.make_jaxpr(done)(limits, state, action).jaxpr, [True])
+    return _inputs_read(done, time_limits(params), state, action), any(reports)
+
+
+def _own_limits_read(env: Any, state: PyTree, action: PyTree, params: PyTree) -> dict[str, int]:
+    """Find the time limits among the attributes of `env` that `done` depends on."""
+
+    def done(limits: Mapping[str, Array], state: PyTree, action: PyTree) -> Array:
+        stepped = _copied(env, **limits).step_env(jax.random.key(0), state, action, params)
+        return jnp.asarray(stepped[3])
+
+    limits = limits_on(env)
+    return {x: limits[x] for x in _inputs_read(done, limits, state, action)} if limits else {}
+
+
+def _inputs_read(done: Callable[..., Array], limits: Mapping[str, Any], *rest: PyTree) -> list[str]:
+    _, is_read = dce_jaxpr(jax.make_jaxpr(done)(limits, *rest).jaxpr, [True])
     return list(compress(sorted(limits), is_read))
+
+
+def without_jit(env: Any) -> Any:
+    """Copy `env` and what it wraps, with the user's methods no longer under `jax.jit`.
+
+    Old code often marks `params` as static there, and the trainer traces them.
+    """
+    kind, plain = type(env), {}
+    for owner in reversed([x for x in kind.__mro__ if package_of(x) != "gymnax"]):
+        for name, member in vars(owner).items():
+            if isinstance(member, jax.stages.Wrapped) and member is inspect.getattr_static(
+                kind, name
+            ):
+                plain[name] = member.__wrapped__  # type: ignore[attr-defined]
+    inner = {name: without_jit(vars(env)[name])} if (name := inner_name(env) or "") else {}
+    copy: Any = object.__new__(type(kind.__name__, (kind,), plain) if plain else kind)
+    vars(copy).update(vars(env), **inner)
+    return copy
 
 
 def _with_five_values(env: Any) -> Any:
@@ -111,10 +175,6 @@ def _with_five_values(env: Any) -> Any:
         return obs, state, reward, terminated | truncated, info
 
     return _copied(env, step=step)
-
-
-def _around(inner: Any, wrapper: Any) -> Any:
-    return _copied(wrapper, **{str(inner_name(wrapper)): inner})
 
 
 def _copied(env: Any, /, **changes: Any) -> Any:

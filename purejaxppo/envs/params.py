@@ -16,7 +16,7 @@ from purejaxppo.util.errors import unknown_name
 
 GYMNAX_LIMIT = "max_steps_in_episode"
 _SUITES_LIMITS = (GYMNAX_LIMIT, "max_timesteps")
-_OWN_LIMITS = (
+_OTHER_LIMITS = (
     *("max_steps", "max_episode_steps", "max_episode_length"),
     *("episode_length", "time_limit", "horizon"),
 )
@@ -29,7 +29,7 @@ def time_limits(params: PyTree) -> dict[str, Any]:
     limits = {name: fields[name] for name in _SUITES_LIMITS if fields.get(name) is not None}
     if limits and not _inherits_limit(params):
         return limits
-    for name in filter(fields.__contains__, _OWN_LIMITS):
+    for name in filter(fields.__contains__, _OTHER_LIMITS):
         # A static field may decide shapes, and a float may count seconds.
         is_traced = any(path[:1] == (GetAttrKey(name),) for path, _ in leaves_with_path(params))
         value = fields[name]
@@ -38,8 +38,16 @@ def time_limits(params: PyTree) -> dict[str, Any]:
     return limits
 
 
+def limits_on(env: Any) -> dict[str, int]:
+    """Find the attributes of the environment itself that look like time limits."""
+    found = {
+        name: inspect.getattr_static(env, name, None) for name in _SUITES_LIMITS + _OTHER_LIMITS
+    }
+    return {name: value for name, value in found.items() if type(value) is int}
+
+
 def with_one_more_step(params: PyTree) -> PyTree:
-    return override_params(params, {name: x + 1 for name, x in time_limits(params).items()})
+    return override_params(params, {name: x + 1 for name, x in time_limits(params).items()} or None)
 
 
 def has_placeholder_limit(params: PyTree) -> bool:

@@ -1,6 +1,7 @@
 """Environments as people wrote them for gymnax 0.x, and objects of other libraries."""
 
 import warnings
+from functools import partial
 
 import chex
 import gymnasium
@@ -122,7 +123,30 @@ class Indexing(Flattening):
         return 2 * out[0].ravel(), out[1], out[2], out[3], out[4]
 
 
+class Static(Flattening):
+    @partial(jax.jit, static_argnums=(0, -1))
+    def step(self, key, state, action, params):
+        return Flattening.step(self, key, state, action, params)
+
+
+class OwnLimit(Walk):
+    max_steps = 4
+
+    def is_terminal(self, state, params):
+        return (state.steps >= params.goal) | (state.steps >= self.max_steps)
+
+
+class Telling(Walk):
+    """Its limit has no name, but its `info` says why an episode ended."""
+
+    def step_env(self, key, state, action, params):
+        obs, state, reward, done, _ = super().step_env(key, state, action, params)
+        is_late = (state.steps >= 4) & ~done
+        return obs, state, reward, done | is_late, {"truncated": is_late}
+
+
 WRAPPERS = {
+    "static params": (Static, 2),
     "indexing": (Indexing, 2),
     "bare": (lambda env: env, 1),
     "five values": (Flattening, 2),
@@ -142,6 +166,10 @@ WRAPPERS = {
         (Walk(Limited(), has_time=True), 4, True),
         (Walk(Inheriting(), "max_steps", has_time=True), 4, True),
         (Walk(Inheriting(), has_time=True), 6, False),
+        (OwnLimit(Goal()), 4, True),
+        (OwnLimit(Goal(goal=4)), 4, False),
+        (Telling(Goal()), 4, True),
+        (Telling(Limited(3, 9), has_time=True), 3, False),
         (Walk(OfChex(), "max_steps_in_episode"), 4, True),
     ],
 )
