@@ -44,9 +44,16 @@ _NAN_IF_MISSING = (
 
 
 class Trainer:
-    """The pieces of `train`, to train in chunks, evaluate and act. Build it with `make_trainer`.
+    """A trainer has the pieces of `make_train`, to train in chunks, evaluate and act.
 
-    Every method is pure and handles one agent: apply `jax.jit` and `jax.vmap` yourself.
+    Build it with `make_trainer`. Every method is pure and handles one agent, so apply `jax.jit` and
+    `jax.vmap` yourself. `trainer.config` is its `Config`.
+
+    Examples:
+        >>> run = jax.jit(trainer.run, static_argnames="num_updates")
+        >>> state, metrics = run(jax.jit(trainer.init)(key), num_updates=1)
+        >>> trainer.evaluate(state, key, num_episodes=8).returns.shape
+        (8,)
     """
 
     def __init__(self, config: Config) -> None:
@@ -72,10 +79,14 @@ class Trainer:
         *,
         policy: Policy | None = None,
     ) -> TrainState:
-        """The state before the first update.
+        """Return the state before the first update. The overrides stay in it.
 
-        `hparams` and `env_params` override the config's, and stay in the state. `policy` gives
-        the parameters and normalisers to start from.
+        Args:
+            key: One random key, typed or a `PRNGKey`.
+            hparams: Scalars in place of any of the config's traced numbers. The range of one that
+                is being traced can't be checked.
+            env_params: The environment's parameter object, or a dict of fields to override.
+            policy: Parameters and normalisers to start from. A critic that it lacks starts afresh.
         """
         config = self.config
         hparams = resolve_hparams(config, hparams)
@@ -118,7 +129,12 @@ class Trainer:
         return jax.tree.map(jnp.copy, state)  # so that it can be donated without harm to others
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
-        """Train for `num_updates` more updates, a number that is static under `jit`."""
+        """Train on, and return the new state with metrics of shape `[num_updates]`.
+
+        Args:
+            state: From `init`, `run` or a checkpoint.
+            num_updates: How many more to take. It is static under `jit`.
+        """
         check_one_agent(state)
         check_fits(state, self.config)
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
@@ -179,9 +195,16 @@ class Trainer:
         *,
         env_params: Any = None,
     ) -> EpisodeStats:
-        """Play whole episodes under the state's `env_params`, overridden by those given here.
+        """Play one whole episode in each of `num_episodes` environments.
 
-        `num_episodes` and `greedy` are static.
+        An episode is cut off after 100,000 steps, or at `max_steps_in_episode` if that is later.
+
+        Args:
+            state: The agent, and the `env_params` to play under.
+            key: One random key.
+            num_episodes: The length of both arrays of the result. It is static under `jit`.
+            greedy: Whether to take the likeliest actions, or sample as in training. It is static.
+            env_params: Overrides of the state's.
         """
         check_one_agent(state)
         stored = self._env.tidied(state.env_params)
@@ -194,7 +217,7 @@ class Trainer:
         return evaluate_policy(self._env, state.env_params, policy, key, num_episodes, greedy)
 
     def policy(self, state: TrainState) -> Policy:
-        """The agent in `state`, with its normalisers and action bounds."""
+        """Return the agent in `state`, with its normalisers and action bounds."""
         check_one_agent(state)
         return Policy(
             params=state.params,
@@ -218,12 +241,34 @@ class TrainFunction(Protocol):
 
 
 def make_trainer(config: Config | Mapping[str, Any]) -> Trainer:
-    """A `Trainer`. A bad config or environment raises `ValueError` here, before any compile."""
+    """Build a `Trainer`. A bad config or environment raises `ValueError` before training compiles.
+
+    Args:
+        config: A `Config`, or a mapping with its keys or PureJaxRL's.
+
+    Examples:
+        >>> make_trainer({"env": "Pendulum-v1", "num_envs": 4}).config.batch_size
+        512
+    """
     return Trainer(as_config(config))
 
 
 def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
-    """The whole run as one pure function, `train(key, hparams=None, env_params=None)`."""
+    """Build a whole training run as one pure function, to `jax.jit` and `jax.vmap`.
+
+    Args:
+        config: A `Config`, or a mapping with its keys or PureJaxRL's.
+
+    Returns:
+        `train(key, hparams=None, env_params=None)`, which has the arguments of `Trainer.init`.
+            It gives a `TrainResult` whose metrics are `[config.num_updates]`.
+
+    Examples:
+        >>> train = jax.jit(jax.vmap(make_train(config)))
+        >>> out = train(keys, {"learning_rate": jnp.logspace(-4, -2, 4)})
+        >>> out.metrics["episode_return"].shape
+        (4, 2)
+    """
     trainer = make_trainer(config)
 
     def train(

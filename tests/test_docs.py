@@ -1,16 +1,22 @@
 import dataclasses
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
-from purejaxppo import Config
+import purejaxppo
+from purejaxppo import Config, rewards, runs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+PUBLIC = {
+    f"{package.__name__}.{name}": getattr(package, name)
+    for package in (purejaxppo, runs, rewards)
+    for name in package.__all__
+}
 
 
 def python_code(page):
@@ -20,7 +26,12 @@ def python_code(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES + EXAMPLES if python_code(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "tutorial.md"))
+        for page in PAGES + EXAMPLES
+        if python_code(page)
+    ],
 )
 def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -50,3 +61,45 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
             assert anchor in ("", *anchors), f"{page.name} links to {target}#{anchor}"
+
+
+def test_the_tutorial_quotes_the_source_as_it_is():
+    page = (ROOT / "docs/tutorial.md").read_text()
+    quotes = re.findall(r'```py title="(.*?)"\n(.*?)```', page, re.DOTALL)
+    assert len(quotes) == page.count("title=")
+    for file, quoted in quotes:
+        source = [line.strip() for line in (ROOT / file).read_text().splitlines()]
+        assert [line for line in source if line in quoted.splitlines()] == quoted.splitlines()
+
+
+def test_the_source_names_only_pages_that_exist():
+    for file in ROOT.glob("purejaxppo/**/*.py"):
+        for page in re.findall(r"docs/[\w-]+\.md", file.read_text()):
+            assert (ROOT / page).exists(), f"{file} names {page}"
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_explains_its_arguments_and_has_an_example(name):
+    text = inspect.getdoc(PUBLIC[name])
+    assert re.fullmatch(r"[A-Z].*\.", text.splitlines()[0])
+    assert ">>> " in text
+    if inspect.isfunction(PUBLIC[name]):
+        explained = re.findall(r"^    (\w+): ", text, re.M)
+        assert explained == list(inspect.signature(PUBLIC[name]).parameters)
+
+
+@pytest.mark.slow
+def test_the_docstrings_examples_give_what_they_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assumed = {}
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1], assumed)
+    runner = doctest.DocTestRunner(verbose=False)
+    for name, value in PUBLIC.items():
+        runner.run(doctest.DocTestParser().get_doctest(value.__doc__, assumed, name, None, 0))
+    assert not runner.failures
+    assert runner.tries >= len(PUBLIC)

@@ -36,7 +36,7 @@ class DiscreteActions(struct.PyTreeNode):
         return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """The action for this noise; the most likely one for a noise of 0."""
+        """Return the action for this noise, which for a noise of 0 is the likeliest."""
         return jnp.argmax(actor.location + noise, axis=-1)
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
@@ -55,7 +55,7 @@ class DiscreteActions(struct.PyTreeNode):
         return action.astype(self.dtype)
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
-        """Of an action as `to_env` gives it."""
+        """Return the log-probability of an action as `to_env` gives it."""
         return self.log_prob(actor, action.astype(jnp.int32))
 
 
@@ -72,7 +72,7 @@ class MultiDiscreteActions(struct.PyTreeNode):
         return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """The action for this noise, with its parts on the last axis."""
+        """Return the action for this noise, with its parts on the last axis."""
         noisy = self._split(actor.location + noise)
         return jnp.stack([part.sample(own, 0.0) for part, own in noisy], axis=-1)
 
@@ -119,7 +119,7 @@ class BoxActions(struct.PyTreeNode):
         return jax.random.normal(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """The action for this noise; the median one for a noise of 0."""
+        """Return the action for this noise, which for a noise of 0 is the median."""
         return actor.location + _std(actor) * noise
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
@@ -163,7 +163,7 @@ class BoxActions(struct.PyTreeNode):
         return jnp.where(is_low | is_high, at_a_bound, inside).sum(-1)
 
     def _from_env(self, action: Array) -> Array:
-        """The sample nearest the centre for which `to_env` gives this action, or nearly does."""
+        """Invert `to_env`, taking the sample nearest the centre that gives this action."""
         centre, half_range = self._units
         action = (action - centre) / jnp.where(half_range > 0, half_range, 1)
         if self.squashed:
@@ -174,7 +174,7 @@ class BoxActions(struct.PyTreeNode):
 
     @property
     def _units(self) -> tuple[Array, Array]:
-        """The environment's action for a sample of 0, and its change for each 1."""
+        """Return the environment's action for a sample of 0, and its change for each 1."""
         bounded = self._bounded
         half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
         centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
@@ -193,12 +193,12 @@ Actions = DiscreteActions | MultiDiscreteActions | BoxActions
 
 
 def masked(logits: Array, legal: Array | None) -> Array:
-    """Logits under which only the `legal` actions have any probability."""
+    """Return logits under which only the `legal` actions have any probability."""
     return logits if legal is None else jnp.where(legal, logits, _ILLEGAL_LOGIT)
 
 
 def epsilon_greedy(q_values: Array, legal: Array | None, epsilon: Array) -> tuple[Array, Array]:
-    """Logits that take any legal action with chance `epsilon`, or else the best; and its value."""
+    """Return epsilon-greedy logits over the legal actions, and the best action's value."""
     legal = jnp.ones_like(q_values, bool) if legal is None else legal
     places = jnp.arange(q_values.shape[-1])
     legal |= (places == 0) & ~legal.any(-1, keepdims=True)  # as under any other policy
@@ -211,7 +211,7 @@ def epsilon_greedy(q_values: Array, legal: Array | None, epsilon: Array) -> tupl
 
 
 def _log_probs(actor: ActorOutput) -> Array:
-    """Actions on the first axis: sums over a short last axis, as in distrax, don't vectorise."""
+    """Put the actions on the first axis, as sums over a short last axis don't vectorise."""
     return jax.nn.log_softmax(jnp.moveaxis(actor.location, -1, 0), axis=0)
 
 

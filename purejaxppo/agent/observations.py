@@ -54,11 +54,11 @@ class Field:
 
     @property
     def is_quantity(self) -> bool:
-        """Whether it makes sense to normalise it."""
+        """Say whether it makes sense to normalise it."""
         return self.categories is None and not self.is_mask
 
     def features(self, rows: Array) -> Array:
-        """What a built-in layer reads. Bytes stay bytes if they can: they are less to move."""
+        """Return what a built-in layer reads. Bytes stay bytes if they can, as less to move."""
         if self.categories is not None:
             return jax.nn.one_hot(
                 rows.ravel().astype(jnp.int32), self.categories, dtype=jnp.float32
@@ -68,7 +68,7 @@ class Field:
         return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)
 
     def find(self, obs: PyTree) -> Any:
-        """This field's part of `obs`, or None. Named tuples and dataclasses count as dicts."""
+        """Return this field's part of `obs`, or None. Attributes count as keys."""
         for key in self.path:
             if isinstance(obs, Mapping):
                 obs = obs.get(key)
@@ -91,7 +91,7 @@ class Observations:
         return any(field.is_privileged for field in self.fields)
 
     def flatten(self, obs: PyTree, *, needs_privileged: bool = True) -> Flat:
-        """One raw observation, or a batch with any leading axes."""
+        """Flatten one raw observation, or a batch with any leading axes."""
         wanted = [field for field in self.fields if needs_privileged or not field.is_privileged]
         flat = {field: _flatten(field, field.find(obs)) for field in wanted}
         batch_shapes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
@@ -104,26 +104,26 @@ class Observations:
         )
 
     def unflatten(self, obs: Flat) -> PyTree:
-        """A batch with the environment's own nesting, shapes and dtypes."""
+        """Return a batch with the environment's own nesting, shapes and dtypes."""
         return self.structure.unflatten(
             rows.reshape(len(rows), *field.shape).astype(field.dtype)
             for field, rows in zip(self.fields, obs, strict=True)
         )
 
     def mask(self, obs: Flat) -> Array | None:
-        """Which actions are legal, if the environment says."""
+        """Say which actions are legal, if the environment says."""
         parts = [rows for field, rows in zip(self.fields, obs, strict=True) if field.is_mask]
         return jnp.concatenate(parts, axis=-1).astype(bool) if parts else None
 
     def moments(self, first_obs: Flat) -> ObsMoments:
-        """A guess from the first observations, for each field that is normalised."""
+        """Guess the moments of each field that is normalised, from the first observations."""
         return tuple(
             initial_moments(finite_moments(rows).mean) if field.is_quantity else None
             for field, rows in zip(self.fields, first_obs, strict=True)
         )
 
     def normalized(self) -> "Observations":
-        """The layout of what `network_inputs` returns when it has moments."""
+        """Return the layout of what `network_inputs` returns when it has moments."""
         fields = (
             replace(field, dtype=jnp.dtype("float32"), divisor=1.0) if field.is_quantity else field
             for field in self.fields
@@ -132,7 +132,7 @@ class Observations:
 
 
 def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
-    """One row for each observation, normalised where there are moments."""
+    """Return one row for each observation, normalised where there are moments."""
     of_field: tuple[Moments | None, ...] = moments or (None,) * len(obs)
     return tuple(
         normalize_obs(rows.reshape(-1, rows.shape[-1]), known)
@@ -143,7 +143,7 @@ def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
 def updated_obs_moments(
     moments: ObsMoments | None, obs: Flat
 ) -> tuple[ObsMoments | None, Array | int]:
-    """The new moments, and how many spikes were kept out of them."""
+    """Return the new moments, and how many spikes were kept out of them."""
     if moments is None:
         return None, 0
     updated, spikes = list(moments), jnp.int32(0)

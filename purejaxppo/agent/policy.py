@@ -23,9 +23,15 @@ Forward = Callable[[Flat, PyTree], Outputs]  # from observations and a carry
 
 
 class Policy(struct.PyTreeNode):
-    """A trained agent, from `Trainer.policy`. As a pytree, it passes through `jit` and `vmap`.
+    """A policy is a trained agent that acts on raw observations: one, or a batch of any shape.
 
-    Every method takes raw observations: one, or a batch with any leading axes.
+    It comes from `Trainer.policy` or `load_policy`, and carries its normalisers and action bounds.
+    It is a pytree, so it passes through `jit` and `vmap`.
+
+    Examples:
+        >>> policy.act(jnp.zeros((5, 4))).shape
+        (5,)
+        >>> action, carry = policy.step(jnp.zeros(4), policy.initial_carry(), key)
     """
 
     params: Params
@@ -37,7 +43,12 @@ class Policy(struct.PyTreeNode):
     epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
-        """A legal action: greedy, or sampled if there is a `key`."""
+        """Return a legal action for each observation. A recurrent policy needs `step` instead.
+
+        Args:
+            obs: `[..., *obs_shape]`, nested as the environment's. It needs no `"privileged"`.
+            key: With one, the action is sampled. Without, it is greedy.
+        """
         if self.network.recurrent:
             raise ValueError(
                 "This policy is recurrent, so act would forget the episode so far. Start with "
@@ -46,10 +57,13 @@ class Policy(struct.PyTreeNode):
         return self.step(obs, self.initial_carry(), key)[0]
 
     def value(self, obs: PyTree, carry: PyTree = None) -> Array:
-        """The critic's estimate of the discounted return, in the environment's reward units.
+        """Estimate the discounted return, in the units of the reward that was learned from.
 
-        A recurrent critic takes the `carry` that goes with `obs`: by default an episode's first.
-        After Q-learning, it is the largest Q-value.
+        After Q-learning it is the largest Q-value. A policy without a critic raises `ValueError`.
+
+        Args:
+            obs: `[..., *obs_shape]`, with any `"privileged"` part. The result is `[...]`.
+            carry: The memory that goes with `obs`. By default it is that of an episode's start.
         """
         if not self.network.has_critic and self.epsilon is None:
             raise ValueError("This policy was trained without a critic, so it has no value.")
@@ -58,18 +72,24 @@ class Policy(struct.PyTreeNode):
         return outputs.value * reward_scale(self.return_moments)
 
     def initial_carry(self) -> PyTree:
-        """The carry that `step` takes at the start of an episode, for one or a batch."""
+        """Return the memory at an episode's start. It serves a batch too, and may be empty."""
         return self.network.initial_carry()
 
     def step(self, obs: PyTree, carry: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
-        """As `act`, but with the network's memory. A feed-forward network's carry is empty."""
+        """Act with the network's memory, and return `(action, carry)`.
+
+        Args:
+            obs: As for `act`.
+            carry: From the step before, or from `initial_carry` when an episode starts.
+            key: As for `act`.
+        """
         flat = self.observations.flatten(obs, needs_privileged=False)
         actor, _, carry = self._outputs(flat, carry)
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
         return self.actions.to_env(self.actions.sample(actor, noise)), carry
 
     def save(self, path: PathLike) -> None:
-        """Write all of it to one file, for `load_policy`. Of your own network, only the name."""
+        """Write all of it to the `.npz` file `path`. Of your own network, only the name is kept."""
         if (suffix := Path(path).suffix.lower()) in (".onnx", ".stablehlo"):
             raise ValueError(
                 f"save writes a NumPy archive for load_policy, so name it .npz, not {suffix}. "
@@ -85,12 +105,22 @@ class Policy(struct.PyTreeNode):
 
 
 def load_policy(path: PathLike, *, network: Any = None) -> Policy:
-    """What `Policy.save` wrote. If the network is your own, pass it as you gave it to `Config`."""
+    """Read what `Policy.save` wrote. It needs no environment.
+
+    Args:
+        path: The `.npz` file.
+        network: Your own network, if it has one, as you gave it to `Config`.
+
+    Examples:
+        >>> policy.save("agent.npz")
+        >>> load_policy("agent.npz").act(jnp.zeros(4)).shape
+        ()
+    """
     return Policy(**read_policy(Path(path), network))
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
-    """The network's outputs, masked, with the leading axes of `obs`.
+    """Return the network's outputs, masked, with the leading axes of `obs`.
 
     A recurrent network takes one step, or, given `ended`, a step for each entry of the first axis.
     """
@@ -98,7 +128,7 @@ def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None =
 
 
 def frozen_forward(policy: Policy) -> Forward:
-    """`forward` for a loop in which the parameters don't change. Call this before the loop."""
+    """Return `forward` for a loop that keeps the parameters fixed. Call this before the loop."""
     return partial(_through, policy, policy.network.freeze(policy.params))
 
 
@@ -116,7 +146,7 @@ def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outp
 
 
 def started_from(given: Policy, fresh: Policy) -> Policy:
-    """`given`, if training can start from it in place of `fresh`, which supplies what it lacks."""
+    """Check that `given` can take the place of `fresh`, which supplies what it lacks."""
     if not isinstance(given, Policy):
         raise ValueError(f"policy must be a Policy, from Trainer.policy, not {type(given)}.")
 

@@ -64,7 +64,7 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
 
 
 def read_policy(path: Path, own_network: Any) -> dict[str, Any]:
-    """The fields of a `Policy`."""
+    """Return the fields of a `Policy`."""
     fields, role = read_with_role(path, own_network)
     if role is not None:
         raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")

@@ -15,39 +15,49 @@ from purejaxppo.loop.batch import Batch, replay
 
 
 class Steps:
-    """The steps of a minibatch, as an objective sees them. All its arrays have one shape."""
+    """These are the steps of a minibatch, as your own objective sees them.
+
+    Every attribute is `[minibatch]`, or `[num_steps, sequences]` with a recurrent network. The
+    objective returns that shape too, and is maximised.
+
+    Examples:
+        >>> class Unclipped:
+        ...     def objective(self, steps):
+        ...         return steps.ratio * steps.advantage - 3 * steps.kl
+        >>> train = make_train(config.replace(algorithm=Unclipped()))
+    """
 
     def __init__(self, actions: Actions, actor: ActorOutput, old: Batch) -> None:
         self._actions, self._actor, self._old = actions, actor, old
 
     @property
     def advantage(self) -> Array:
-        """The advantage of each action, normalised if `normalize_advantages` is on."""
+        """It is each action's advantage, normalised if `normalize_advantages` is on."""
         return self._old.advantage
 
     @cached_property
     def log_prob(self) -> Array:
-        """The log-probability of each action, under the policy being trained."""
+        """It is each action's log-probability, under the policy being trained."""
         return self._actions.log_prob(self._actor, self._old.action)
 
     @cached_property
     def log_ratio(self) -> Array:
-        """`log_prob`, less that under the policy that took the action."""
+        """It is `log_prob`, less that under the policy that took the action."""
         return self.log_prob - self._old.log_prob
 
     @cached_property
     def ratio(self) -> Array:
-        """The probability of each action now, over that when it was taken."""
+        """It is each action's probability now, over that when it was taken."""
         return jnp.exp(self.log_ratio)
 
     @cached_property
     def kl(self) -> Array:
-        """The exact KL(old, new) of the two action distributions."""
+        """It is the exact KL(old, new) of the two action distributions."""
         return self._actions.kl(self._old.actor, self._actor)
 
     @cached_property
     def entropy(self) -> Array:
-        """The entropy of the policy being trained. `ent_coef` already adds it to the objective."""
+        """It is the new policy's entropy, which `ent_coef` already adds to the objective."""
         return self._actions.entropy(self._actor)
 
 

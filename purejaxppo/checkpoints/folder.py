@@ -33,10 +33,16 @@ _OF_A_STAGE = ("reward/", "hparams/reward.")
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
-    """Write one agent, or a batch of them, to the folder `path`.
+    """Write a state and its config to a folder. One that is there goes once the new one is whole.
 
-    A checkpoint that is already there is replaced, but only once the new one is whole. If the state
-    is spread over several processes, all must call this, and the first writes it.
+    Args:
+        path: A folder that is new, empty or a checkpoint.
+        config: The config that the state belongs to.
+        state: One agent, or a batch with any leading axes. If it is spread over several processes,
+            all must call this, and the first writes it.
+
+    Examples:
+        >>> save_checkpoint("saved", config, state)
     """
     check_is_state(state)
     config = as_config(config)
@@ -73,10 +79,17 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
 def load_checkpoint(
     path: PathLike, config: Config | Mapping[str, Any] | None = None
 ) -> tuple[Config, TrainState]:
-    """The config and the state that were saved.
+    """Return the config and the state that `save_checkpoint` wrote, in this or an earlier release.
 
-    Of your own environment, network or optimiser only the name is saved. Pass those again in
-    `config`: the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+    Args:
+        path: The checkpoint's folder.
+        config: Your own environment, network, objective, optimiser or reward stage, of which only
+            names are saved. It is the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+
+    Examples:
+        >>> save_checkpoint("saved", config, state)
+        >>> load_checkpoint("saved")[0] == config
+        True
     """
     manifest = read_manifest(Path(path))
     config = from_record(manifest["config"], path, config)
@@ -84,7 +97,7 @@ def load_checkpoint(
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """Raises `DamagedError` unless every file of the checkpoint is as it was written."""
+    """Raise `DamagedError` unless every file of the checkpoint is as it was written."""
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
     if (path / "checkpoints").is_dir():
@@ -166,7 +179,7 @@ def _device_bytes() -> float:
 
 
 def _checkpointer() -> Any:
-    """One that waits for no other process."""
+    """Return one that waits for no other process."""
     import orbax.checkpoint as orbax  # takes seconds
 
     process = jax.process_index()

@@ -128,7 +128,7 @@ def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
-    """Before anything starts JAX, as building an environment does."""
+    """Call this before anything starts JAX, as building an environment does."""
     from purejaxppo.cli.cluster import join
     from purejaxppo.scaling.devices import split_cpu
 

@@ -26,7 +26,7 @@ def as_declared(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def usual_spelling(name: str) -> str:
-    """For where there is nothing to match against. N, Kp and gridSize keep their case."""
+    """Spell a keyword that has nothing to match. N, Kp and gridSize keep their case."""
     return name.lower() if len(name) > 2 and name[0].isupper() else name
 
 

@@ -34,7 +34,7 @@ def watch_for_signals() -> None:
 
 
 def leave(status: int, message: str) -> NoReturn:
-    """At once. An orderly exit would wait for the device, or for a process that has gone."""
+    """Exit at once. An orderly exit would wait for the device, or for a process that has gone."""
     try:
         print(_SHOW_CURSOR * sys.stderr.isatty() + f"purejaxppo: {message}", file=sys.stderr)
         sys.stdout.flush()

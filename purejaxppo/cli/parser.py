@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(args: Sequence[str]) -> dict[str, Any]:
-    """The `command`, and the arguments of its function in `commands`."""
+    """Return the `command`, and the arguments of its function in `commands`."""
     parser = _Parser(prog="purejaxppo", description="PPO that never leaves the device.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 

@@ -60,7 +60,7 @@ class Request:
 
 
 def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[str, Any]]:
-    """The config, and the other arguments of `runs.train`."""
+    """Return the config, and the other arguments of `runs.train`."""
     contents = {} if file is None else read_file(file)
     if _vary_keys(contents):
         raise ValueError("it has a vary table, so it is for purejaxppo sweep.")
@@ -71,7 +71,7 @@ def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[
 
 
 def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[str, Any]]:
-    """The config, and the other arguments of `runs.sweep`."""
+    """Return the config, and the other arguments of `runs.sweep`."""
     flags, contents = dict(flags), {} if file is None else read_file(file)
     tables = [contents.pop(key) for key in _vary_keys(contents)]
     if len(tables) > 1 or not all(isinstance(table, Mapping) for table in tables):

@@ -77,7 +77,7 @@ def flat(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _named(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value under its one proper and perhaps dotted name."""
+    """Return each value under its one proper and perhaps dotted name."""
     given = unique(_dotted(source))
     keywords = (x.removeprefix("env_kwargs.") for x in given if x.startswith("env_kwargs."))
     unique((f"env_kwargs.{usual_spelling(x)}", None) for x in keywords)

@@ -28,7 +28,15 @@ class PPO(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOPenalty(AlgorithmSettings):
-    """PPO with a KL penalty in place of the clip. `algorithm="ppo_penalty"` is `PPOPenalty()`."""
+    """These settings give PPO a KL penalty in place of the clip, as `algorithm="ppo_penalty"` does.
+
+    Args:
+        beta: The penalty's first weight.
+        desired_kl: The mean KL of an update. Beta doubles or halves to reach it.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", algorithm=PPOPenalty(desired_kl=0.02))
+    """
 
     beta: float = traced(1.0, checks.number(0))
     desired_kl: float = traced(0.01, _POSITIVE)
@@ -36,7 +44,17 @@ class PPOPenalty(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TRPO(AlgorithmSettings):
-    """One natural-gradient step inside a limit on the KL. `algorithm="trpo"` is `TRPO()`."""
+    """These settings give one natural-gradient step for each batch, as `algorithm="trpo"` does.
+
+    Args:
+        max_kl: The limit on the step's mean KL.
+        damping: What is added to the Fisher matrix's diagonal.
+        cg_steps: The most turns of conjugate gradients.
+        line_search_steps: The most step sizes that are tried.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", algorithm=TRPO(max_kl=0.02))
+    """
 
     max_kl: float = traced(0.01, _POSITIVE)
     damping: float = traced(0.01, _POSITIVE)
@@ -56,7 +74,14 @@ class A2C(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class A3C(AlgorithmSettings):
-    """A2C workers with stale copies of the parameters. `algorithm="a3c"` is `A3C()`."""
+    """These settings give A2C workers with stale parameters, as `algorithm="a3c"` does.
+
+    Args:
+        workers: How many take turns. It must divide `num_envs`.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", algorithm=A3C(workers=8), num_steps=32)
+    """
 
     workers: int = static(4, checks.count)
 
@@ -65,7 +90,16 @@ class A3C(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class REINFORCE(AlgorithmSettings):
-    """The policy gradient of whole episodes. `algorithm="reinforce"` is `REINFORCE()`."""
+    """These settings give the policy gradient of whole episodes, as `algorithm="reinforce"` does.
+
+    Args:
+        returns: An action is credited with the discounted rewards `"to_go"` from its step, or with
+            its episode's undiscounted `"total"`.
+        baseline_rate: The share of the way that the baseline moves to each batch's mean credit.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", algorithm=REINFORCE(returns="total"), num_steps=500)
+    """
 
     returns: str = static("to_go", checks.choice("to_go", "total"))
     baseline_rate: float = traced(0.1, _SHARE)
@@ -76,7 +110,16 @@ class REINFORCE(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class QLearning(AlgorithmSettings):
-    """Q(lambda) with no replay buffer. `algorithm="q_learning"` is `QLearning()`."""
+    """These settings give Q(lambda) with no replay buffer, as `algorithm="q_learning"` does.
+
+    Args:
+        epsilon_start: The chance of a random action at first.
+        epsilon_end: The chance that it falls to, in a line.
+        exploration_fraction: The share of the run that the fall takes.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", algorithm=QLearning(epsilon_end=0.01))
+    """
 
     epsilon_start: float = traced(1.0, _SHARE)
     epsilon_end: float = traced(0.05, _SHARE)
@@ -91,7 +134,14 @@ class QLearning(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class NStep(Settings):
-    """Advantages from so many rewards, and then the critic. `advantage="n_step"` is `NStep()`."""
+    """These settings give n-step advantages, as `advantage="n_step"` does.
+
+    Args:
+        steps: How many rewards come before the critic's estimate.
+
+    Examples:
+        >>> config = Config(env="CartPole-v1", advantage=NStep(steps=3))
+    """
 
     part = "advantage"
 

@@ -22,7 +22,7 @@ _ANY_COUNT = 2**31 - 1
 
 
 def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool = False) -> Check:
-    """A number from `low` (or `above` it) to `high`, which may be infinite only if `inf`."""
+    """Accept a number from `low` (or `above` it) to `high`, and infinity only if `inf`."""
     if high < math.inf:
         expected = f"a number from {low:g} to {high:g}"
     else:
@@ -47,7 +47,7 @@ def finite(name: str, value: Any) -> float:
 
 
 def count(name: str, value: Any) -> int:
-    """A whole number of 1 or more; `5e5` is one."""
+    """Accept a whole number of 1 or more, such as `5e5`."""
     expected = "a whole number of 1 or more"
     result = _real(name, value, expected)
     if not math.isfinite(result):
@@ -153,7 +153,7 @@ def reward_stage(name: str, value: Any) -> Any:
 
 
 def _real(name: str, value: Any, expected: str) -> int | float:
-    """`value` as a Python number; NumPy and JAX scalars count, but not booleans or text."""
+    """Accept Python's, NumPy's and JAX's scalars, but not booleans or text."""
     shape = getattr(value, "shape", None)
     if shape or "Tracer" in type(value).__name__:
         raise ValueError(

@@ -30,7 +30,15 @@ _INT32_MAX = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run, checked when it is built. `docs/config.md` explains each field."""
+    """A config holds the settings of a run. It is frozen, and checked when it is built.
+
+    Every field is a keyword, and only `env` is needed. `docs/config.md` explains each of them.
+
+    Examples:
+        >>> config = Config(env="Pendulum-v1", num_envs=4, total_timesteps=10_000)
+        >>> config.batch_size, config.replace(num_steps=50).num_updates
+        (512, 50)
+    """
 
     env: Any = static(dataclasses.MISSING, checks.environment)
     env_params: Any = static(None, checks.copied)
@@ -95,16 +103,16 @@ class Config:
 
     @property
     def batch_size(self) -> int:
-        """The environment steps in one update."""
+        """One update takes so many environment steps."""
         return self.num_envs * self.num_steps
 
     @property
     def num_updates(self) -> int:
-        """The whole updates that fit into `total_timesteps`."""
+        """So many whole updates fit into `total_timesteps`."""
         return self.total_timesteps // self.batch_size
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with these fields changed."""
+        """Return a checked copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
     @property
@@ -115,7 +123,7 @@ class Config:
 
     @property
     def _ignored(self) -> set[str]:
-        """The fields that the algorithm doesn't read."""
+        """Return the fields that the algorithm doesn't read."""
         ignored = set(self._traits.ignores)
         if self.extra_critic_steps:
             ignored.discard("num_minibatches")
@@ -178,12 +186,12 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 
 
 def part_settings(part: str, value: Any) -> Any:
-    """A name's default settings, or None if it has none. Anything else is left as it is."""
+    """Return a name's default settings, or None if it has none. Anything else is left as it is."""
     return BUILT_IN[part][value] if isinstance(value, str) else value
 
 
 def built_in_name(part: str, value: Any) -> str | None:
-    """What the part is called, whatever its settings, unless it is a user's own."""
+    """Return what the part is called, whatever its settings, unless it is a user's own."""
     if isinstance(value, str):
         return value
     kinds = {type(default): name for name, default in BUILT_IN[part].items() if default}
@@ -191,7 +199,7 @@ def built_in_name(part: str, value: Any) -> str | None:
 
 
 def check_field(name: str, value: Any) -> Any:
-    """`value` in the form that the field stores, or a `ValueError` that says what is wrong."""
+    """Return `value` in the form that the field stores, or raise `ValueError`."""
     return FIELDS[name].metadata["check"](name, value)
 
 

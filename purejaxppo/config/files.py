@@ -17,7 +17,7 @@ _TOO_NESTED = f"it is nested more than {_MAX_DEPTH} deep, or without end."
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """The file's keys and values. The caller adds the file's name to any `ValueError`."""
+    """Return the file's keys and values. The caller adds the file's name to any `ValueError`."""
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise ValueError(f"its name must end in one of {', '.join(_PARSERS)}.")
@@ -40,7 +40,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _plain(value: Any, depth: int, visited: Iterator[int]) -> Any:
-    """With names for keys, and YAML's bare words read. Its aliases may nest without end."""
+    """Make every key a name, and read YAML's bare words. Its aliases may nest without end."""
     if next(visited) > _MAX_VALUES or (depth >= _MAX_DEPTH and isinstance(value, dict | list)):
         raise ValueError(_TOO_NESTED)
     if isinstance(value, dict):

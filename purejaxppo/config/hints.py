@@ -50,14 +50,14 @@ _OF_THE_CALL = {
 
 
 def unknown_keys(what: str, keys: Iterable[object], choices: Iterable[str]) -> ValueError:
-    """One error for all of `keys`, each with what was probably meant."""
+    """Return one error for all of `keys`, each with what was probably meant."""
     choices = list(choices)
     each = " ".join(f"Unknown {what} {key!r}.{hint(key, choices)}" for key in keys)
     return ValueError(f"{each} The choices are: {', '.join(choices)}.")
 
 
 def hint(key: object, choices: list[str]) -> str:
-    """By meaning if another library has this key, or else by spelling."""
+    """Suggest a name: by meaning if another library has this key, or else by spelling."""
     name = str(key).lower().replace("-", "_")
     ours = _OURS.get(name, name)
     if ours in choices:

@@ -9,7 +9,7 @@ from purejaxppo.config.parts import setting_fields
 
 
 def traced_checks(config: Config) -> dict[str, checks.Check]:
-    """The check of each, by the name that it has in `hparams`."""
+    """Return the check of each, by the name that it has in `hparams`."""
     fields = dict(FIELDS)
     for part in ("algorithm", "reward"):
         own = setting_fields(part_settings(part, getattr(config, part)))

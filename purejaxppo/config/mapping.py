@@ -36,7 +36,7 @@ _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
 
 
 def as_config(config: Config | Mapping[str, Any]) -> Config:
-    """`config` itself, or the `Config` that the mapping spells."""
+    """Return `config` itself, or the `Config` that the mapping spells."""
     if isinstance(config, Config):
         return config
     if not isinstance(config, Mapping):
@@ -61,7 +61,7 @@ def is_setting(name: str) -> bool:
 
 
 def by_field(mapping: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict[str, Any]:
-    """The values under the names of the `SETTINGS` that their keys spell.
+    """Return the values under the names of the `SETTINGS` that their keys spell.
 
     An error may suggest the keys that are `also_known`, which the caller has taken out.
     """

@@ -12,10 +12,15 @@ _SIZES = checks.optional(checks.counts)
 
 @dataclass(frozen=True, kw_only=True)
 class CNN(Settings):
-    """Convolutions over each image, before the hidden layers. `network="cnn"` is `CNN()`.
+    """These settings put convolutions before the hidden layers, as `network="cnn"` does.
 
-    Without `channels`, they are chosen by the image's size. Otherwise each entry is one layer,
-    with a kernel size of 3 and a stride of 1 unless those are given.
+    Args:
+        channels: The outputs of each layer. Without them, the image's size chooses the layers.
+        kernel_sizes: The side of each layer's kernel, by default 3.
+        strides: The stride of each layer, by default 1.
+
+    Examples:
+        >>> config = Config(env="Breakout-MinAtar", network=CNN(channels=(16, 32)))
     """
 
     part = "network"
@@ -35,7 +40,7 @@ class CNN(Settings):
                 )
 
     def layers(self) -> list[tuple[int, int, int]]:
-        """The channels, kernel size and stride of each layer."""
+        """Return the channels, kernel size and stride of each layer."""
         channels = self.channels or ()
         sizes, strides = (
             self.kernel_sizes or (3,) * len(channels),
@@ -46,7 +51,14 @@ class CNN(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GRU(Settings):
-    """A recurrent layer of `size` units, after the hidden layers. `network="gru"` is `GRU()`."""
+    """These settings put a gated recurrent unit after the hidden layers, as `network="gru"` does.
+
+    Args:
+        size: Its number of units.
+
+    Examples:
+        >>> config = Config(env="MemoryChain-bsuite", network=GRU(size=16))
+    """
 
     part = "network"
 

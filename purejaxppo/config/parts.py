@@ -9,12 +9,12 @@ PARTS = ("network", "algorithm", "advantage", "reward")
 
 
 def static(default: Any, check: checks.Check) -> Any:
-    """A field that shapes the program: changing it compiles again."""
+    """Declare a field that shapes the program, so that changing it compiles again."""
     return dataclasses.field(default=default, metadata={"check": check, "traced": False})
 
 
 def traced(default: float | None, check: checks.Check) -> Any:
-    """A number that the program takes as data, so `hparams` can override and sweep it."""
+    """Declare a number that the program takes as data, so `hparams` can sweep it."""
     return dataclasses.field(default=default, metadata={"check": check, "traced": True})
 
 
@@ -30,7 +30,7 @@ class Settings:
 
 
 def setting_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    """Those that aren't data. Of a user's own dataclass, the floats are traced."""
+    """Return the fields that aren't data. Of a user's own dataclass, the floats are traced."""
     if not dataclasses.is_dataclass(settings):
         return {}
     fields = [field for field in dataclasses.fields(settings) if field.init]

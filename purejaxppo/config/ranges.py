@@ -10,7 +10,17 @@ from purejaxppo.config.text import parse_word
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers from `low` to `high`, drawn evenly, or with `log=True` evenly in their logs."""
+    """A range holds the numbers that a sweep or a population draws from.
+
+    Args:
+        low: The smallest.
+        high: The largest.
+        log: Whether draws are even in the logarithm, and not in the number.
+
+    Examples:
+        >>> print(Range(1e-4, 1e-2, log=True))
+        log:0.0001:0.01
+    """
 
     low: float
     high: float
@@ -29,21 +39,21 @@ class Range:
 
 
 def value_at(span: Range, share: Any) -> Any:
-    """The number that lies `share` of the way along, for a number or an array from 0 to 1."""
+    """Return the number that lies `share` of the way along, from 0 to 1. It may be an array."""
     if span.log:
         return span.low * (span.high / span.low) ** share
     return span.low + (span.high - span.low) * share
 
 
 def rounded_at(span: Range, share: float) -> float:
-    """With few digits, for tables and files, but enough for a hundred values in any range."""
+    """Round for tables and files, with digits enough for a hundred values in any range."""
     narrowness = max(abs(span.low), abs(span.high)) / (span.high - span.low)
     digits = 3 + max(math.ceil(math.log10(narrowness)), 0)
     return min(max(float(f"{value_at(span, share):.{digits}g}"), span.low), span.high)
 
 
 def parse_range(name: str, text: str) -> Range:
-    """What `str` gives: `LOW:HIGH` or `log:LOW:HIGH`."""
+    """Read what `str` gives: `LOW:HIGH` or `log:LOW:HIGH`."""
     log = text.strip().lower().startswith("log:")
     ends = text.split(":")[log:]
     try:

@@ -33,7 +33,7 @@ def to_record(config: Config) -> dict[str, Any]:
 
 
 def from_record(record: Mapping[str, Any], source: object, given: Any = None) -> Config:
-    """The config that `source` recorded, with the fields of a `given` config or mapping over it.
+    """Return the config that `source` recorded, with the fields of `given` over it.
 
     A record never supplies code. Whatever it only names, the caller must give.
     """
@@ -58,7 +58,7 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
 
 
 def completed(record: Mapping[str, Any]) -> dict[str, Any]:
-    """With the settings that the release which wrote it didn't have."""
+    """Add the settings that the release which wrote it didn't have."""
     return {**_BEFORE_ADDED, **record}
 
 
@@ -67,7 +67,7 @@ def without_stage(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def record_values(values: Sequence[Any]) -> list[Any]:
-    """Any values as JSON. A built-in part is named with its settings."""
+    """Turn any values into JSON. A built-in part is named with its settings."""
     return [_OWN + repr(x) if isinstance(x, Settings) else _plain_or_named(x, x) for x in values]
 
 
@@ -76,12 +76,12 @@ def read_values(recorded: Sequence[Any]) -> list[Any]:
 
 
 def is_factory(env: Any) -> bool:
-    """Whether it is a `module:factory` name, which is imported and called."""
+    """Say whether it is a `module:factory` name, which is imported and called."""
     return isinstance(env, str) and ":" in env and not is_own(env)
 
 
 def is_record(contents: Mapping[str, Any]) -> bool:
-    """Whether this library wrote it, and not a person, who would leave some field out."""
+    """Say whether this library wrote it, and not a person, who would leave some field out."""
     return "format_version" in contents or completed(contents).keys() >= FIELDS.keys()
 
 
@@ -90,7 +90,7 @@ def is_own(recorded: Any) -> bool:
 
 
 def differences(record: Mapping[str, Any], config: Config) -> list[str]:
-    """Where `config` departs from `record`. An own object may have been renamed or moved."""
+    """List where `config` departs from `record`. A user's object may have been renamed."""
     now = to_record(config)
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"

@@ -35,7 +35,7 @@ def from_text(field: str, value: Any) -> Any:
 
 
 def parse_word(text: str) -> Any:
-    """The number, switch or None that `text` spells, or else `text` itself."""
+    """Return the number, switch or None that `text` spells, or else `text` itself."""
     word = text.strip().lower()
     if word in ("none", "null"):
         return None

@@ -61,7 +61,7 @@ _Constructor.add_constructor(None, _Constructor.refuse)
 
 
 def _only_holds_an_anchor(key: Any, value: Any) -> bool:
-    """As `base` does in `base: &base {...}`, which is there to be merged somewhere."""
+    """Say whether this key is only there to be merged, as in `base: &base {...}`."""
     name = str(key.value).strip().lower().replace("-", "_").partition(".")[0]
     if name in (*FIELDS, "vary", "<<") or not (isinstance(value, MappingNode) and value.anchor):
         return False

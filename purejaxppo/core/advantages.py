@@ -19,13 +19,24 @@ def gae(
     gamma: ArrayLike,
     gae_lambda: ArrayLike,
 ) -> Array:
-    """Generalised advantage estimates for time-major arrays of shape `[T, ...]`.
+    """Compute generalised advantage estimates (Schulman et al., 2016) for time-major arrays.
 
         delta[t] = rewards[t] + gamma * next_values[t] * (1 - terminated[t]) - values[t]
-        A[t] = delta[t] + gamma * gae_lambda * (1 - ended[t]) * A[t + 1]
+        A[t] = delta[t] + gamma * gae_lambda * (1 - (terminated[t] | truncated[t])) * A[t + 1]
 
-    A step has `ended` if it is terminated or truncated. `next_values[t]` is the value of the
-    observation that step `t` led to, before any reset.
+    Args:
+        rewards: `[T, ...]`, as are the next four and the result.
+        values: The value of the observation before each step.
+        next_values: The value of the observation that each step led to, before any reset.
+        terminated: Where the task ended, so that nothing more is earned.
+        truncated: Where a time limit cut the episode off.
+        gamma: The discount.
+        gae_lambda: From one-step TD at 0 to Monte Carlo at 1.
+
+    Examples:
+        >>> zeros, ends = jnp.zeros(3), jnp.array([False, True, False])
+        >>> gae(jnp.ones(3), zeros, zeros, ends, ends, gamma=0.5, gae_lambda=1.0).tolist()
+        [1.5, 1.0, 1.0]
     """
     deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
 
@@ -47,7 +58,7 @@ def n_step(
     gamma: ArrayLike,
     steps: int,
 ) -> Array:
-    """`A[t] = delta[t] + gamma * delta[t + 1] + ...`, with `delta` as in `gae`.
+    """Compute `A[t] = delta[t] + gamma * delta[t + 1] + ...`, with `delta` as in `gae`.
 
     There are `steps` terms, or fewer where the episode or the arrays end.
     """
@@ -78,7 +89,7 @@ def _residuals(
 
 
 def explained_variance(values: Array, targets: Array) -> Array:
-    """`1 - Var(targets - values) / Var(targets)`; NaN where the targets don't vary."""
+    """Compute `1 - Var(targets - values) / Var(targets)`, or NaN if the targets don't vary."""
     chex.assert_equal_shape([values, targets])
     both = (targets, targets - values)
     means = mean_across([x.mean() for x in both])

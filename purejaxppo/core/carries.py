@@ -14,7 +14,7 @@ def repeated(initial: PyTree, count: int) -> PyTree:
 
 
 def reset_where(ended: Array, carry: PyTree, initial: PyTree) -> PyTree:
-    """The one way in which a carry starts again, whether acting or learning."""
+    """Start a carry again where an episode has ended, whether acting or learning."""
 
     def reset(rows: Array, first: Array) -> Array:
         return jnp.where(jnp.expand_dims(ended, range(1, rows.ndim)), first, rows)
@@ -29,7 +29,7 @@ def without_nan(carry: PyTree, initial: PyTree) -> PyTree:
 
 
 def batch_of_carries(given: PyTree, initial: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
-    """A caller's carry, for one episode or for each of `batch_shape`, with one leading axis."""
+    """Give a caller's carry, for one episode or for each of `batch_shape`, one leading axis."""
 
     def misfit() -> ValueError:
         return ValueError(

@@ -11,6 +11,6 @@ _RUNAWAY = 1e4  # no weight of a healthy network is near it
 
 
 def have_run_away(params: Params) -> Array:
-    """For each agent on the first axis, whether a weight is huge or not finite."""
+    """Say for each agent on the first axis whether a weight is huge or not finite."""
     sane = [(abs(x) < _RUNAWAY).reshape(len(x), -1).all(axis=1) for x in jax.tree.leaves(params)]
     return ~jnp.stack(sane).all(axis=0)

@@ -26,17 +26,17 @@ class Moments(NamedTuple):
 
 
 def initial_moments(mean: Array) -> Moments:
-    """A guess with unit variance and no weight, which the first batch replaces."""
+    """Return a guess with unit variance and no weight, which the first batch replaces."""
     return Moments(mean, jnp.ones_like(mean), jnp.zeros_like(mean))
 
 
 def settled(moments: Moments) -> Moments:
-    """With so much weight that no batch moves them."""
+    """Give them so much weight that no batch moves them."""
     return moments._replace(weight=jnp.full_like(moments.weight, 1e30))
 
 
 def finite_moments(samples: Array) -> Moments:
-    """The moments of the finite entries along the first axis, in all replicas."""
+    """Return the moments of the finite entries along the first axis, in all replicas."""
     samples = samples.astype(jnp.float32)
     finite = jnp.isfinite(samples)
     count, total = sum_across(
@@ -71,7 +71,7 @@ def normalize_obs(features: Array, moments: Moments | None) -> Array:
 
 
 def reward_scale(return_moments: Moments | None) -> Array | float:
-    """What rewards are divided by: the deviation of the discounted return."""
+    """Return what rewards are divided by: the deviation of the discounted return."""
     if return_moments is None:
         return 1.0
     # Returns that hardly vary would otherwise be blown up beyond the critic's reach.

@@ -11,7 +11,7 @@ _MIN_HEIGHT = 4  # a flatter grid, as of a prime, is little more than rotated
 
 
 def minibatch_indices(key: Array, num_epochs: int, num_minibatches: int, size: int) -> Array:
-    """Indices of shape `[num_epochs * num_minibatches, size]`; an epoch has each index once.
+    """Return `[num_epochs * num_minibatches, size]` indices, with each once in an epoch.
 
     The batch is laid out as a grid. Rotating every row, then every column, by its own random
     amount is a bijection (a Feistel round), and a few rounds mix the grid well.
@@ -33,7 +33,7 @@ def minibatch_indices(key: Array, num_epochs: int, num_minibatches: int, size: i
 
 
 def _hash(x: Array) -> Array:
-    """MurmurHash3's finaliser, less one bit so that adding an index can't overflow."""
+    """This is MurmurHash3's finaliser, less one bit so that adding an index can't overflow."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return (x ^ (x >> 16)) >> 1

@@ -14,7 +14,7 @@ _CUT_TO = 10.0
 
 
 def without_spikes(values: Array, known: Any) -> tuple[Array, Array]:
-    """`values`, of shape `[num_steps, ...]`, with any spikes cut down, and how many were.
+    """Cut down any spikes in `values`, of shape `[num_steps, ...]`, and count them.
 
     A spike is 1,000 times both the usual size in this rollout and the root mean square of the
     `known` moments. It is cut to 10 times that. Where both are 0, as rewards may be, none is.

@@ -75,9 +75,19 @@ class StageState(NamedTuple):
 
 
 class TrainState(struct.PyTreeNode):
-    """Everything that a run carries from one update to the next. Change it with `.replace`.
+    """A state is a pytree of all that a run carries between updates. Change it with `.replace`.
 
-    `params`, `hparams` and `env_params` are public; the other fields may change.
+    Its other fields are private, and may change.
+
+    Attributes:
+        params: The network's layers, under the keys `"actor"`, `"critic"` and `"shared"`.
+        hparams: A float32 scalar for each traced number.
+        env_params: The environment's parameters. A dict put here overrides the config's.
+
+    Examples:
+        >>> slower = state.replace(hparams={**state.hparams, "learning_rate": 1e-4})
+        >>> slower.params["actor"]["output"]["kernel"].shape
+        (64, 2)
     """
 
     params: Params
@@ -97,7 +107,17 @@ class TrainState(struct.PyTreeNode):
 
 
 class TrainResult(NamedTuple):
-    """The state after training, and one number per update for each metric."""
+    """A result is what training returns. `vmap` adds its axes in front of every array.
+
+    Attributes:
+        state: The `TrainState` after the last update.
+        metrics: For each name in `docs/metrics.md`, an array `[num_updates]`.
+
+    Examples:
+        >>> state, metrics = jax.jit(make_train(config))(key)
+        >>> metrics["entropy"].shape
+        (2,)
+    """
 
     state: TrainState
     metrics: Metrics
@@ -112,7 +132,17 @@ class TrainResult(NamedTuple):
 
 
 class EpisodeStats(NamedTuple):
-    """The return, in raw reward units, and the length of each evaluated episode."""
+    """These are the outcomes of evaluated episodes.
+
+    Attributes:
+        returns: `[num_episodes]`, undiscounted and in raw reward units.
+        lengths: `[num_episodes]`, in steps.
+
+    Examples:
+        >>> returns, lengths = trainer.evaluate(state, key, num_episodes=8)
+        >>> bool((returns == lengths).all())  # CartPole pays 1 for each step
+        True
+    """
 
     returns: Array
     lengths: Array

@@ -72,7 +72,7 @@ def explained(error: InterfaceError, env: Any, check_again: Callable[[], object]
 
 
 def _keeps_a_step(env: Any) -> bool:
-    """Whether a wrapper holds the `step` of the gymnax 0.x environment inside it."""
+    """Say whether a wrapper holds the `step` of the gymnax 0.x environment inside it."""
     core = innermost(env)
     if core is env or not hasattr(core, "is_terminal"):
         return False

@@ -119,7 +119,7 @@ def dtypes_of(tree: PyTree) -> PyTree:
 
 
 def any_action(actions: Actions) -> PyTree:
-    """Only its shapes and dtypes."""
+    """Return the shapes and dtypes of an action."""
 
     def greedy(actions: Actions) -> PyTree:
         zeros = jnp.zeros(actions.size)
@@ -136,7 +136,7 @@ def _unpack(env: Any, signature: str, result: Any, names: tuple[str, ...]) -> An
 
 
 def _fields(env: Any, source: str, obs: Any, observations: Observations) -> tuple[Any, ...]:
-    """The arrays of `obs`, which must be those of the observation space."""
+    """Return the arrays of `obs`, which must be those of the observation space."""
     arrays = tuple(field.find(obs) for field in observations.fields)
     for field, array in zip(observations.fields, arrays, strict=True):
         if getattr(array, "shape", None) != field.shape:

@@ -17,7 +17,7 @@ _ANIMATED = ("Catch-bsuite", "Pong-misc", "PointRobot-misc", "MetaMaze-misc", "F
 
 
 def drawer_for(env: Any) -> tuple[Draw, int]:
-    """How to draw an episode, and its frames per second. Raises `ValueError` if there is no way."""
+    """Return how to draw an episode, and its frames per second, or raise `ValueError`."""
     env = getattr(env, "wrapped", env)
     name = getattr(env, "name", type(env).__name__)
     if type(env).__module__.startswith(_CLASSIC_CONTROL):

@@ -52,7 +52,7 @@ def _never_restarts(ended: np.ndarray, limit: int | None) -> bool:
 
 
 def _ends(spec: EnvSpec, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """Where episodes ended under random actions, and where they were truncated."""
+    """Say where episodes ended under random actions, and where they were truncated."""
     actions = spec.default_actions
 
     def step(envs: EnvBatch, key: Array) -> tuple[EnvBatch, tuple[Array, Array]]:

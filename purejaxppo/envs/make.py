@@ -122,7 +122,7 @@ def _best(read: Callable[[Any], Any], over_six: Any, over_five: Any = None) -> A
 
 
 def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:
-    """The fast keys, unless the environment needs JAX's own kind. The bits are the same.
+    """Choose the fast keys, unless the environment needs JAX's own kind. The bits are the same.
 
     `jax.random.poisson` accepts no other kind, and a key kept in the state reaches users.
     """

@@ -31,7 +31,7 @@ from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
 
 
 def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
-    """The ways to run `env`: its wrappers may expect six values from what they wrap, or five."""
+    """Yield the ways to run `env`, whose wrappers may expect six values or five."""
     *wrappers, core = layers_of(env)
     own = _own_members(core)
     if own.isdisjoint(("step_env", "is_terminal")) or "is_terminated" in own:
@@ -66,7 +66,7 @@ def _discount(env: Any, state: PyTree, params: PyTree) -> Array:
 
 
 def _own_members(env: Any) -> set[str]:
-    """What the user's classes and object define, if they derive from gymnax's."""
+    """Return what the user's classes and object define, if they derive from gymnax's."""
     kinds = type(env).__mro__
     if "gymnax" not in map(package_of, kinds):
         return set()

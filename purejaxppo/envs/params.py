@@ -24,7 +24,7 @@ _PLACEHOLDER = "gymnax.environments.environment.EnvParams"  # which subclasses g
 
 
 def time_limits(params: PyTree) -> dict[str, Any]:
-    """The fields that say how many steps an episode may have."""
+    """Return the fields that say how many steps an episode may have."""
     fields = fields_of(params)
     limits = {name: fields[name] for name in _SUITES_LIMITS if fields.get(name) is not None}
     if limits and not _inherits_limit(params):
@@ -51,7 +51,7 @@ def with_one_more_step(params: PyTree) -> PyTree:
 
 
 def has_placeholder_limit(params: PyTree) -> bool:
-    """Whether they only inherit gymnax's limit of one step."""
+    """Say whether they only inherit gymnax's limit of one step."""
     limit = getattr(params, GYMNAX_LIMIT) if _inherits_limit(params) else None
     return not isinstance(limit, jax.core.Tracer | None) and np.asarray(limit).tolist() == 1
 
@@ -62,7 +62,7 @@ def _inherits_limit(params: PyTree) -> bool:
 
 
 def override_params(base: PyTree, given: Any) -> PyTree:
-    """`base` with a mapping of overrides applied, or replaced by an object of its own type."""
+    """Apply a mapping of overrides to `base`, or replace it by an object of its own type."""
     if given is None:
         return base
     if base is None or (_type_name(base) == _PLACEHOLDER and not isinstance(given, dict)):
@@ -87,7 +87,7 @@ def override_params(base: PyTree, given: Any) -> PyTree:
 
 
 def is_whole(params: PyTree, spelling: str) -> bool:
-    """Whether this field counts something. One declared as `scale: float = 1` doesn't."""
+    """Say whether this field counts something. One declared as `scale: float = 1` doesn't."""
     if not (fields := fields_of(params)):
         return False
     name = field_named(spelling, fields)
@@ -97,7 +97,7 @@ def is_whole(params: PyTree, spelling: str) -> bool:
 
 
 def as_arrays(params: PyTree) -> PyTree:
-    """Strongly typed leaves, so that a function fed its own output compiles once."""
+    """Make the leaves strongly typed, so that a function fed its own output compiles once."""
 
     def as_array(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -138,7 +138,7 @@ def fields_of(params: PyTree) -> dict[str, Any]:
 
 
 def field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
-    """The exact name, or else the only one that differs from it just in letter case."""
+    """Return the exact name, or else the only one that differs from it just in letter case."""
     alike = [name for name in fields if str(name).lower() == str(spelling).lower()]
     if spelling not in alike and len(alike) != 1:
         raise unknown_name("env_params field", spelling, fields)
@@ -146,7 +146,7 @@ def field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
 
 
 def _like(default: Any, value: Any, name: str) -> Any:
-    """`value` in the form of `default`: 10 for a float means 10.0, a list means an array."""
+    """Return `value` in the form of `default`: 10 for a float means 10.0, a list means an array."""
     if isinstance(default, int | float) and isinstance(value, str | list | tuple | None):
         raise ValueError(f"env_params[{name!r}]={value!r} must be one number, like {default!r}.")
     if isinstance(default, float) and isinstance(value, int):

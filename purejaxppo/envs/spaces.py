@@ -59,7 +59,7 @@ def read_actions(space: Any, squashed: bool = False) -> Actions:
 
 
 def read_observations(space: Any) -> Observations:
-    """The layout, as far as the space tells it. `with_dtypes` completes it."""
+    """Return the layout, as far as the space tells it. `with_dtypes` completes it."""
     nested = _nested_fields(space, ())
     fields, structure = jax.tree.flatten(nested)
     if all(field.is_mask or field.is_privileged or not field.size for field in fields):
@@ -119,7 +119,7 @@ def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
 
 
 def _parts(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
-    """The spaces inside a `Dict` or `Tuple`. A plain dict or tuple of spaces serves too."""
+    """Return the spaces inside a `Dict` or `Tuple`. A plain dict or tuple of spaces serves too."""
     if _is_box(space) or _is_discrete(space):
         return None
     inner = getattr(space, "spaces", space)

@@ -66,7 +66,7 @@ class EnvSpec:
 
     @property
     def time_limit(self) -> int | None:
-        """The most steps in an episode, if the parameters or the environment say."""
+        """Return the most steps in an episode, if the parameters or the environment say."""
         limits = time_limits(self.default_params)
         if has_placeholder_limit(self.default_params):
             del limits[GYMNAX_LIMIT]
@@ -77,13 +77,13 @@ class EnvSpec:
         return int(limit) if math.isfinite(limit) else None
 
     def tidied(self, params: Any) -> PyTree:
-        """A state's parameters, which a user may have replaced by a mapping or by plain numbers."""
+        """Tidy a state's parameters, which a user may have replaced by a dict or by numbers."""
         if isinstance(params, dict) and self.default_params is not None:
             return as_arrays(override_params(self.default_params, params))
         return as_arrays(params)
 
     def params(self, given: Any, over: PyTree = None) -> PyTree:
-        """The parameters of one run: the config's, or those of `over`, overridden by `given`."""
+        """Return a run's parameters: the config's, or those of `over`, overridden by `given`."""
         params = override_params(self.default_params if over is None else over, given)
         arrays = as_arrays(params)
         check_same_shapes(arrays, self.default_params)
@@ -96,14 +96,14 @@ class EnvSpec:
         return arrays
 
     def actions(self, params: PyTree) -> Actions:
-        """The action space under `params`, on which its bounds may depend."""
+        """Return the action space under `params`, on which its bounds may depend."""
         if not self.traceable_actions:
             return self.default_actions
         squashed = getattr(self.default_actions, "squashed", False)
         return read_actions(self.env.action_space(params), squashed)
 
     def keeps_layout(self, params: PyTree) -> bool:
-        """Whether concrete `params` leave the observations' shapes and scales as they are."""
+        """Say whether concrete `params` leave the observations' shapes and scales as they are."""
         observations = read_observations(self.env.observation_space(params))
         dtypes = tuple(field.dtype for field in self.observations.fields)
         return (

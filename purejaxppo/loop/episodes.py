@@ -16,7 +16,7 @@ def empty_log(num_envs: int) -> EpisodeLog:
 def track_episodes(
     log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array
 ) -> tuple[EpisodeLog, Array, Metrics]:
-    """The log after `rollout`, the running discounted return at each step, and the metrics.
+    """Return the log after `rollout`, each step's running discounted return, and the metrics.
 
     That return is of the rewards `learned_from`. The metrics are of the environment's own.
     """

@@ -13,7 +13,7 @@ from purejaxppo.core.types import Hparams
 
 
 def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hparams:
-    """One float32 scalar for each traced number. A limit of None becomes an infinite one."""
+    """Return one float32 scalar for each traced number. A limit of None becomes an infinite one."""
     if not isinstance(overrides, Mapping | None):
         raise ValueError(
             f"hparams must be a dict, such as {{'learning_rate': 3e-4}}, not {overrides!r}."
@@ -46,7 +46,7 @@ def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, 
 
 
 def annealed(hparams: Hparams, update_index: jax.Array, config: Config) -> Hparams:
-    """The numbers for this update: the rate falls linearly to 0 at `config.num_updates`."""
+    """Return the numbers for this update: the rate falls linearly to 0 at `config.num_updates`."""
     if not config.anneal_lr:
         return hparams
     updates_left = jnp.maximum(config.num_updates - update_index, 0).astype(jnp.float32)

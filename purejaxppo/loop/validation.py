@@ -86,7 +86,7 @@ def warn_if_other_params(params: PyTree, config: Config, of_config: PyTree) -> N
 
 
 def _known(value: Any) -> np.ndarray | None:
-    """Its numbers, for all agents under `vmap`. Under `jit` there are none yet."""
+    """Return its numbers, for all agents under `vmap`. Under `jit` there are none yet."""
     while isinstance(value, jax.core.Tracer):
         value = getattr(value, "val", None)
     is_here = value is not None and getattr(value, "is_fully_addressable", True)

@@ -12,7 +12,7 @@ from purejaxppo.util.replicas import while_loop
 
 
 def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
-    """The value of each step's observation, and of the one it led to unless it terminated."""
+    """Value each step's observation, and the one that it led to unless it terminated."""
     # Most steps lead to the next step's observation, whose value is needed in any case.
     unknown = rollout.truncated.at[-1].set(True) & ~rollout.terminated
     if policy.network.recurrent:
@@ -53,7 +53,7 @@ def _values_at_once(policy: Policy, obs: Flat, wanted: Array) -> Array:
 
 @jax.custom_jvp
 def _values_where(policy: Policy, obs: Flat, wanted: Array) -> Array:
-    """The values of the few `wanted` observations, one from each environment at a time."""
+    """Value the few `wanted` observations, one from each environment at a time."""
     steps, envs = jnp.indices(wanted.shape, sparse=True)
     forward = frozen_forward(policy)
 

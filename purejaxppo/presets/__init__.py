@@ -29,7 +29,16 @@ class Preset(NamedTuple):
 
 
 def preset(env_name: str, algorithm: Any = "ppo") -> Config:
-    """The tuned settings of this environment and algorithm, or else untuned ones."""
+    """Return a `Config` that is tuned for an environment, or else chosen from its spaces.
+
+    Args:
+        env_name: A name, as for `Config.env`.
+        algorithm: A name, or an object that replaces the preset's settings of that algorithm.
+
+    Examples:
+        >>> preset("CartPole-v1").replace(num_envs=32).hidden_sizes
+        (32, 32)
+    """
     return as_config(find_preset(env_name, algorithm=algorithm).settings)
 
 

@@ -45,7 +45,7 @@ def settings_for_algorithm(name: str) -> dict[str, Any]:
 
 
 def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[str, dict[str, Any]]:
-    """The kind of spaces in words, and its settings."""
+    """Return the kind of spaces in words, and its settings."""
     fields = [field for field in observations.fields if field.is_quantity]
     of_actor = [field for field in fields if not field.is_privileged]
     has_grids = any(len(field.shape) > 1 for field in of_actor)

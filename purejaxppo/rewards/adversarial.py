@@ -78,7 +78,20 @@ class _Adversarial(Settings):
 
 @dataclass(frozen=True, eq=False)
 class GAIL(_Adversarial):
-    """As `Config.reward`: the logit is `g(s, a)`, and the reward is `-log(1 - D)`."""
+    """As `Config.reward`, a discriminator's logit is `g(s, a)`, and the reward `-log(1 - D)`.
+
+    Args:
+        demonstrations: The expert's `Trajectories`, with `terminated`.
+        network: The discriminator's, as for `fit_reward_model`.
+        inputs: What `g` reads, of `"obs"`, `"action"` and `"next_obs"`.
+        hidden_sizes: Its hidden layers.
+        steps: Its steps of Adam in each update, before the rollout is rewarded.
+        batch_size: The transitions that each step takes from either side.
+        learning_rate: Its rate, which is not annealed.
+
+    Examples:
+        >>> train = make_train(config.replace(reward=rewards.GAIL(demonstrations, steps=4)))
+    """
 
     def _stage(self, config: Config, env: EnvSpec) -> Stage:
         return _GAILStage(self, config, env)
@@ -86,9 +99,17 @@ class GAIL(_Adversarial):
 
 @dataclass(frozen=True, eq=False)
 class AIRL(_Adversarial):
-    """As `Config.reward`: logit and reward are `g(s) + gamma * h(s') - h(s) - log pi(a | s)`.
+    """As `Config.reward`, logit and reward are both `g(s) + gamma * h(s') - h(s) - log pi(a | s)`.
 
-    `g` is the learned reward, and `h` takes up what only shapes it.
+    `g` is the learned reward, and `h` takes up what only shapes it. With your own network for `g`,
+    `h` is an MLP.
+
+    Args:
+        demonstrations: As for `GAIL`, as are the other arguments.
+        inputs: What `g` reads. By default it is only `"obs"`.
+
+    Examples:
+        >>> train = make_train(config.replace(reward=rewards.AIRL(demonstrations)))
     """
 
     _: KW_ONLY
@@ -122,7 +143,7 @@ class _GAILStage(Stage):
         }
 
     def logits(self, nets: Nets, steps: Transitions, hparams: Hparams) -> Array:
-        """The log odds that each step is the expert's."""
+        """Return the log odds that each step is the expert's."""
         return output(nets["reward"], steps)
 
     def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
@@ -171,7 +192,7 @@ class _GAILStage(Stage):
         return jax.nn.softplus(logits) if self.is_positive else logits
 
     def _termination_reward(self, data: Trajectories, own_rate: Array, gamma: Array) -> Array:
-        """The value of the absorbing state that follows (Kostrikov et al., 2019).
+        """Return the value of the absorbing state that follows (Kostrikov et al., 2019).
 
         Without it, the rewards' sign alone would decide whether to end an episode. Its best logit
         needs no network: it is the log ratio of how often the expert and the policy get there.
@@ -185,7 +206,7 @@ class _GAILStage(Stage):
     def _minibatches(
         self, own: Transitions, data: Trajectories, policy: Policy, key: Array
     ) -> tuple[PyTree, Array]:
-        """As many of the expert's steps as of the policy's."""
+        """Draw as many of the expert's steps as of the policy's."""
         count = self._settings.steps * self._settings.batch_size
         own_key, expert_key = jax.random.split(key)
         rows = jax.random.randint(own_key, (count,), 0, own["ended"].size)

@@ -15,7 +15,7 @@ _VERSION = "format_version"
 
 
 def by_name(tree: PyTree, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each array, under the name that it has in a file and in errors."""
+    """Yield each array, under the name that it has in a file and in errors."""
     if isinstance(tree, Mapping | tuple):
         items = getattr(tree, "_asdict", lambda: tree)()
         for key, item in items.items() if isinstance(items, Mapping) else enumerate(items):

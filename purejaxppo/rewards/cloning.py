@@ -38,7 +38,21 @@ def clone(
     batch_size: int = 256,
     learning_rate: float = 3e-3,
 ) -> tuple[Policy, Metrics]:
-    """A policy with the config's network and an untrained critic, and each step's `loss`."""
+    """Fit a policy to demonstrated actions, and return it with a `loss` of shape `[steps]`.
+
+    Args:
+        config: It gives the environment and the network. The critic stays untrained.
+        demonstrations: The `Trajectories` to copy.
+        key: One random key.
+        steps: How many steps of Adam.
+        batch_size: The actions in each.
+        learning_rate: The first rate, which falls to 0.
+
+    Examples:
+        >>> copy, metrics = rewards.clone(config, demonstrations, key, steps=20)
+        >>> metrics["loss"].shape
+        (20,)
+    """
     trainer = make_trainer(as_config(config).replace(reward=None))
     batch_size = checks.count("batch_size", static("batch_size", batch_size))
     check_suits(demonstrations, trainer._env)
@@ -66,7 +80,7 @@ def clone(
 
 
 def log_probs(policy: Policy, transitions: Transitions) -> Array:
-    """Of their actions. A recurrent policy needs whole trajectories, from `time_major`."""
+    """Score their actions. A recurrent policy needs whole trajectories, from `time_major`."""
     obs = policy.observations.flatten(transitions["obs"], needs_privileged=False)
     ended = transitions["ended"] if policy.network.recurrent else None
     carry = repeated(policy.initial_carry(), obs[0].shape[-2])

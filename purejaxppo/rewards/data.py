@@ -27,7 +27,19 @@ Transitions = dict[str, PyTree]  # with the keys that `transitions_at` gives
 
 
 class Trajectories(struct.PyTreeNode):
-    """Episodes, or pieces of them, padded to one length, in the environment's own units."""
+    """These are `N` episodes, or pieces of them, padded to `T` steps. They are a pytree.
+
+    Attributes:
+        obs: `[N, T + 1, ...]`, raw: the one before each action, and the one after the last.
+        actions: `[N, T, ...]`, as the environment receives them.
+        lengths: `[N]`, from 1 to `T`.
+        terminated: `[N]`, whether each ended the task. GAIL and AIRL need it.
+        returns: `[N]`, the true returns, which only `simulate_preferences` reads.
+
+    Examples:
+        >>> obs, actions = jnp.zeros((2, 6, 4)), jnp.zeros((2, 5), int)
+        >>> rewards.Trajectories(obs, actions, lengths=jnp.array([5, 3])).save("two.npz")
+    """
 
     obs: PyTree  # `[trajectories, steps + 1, ...]`: before each action, and after the last
     actions: PyTree  # `[trajectories, steps, ...]`
@@ -42,6 +54,17 @@ class Trajectories(struct.PyTreeNode):
 
 
 class Preferences(struct.PyTreeNode):
+    """These are `P` comparisons of trajectories. They are a pytree.
+
+    Attributes:
+        trajectories: What was compared.
+        pairs: `[P, 2]`, of indices into them.
+        labels: `[P]`: 1 if the first is the better, 0 if the second is, and 0.5 for a tie.
+
+    Examples:
+        >>> rewards.Preferences(demonstrations, jnp.array([[0, 1]]), jnp.ones(1)).save("pair.npz")
+    """
+
     trajectories: Trajectories
     pairs: Array  # `[pairs, 2]`, of indices into them
     labels: Array  # 1 if the first is the better, 0 if the second is, and 0.5 for a tie
@@ -55,13 +78,31 @@ class Preferences(struct.PyTreeNode):
 
 
 def load_demonstrations(path: PathLike) -> Trajectories:
-    """A bad file raises a `ValueError` that names the array."""
+    """Read `Trajectories`. A bad file raises a `ValueError` that names the array.
+
+    Args:
+        path: An `.npz` file, with the arrays of `docs/formats.md`.
+
+    Examples:
+        >>> demonstrations.save("expert.npz")
+        >>> rewards.load_demonstrations("expert.npz").lengths.shape
+        (10,)
+    """
     with _blamed_on(path):
         return _trajectories(read_archive(Path(path)), _NEEDED)
 
 
 def load_preferences(path: PathLike) -> Preferences:
-    """A bad file raises a `ValueError` that names the array."""
+    """Read `Preferences`. A bad file raises a `ValueError` that names the array.
+
+    Args:
+        path: An `.npz` file, with the arrays of `docs/formats.md`.
+
+    Examples:
+        >>> preferences.save("compared.npz")
+        >>> rewards.load_preferences("compared.npz").pairs.shape
+        (5, 2)
+    """
     with _blamed_on(path):
         arrays = read_archive(Path(path))
         trajectories = _trajectories(arrays, _NEEDED + _OF_PAIRS)
@@ -70,7 +111,7 @@ def load_preferences(path: PathLike) -> Preferences:
 
 
 def on_device(trajectories: Trajectories) -> Trajectories:
-    """So that traced indices can pick from it."""
+    """Convert the arrays, so that traced indices can pick from them."""
     trajectories = jax.tree.map(jnp.asarray, trajectories)
     lengths, terminated = trajectories.lengths.astype(jnp.int32), trajectories.terminated
     terminated = jnp.zeros_like(lengths, bool) if terminated is None else terminated.astype(bool)
@@ -82,7 +123,7 @@ def padded_length(trajectories: Trajectories) -> int:
 
 
 def transitions_at(trajectories: Trajectories, index: Array, time: Array) -> Transitions:
-    """The steps at these times of these trajectories. The two arrays broadcast."""
+    """Return the steps at these times of these trajectories. The two arrays broadcast."""
 
     def at(tree: PyTree, time: Array) -> PyTree:
         return jax.tree.map(lambda x: x[index, time], tree)
@@ -99,7 +140,7 @@ def transitions_at(trajectories: Trajectories, index: Array, time: Array) -> Tra
 
 
 def time_major(trajectories: Trajectories, index: Array | None = None) -> tuple[Transitions, Array]:
-    """The steps of these or all trajectories, `[steps, trajectories]`, and which aren't padding."""
+    """Lay these or all trajectories out as `[steps, trajectories]`, and mark the real steps."""
     index = jnp.arange(len(trajectories.lengths)) if index is None else index
     time = jnp.arange(padded_length(trajectories))[:, None]
     # Padding repeats the last step, as the caller's own could make a network give NaN.
@@ -108,7 +149,7 @@ def time_major(trajectories: Trajectories, index: Array | None = None) -> tuple[
 
 
 def random_steps(trajectories: Trajectories, key: Array, count: int) -> tuple[Array, Array]:
-    """The trajectories and times of steps that are drawn uniformly, and never from the padding."""
+    """Draw steps uniformly, never from the padding, and return their trajectories and times."""
     ends = trajectories.lengths.cumsum()
     draws = jax.random.randint(key, (count,), 0, ends[-1], ends.dtype)
     index = jnp.searchsorted(ends, draws, side="right")

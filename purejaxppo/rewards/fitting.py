@@ -17,7 +17,7 @@ from purejaxppo.util import replicas
 
 
 def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMoments:
-    """Of the `real` rows. What is privileged is left for training to measure."""
+    """Measure the `real` rows. What is privileged is left for training to measure."""
     moments = []
     flat = observations.flatten(obs, needs_privileged=False)
     for field, rows in zip(observations.fields, flat, strict=True):
@@ -30,7 +30,7 @@ def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMomen
 
 
 def number(name: str, value: Any, check: checks.Check) -> Any:
-    """One that may be traced, for a sweep."""
+    """Check a number, unless it is traced for a sweep."""
     return value if isinstance(value, jax.core.Tracer) else check(name, value)
 
 
@@ -42,7 +42,7 @@ def minimise(
     learning_rate: float,
     weight_decay: float = 0.0,
 ) -> tuple[Params, Array]:
-    """AdamW, with a rate that falls to 0. `loss` draws its own minibatch with the key."""
+    """Run AdamW, with a rate that falls to 0. `loss` draws its own minibatch with the key."""
     steps = checks.count("steps", static("steps", steps))
     learning_rate = number("learning_rate", learning_rate, checks.number(0))
     weight_decay = number("weight_decay", weight_decay, checks.number(0))

@@ -17,7 +17,19 @@ from purejaxppo.train import make_trainer, whole_run
 def imitate(
     config: Config | Mapping[str, Any], key: Array, hparams: Mapping[str, Any] | None = None
 ) -> tuple[Policy, RewardModel, Metrics]:
-    """Train a config whose `reward` is `GAIL(...)` or `AIRL(...)`."""
+    """Train by inverse RL, and return the policy, the learned reward and the metrics.
+
+    Args:
+        config: Its `reward` is `GAIL(...)` or `AIRL(...)`.
+        key: One random key.
+        hparams: As for `Trainer.init`.
+
+    Examples:
+        >>> imitating = config.replace(reward=rewards.GAIL(demonstrations))
+        >>> agent, reward, metrics = jax.jit(lambda key: rewards.imitate(imitating, key))(key)
+        >>> metrics["discriminator_loss"].shape
+        (2,)
+    """
     trainer = make_trainer(config)
     if not isinstance(trainer.config.reward, GAIL | AIRL):
         raise ValueError("imitate needs a config with reward=GAIL(...) or reward=AIRL(...).")
@@ -26,7 +38,16 @@ def imitate(
 
 
 def learned_reward(state: TrainState) -> RewardModel:
-    """The reward that GAIL or AIRL has learned so far."""
+    """Return the `RewardModel` that GAIL or AIRL has learned so far.
+
+    Args:
+        state: A `TrainState` of a config with one of them.
+
+    Examples:
+        >>> imitator = make_trainer(config.replace(reward=rewards.AIRL(demonstrations)))
+        >>> rewards.learned_reward(jax.jit(imitator.init)(key))(obs=jnp.zeros(4)).shape
+        ()
+    """
     check_is_state(state)
     if not isinstance(known := state.reward_state.common, Discriminator):
         raise ValueError("This state was not trained with reward=GAIL(...) or reward=AIRL(...).")

@@ -27,7 +27,15 @@ _SCORED_AT_ONCE = 256
 
 
 class RewardModel(struct.PyTreeNode, eq=False):
-    """As `Config.reward`, it takes the place of the environment's reward. It is a pytree."""
+    """A reward model is a learned reward. As `Config.reward`, it replaces the environment's.
+
+    It comes from `fit_reward_model`, `imitate` or `load_reward_model`, and is a pytree.
+
+    Examples:
+        >>> model(obs=jnp.zeros((3, 4)), action=jnp.zeros(3, int)).shape
+        (3,)
+        >>> train = make_train(config.replace(reward=model))
+    """
 
     _net: Policy
     _termination_reward: Array  # paid on top, where an episode terminates
@@ -35,7 +43,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
     _positive: bool = struct.field(pytree_node=False, default=False)  # through softplus
 
     def __call__(self, obs: PyTree = None, action: PyTree = None, next_obs: PyTree = None) -> Array:
-        """The reward of one raw transition, or of a batch. Leave out what it doesn't read."""
+        """Return the reward of one raw transition, or a batch. Leave out what it doesn't read."""
         given = {"obs": obs, "action": action, "next_obs": next_obs}
         if missing := [name for name in self._inputs if given[name] is None]:
             raise ValueError(f"This reward model reads {' and '.join(missing)} as well.")
@@ -43,7 +51,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
         return jax.nn.softplus(value) if self._positive else value
 
     def score(self, trajectories: Trajectories) -> Array:
-        """The sum of its rewards over each trajectory."""
+        """Sum its rewards over each of `N` trajectories, to give an array `[N]`."""
         read: dict[str, list[Field]] = {"obs": [], "actions": []}
         for field in self._net.observations.fields:
             root = "actions" if field.path[0] == "action" else "obs"
@@ -99,7 +107,17 @@ class RewardModel(struct.PyTreeNode, eq=False):
 
 
 def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
-    """What `RewardModel.save` wrote. If the network is your own, pass it again."""
+    """Read what `RewardModel.save` wrote.
+
+    Args:
+        path: The `.npz` file.
+        network: Your own network, if it has one, as you gave it before.
+
+    Examples:
+        >>> model.save("reward.npz")
+        >>> rewards.load_reward_model("reward.npz").score(demonstrations).shape
+        (10,)
+    """
     fields, role = read_with_role(Path(path), as_scalar_module(network))
     if role is None:
         raise ValueError(f"{path} is a policy, not a reward model. Use load_policy.")
@@ -108,7 +126,7 @@ def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
 
 
 def transitions_of(rollout: Rollout, policy: Policy) -> Transitions:
-    """As the environment saw them, and without its rewards."""
+    """Return the steps as the environment saw them, and without its rewards."""
 
     def raw(flat: tuple[Array, ...]) -> PyTree:
         nested = policy.observations.unflatten(tuple(jax.lax.collapse(x, 0, 2) for x in flat))

@@ -109,7 +109,7 @@ class Blueprint:
         self._network = make_network(usual, self._layout, _ONE_NUMBER, choice).with_critic(False)
 
     def build(self, key: Array, transitions: Transitions, real: Array) -> Policy:
-        """With new weights, and the moments of the `real` transitions."""
+        """Build it with new weights, and the moments of the `real` transitions."""
         moments = moments_of(self._layout, transitions, real) if self._normalized else None
         rows = network_inputs(self._layout.flatten(transitions), moments)
         params = self._network.init(key, tuple(x[:1] for x in rows))

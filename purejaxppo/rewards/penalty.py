@@ -24,9 +24,17 @@ _MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
 
 @dataclass(frozen=True, eq=False)
 class KLPenalty(Settings):
-    """As `Config.reward`: start from `reference`, and pay `beta * log(pi / reference)` a step.
+    """As `Config.reward`, it starts from `reference`, and charges `beta * log(pi / reference)`.
 
-    The reward is the `reward_model`'s, or else the environment's. With a `desired_kl`, beta adapts.
+    Args:
+        reference: A `Policy` with the config's network.
+        reward_model: The reward to charge it against. By default it is the environment's.
+        beta: The penalty's first weight.
+        desired_kl: The mean KL of a step that beta adapts to. Without it, beta stays.
+        adaptation_rate: Each update multiplies beta by `(kl / desired_kl) ** adaptation_rate`.
+
+    Examples:
+        >>> train = make_train(config.replace(reward=rewards.KLPenalty(policy, beta=0.01)))
     """
 
     part = "reward"

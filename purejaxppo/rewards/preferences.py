@@ -35,9 +35,30 @@ def fit_reward_model(
     learning_rate: float = 3e-3,
     weight_decay: float = 0.1,
 ) -> tuple[RewardModel, Metrics]:
-    """The model, with its `held_out_accuracy`, `training_accuracy` and the `loss` of each step.
+    """Fit a `RewardModel` to preferences with AdamW, and return it with metrics.
 
-    A trajectory's score is the sum of its rewards, or with `final_only`, that of its last step.
+    They are `loss`, `[steps]`, `held_out_accuracy` and `training_accuracy`. Ties don't count.
+
+    Args:
+        config: It gives the environment.
+        preferences: What to fit.
+        key: One random key.
+        inputs: What the reward reads, of `"obs"`, `"action"` and `"next_obs"`. It never reads masks
+            or privileged observations.
+        final_only: Whether a trajectory's score is its last step's reward, and not the sum of all.
+            The agent is then paid when its episode ends.
+        network: `"mlp"`, `"cnn"`, `CNN(...)` or your own module.
+        hidden_sizes: The hidden layers of a built-in one.
+        held_out: The share of pairs kept out of training. A trajectory may be on both sides.
+        steps: How many gradient steps.
+        batch_size: The pairs in each.
+        learning_rate: The first rate, which falls to 0.
+        weight_decay: AdamW's.
+
+    Examples:
+        >>> model, metrics = rewards.fit_reward_model(config, preferences, key, steps=20)
+        >>> metrics["loss"].shape
+        (20,)
     """
     config = as_config(config)
     env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
@@ -83,10 +104,17 @@ def fit_reward_model(
 
 
 def simulate_preferences(trajectories: Trajectories, key: Array, noise: float = 1.0) -> Preferences:
-    """Pair each trajectory with its neighbour, and prefer the one with the higher return.
+    """Pair each trajectory with its neighbour, and label the pairs from their true returns.
 
-    Returns that differ by `noise` are ranked wrongly 27% of the time, as Bradley and Terry's model
-    has it. With a noise of 0 they never are.
+    Args:
+        trajectories: `N` of them, with `returns`, which give `N // 2` pairs.
+        key: One random key.
+        noise: The first wins with chance `sigmoid(difference of returns / noise)`. At 0 the
+            better always does.
+
+    Examples:
+        >>> rewards.simulate_preferences(demonstrations, key).labels.shape
+        (5,)
     """
     check_trajectories(trajectories)
     if trajectories.returns is None or len(trajectories.lengths) < 2:

@@ -30,9 +30,20 @@ def record(
     greedy: bool = True,
     max_steps: int | None = None,
 ) -> Trajectories:
-    """Episodes in the config's environment, by a `Policy` or a function `(obs, key) -> action`.
+    """Play episodes, and return every step of them as `Trajectories`.
 
-    They are cut off at `max_steps`, by default the time limit, which is also their padded length.
+    Args:
+        config: It gives the environment.
+        policy: A `Policy`, or a function `(obs, key) -> action` of one observation.
+        key: One random key.
+        num_episodes: How many.
+        greedy: Whether a `Policy` takes its likeliest actions.
+        max_steps: Where episodes are cut off, and what they are padded to. By default it is the
+            time limit.
+
+    Examples:
+        >>> rewards.record(config, policy, key, num_episodes=3, max_steps=20).obs.shape
+        (3, 21, 4)
     """
     config = as_config(config)
     env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)

@@ -44,7 +44,7 @@ def check_pairs(preferences: Any) -> None:
 
 
 def check_suits(data: Any, env: EnvSpec) -> None:
-    """`check_trajectories`, and that they could be from this environment."""
+    """Check the trajectories, and that they could be from this environment."""
     seen = [field for field in env.observations.fields if not field.is_privileged]
     taken = jax.tree.leaves(action_fields(env.default_actions, ()))
     check_layout(data, {"obs": seen, "actions": taken}, "environment")
@@ -53,7 +53,7 @@ def check_suits(data: Any, env: EnvSpec) -> None:
 
 
 def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) -> None:
-    """`check_trajectories`, and that `obs` and `actions` have these fields."""
+    """Check the trajectories, and that `obs` and `actions` have these fields."""
     check_trajectories(data)
     for root, own in fields.items():
         for field in own:
@@ -61,7 +61,7 @@ def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) 
 
 
 def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
-    """An action as the environment receives it, laid out as an observation would be."""
+    """Return an action as the environment receives it, laid out as an observation would be."""
     if isinstance(actions, MultiDiscreteActions):
         return tuple(action_fields(x, (*path, index)) for index, x in enumerate(actions.parts))
     if isinstance(actions, BoxActions):
@@ -70,7 +70,7 @@ def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
 
 
 def _real(data: Any, root: str) -> np.ndarray:
-    """Where the arrays of `obs` or `actions` are not padding."""
+    """Say where the arrays of `obs` or `actions` are not padding."""
     rows = jax.tree.leaves(getattr(data, root))[0].shape[1]
     return np.arange(rows) < np.asarray(data.lengths)[:, None] + (root == "obs")
 

@@ -20,9 +20,19 @@ def resume(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Go on with a sweep, or with a run, which ends on the bits of an unbroken one.
+    """Go on with a run or a sweep, to the bits of an unbroken one, and return its path.
 
-    Pass your own environment, network or optimiser again, such as `config={"env": MyEnv()}`.
+    Args:
+        run: Its folder.
+        config: Your own objects, as for `load`.
+        devices: How many devices to use. By default, as many as it began on.
+        devices_per_agent: As for `train`, and by default as before.
+        callback: As for `train`. It gets the rows that it hasn't had.
+        progress: As for `train`.
+
+    Examples:
+        >>> print(runs.resume("runs/a"))
+        runs/a
     """
     if Path(run, SWEEP).exists():
         from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib

@@ -72,7 +72,7 @@ def choose_devices(
 
 
 def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
-    """The first `devices` devices, or all. A CPU is split into so many, if JAX has not started."""
+    """Take the first `devices` devices, or all. A CPU is split to suit, if JAX hasn't started."""
     per_agent = checks.count("devices_per_agent", devices_per_agent)
     count = checks.optional(checks.count)("devices", devices)
     if count and count % per_agent:

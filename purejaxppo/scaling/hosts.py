@@ -21,12 +21,12 @@ _NETWORK_STATUS = re.compile("(UNKNOWN|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED): |
 
 
 def is_leader() -> bool:
-    """Whether this is the one process that writes files."""
+    """Say whether this is the one process that writes files."""
     return jax.process_index() == 0
 
 
 def on_each(function: Callable[[], Result]) -> list[Result]:
-    """Each process's result, as JSON carries it. If one raises, all do, so that none waits."""
+    """Gather each process's result as JSON. If one raises, all do, so that none waits."""
     if jax.process_count() == 1:
         return [function()]
     try:
@@ -63,12 +63,12 @@ def check_agreement(settings: dict[str, Any]) -> None:
 
 
 def is_spread(tree: Any) -> bool:
-    """Whether other processes hold part of it."""
+    """Say whether other processes hold part of it."""
     return not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(tree))
 
 
 def gathered(tree: Any) -> Any:
-    """All of `tree`, in this process's own memory. Its arrays must share a mesh."""
+    """Bring all of `tree` into this process's own memory. Its arrays must share a mesh."""
     if is_spread(tree):
         everywhere = jax.NamedSharding(jax.tree.leaves(tree)[0].sharding.mesh, jax.P())
         with watching_contact():
@@ -79,7 +79,7 @@ def gathered(tree: Any) -> Any:
 
 @contextmanager
 def watching_contact() -> Iterator[None]:
-    """Says in plain words what a failed collective operation means."""
+    """Say in plain words what a failed collective operation means."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # which, depends on who waited

@@ -19,7 +19,19 @@ from purejaxppo.util.keys import as_key
 
 
 class PBTResult(NamedTuple):
-    """The last population, fittest first, each member with the history of its own ancestors."""
+    """This is the last population, fittest first. A history follows a member's own ancestors.
+
+    Attributes:
+        state: A `TrainState` with the axis `[population]` in front.
+        fitness: `[population]`, the mean return of the episodes that ended in the last round.
+        metrics: `[population, updates]` for each metric.
+        schedules: `[population, updates]` for each name in the space, before `anneal_lr` acts.
+        lineage: `[population, updates]`, the ancestor's place. It changes where a copy was made.
+
+    Examples:
+        >>> out = jax.jit(make_pbt(config, {"gamma": Range(0.9, 1.0)}, population=2))(key)
+        >>> winner = jax.tree.map(lambda x: x[0], out.state)
+    """
 
     state: TrainState
     fitness: Array  # the mean return of the episodes that ended in the last round
@@ -45,11 +57,20 @@ def make_pbt(
     replace_fraction: float = 0.25,
     mutation_scale: float = 0.15,
 ) -> Callable[[Array], PBTResult]:
-    """`pbt(key)` trains a population whose hyperparameters are drawn from `space`.
+    """Build population-based training as one pure function, from a key to a `PBTResult`.
 
-    Every `interval` updates, by default a tenth of the run, the worst `replace_fraction` become
-    copies of the best. Each hyperparameter of a copy then takes a normal step, whose deviation is
-    `mutation_scale` times its range.
+    Args:
+        config: What every member trains, as for `make_train`.
+        space: A `Range` for each traced number to search. Members start from random draws.
+        population: How many members train side by side.
+        interval: The updates between two selections. By default it is a tenth of the run.
+        replace_fraction: The share of the worst that become copies of the best at each selection.
+        mutation_scale: The deviation of a copy's step in each number, as a share of its range.
+
+    Examples:
+        >>> pbt = make_pbt(config, {"learning_rate": Range(1e-4, 1e-2, log=True)}, population=4)
+        >>> jax.jit(pbt)(key).schedules["learning_rate"].shape
+        (4, 2)
     """
     trainer = make_trainer(config)
     space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
@@ -110,7 +131,7 @@ def make_pbt(
 def _select(
     space: Mapping[str, Range], losers: int, mutation: float, members: _Population, key: Array
 ) -> tuple[_Population, Array]:
-    """The next round's population, and the place of each member's parent."""
+    """Return the next round's population, and the place of each member's parent."""
     parent_key, step_key = jax.random.split(key)
     order = _ranking(members)
     places = jnp.arange(len(order))
@@ -139,7 +160,7 @@ def _fitness(members: _Population) -> Array:
 
 
 def _ranking(members: _Population) -> Array:
-    """The fittest first. NaN sorts last."""
+    """Put the fittest first. NaN sorts last."""
     return jnp.argsort(-_fitness(members))
 
 

@@ -21,7 +21,7 @@ class Programs:
         self._update: Any = None
 
     def suits(self, count: int) -> bool:
-        """Whether padding, or a second batch, would cost less than another compile."""
+        """Say whether padding, or a second batch, would cost less than another compile."""
         return self.size / 2 <= self.trainer._devices.padded_size(count) <= self.size * 2
 
     def start(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
@@ -29,11 +29,11 @@ class Programs:
         return state
 
     def preview(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
-        """The shapes of what `start` returns. They take no memory, and serve for compiling."""
+        """Return the shapes of what `start` returns. They take no memory, and serve to compile."""
         return self._init.eval_shape(*self._placed((keys, hparams, env_params), BY_AGENT))
 
     def place(self, state: TrainState) -> TrainState:
-        """A state from a checkpoint, on this mesh."""
+        """Put a state from a checkpoint on this mesh."""
         return self._placed(state, STATE_SPECS)
 
     def compiled_update(self, state: TrainState) -> Any:
@@ -46,7 +46,7 @@ class Programs:
         return self._update
 
     def evaluator(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> Any:
-        """A compiled function from such a state to its `EpisodeStats`, on the device."""
+        """Return a compiled function from such a state to its `EpisodeStats`, on the device."""
         keys = self._placed(keys, BY_AGENT)
         if self._evaluate is None:
             jitted = jax.jit(self.trainer.evaluate, static_argnums=(2, 3))
@@ -70,5 +70,5 @@ class Programs:
 
 
 def fetch(tree: PyTree, count: int) -> PyTree:
-    """The first `count` agents, on the host."""
+    """Return the first `count` agents, on the host."""
     return jax.tree.map(lambda x: x[:count], hosts.gathered(tree))

@@ -37,10 +37,16 @@ RESULT_SPECS = TrainResult._make((STATE_SPECS, BY_AGENT))
 
 
 class ShardedTrainer:
-    """`Trainer` for a batch of agents on a mesh. Build it with `make_sharded_trainer`.
+    """A sharded trainer is a `Trainer` for a batch of agents on several devices.
 
-    Every array, given or returned, has the agents on its first axis, as under `jax.vmap`. The
-    methods are pure: apply `jax.jit` yourself.
+    Build it with `make_sharded_trainer`. Every array, given or returned, has the agents on its
+    first axis, as under `jax.vmap`. The methods are pure, so apply `jax.jit` yourself. It has the
+    attributes `config` and `mesh`.
+
+    Examples:
+        >>> out = jax.jit(make_sharded_trainer(config).train)(keys)
+        >>> out.metrics["episode_return"].shape
+        (4, 2)
     """
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
@@ -51,18 +57,18 @@ class ShardedTrainer:
     def train(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
-        """The whole run, as `jax.vmap(make_train(config))` gives it."""
+        """Train the whole run, as `jax.vmap(make_train(config))` does."""
         train = partial(whole_run, self._trainer)
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
     def init(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainState:
-        """The state before the first update."""
+        """Return the state before the first update, as `Trainer.init` does for each of `keys`."""
         return self._spread(self._trainer.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
-        """Train for `num_updates` more updates, a number that is static under `jit`."""
+        """Train for `num_updates` more updates, as `Trainer.run` does."""
         check_is_state(state)
         run = partial(self._trainer.run, num_updates=num_updates)
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
@@ -76,7 +82,7 @@ class ShardedTrainer:
         *,
         env_params: Any = None,
     ) -> EpisodeStats:
-        """Play whole episodes with each agent. `num_episodes` and `greedy` are static."""
+        """Play whole episodes with each agent, as `Trainer.evaluate` does."""
         check_is_state(state)
 
         def play(state: TrainState, key: Array, env_params: Any) -> EpisodeStats:
@@ -107,9 +113,16 @@ class ShardedTrainer:
 def make_sharded_trainer(
     config: Config | Mapping[str, Any], devices: int | None = None, devices_per_agent: int = 1
 ) -> ShardedTrainer:
-    """Agents spread over `devices` devices, or over all that there are.
+    """Build a `ShardedTrainer`, which spreads a batch of agents over devices.
 
-    With `devices_per_agent` above 1, so many devices share out each agent's environments.
+    Args:
+        config: As for `make_train`.
+        devices: How many to use, by default all. A CPU is split to suit, if JAX has not started.
+        devices_per_agent: So many of them share out each agent's environments.
+
+    Examples:
+        >>> make_sharded_trainer(config, devices=1).mesh.axis_names
+        ('seeds', 'envs')
     """
     return ShardedTrainer(as_config(config), make_mesh(devices, devices_per_agent))
 
@@ -119,7 +132,7 @@ def sharded_on(devices: Devices, config: Config) -> ShardedTrainer:
 
 
 def padded(tree: PyTree, size: int) -> PyTree:
-    """`size` agents: those of `tree`, and then the same again."""
+    """Repeat the agents of `tree` until there are `size`."""
     return jax.tree.map(lambda x: x if len(x) == size else x[np.arange(size) % len(x)], tree)
 
 

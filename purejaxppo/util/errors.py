@@ -10,23 +10,23 @@ class LostContactError(OSError):
 
 
 def warn(message: str) -> None:
-    """For a call that works, but probably not as it was meant."""
+    """Warn of a call that works, but probably not as it was meant."""
     warnings.warn(message, stacklevel=3)
 
 
 def summarize(error: Exception) -> str:
-    """The type and first line of an error from a user's code; JAX's run to many lines."""
+    """Return the type and first line of an error from a user's code; JAX's run to many lines."""
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 
 def name_of(value: object) -> str:
-    """The name of a function or a class, or else of the object's class."""
+    """Return the name of a function or a class, or else of the object's class."""
     return str(getattr(value, "__name__", type(value).__name__))
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> ValueError:
-    """The error for a name that is not among `choices`, with the nearest one that is."""
+    """Return the error for a name that is not among `choices`, with the nearest one that is."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     message = f"Unknown {what} {name!r}."
     for nearest in get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):

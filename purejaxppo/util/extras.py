@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def from_extra(module: str, extra: str) -> ModuleType:
-    """The module, or a `ValueError` with the command that installs it."""
+    """Import the module, or raise a `ValueError` with the command that installs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -6,7 +6,7 @@ _RESAMPLES = 1000
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """The mean of the middle half: `scipy.stats.trim_mean(values, 0.25)`, but for NaN."""
+    """Average the middle half, as `scipy.stats.trim_mean(values, 0.25)` does but for NaN."""
     finite = np.isfinite(values)
     ordered, count = np.sort(np.where(finite, values, np.nan), axis=0), finite.sum(0)
     rank = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
@@ -17,7 +17,7 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 
 
 def bootstrap_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% percentile interval of the interquartile mean; NaN for a single seed."""
+    """Return the 95% percentile interval of the interquartile mean; NaN for a single seed."""
     if len(values) < 2:
         return (np.full(values.shape[1:], np.nan),) * 2
     draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))

@@ -10,7 +10,7 @@ from purejaxppo.util.threefry import UNROLLED
 
 
 def as_key(key: Any) -> Array:
-    """One typed threefry key, from a typed key of any kind or a `PRNGKey`."""
+    """Return one typed threefry key, from a typed key of any kind or a `PRNGKey`."""
     dtype = getattr(key, "dtype", None)
     if dtype == jnp.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)

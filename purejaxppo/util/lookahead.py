@@ -74,7 +74,7 @@ def split_step(step: Callable[[Any, Any], Any], carry: Any, x: Any) -> Split:
 
 
 def count_operations(equations: Iterable[core.JaxprEqn]) -> int:
-    """How many are run. A loop whose length depends on data counts as one turn."""
+    """Count those that are run. A loop whose length depends on data counts as one turn."""
     total = 0
     for equation in equations:
         inner = sum(count_operations(x.eqns) for x in core.jaxprs_in_params(equation.params))

@@ -22,7 +22,7 @@ _FEW_NUMBERS = 32  # for each environment; a larger output isn't worth copying a
 
 
 def short_scan(step: Step, carry: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    """`lax.scan` for a step of a few sums. An accelerator fuses many turns into one kernel."""
+    """Scan a step of a few sums. An accelerator fuses many turns into one kernel."""
     unroll = _SHORT_UNROLL if on_accelerator() else 1
     return jax.lax.scan(step, carry, xs, reverse=reverse, unroll=unroll)
 
@@ -51,7 +51,7 @@ def bounded_while(
 
 
 def rollout_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
-    """`lax.scan` over arrays of shape `[num_steps, num_envs, ...]`.
+    """Scan over arrays of shape `[num_steps, num_envs, ...]`.
 
     An accelerator first computes what doesn't depend on the carry, for a block of steps at once.
     """

@@ -20,7 +20,7 @@ _GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FU
 
 
 def on_accelerator() -> bool:
-    """Whether the code being traced is for a GPU or a TPU. The CPU's shape runs anywhere too."""
+    """Say whether the code being traced is for a GPU or a TPU. The CPU's shape runs anywhere."""
     return _PLATFORM.get() not in (None, "cpu")
 
 
@@ -47,7 +47,7 @@ def for_each_platform(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def full_precision() -> AbstractContextManager[None]:
-    """Products in true float32, unless the user has told JAX otherwise.
+    """Multiply in true float32, unless the user has told JAX otherwise.
 
     By default a GPU rounds their factors to 11 bits, and a TPU to 8.
     """
@@ -55,7 +55,7 @@ def full_precision() -> AbstractContextManager[None]:
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    """For the outermost `jit`: a GPU replays loops as CUDA graphs, unless `XLA_FLAGS` decides."""
+    """Give the outermost `jit` CUDA graphs for a GPU's loops, unless `XLA_FLAGS` decides."""
     name = "xla_gpu_enable_command_buffer"
     return {name: _GRAPHS} if platform == "gpu" and name not in _xla_flags() else {}
 

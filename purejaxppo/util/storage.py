@@ -26,7 +26,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is safely on the disk."""
+    """Open a file that takes the place of `path` once it is safely on the disk."""
     local_path(path).parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{UNFINISHED}-{uuid.uuid4().hex}")
     try:
@@ -77,7 +77,7 @@ def write_json(path: Path, kind: str, contents: Mapping[str, Any]) -> None:
 
 
 def parse_json(text: str | bytes, kind: str, source: Path) -> dict[str, Any]:
-    """What `write_json` wrote, or a `ValueError` that names the `source`."""
+    """Read what `write_json` wrote, or raise a `ValueError` that names the `source`."""
     try:
         contents: dict[str, Any] = json.loads(text)
         newer = contents["format_version"] > FORMAT_VERSIONS[kind]

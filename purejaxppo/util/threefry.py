@@ -20,7 +20,7 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
 def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
-    """The two words that `key` makes of the 64-bit block `(0, counter)`."""
+    """Return the two words that `key` makes of the 64-bit block `(0, counter)`."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
     for index in range(_ROUNDS):

@@ -25,21 +25,21 @@ class Network(Protocol):
     def with_critic(self, has_critic: bool) -> "Network": ...
 
     def in_bfloat16(self) -> "Network":
-        """The same network, with its large products in bfloat16. All else stays float32."""
+        """Return the same network, with its large products in bfloat16. All else stays float32."""
 
     def init(self, key: Array, inputs: Flat) -> Params:
-        """New parameters, under the keys `"actor"`, `"critic"` and `"shared"`."""
+        """Return new parameters, under the keys `"actor"`, `"critic"` and `"shared"`."""
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
-        """One step, or several if a recurrent network is given `ended`, `[steps, episodes]`.
+        """Take one step, or several if a recurrent network is given `ended`, `[steps, episodes]`.
 
         The rows are then time-major, and the carry starts again after each step that ended.
         """
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
-        """`apply` for a loop that only acts: work that depends on `params` alone is done here."""
+        """Return `apply` for a loop that only acts, with the work on `params` alone done here."""
 
     def initial_carry(self) -> PyTree:
-        """The memory at the start of one episode; empty for a feed-forward network."""
+        """Return the memory at the start of one episode; empty for a feed-forward network."""

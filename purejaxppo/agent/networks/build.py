@@ -19,7 +19,7 @@ _FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 
 def make_network(
     config: Config, observations: Observations, actions: Actions, choice: Any = None
 ) -> Network:
-    """Raises `ValueError` if the network doesn't suit the spaces or the config.
+    """Build it, or raise `ValueError` if it doesn't suit the spaces or the config.
 
     `choice` takes the place of `config.network`.
     """
@@ -44,7 +44,7 @@ def make_network(
 
 
 def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[ConvolutionShape, ...], ...]:
-    """For each field, its convolutions if it is an image that they fit."""
+    """Give each field its convolutions, if it is an image that they fit."""
     for field in observations.fields:
         if len(field.shape) == 3 and field.shape[0] <= 4 and field.shape[1] == field.shape[2] >= 8:
             raise ValueError(

@@ -95,7 +95,7 @@ class ActorCritic:
     def _side_by_side(
         self, stacked: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
-        """Both towers as a batch of two, in half as many kernels."""
+        """Run both towers as a batch of two, in half as many kernels."""
 
         def run(params: Params, carry: Array | None) -> Any:
             return self._towers()["actor"].apply({"params": params}, inputs, None, carry, ended)
@@ -122,7 +122,7 @@ class ActorCritic:
         return {part: x for part, x in towers.items() if part != "critic" or self.has_critic}
 
     def _all_towers(self) -> dict[str, Tower]:
-        """Each part with the fields that it reads. Only the critic is shown privileged ones."""
+        """Return each part with the fields that it reads. Only the critic sees privileged ones."""
         fields = [None if field.is_mask else field for field in self.observations.fields]
         public = tuple(None if field and field.is_privileged else field for field in fields)
         private = tuple(field if field and field.is_privileged else None for field in fields)

@@ -35,7 +35,7 @@ class Convolution(nn.Module):
 
 
 def by_patches(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
-    """One matrix product for each position.
+    """Convolve with one matrix product for each position.
 
     Inside a loop on the CPU, the gradient of XLA's own convolution is 6 to 30 times slower.
     """

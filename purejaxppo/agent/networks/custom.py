@@ -1,4 +1,4 @@
-"""A user's own module as a `Network`. `docs/own-network.md` gives the contract."""
+"""A user's own module as a `Network`. `docs/networks.md` gives the contract."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -201,7 +201,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _describe(tree: Any) -> str:
-    """Such as `(float32[7, 2], a Categorical)`."""
+    """Spell out a tree's types, such as `(float32[7, 2], a Categorical)`."""
     if _is_array(tree):
         return f"{tree.dtype}{list(tree.shape)}"
     if type(tree) is list:

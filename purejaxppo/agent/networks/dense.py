@@ -35,13 +35,13 @@ class Dense(nn.Module):
 
 
 def batch_last(features: Array) -> Array:
-    """`features.T` in float32. Wide ones aren't moved, as that would cost more than it saves."""
+    """Transpose to float32. Wide features aren't moved, as that costs more than it saves."""
     features = features.astype(jnp.float32)
     return transposed(features) if features.shape[1] <= _FEW else features.T
 
 
 def transposed(matrix: Array) -> Array:
-    """A transpose that really moves the data: XLA would fold a plain one into the product."""
+    """Really move the data, as XLA would fold a plain transpose into the product."""
     if on_accelerator():
         return matrix.T
     return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])

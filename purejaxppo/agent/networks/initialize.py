@@ -10,7 +10,7 @@ from jax import Array
 
 
 def orthogonal_matrices(key: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
-    """For each shape, an independent random matrix with orthonormal rows or columns.
+    """Draw an independent matrix of each shape, with orthonormal rows or columns.
 
     Matrices with the same longer side are cut from one batch, which compiles once.
     """
@@ -35,6 +35,6 @@ def never_batched_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _signed_q(matrix: Array) -> Array:
-    """The Q of a QR decomposition, with the signs that make it uniformly distributed."""
+    """Return the Q of a QR decomposition, with the signs that make it uniformly distributed."""
     q, r = jnp.linalg.qr(matrix)
     return jnp.where(jnp.diagonal(r) < 0, -q, q)

@@ -39,7 +39,7 @@ def _cell(from_input: Array, from_carry: Array, carry: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    """Cheaper than by `exp` and a division."""
+    """This is cheaper than `exp` and a division."""
     return 0.5 + 0.5 * jnp.tanh(0.5 * x)
 
 
@@ -59,7 +59,7 @@ def _unroll(kernel: Array, from_input: Array, carry: Array, ended: Array) -> Arr
 
 @_unroll.defjvp
 def _unroll_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """The derivative, with all that doesn't depend on the step before moved out of the loop.
+    """Differentiate, with all that doesn't depend on the step before moved out of the loop.
 
     JAX's own would add a thin product to the kernel's gradient at every step, and save a dozen
     arrays. Here that gradient is one large product.

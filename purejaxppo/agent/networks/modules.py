@@ -140,7 +140,7 @@ Module = LinenModule | NNXModule
 
 
 def as_module(network: Any) -> Module:
-    """`Config.network`, where it is the user's own."""
+    """Adapt a user's own `Config.network`."""
     if isinstance(getattr(network, "module", None), Module):  # an adapter, around one of them
         return network
     if isinstance(network, nn.Module):

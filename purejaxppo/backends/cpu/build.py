@@ -45,7 +45,7 @@ class KernelUnavailableError(Exception):
 
 
 def cached_path() -> Path:
-    """Where the library for these sources, this jaxlib, this system and this `CXX` belongs."""
+    """Return where the library for these sources, this jaxlib, system and `CXX` belongs."""
     digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
@@ -77,7 +77,7 @@ def build(target: Path) -> None:
 
 
 def is_intact(library: Path) -> bool:
-    """Whether it is as it was built. Loading half a library would crash the process."""
+    """Say whether it is as it was built. Loading half a library would crash the process."""
     return library.with_suffix(".sha256").read_bytes() == _checksum(library)
 
 

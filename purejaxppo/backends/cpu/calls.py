@@ -18,7 +18,7 @@ def call(
     in_place: bool = False,
     **settings: Any,
 ) -> list[Array]:
-    """Float32 results of these `shapes`. `in_place` ones reuse the first arguments' memory."""
+    """Return float32 arrays of these `shapes`. `in_place`, they overwrite the first arguments."""
     function = jax.ffi.ffi_call(
         name,
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],

@@ -22,7 +22,7 @@ ADAM = "purejaxppo_adam"
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU runs, widest first. Raises `KernelUnavailableError` with no library."""
+    """List those that this CPU runs, widest first, or raise `KernelUnavailableError`."""
     outcome = _register()
     if isinstance(outcome, str):
         raise KernelUnavailableError(outcome)

@@ -40,15 +40,15 @@ class MLPKernel:
     instruction_set: str
 
     def infer(self, params: Array, x: Array) -> Array:
-        """The outputs. Every derivative works, but at the speed of plain JAX."""
+        """Return the outputs. Every derivative works, but at the speed of plain JAX."""
         return shardable(partial(_forward, self, False))(params, x)[0]
 
     def train(self, params: Array, x: Array) -> Array:
-        """The outputs, with a fused gradient for `params`. Only that gradient has a `jvp`."""
+        """Return the outputs, with a fused gradient for `params`. Only that has a `jvp`."""
         return shardable(partial(_train, self))(params, x)
 
     def reference(self, params: Array, x: Array) -> Array:
-        """The same function in plain JAX."""
+        """Compute the same function in plain JAX."""
 
         def next_layer(h: Array, size: int) -> Array:
             nonlocal params
@@ -83,7 +83,7 @@ class MLPKernel:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _forward(kernel: MLPKernel, save: bool, params: Array, x: Array) -> list[Array]:
-    """The outputs, and the activations that `_backward` needs if they are to be saved."""
+    """Return the outputs, and the activations that `_backward` needs if they are to be saved."""
     shapes = [(sum(kernel.heads), len(x)), kernel.saved_shape(len(x) if save else 0)]
     return jax.lax.platform_dependent(
         params,

@@ -69,7 +69,7 @@ class FusedMLP:
 
 
 def _pack(*parts: PyTree) -> Array:
-    """The layers of `parts`, from input to output, as the one vector that the kernel reads."""
+    """Join the layers of `parts`, from input to output, into the vector that the kernel reads."""
     arrays = []
     for part in parts:
         in_order = [*(f"hidden_{index}" for index in range(len(part))), "output"]

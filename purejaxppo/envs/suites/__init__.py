@@ -30,7 +30,7 @@ SUITES = {
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Any:
-    """The environment for a gymnax name, `suite/name` or `module:factory`."""
+    """Return the environment for a gymnax name, `suite/name` or `module:factory`."""
     # Suites make arrays as they are imported and built, and some print.
     with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
         name, build = _find(name)
@@ -85,7 +85,7 @@ def _in_other_suites(name: str) -> list[str]:
 
 
 def adapted(env: Any) -> Any:
-    """`env` in its suite's adapter, if it belongs to one of them."""
+    """Return `env` in its suite's adapter, if it belongs to one of them."""
     packages = set(map(package_of, type(env).__mro__))
     for suite, package in SUITES.items():
         if package in packages:

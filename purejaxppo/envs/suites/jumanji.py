@@ -119,7 +119,7 @@ def _select(space: PyTree, obs: Any) -> PyTree:
 
 
 def _action_sizes(spec: Any, mask: Box | None) -> tuple[int, ...]:
-    """The number of choices in each part of an action; empty if it is continuous."""
+    """Return the number of choices in each part of an action; empty if it is continuous."""
     if not jnp.issubdtype(spec.dtype, jnp.integer):
         return ()
     sizes = tuple(

@@ -21,7 +21,7 @@ class Timed(NamedTuple):
 
 
 def layers_of(env: Any) -> Iterator[Any]:
-    """`env`, and each environment that it wraps."""
+    """Yield `env`, and each environment that it wraps."""
     while env is not None:
         yield env
         name = inner_name(env)
@@ -29,12 +29,12 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 
 def innermost(env: Any) -> Any:
-    """The environment under all of its wrappers."""
+    """Return the environment under all of its wrappers."""
     return [*layers_of(env)][-1]
 
 
 def inner_name(wrapper: Any) -> str | None:
-    """The attribute that holds what it wraps."""
+    """Return the attribute that holds what it wraps."""
     return next((x for x in _INNER_NAMES if x in getattr(wrapper, "__dict__", {})), None)
 
 
@@ -43,7 +43,7 @@ def package_of(kind: type) -> str:
 
 
 def raw_key(key: Array) -> Array:
-    """As plain integers, which suites keep in their states and read as JAX's default kind."""
+    """Give a key as the plain integers that suites keep, and read as JAX's default kind."""
     like, data = jax.eval_shape(lambda: jax.random.PRNGKey(0)), jax.random.key_data(key)
     return data if data.shape == like.shape else jax.random.bits(key, like.shape, like.dtype)
 

@@ -1,4 +1,4 @@
-"""What a run's metrics say is wrong. `docs/diagnosis.md` gives each rule and its reason."""
+"""What a run's metrics say is wrong. `docs/metrics.md` gives each rule and its reason."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,20 @@ Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is one fault of one seed.
+
+    Attributes:
+        seed: The seed's index, as in `metrics.csv`.
+        metric: The metric that shows it.
+        update: The update from which it holds.
+        problem: What is wrong, with figures.
+        remedy: What to change.
+
+    Examples:
+        >>> print(runs.Finding(0, "entropy", 12, "It has collapsed.", "Raise ent_coef."))
+        seed 0, from update 12: It has collapsed. Raise ent_coef.
+    """
+
     seed: int  # an index, as in `metrics.csv`
     metric: str
     update: int  # from which it holds
@@ -36,13 +50,21 @@ class Finding:
 
 
 def diagnose(run: PathLike) -> list[Finding]:
-    """Each seed's faults; none for a healthy run. A metric that is NaN throughout is skipped."""
+    """List each seed's faults. A healthy run has none, and `docs/metrics.md` gives the rules.
+
+    Args:
+        run: Its folder.
+
+    Examples:
+        >>> runs.diagnose("runs/a")
+        []
+    """
     folder = open_run(run)
     return _faults_of(folder, folder.metrics())
 
 
 def verdict(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[str]:
-    """Lines to print."""
+    """Return lines to print."""
     updates, planned = metrics["update"].shape[1], run.planned_updates
     lines = summary(_faults_of(run, metrics), updates)
     if lines == [_NO_FAULTS] and updates < planned:
@@ -82,7 +104,7 @@ def find_faults(metrics: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) 
 
 
 def summary(findings: Sequence[Finding], updates: int) -> list[str]:
-    """Lines to print. Seeds that share a remedy share a line, with the figures of the first."""
+    """Return lines to print. Seeds with one remedy share a line, with the first one's figures."""
     groups: dict[str, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding.remedy, []).append(finding)
@@ -111,7 +133,7 @@ def _spikes(seed: Trends) -> Iterator[Fault]:
 
 
 def _counted(seed: Trends, metric: str, what: str, remedy: str) -> Iterator[Fault]:
-    """The fault of a count that should always be 0."""
+    """Name the fault of a count that should always be 0."""
     if (counts := np.nan_to_num(seed[metric])).any():
         first = int(np.flatnonzero(counts)[0])
         yield metric, first, f"{metric} counts {counts.sum():,.0f} {what}.", remedy
@@ -173,7 +195,7 @@ def _clipping(seed: Trends) -> Iterator[Fault]:
 
 
 def _is_timid(seed: Trends) -> bool:
-    """Whether updates were tiny from the start, though the returns may be creeping up."""
+    """Say whether updates were tiny from the start, though the returns may be creeping up."""
     kl = np.median(np.nan_to_num(seed["approx_kl"][: seed.updates // 2]))
     clipped = moving_mean(np.nan_to_num(seed["clip_fraction"]), MIN_UPDATES // 2)
     # With one gradient step for each update, both are 0 at any rate.
@@ -273,7 +295,7 @@ def _returns(seed: Trends) -> Iterator[Fault]:
 
 
 def _fall(seed: Trends) -> tuple[int, float, float] | None:
-    """The update, peak and trough, if half the gain is lost for a twelfth of the run in all."""
+    """Find the update, peak and trough, if half the gain is lost for a twelfth of the run."""
     if len(seed.returns) < MIN_UPDATES or (seed["spikes"] > 0).any():  # a spike is no peak
         return None
     returns = moving_mean(seed.returns, 3)

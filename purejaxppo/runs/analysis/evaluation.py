@@ -24,7 +24,18 @@ from purejaxppo.util.storage import PathLike
 def evaluate(
     run: PathLike, *, num_episodes: int = 128, greedy: bool = True, config: GivenConfig = None
 ) -> EpisodeStats:
-    """Returns and lengths of shape `[seeds, num_episodes]`, the same at every call."""
+    """Play whole episodes with each of a run's agents. Every call gives the same ones.
+
+    Args:
+        run: Its folder.
+        num_episodes: How many for each agent. Both arrays are `[seeds, num_episodes]`.
+        greedy: Whether to take the likeliest actions, or sample as in training.
+        config: Your own objects, as for `load`.
+
+    Examples:
+        >>> runs.evaluate("runs/a", num_episodes=8).returns.shape
+        (2, 8)
+    """
     folder = open_run(run)
     check_episodes(folder.seeds, checks.count("num_episodes", num_episodes))
     trainer, state = open_agents(folder, config)

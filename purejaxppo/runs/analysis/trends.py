@@ -28,7 +28,7 @@ class Trends:
 
     @property
     def step_size(self) -> str:
-        """The setting for how far an update moves the policy."""
+        """Return the setting for how far an update moves the policy."""
         return "algorithm.max_kl" if "algorithm.max_kl" in self.metadata else "learning_rate"
 
     @property
@@ -36,20 +36,20 @@ class Trends:
         return max(self.updates // 10, MIN_UPDATES // 2)
 
     def stays(self, condition: np.ndarray) -> int | None:
-        """The first update from which `condition` holds in four fifths of a window."""
+        """Return the first update from which `condition` holds in four fifths of a window."""
         shares = moving_mean(condition, self.window)
         starts = np.flatnonzero((shares >= 0.8) & condition[: len(shares)])
         return int(starts[0]) if starts.size else None
 
     def level(self, name: str, start: int) -> float:
-        """The median of a window, or NaN. A negative `start` counts from the end."""
+        """Return the median of a window, or NaN. A negative `start` counts from the end."""
         values = self[name][start:][: self.window]
         known = values[~np.isnan(values)]
         return float(np.median(known)) if known.size else np.nan
 
     @cached_property
     def returns(self) -> np.ndarray:
-        """Only the updates in which an episode ended: the others repeat the last value."""
+        """Keep only the updates in which an episode ended, as the others repeat the last value."""
         return self["episode_return"][self.ended_at]
 
     @cached_property
@@ -63,7 +63,7 @@ class Trends:
 
     @property
     def has_returns(self) -> bool:
-        """Enough of them to judge."""
+        """Say whether there are enough of them to judge."""
         return len(self.returns) >= MIN_UPDATES // 2
 
     @cached_property
@@ -81,20 +81,20 @@ class Trends:
 
     @property
     def collapse(self) -> int | None:
-        """The update from which the policy is as good as deterministic."""
+        """Return the update from which the policy is as good as deterministic."""
         floor = _COLLAPSED_BOX_ENTROPY * self.dimensions if self.dimensions else _COLLAPSED_ENTROPY
         return self.stays(self["entropy"] < floor)
 
     @property
     def dimensions(self) -> int:
-        """Of continuous actions; 0 for discrete ones."""
+        """Count the continuous actions, of which discrete spaces have none."""
         return int(
             self.metadata["action_space"]["size"] * self.metadata["action_space"]["continuous"]
         )
 
     @property
     def stalled(self) -> bool:
-        """Whether the run ends no better than it began, as far as its episodes can tell."""
+        """Say whether the run ends no better than it began, as far as its episodes can tell."""
         rise = self.smooth_returns[-1] - self.first_return
         return self.has_returns and rise <= self.least_change
 

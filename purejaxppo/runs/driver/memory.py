@@ -13,7 +13,7 @@ _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, adv
 
 
 def check_memory(trainer: ShardedTrainer, seeds: int) -> int:
-    """Returns the `least_bytes` of one agent, which take a second to work out."""
+    """Return the `least_bytes` of one agent, which take a second to work out."""
     config, devices, each = trainer.config, trainer._devices, least_bytes(trainer)
     needed = math.ceil(seeds / devices.groups) * each
     if needed > (available := devices.capacity()):
@@ -37,7 +37,7 @@ def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
 
 
 def least_bytes(trainer: ShardedTrainer) -> int:
-    """For an agent on one of its devices: the state, a rollout and its shuffles, no arithmetic."""
+    """Count an agent's state, rollout and shuffles on one device, but not its arithmetic."""
     config = trainer.config
     state = jax.eval_shape(lambda: trainer.init(jax.random.split(jax.random.key(0), 1)))
     rollout = config.num_steps * _bytes(state.envs.obs) + 4 * _NUMBERS_PER_STEP * config.batch_size
@@ -49,7 +49,7 @@ def least_bytes(trainer: ShardedTrainer) -> int:
 
 
 def program_bytes(update: Any) -> int:
-    """On each device, by the compiler's count. The last state lives on while the next is made."""
+    """Count a device's bytes as the compiler does. The last state lives while the next is made."""
     sizes = update.memory_analysis()
     if sizes is None:
         return 0

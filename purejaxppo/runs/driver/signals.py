@@ -31,7 +31,7 @@ class Stop:
 
 @contextmanager
 def resumable(command: str) -> Iterator[Stop]:
-    """For work that `command` picks up again. It stops on leaving, or at a second Ctrl-C."""
+    """Guard work that `command` picks up again. It stops on leaving, or at a second Ctrl-C."""
     stop = Stop()
 
     def note(number: int, _: Any) -> None:

@@ -17,7 +17,7 @@ Rows = Mapping[str, np.ndarray]  # columns
 
 
 def records(rows: Rows) -> Iterator[dict[str, Any]]:
-    """A dict of Python numbers for each row."""
+    """Yield a dict of Python numbers for each row."""
     for row in zip(*(column.tolist() for column in rows.values()), strict=True):
         yield dict(zip(rows, row, strict=True))
 

@@ -40,10 +40,25 @@ def train(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Train in the new folder `out`, by default one under `runs/`, and return its path.
+    """Train agents side by side in a new run folder, and return its path.
 
-    The agents are those of `jax.vmap(train)(jax.random.split(jax.random.key(seed), seeds))`.
-    `callback` receives each row of `metrics.csv` as a dict.
+    They are those of `jax.vmap(make_train(config))(jax.random.split(jax.random.key(seed), seeds))`.
+
+    Args:
+        config: As for `make_train`.
+        out: A new or empty folder. By default it is `runs/ENV-DATE-TIME`.
+        seeds: How many agents.
+        seed: The number that all their keys derive from.
+        devices: How many devices to spread them over.
+        devices_per_agent: So many of those share out each agent's environments.
+        checkpoint_seconds: The time between checkpoints, or 0 for one at every 5% of the run.
+        tensorboard: Whether to log to the folder's `tensorboard/` too.
+        callback: It receives each row of `metrics.csv` as a dict of numbers.
+        progress: Whether to show progress on standard error.
+
+    Examples:
+        >>> print(runs.train(config, "runs/b", seeds=2))
+        runs/b
     """
     chosen = choose_devices(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))

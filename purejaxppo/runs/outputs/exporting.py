@@ -29,9 +29,18 @@ def export(
     seed_index: int = 0,
     config: GivenConfig = None,
 ) -> Path:
-    """Write the policy of the seed with this index, and return the file's path.
+    """Write one agent's policy to a file, and return its path. `docs/export.md` shows its use.
 
-    Without a `format`, the suffix of `out` decides, or else it is StableHLO.
+    Args:
+        run: The run's folder.
+        out: The file. By default it is in that folder.
+        format: `"stablehlo"`, `"onnx"` or `"npz"`. By default the suffix of `out`, or the first.
+        seed_index: Whose policy, from 0.
+        config: Your own objects, as for `load`.
+
+    Examples:
+        >>> print(runs.export("runs/a", seed_index=1))
+        runs/a/seed-1.stablehlo
     """
     suffix = Path(out or "").suffix.lower().removeprefix(".")
     format = format or (suffix if suffix in FORMATS else "stablehlo")
@@ -63,7 +72,7 @@ def as_bytes(policy: Policy, format: str, sample: Flat) -> bytes:
 
 
 def _greedy_step(policy: Policy) -> Callable[..., Any]:
-    """For one observation. The memory is one vector, and all zeros starts an episode."""
+    """Act on one observation. The memory is one vector, and all zeros starts an episode."""
     policy = policy.replace(epsilon=None)  # Q-values serve as logits, with less to convert
     if not policy.network.recurrent:
         return policy.act

@@ -32,7 +32,7 @@ class Curves(NamedTuple):
 
     @property
     def final_returns(self) -> np.ndarray:
-        """Each seed's mean over the last twentieth of the updates."""
+        """Return each seed's mean over the last twentieth of the updates."""
         returns = self.metrics["episode_return"]
         last = _known(returns[:, -max(returns.shape[1] // 20, 1) :])
         return np.asarray(last.mean(axis=1).filled(np.nan))
@@ -57,7 +57,7 @@ _DIAGNOSTICS = (
 
 
 def learning_curves(runs: Sequence[Curves]) -> Figure:
-    """A panel for each environment, since their returns have different scales."""
+    """Draw a panel for each environment, since their returns have different scales."""
     figure, panels = _by_env(runs, height=3.6)
     labels = list(dict.fromkeys(run.label for run in runs))  # one colour each, in every panel
     for run in runs:
@@ -94,7 +94,7 @@ def diagnostics(runs: Sequence[Curves]) -> Figure:
 
 
 def comparison(runs: Sequence[Curves]) -> Figure:
-    """Each run's final return: the interquartile mean, its interval, and every seed."""
+    """Draw each run's final return: the interquartile mean, its interval, and every seed."""
     figure, panels = _by_env(runs, height=1.3 + 0.4 * len(runs))
     for env, axes in panels.items():
         own = [(index, run) for index, run in enumerate(runs) if run.env == env]
@@ -142,7 +142,7 @@ def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -
 
 
 def _thinned(values: np.ndarray, points: int) -> np.ndarray:
-    """Neighbouring updates as one, so that a long run gives a readable line."""
+    """Merge neighbouring updates, so that a long run gives a readable line."""
     groups = np.array_split(values, min(values.shape[1], points), axis=1)
     return np.stack(
         [np.ma.median(_known(group), axis=1).filled(np.nan) for group in groups], axis=1

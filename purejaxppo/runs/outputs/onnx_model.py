@@ -70,7 +70,7 @@ def _without_unused_constants(model: Any) -> Any:
 
 
 def _by_name(trees: Mapping[str, PyTree]) -> dict[str, np.ndarray]:
-    """Such as `obs.sensors.pixels`, in the order of `trees`."""
+    """Name each array, such as `obs.sensors.pixels`, in the order of `trees`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
         for name, tree in trees.items()

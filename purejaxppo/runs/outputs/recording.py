@@ -22,7 +22,21 @@ def record(
     max_steps: int | None = None,
     config: GivenConfig = None,
 ) -> Path:
-    """Play episodes with the seed of this index, and return the file's path."""
+    """Write one agent's episodes as a file of demonstrations, and return its path.
+
+    Args:
+        run: The run's folder.
+        out: The `.npz` file. By default it is in that folder.
+        seed_index: Whose episodes, from 0.
+        num_episodes: How many.
+        greedy: Whether to take the likeliest actions.
+        max_steps: Where an episode is cut off. By default it is the time limit.
+        config: Your own objects, as for `load`.
+
+    Examples:
+        >>> rewards.load_demonstrations(runs.record("runs/a", num_episodes=3)).lengths.shape
+        (3,)
+    """
     folder = open_run(run)
     path = folder.path / f"seed-{seed_index}-demonstrations.npz" if out is None else Path(out)
     if path.suffix.lower() != ".npz":

@@ -30,7 +30,20 @@ def render(
     max_steps: int = 500,
     config: GivenConfig = None,
 ) -> Path:
-    """Draw an episode of the seed with this index, and return the GIF's path."""
+    """Draw one agent's episode as a GIF, and return its path.
+
+    Args:
+        run: The run's folder.
+        out: The `.gif` file. By default it is in that folder.
+        seed_index: Whose episode, from 0.
+        greedy: Whether to take the likeliest actions.
+        max_steps: Where the episode is cut off.
+        config: Your own objects, as for `load`.
+
+    Examples:
+        >>> print(runs.render("runs/a", max_steps=5))
+        runs/a/seed-0.gif
+    """
     folder, max_steps = open_run(run), checks.count("max_steps", max_steps)
     path = folder.path / f"seed-{seed_index}.gif" if out is None else Path(out)
     if path.suffix.lower() != ".gif":
@@ -48,7 +61,7 @@ def render(
 def _play(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> list[PyTree]:
-    """The environment's state at each step of one episode."""
+    """Return the environment's state at each step of one episode."""
     env, policy = trainer._env, trainer.policy(state)
 
     @jax.jit

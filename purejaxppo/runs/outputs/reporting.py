@@ -42,9 +42,15 @@ th, td { text-align: left; padding: 0.25rem 1.5rem 0.25rem 0; border-bottom: 1px
 # Names are never TeX. And many publishers refuse Matplotlib's default, Type 3 fonts.
 @matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42})
 def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Path:
-    """Write into the folder `out`, and return the page's path.
+    """Draw and compare runs, as PNG, PDF and one HTML page, and return the page's path.
 
-    By default that is `report` inside a single run, or in the working folder for several.
+    Args:
+        runs: One run's folder, or several.
+        out: The report's folder. By default it is `report`, inside a single run or else here.
+
+    Examples:
+        >>> print(runs.report(["runs/a"]))
+        runs/a/report/report.html
     """
     paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     folders = [open_run(path) for path in dict.fromkeys(map(Path, paths))]
@@ -87,7 +93,7 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> 
 
 
 def _labels(runs: Sequence[RunFolder]) -> list[str]:
-    """The folders' names, with as many of their parents as tell them apart."""
+    """Return the folders' names, with as many of their parents as tell them apart."""
     paths = [run.path.resolve() for run in runs]
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         labels = ["/".join(path.parts[-depth:]) for path in paths]

@@ -25,7 +25,18 @@ _log = logging.getLogger(__name__)
 
 
 def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainState]:
-    """The config, and the state with the seeds on its first axis. The run may be live."""
+    """Return a run's config, and its newest good state with the axis `[seeds]` in front.
+
+    Args:
+        run: Its folder. It may still be training.
+        config: Your own environment, network, objective, optimiser or reward stage, which files
+            hold by name only. It is the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+
+    Examples:
+        >>> config, state = runs.load("runs/a")
+        >>> state.hparams["gamma"].shape
+        (2,)
+    """
     folder = open_run(run)
     config = config_of(folder, config)
     trainer = make_trainer(config.replace(kernel="xla"))
@@ -33,7 +44,7 @@ def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainSta
 
 
 def open_agents(run: RunFolder, given: GivenConfig) -> tuple[Trainer, TrainState]:
-    """For acting, on any machine. That needs no reward stage. The state is on the host."""
+    """Open them to act, on any machine and with no reward stage. The state is on the host."""
     config = recorded_config(without_stage(run.record), run.path, given).replace(reward=None)
     trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
     state = _newest_state(run, config, trainer, only_to_act=True)

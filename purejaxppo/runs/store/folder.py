@@ -45,11 +45,11 @@ class RunFolder:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The config's own settings."""
+        """Return the config's own settings."""
         return {name: value for name, value in self.metadata.items() if is_setting(name)}
 
     def checkpoints(self) -> list[Path]:
-        """The newest first. Each is named for the updates that came before it."""
+        """List them, the newest first. Each is named for the updates that came before it."""
         found = (path for path in (self.path / CHECKPOINTS).glob("*") if path.name.isdecimal())
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
@@ -87,5 +87,13 @@ def open_run(path: PathLike) -> RunFolder:
 
 
 def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
-    """Each column of the run's `metrics.csv`, with shape `[seeds, updates]`. It may be live."""
+    """Return each column of a run's `metrics.csv`, with the shape `[seeds, updates]`.
+
+    Args:
+        run: Its folder. It may still be training.
+
+    Examples:
+        >>> runs.read_metrics("runs/a")["step"].tolist()
+        [[2048, 4096], [2048, 4096]]
+    """
     return open_run(run).metrics()

@@ -38,7 +38,7 @@ def add_checkpoint(run: RunFolder, config: Config, state: TrainState, update: in
 def newest_good(
     run: RunFolder, config: Config, *, set_aside: bool = False, only_to_act: bool = False
 ) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint and its manifest. Damaged ones are named, and renamed if to be `set_aside`."""
+    """Find it and its manifest. Damaged ones are named, and renamed if to be `set_aside`."""
     damaged = []
     for path in run.checkpoints():
         try:
@@ -62,5 +62,5 @@ def newest_good(
 
 
 def _discard(checkpoint: Path) -> None:
-    """In one step, so that a kill can't leave half of it under its old name."""
+    """Rename it first, so that a kill can't leave half of it under its old name."""
     checkpoint.rename(checkpoint.with_name(f"{UNFINISHED}-{uuid.uuid4().hex}"))

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def new_folder(parent: str, env: Any) -> Path:
-    """An empty one, named for the environment and the time."""
+    """Make an empty one, named for the environment and the time."""
     env = env if isinstance(env, str) else name_of(env)
     name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', env)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     Path(parent).mkdir(exist_ok=True)
@@ -42,7 +42,7 @@ def check_is_free(path: Path) -> None:
 
 
 def open_locked(path: Path) -> IO[bytes]:
-    """For appending. The system releases the lock when the process ends, however it ends."""
+    """Open it to append. The system releases the lock when the process ends, however it ends."""
     file = path.open("a+b", buffering=0)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -55,6 +55,6 @@ def open_locked(path: Path) -> IO[bytes]:
 
 
 def _is_leftover(path: Path) -> bool:
-    """What a process leaves if it is killed before its work has begun."""
+    """Say whether a process leaves this if it is killed before its work has begun."""
     is_lock = path.name in (METRICS, LOCK) and not path.stat().st_size
     return is_lock or path.name.startswith(UNFINISHED)

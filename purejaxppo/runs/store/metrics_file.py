@@ -65,7 +65,7 @@ class MetricsWriter:
 
 
 def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, np.ndarray]:
-    """Each column, with shape `[seeds, updates]`. An update that is half written is left out."""
+    """Read each column as `[seeds, updates]`. An update that is half written is left out."""
     header, _, body = (path.read_bytes() if path.exists() else b"").partition(b"\n")
     updates = body.count(b"\n") // seeds if updates is None else updates
     if not updates:

@@ -50,7 +50,7 @@ class Batch:
         self.skipped[:, points] = metrics["skipped_steps"][:, None]
 
     def keeps_skipping(self) -> np.ndarray:
-        """Whether each of the last few updates on the curve dropped a step as not finite."""
+        """Say whether each of the last few updates on the curve dropped a step as not finite."""
         last = np.unique(self._updates, return_index=True)[1][-SKIPPING_STREAK:]
         return np.asarray((self.skipped[:, last] > 0).all(axis=1))
 
@@ -60,7 +60,7 @@ class Batch:
         save_checkpoint(self.checkpoint, self._config, state)
 
     def reopen(self) -> bool:
-        """Whether there is a good checkpoint to go on from."""
+        """Say whether there is a good checkpoint to go on from."""
         if not self.checkpoint.exists():
             return False
         try:
@@ -124,7 +124,7 @@ class BatchRecorder:
 
 
 def begun_spans(folder: Path) -> list[tuple[int, int]]:
-    """The start and stop of each batch that has left something. Of two, the shorter is newer."""
+    """List the span of each batch that has left something. Of two, the shorter is newer."""
     pattern = r"(\d+)-(\d+)\.(npz|checkpoint/checkpoint\.json)"
     names = (x.relative_to(folder).as_posix() for x in (*folder.glob("*"), *folder.glob("*/*")))
     found = {(int(x[1]), int(x[2])) for name in names if (x := re.fullmatch(pattern, name))}

@@ -116,7 +116,7 @@ class Executor:
             hosts.on_leader(lambda: batch.finish(np.where(sane, scores, np.nan)))
 
     def _arguments(self, agents: Sequence[Agent]) -> tuple[PyTree, PyTree, PyTree]:
-        """Their keys, `hparams` and `env_params`."""
+        """Return their keys, `hparams` and `env_params`."""
         settings, seeds = zip(*agents, strict=True)
         return self._keys[list(seeds)], *self._group.overrides(settings)
 
@@ -128,7 +128,7 @@ class Executor:
         return (min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each) * self._rows
 
     def _fitting_count(self, agents: Sequence[Agent]) -> int:
-        """How many of them go into the next batch, so that the batches come out even."""
+        """Say how many of them go into the next batch, so that the batches come out even."""
         count = math.ceil(len(agents) / math.ceil(len(agents) / self._limit))
         if self._programs and self._programs.suits(count):
             return min(count, self._programs.size)
@@ -142,7 +142,7 @@ class Executor:
         return count
 
     def _bytes_needed(self, programs: Programs, agents: Sequence[Agent]) -> float:
-        """On each device. Nothing is allocated, as these agents may not fit."""
+        """Count them for each device. Nothing is allocated, as these agents may not fit."""
         try:
             with self._progress.compiling():
                 update = programs.compiled_update(programs.preview(*self._arguments(agents)))

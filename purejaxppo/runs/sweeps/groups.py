@@ -47,7 +47,7 @@ class Group:
         return True
 
     def overrides(self, indices: Sequence[int]) -> tuple[PyTree, PyTree]:
-        """The `hparams` and `env_params` of an agent for each of these settings."""
+        """Return the `hparams` and `env_params` of an agent for each of these settings."""
         hparams, rows = {}, [traced_values(self.configs[index]) for index in indices]
         for name in rows[0]:
             values = (row[name] for row in rows)

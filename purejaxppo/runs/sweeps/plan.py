@@ -127,7 +127,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _whole_numbers(config: Config, space: Space) -> list[str]:
-    """The ranges over an environment's integers, whose draws are rounded."""
+    """Return the ranges over an environment's integers, whose draws are rounded."""
     names = [x for x in space if x.startswith(ENV_PARAMS) and isinstance(space[x], Range)]
     if not names:
         return []

@@ -18,7 +18,19 @@ from purejaxppo.util.storage import replacing
 
 
 class Trial(NamedTuple):
-    """One setting, trained on several seeds."""
+    """A trial is one setting of a sweep, trained on several seeds.
+
+    Attributes:
+        setting: The value of each name that was varied.
+        score: The interquartile mean over the seeds that didn't diverge.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+        scores: Each seed's score, or NaN if it diverged.
+
+    Examples:
+        >>> sorted(trial.setting["gamma"] for trial in result.trials)
+        [0.9, 0.99]
+    """
 
     setting: dict[str, Any]
     score: float  # the interquartile mean over the seeds that didn't diverge
@@ -28,7 +40,18 @@ class Trial(NamedTuple):
 
 
 class SweepResult(NamedTuple):
-    """`best` is None if every agent diverged, and `fresh` then too, or with no fresh seeds."""
+    """This is what `sweep` returns.
+
+    Attributes:
+        path: The sweep's folder.
+        trials: Every `Trial`, the best first.
+        best: The best setting's whole `Config`, or None if every agent diverged.
+        fresh: Its `Trial` on seeds that didn't choose it, if there are any.
+
+    Examples:
+        >>> result.best.gamma == result.trials[0].setting["gamma"]
+        True
+    """
 
     path: Path
     trials: list[Trial]  # the best first
@@ -50,7 +73,7 @@ def rank(outcomes: Outcomes) -> list[int]:
 
 
 def are_all_alike(outcomes: Outcomes) -> bool:
-    """Whether there are several settings, and nothing tells them apart."""
+    """Say whether there are several settings, and nothing tells them apart."""
     return len(outcomes.scores) > 1 and all(
         np.array_equal(x[1:], x[:-1], equal_nan=True) for x in (outcomes.scores, outcomes.returns)
     )
@@ -108,6 +131,6 @@ def _as_cell(value: Any) -> str:
 
 
 def value_as_text(value: Any) -> str:
-    """As a flag would take it."""
+    """Spell a value as a flag would take it."""
     (plain,) = record_values([value])
     return plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))

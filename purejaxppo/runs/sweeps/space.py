@@ -21,7 +21,7 @@ Setting = dict[str, Any]  # a value for each name in the space
 
 
 def checked_space(given: Mapping[str, Any]) -> Space:
-    """With proper names, and lists for any kind of sequence."""
+    """Return it with proper names, and lists for any kind of sequence."""
     if not isinstance(given, Mapping) or not given:
         raise ValueError("space must name what to vary, such as {'learning_rate': [1e-4, 1e-3]}.")
     of_env = [name for name in given if str(name).startswith((ENV_PARAMS, ENV_KWARGS))]
@@ -40,7 +40,7 @@ def checked_space(given: Mapping[str, Any]) -> Space:
 def choose_settings(
     space: Space, trials: int | None, seed: int, whole_numbers: Sequence[str] = ()
 ) -> list[Setting]:
-    """The whole grid, or up to `trials` random settings, no two of which are the same draw."""
+    """Take the whole grid, or up to `trials` random settings that are all different draws."""
     if trials is None and any(isinstance(values, Range) for values in space.values()):
         raise ValueError("A range can't be part of a grid. Set trials, for a random search.")
     choices = {
@@ -57,7 +57,7 @@ def choose_settings(
     rng = random.Random(seed)  # whose `random` gives the same numbers in every Python
 
     def draw(name: str) -> tuple[Any, Any]:
-        """What tells this draw from others, and its value."""
+        """Return what tells this draw from others, and its value."""
         values, share = space[name], rng.random()
         if isinstance(values, list):
             return (index := int(share * len(values))), values[index]

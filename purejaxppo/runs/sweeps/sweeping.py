@@ -61,10 +61,28 @@ def sweep(
     checkpoint_seconds: float = 60,
     progress: bool = False,
 ) -> SweepResult:
-    """Train `seeds` agents for each setting, rank the settings, and score the best again.
+    """Train several seeds of each setting, rank the settings, and score the best again.
 
-    `space` gives each name a list of values or a `Range`. The settings are the whole grid, or
-    `trials` random ones. If `out` already holds this same sweep, it goes on from there.
+    Args:
+        config: The base that the settings change.
+        space: For each name to vary, a list of values or a `Range`.
+        out: The folder, by default `sweeps/ENV-DATE-TIME`. If it holds this sweep, that goes on.
+        trials: How many random settings to try. Without it, the whole grid is tried.
+        seeds: The agents of each setting. They get the keys that `train` would give them.
+        seed: The number that the keys and the random settings derive from.
+        fresh_seeds: The further agents of the best setting, or 0 for none.
+        num_episodes: An agent's score is its mean return over so many, after training.
+        greedy: Whether those take the likeliest actions.
+        devices: As for `train`.
+        devices_per_agent: As for `train`.
+        max_parallel: The most agents that train at once. By default it is what fits.
+        checkpoint_seconds: As for `train`.
+        progress: As for `train`.
+
+    Examples:
+        >>> result = runs.sweep(config, {"gamma": [0.9, 0.99]}, seeds=2, fresh_seeds=4)
+        >>> len(result.trials), len(result.fresh.scores)
+        (2, 4)
     """
     chosen = choose_devices(devices, devices_per_agent)
     plan = make_plan(

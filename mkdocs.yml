@@ -1,0 +1,54 @@
+site_name: purejaxppo
+strict: true
+use_directory_urls: false
+validation: { omitted_files: warn, unrecognized_links: warn, anchors: warn }
+
+theme:
+  name: readthedocs
+  highlightjs: false
+
+nav:
+  - Start: [index.md, tutorial.md, purejaxrl.md, architecture.md]
+  - How-to:
+      - runs.md
+      - own-environment.md
+      - networks.md
+      - sweeps.md
+      - rewards.md
+      - export.md
+      - gpu.md
+      - devices.md
+  - Reference:
+      - api.md
+      - config.md
+      - environments.md
+      - algorithms.md
+      - metrics.md
+      - presets.md
+      - formats.md
+      - kernel.md
+      - benchmarks.md
+      - comparisons.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members_order: source
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+  - pymdownx.arithmatex: { generic: true }
+
+extra_javascript: [https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-mml-chtml.js]
