@@ -6,6 +6,7 @@ import pytest
 from purejaxppo.backends.cpu.build import KernelUnavailableError
 from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.util.platforms import DETERMINISTIC
+from tests.processes import QUICK_COMPILER
 
 # Compiling is most of the suite's time, and the programs under test are tiny.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -18,10 +19,29 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC}"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--default-compiler", action="store_true", help="use XLA's default code generator: slower"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--default-compiler"):
+        os.environ["XLA_FLAGS"] += f" {QUICK_COMPILER}"
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("devices"):
         if jax.device_count() < marker.args[0]:
             pytest.skip(f"it needs {marker.args[0]} devices")
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """For a file whose tests train for so long that running costs more than compiling."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture
@@ -34,7 +54,10 @@ def default_precision():
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """Equal programs compile once, and the command line leaves the user's own cache alone."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    folder = tmp_path_factory.getbasetemp()
+    of_all_workers = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    jax.config.update("jax_compilation_cache_dir", str(of_all_workers / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -5,6 +6,7 @@ import jax
 import numpy as np
 
 from purejaxppo import Config, make_trainer
+from tests.processes import QUICK_COMPILER
 
 
 def tiny_config(env, **changes):
@@ -79,6 +81,14 @@ def assert_same_bits(actual, expected):
 
 def assert_close(actual, expected, rtol=1e-4, atol=1e-6):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol, atol), actual, expected)
+
+
+def assert_programs_agree(actual, expected):
+    """The default compiler gives the same bits, but the quick one rounds programs differently."""
+    if QUICK_COMPILER in os.environ["XLA_FLAGS"]:
+        assert_close(actual, expected, 1e-3, 1e-5)
+    else:
+        assert_same_bits(actual, expected)
 
 
 def all_finite(tree):

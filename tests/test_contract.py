@@ -15,13 +15,15 @@ from tests.algorithms.test_policy_gradients import Clipped
 from tests.helpers import (
     all_finite,
     assert_close,
-    assert_same_bits,
+    assert_programs_agree,
     keys,
     pick,
     recording_trainer,
     tiny_config,
 )
 from tests.probes import Everything
+
+pytestmark = pytest.mark.default_compiler
 
 INPUTS = 58  # with a mask
 CASES = {
@@ -72,7 +74,10 @@ class Case:
         return self.trainer.run(state, 1)
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(x, marks=[pytest.mark.slow] * (x not in ("mlp", "gru"))) for x in CASES],
+)
 def case(request):
     return Case(request.param)
 
@@ -112,8 +117,8 @@ def test_the_ratio_is_one_before_the_first_step(case):
 
 def test_chunks_give_the_bits_of_one_call(case):
     whole = jax.jit(jax.vmap(make_train(case.config)))(keys(2))
-    assert_same_bits(whole.state, case.end)
-    assert_same_bits(whole.metrics, jax.tree.map(lambda *x: np.hstack(x), *case.metrics))
+    assert_programs_agree(whole.state, case.end)
+    assert_programs_agree(whole.metrics, jax.tree.map(lambda *x: np.hstack(x), *case.metrics))
 
 
 def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
@@ -159,6 +164,7 @@ def test_bytes_and_bools_are_stored_as_they_are(normalize_obs):
         assert [x.dtype for x in obs] == ["bool", "int32", "float32", "float32", "uint8", "bool"]
 
 
+@pytest.mark.slow
 def test_stepping_a_recurrent_policy_by_hand_repeats_the_rollout():
     env = Everything("box")
     trainer = recording_trainer(tiny_config(env, network=GRU(size=4), shared_trunk=True))

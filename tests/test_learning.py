@@ -121,6 +121,7 @@ def test_minibatches_of_one_sample_learn():
 
 
 @pytest.mark.parametrize(("network", "solves"), [(GRU(size=16), True), ("mlp", False)])
+@pytest.mark.slow
 def test_only_a_network_with_memory_solves_memory_chain(network, solves):
     shape = {"num_envs": 32, "num_steps": 12, "num_minibatches": 2, "hidden_sizes": (16,)}
     config = Config(env="MemoryChain-bsuite", network=network, total_timesteps=384 * 100, **shape)

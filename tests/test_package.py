@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import purejaxppo
+from tests.processes import as_users_have_it
 
 
 def test_every_public_name_imports():
@@ -11,6 +12,7 @@ def test_every_public_name_imports():
 
 
 @pytest.mark.slow
+@pytest.mark.default_compiler
 def test_chunks_in_one_process_give_the_bits_of_one_call_in_another(kernel):
     """With all of XLA's optimisations on, as users have them."""
     script = """
@@ -29,7 +31,7 @@ else:
 print(hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(state))).hexdigest())
 """
     whole, chunked = (
-        subprocess.check_output([sys.executable, "-c", script, kernel, way])
+        subprocess.check_output([sys.executable, "-c", script, kernel, way], env=as_users_have_it())
         for way in ("whole", "chunked")
     )
     assert whole == chunked

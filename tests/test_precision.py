@@ -47,6 +47,7 @@ def test_bfloat16_reaches_a_users_module():
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_bfloat16_rounds_the_products_but_learns_and_keeps_a_float32_state(platform):
     config = tiny_config(Probe(), env_params={"match_reward": 1.0, "length": 1}, kernel="xla")
     config = config.replace(hidden_sizes=(16, 16), learning_rate=0.01, total_timesteps=960)

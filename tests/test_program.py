@@ -23,6 +23,7 @@ def custom_calls(program, platform):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
     program = traced(env, normalize_obs=True, normalize_reward=True, target_kl=0.02, kernel=kernel)
     # Each platform's own QR, for the initial weights, is the only call.
@@ -31,12 +32,14 @@ def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
 
 
 @pytest.mark.parametrize(("env", "network"), [("Catch-bsuite", "cnn"), ("CartPole-v1", "gru")])
+@pytest.mark.slow
 def test_the_other_networks_lower_for_a_gpu(env, network):
     program = traced(env, network=network, layer_norm=True)
     assert custom_calls(program, "cuda") == {"cusolver_geqrf_ffi", "cusolver_orgqr_ffi"}
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"])
+@pytest.mark.slow
 def test_only_a_cpu_gets_loops_whose_length_depends_on_data(env, kernel):
     program = traced(env, normalize_obs=True, target_kl=0.02, kernel=kernel)
     assert host_waits(program, "cuda") == host_waits(program, "tpu") == []
@@ -44,6 +47,7 @@ def test_only_a_cpu_gets_loops_whose_length_depends_on_data(env, kernel):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_no_algorithm_or_network_makes_the_host_wait_for_a_gpu(name):
     env, settings = CASES[name]
     train = make_train(tiny_config(env, **settings))
@@ -55,12 +59,13 @@ def test_no_algorithm_or_network_makes_the_host_wait_for_a_gpu(name):
     [
         "jumanji/Snake-v1",
         "navix/Navix-DoorKey-5x5-v0",
-        pytest.param("brax/inverted_pendulum", marks=pytest.mark.slow),
-        pytest.param("playground/CartpoleBalance", marks=pytest.mark.slow),
-        pytest.param("craftax/Craftax-Classic-Symbolic-v1", marks=pytest.mark.slow),
+        "brax/inverted_pendulum",
+        "playground/CartpoleBalance",
+        "craftax/Craftax-Classic-Symbolic-v1",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Brax System")
+@pytest.mark.slow
 def test_no_suites_resets_make_the_host_wait_for_a_gpu(env):
     assert not host_waits(traced(env))
 

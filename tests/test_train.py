@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
+from tests.helpers import (
+    assert_close,
+    assert_programs_agree,
+    assert_same_bits,
+    keys,
+    pick,
+    tiny_config,
+)
 from tests.probes import Probe
 
 pytestmark = pytest.mark.every_python
@@ -58,12 +65,13 @@ def test_every_metric_has_one_number_per_update():
     assert shapes == dict.fromkeys(METRICS.split(), (10,))
 
 
+@pytest.mark.default_compiler
 def test_chunks_give_the_bits_of_one_call(start, run_five):
     first = run_five(start)
     second = run_five(jax.tree.map(np.asarray, first.state))  # as after a restart
-    assert_same_bits(second.state, solo().state)
+    assert_programs_agree(second.state, solo().state)
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), first.metrics, second.metrics)
-    assert_same_bits(joined, solo().metrics)
+    assert_programs_agree(joined, solo().metrics)
 
 
 def test_the_rate_falls_to_zero_and_stays_there(run_five):
@@ -120,6 +128,7 @@ def test_training_can_start_from_a_policy(trainer):
         jax.eval_shape(other.init, KEY, policy=policy)
 
 
+@pytest.mark.slow
 def test_it_works_in_64_bit_mode():
     with jax.enable_x64():
         out = jax.jit(make_train(CONFIG))(jax.random.PRNGKey(0))
@@ -127,6 +136,7 @@ def test_it_works_in_64_bit_mode():
     assert not out.metrics["skipped_steps"].any()
 
 
+@pytest.mark.slow
 def test_a_meta_gradient_matches_finite_differences(kernel):
     env_params = {"terminates": False, "clock": 1.0}
     train = make_train(

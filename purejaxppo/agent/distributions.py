@@ -74,18 +74,22 @@ class MultiDiscreteActions(struct.PyTreeNode):
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
         """Return the action for this noise, with its parts on the last axis."""
         noisy = self._split(actor.location + noise)
-        return jnp.stack([part.sample(own, 0.0) for part, own in noisy], axis=-1)
+        return jnp.stack([part.sample(actor, 0.0) for part, actor in noisy], axis=-1)
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
         pairs = enumerate(self._split(actor.location))
-        return jnp.stack([part.log_prob(own, action[..., i]) for i, (part, own) in pairs]).sum(0)
+        return jnp.stack([part.log_prob(actor, action[..., i]) for i, (part, actor) in pairs]).sum(
+            0
+        )
 
     def entropy(self, actor: ActorOutput) -> Array:
-        return jnp.stack([part.entropy(own) for part, own in self._split(actor.location)]).sum(0)
+        return jnp.stack([part.entropy(actor) for part, actor in self._split(actor.location)]).sum(
+            0
+        )
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
         pairs = zip(self._split(first.location), self._split(second.location), strict=True)
-        return jnp.stack([part.kl(own, other) for (part, own), (_, other) in pairs]).sum(0)
+        return jnp.stack([part.kl(actor, other) for (part, actor), (_, other) in pairs]).sum(0)
 
     def to_env(self, action: Array) -> tuple[Array, ...]:
         return tuple(part.to_env(action[..., index]) for index, part in enumerate(self.parts))
@@ -137,8 +141,8 @@ class BoxActions(struct.PyTreeNode):
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
         """Squashing is a bijection, so it leaves this as it is."""
-        own, other = (distrax.Normal(actor.location, _std(actor)) for actor in (first, second))
-        return own.kl_divergence(other).sum(-1)
+        old, new = (distrax.Normal(actor.location, _std(actor)) for actor in (first, second))
+        return old.kl_divergence(new).sum(-1)
 
     def to_env(self, action: Array) -> Array:
         """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""

@@ -87,7 +87,9 @@ def read_with_role(path: Path, own_network: Any) -> tuple[dict[str, Any], Any]:
         raise DamagedError(f"{path} is damaged: {summarize(error)}") from error
 
 
-def _fields(description: Mapping[str, Any], arrays: Mapping[str, Any], own: Any) -> dict[str, Any]:
+def _fields(
+    description: Mapping[str, Any], arrays: Mapping[str, Any], custom: Any
+) -> dict[str, Any]:
     def load(entry: Mapping[str, str], _: object = None) -> jax.Array:
         return jnp.asarray(arrays[entry["array"]].view(jnp.dtype(entry["dtype"])))
 
@@ -98,7 +100,7 @@ def _fields(description: Mapping[str, Any], arrays: Mapping[str, Any], own: Any)
         _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
     )
     inputs = observations if obs_moments is None else observations.normalized()
-    network = _read_network(description["network"], own, inputs, actions)
+    network = _read_network(description["network"], custom, inputs, actions)
     network = network.with_critic(bool(description.get("has_critic", True)))
     if misfit := _misfit(params, network, inputs):
         raise ValueError(f"network= is not the one that this policy was trained with: {misfit}.")
@@ -188,19 +190,19 @@ def _describe_network(network: Any) -> dict[str, Any]:
 
 
 def _read_network(
-    entry: Mapping[str, Any], own: Any, observations: Observations, actions: Actions
+    entry: Mapping[str, Any], custom: Any, observations: Observations, actions: Actions
 ) -> Network:
     continuous = isinstance(actions, BoxActions)
     if "own" in entry:
-        if own is None:
+        if custom is None:
             raise ValueError(
                 f"This policy records its network, {entry['own']}, by name only. Pass it as the "
                 "argument network=, as you gave it to Config."
             )
-        network = CustomNetwork(as_module(own), observations, actions.size, continuous)
+        network = CustomNetwork(as_module(custom), observations, actions.size, continuous)
         network.check()
         return network
-    if own is not None:
+    if custom is not None:
         raise ValueError("This policy has a built-in network, so leave out the argument network=.")
     layers = Layers(
         tuple(entry["hidden_sizes"]),

@@ -12,6 +12,7 @@ from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sw
 from purejaxppo.cli.spelling import MAPPINGS
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_factory
+from purejaxppo.util.errors import blamed_on
 
 if TYPE_CHECKING:
     from purejaxppo.runs import SweepResult
@@ -23,9 +24,9 @@ def train(
     config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
 ) -> None:
     cluster = _take_cluster_flags(flags)
-    with _blamed_on(config):
+    with blamed_on(config and f"With {config}"):
         request, options = resolve(_with_env(**flags), config)
-        own = _prepare(request.settings["env"], cache=not (dry_run or cluster))
+        custom = _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request) as whole:
             if dry_run:
@@ -34,14 +35,14 @@ def train(
                 print_config(whole, options)
                 return
             run = purejaxppo.runs.train(whole, out, progress=True, **options)
-    _conclude(run, own)
+    _conclude(run, custom)
 
 
 def sweep(
     config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
 ) -> None:
     cluster = _take_cluster_flags(flags)
-    with _blamed_on(config):
+    with blamed_on(config and f"With {config}"):
         request, options = resolve_sweep(_with_env(**flags), config)
         _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
@@ -60,15 +61,15 @@ def resume(run: Path, env: str | None = None, **flags: Any) -> None:
     from purejaxppo.runs.store.lock import SWEEP
 
     cluster = _take_cluster_flags(flags)
-    options, own = device_options(flags), _prepare(env, cache=not cluster)
+    options, custom = device_options(flags), _prepare(env, cache=not cluster)
     if cluster:
         _find_devices(cluster, options)
     if (run / SWEEP).exists():
         from purejaxppo.runs.sweeps.sweeping import resume_sweep
 
-        _conclude_sweep(resume_sweep(run, own, progress=True, **options))
+        _conclude_sweep(resume_sweep(run, custom, progress=True, **options))
     else:
-        _conclude(purejaxppo.runs.resume(run, config=own, progress=True, **options), own)
+        _conclude(purejaxppo.runs.resume(run, config=custom, progress=True, **options), custom)
 
 
 def evaluate(run: Path, env: str | None = None, episodes: int = 128, greedy: bool = True) -> None:
@@ -111,16 +112,6 @@ def _with_env(named_env: str | None = None, **flags: Any) -> dict[str, Any]:
     if named_env is not None and flags.setdefault("env", named_env) != named_env:
         raise ValueError(f"The environment is given twice: {named_env} and --env {flags['env']}.")
     return flags
-
-
-@contextmanager
-def _blamed_on(file: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if file is None:
-            raise
-        raise ValueError(f"With {file}: {error}") from error
 
 
 def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -166,13 +157,13 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
         print(notice, file=sys.stderr)
 
 
-def _conclude(run: Path, own: dict[str, str]) -> None:
+def _conclude(run: Path, custom: dict[str, str]) -> None:
     from purejaxppo.cli.tables import print_returns
     from purejaxppo.scaling.hosts import on_leader
 
     def conclude() -> None:
         print(f"The run is in {run}")
-        print_returns(run, own, episodes=128, greedy=True)
+        print_returns(run, custom, episodes=128, greedy=True)
         diagnose(run)
 
     on_leader(conclude)

@@ -24,7 +24,7 @@ from purejaxppo.config import Config, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.files import read_file
 from purejaxppo.config.parts import PARTS
-from purejaxppo.config.records import is_factory, is_own, is_record
+from purejaxppo.config.records import is_custom, is_factory, is_record
 from purejaxppo.config.text import parse_word
 
 _SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
@@ -106,8 +106,8 @@ def _resolve(
 
     if "env" not in settings:
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
-    if own := [name for name, value in settings.items() if is_own(value)]:
-        raise ValueError(f"{own[0]} is recorded by name only. Train it from Python.")
+    if custom := [name for name, value in settings.items() if is_custom(value)]:
+        raise ValueError(f"{custom[0]} is recorded by name only. Train it from Python.")
     if is_record(contents) and is_factory(settings["env"]) and "env" not in from_flags:
         raise ValueError(
             f"env={settings['env']!r} is code that a run or a sweep names. If you trust it, "

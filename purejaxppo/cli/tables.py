@@ -18,12 +18,12 @@ from purejaxppo.util.intervals import interquartile_mean
 _SHOWN = 20  # rows of a ranking
 
 
-def print_returns(run: Path, own: dict[str, str], episodes: int, greedy: bool) -> None:
+def print_returns(run: Path, given: dict[str, str], episodes: int, greedy: bool) -> None:
     episodes = checks.count("--episodes", episodes)
     training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
     say = Console(stderr=True, highlight=False).out
     with announced(f"Evaluating {episodes:,} episodes for each seed", say):
-        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=own)
+        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=given)
     columns = {
         "training return": training[:, -1]
         if training.size

@@ -12,8 +12,8 @@ def traced_checks(config: Config) -> dict[str, checks.Check]:
     """Return the check of each, by the name that it has in `hparams`."""
     fields = dict(FIELDS)
     for part in ("algorithm", "reward"):
-        own = setting_fields(part_settings(part, getattr(config, part)))
-        fields |= {f"{part}.{name}": field for name, field in own.items()}
+        of_part = setting_fields(part_settings(part, getattr(config, part)))
+        fields |= {f"{part}.{name}": field for name, field in of_part.items()}
     return {name: x.metadata["check"] for name, x in fields.items() if x.metadata["traced"]}
 
 

@@ -36,13 +36,13 @@ def setting_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
     fields = [field for field in dataclasses.fields(settings) if field.init]
     if isinstance(settings, Settings):
         return {field.name: field for field in fields if "check" in field.metadata}
-    own = {}
+    inferred = {}
     for field in fields:
         if field.type in (float, "float"):
-            own[field.name] = traced(None, checks.finite)
+            inferred[field.name] = traced(None, checks.finite)
         elif isinstance(getattr(settings, field.name), str | int | float | None):
-            own[field.name] = static(None, lambda _, value: value)
-    return own if hasattr(settings, "objective") else {}
+            inferred[field.name] = static(None, lambda _, value: value)
+    return inferred if hasattr(settings, "objective") else {}
 
 
 def dotted(part: str, settings: Any) -> dict[str, Any]:

@@ -44,10 +44,10 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
     for part in PARTS:
         if not isinstance(supplied.get(part, ""), str):
             settings = {name: x for name, x in settings.items() if not name.startswith(f"{part}.")}
-    if own := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_own(x)}:
+    if named := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_custom(x)}:
         raise ValueError(
-            f"{source} records {' and '.join(f'{name}={x}' for name, x in own.items())} by name "
-            f"only. In Python, pass config={{{', '.join(f'{name!r}: ...' for name in own)}}}."
+            f"{source} records {' and '.join(f'{name}={x}' for name, x in named.items())} by name "
+            f"only. In Python, pass config={{{', '.join(f'{name!r}: ...' for name in named)}}}."
         )
     if is_factory(env := settings.get("env")):
         raise ValueError(
@@ -77,7 +77,7 @@ def read_values(recorded: Sequence[Any]) -> list[Any]:
 
 def is_factory(env: Any) -> bool:
     """Say whether it is a `module:factory` name, which is imported and called."""
-    return isinstance(env, str) and ":" in env and not is_own(env)
+    return isinstance(env, str) and ":" in env and not is_custom(env)
 
 
 def is_record(contents: Mapping[str, Any]) -> bool:
@@ -85,7 +85,7 @@ def is_record(contents: Mapping[str, Any]) -> bool:
     return "format_version" in contents or completed(contents).keys() >= FIELDS.keys()
 
 
-def is_own(recorded: Any) -> bool:
+def is_custom(recorded: Any) -> bool:
     return isinstance(recorded, str) and recorded.startswith(_OWN)
 
 
@@ -95,7 +95,7 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"
         for name, before in completed(record).items()
-        if now.get(name) != before and not (is_own(before) and is_own(now.get(name)))
+        if now.get(name) != before and not (is_custom(before) and is_custom(now.get(name)))
     ]
 
 

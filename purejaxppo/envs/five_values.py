@@ -45,8 +45,10 @@ class FiveValueAdapter:
             still_done = jnp.asarray(still_done, bool)
             if final_obs is None or not is_told:
                 terminated = done & still_done
-            own = later_obs if final_obs is None else final_obs
-            final_obs = jax.tree.map(partial(jnp.where, still_done.reshape(())), own, later_obs)
+            at_the_end = later_obs if final_obs is None else final_obs
+            final_obs = jax.tree.map(
+                partial(jnp.where, still_done.reshape(())), at_the_end, later_obs
+            )
         elif not is_told:
             final_obs = obs  # with no time limit, nothing reads it
         info = {} if final_obs is None else {"final_observation": final_obs}

@@ -33,16 +33,16 @@ from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
 def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
     """Yield the ways to run `env`, whose wrappers may expect six values or five."""
     *wrappers, core = layers_of(env)
-    own = _own_members(core)
-    if own.isdisjoint(("step_env", "is_terminal")) or "is_terminated" in own:
+    defined = _own_members(core)
+    if defined.isdisjoint(("step_env", "is_terminal")) or "is_terminated" in defined:
         yield env
         return
     core = _copied(core)
-    if "is_terminal" in own and "discount" not in own:
+    if "is_terminal" in defined and "discount" not in defined:
         vars(core)["discount"] = partial(_discount, core)
     steps = None
-    if own.isdisjoint(("step", "is_truncated")):
-        steps = _steps_of(core, params, action, "is_terminal" in own)
+    if defined.isdisjoint(("step", "is_truncated")):
+        steps = _steps_of(core, params, action, "is_terminal" in defined)
     if steps:
         vars(core).update(steps.members)
     for five in (False, True)[: 1 + any(package_of(type(x)) != "gymnax" for x in wrappers)]:
@@ -70,8 +70,8 @@ def _own_members(env: Any) -> set[str]:
     kinds = type(env).__mro__
     if "gymnax" not in map(package_of, kinds):
         return set()
-    own = (kind for kind in kinds if package_of(kind) != "gymnax")
-    return {name for owner in (env, *own) for name in vars(owner)}
+    defined = (kind for kind in kinds if package_of(kind) != "gymnax")
+    return {name for owner in (env, *defined) for name in vars(owner)}
 
 
 class _Steps(NamedTuple):
@@ -156,13 +156,13 @@ def without_jit(env: Any) -> Any:
 
     Old code often marks `params` as static there, and the trainer traces them.
     """
-    kind, plain = type(env), {}
-    for owner in reversed([x for x in kind.__mro__ if package_of(x) != "gymnax"]):
-        for name, member in vars(owner).items():
-            if isinstance(member, jax.stages.Wrapped) and member is inspect.getattr_static(
-                kind, name
-            ):
-                plain[name] = member.__wrapped__  # type: ignore[attr-defined]
+    kind = type(env)
+    members = {name: inspect.getattr_static(kind, name, None) for name in dir(kind)}
+    plain = {
+        name: member.__wrapped__  # type: ignore[attr-defined]
+        for name, member in members.items()
+        if isinstance(member, jax.stages.Wrapped) and not member.__module__.startswith("gymnax")
+    }
     inner = {name: without_jit(vars(env)[name])} if (name := inner_name(env) or "") else {}
     copy: Any = object.__new__(type(kind.__name__, (kind,), plain) if plain else kind)
     vars(copy).update(vars(env), **inner)

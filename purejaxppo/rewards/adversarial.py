@@ -160,18 +160,18 @@ class _GAILStage(Stage):
         self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
     ) -> Rewritten:
         model, others, opt_state, counts = state.common
-        data, own = on_device(self._settings.demonstrations), transitions_of(rollout, policy)
+        data, played = on_device(self._settings.demonstrations), transitions_of(rollout, policy)
         # Of the action as it was carried out, since no more is known of the expert's.
-        own["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, own["action"])
+        played["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, played["action"])
         nets = {"reward": model._net, **others}
-        nets = {name: with_more_moments(net, own) for name, net in nets.items()}
+        nets = {name: with_more_moments(net, played) for name, net in nets.items()}
 
         def loss(weights: PyTree, sides: tuple[Transitions, Transitions]) -> tuple[Array, Metrics]:
             fake, real = (self.logits(_with_weights(nets, weights), x, hparams) for x in sides)
             error = (jax.nn.softplus(fake) + jax.nn.softplus(-real)) / 2
             return error, {"error": error}
 
-        sides, indices = self._minibatches(own, data, policy, key)
+        sides, indices = self._minibatches(played, data, policy, key)
         weights, opt_state, fitted = XLABackend().minibatch_steps(
             loss, _weights(nets), opt_state, sides, indices, _of_optimiser(hparams)
         )
@@ -180,7 +180,7 @@ class _GAILStage(Stage):
         added = jnp.array([rollout.terminated.sum(), rollout.terminated.size], jnp.float32)
         counts += sum_across(added)
         paid = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
-        rewards = self._as_reward(self.logits(nets, own, hparams)) + paid * rollout.terminated
+        rewards = self._as_reward(self.logits(nets, played, hparams)) + paid * rollout.terminated
         model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
         metrics = {
             "learned_reward": mean_across(rewards.mean()),
@@ -191,7 +191,7 @@ class _GAILStage(Stage):
     def _as_reward(self, logits: Array) -> Array:
         return jax.nn.softplus(logits) if self.is_positive else logits
 
-    def _termination_reward(self, data: Trajectories, own_rate: Array, gamma: Array) -> Array:
+    def _termination_reward(self, data: Trajectories, agent_rate: Array, gamma: Array) -> Array:
         """Return the value of the absorbing state that follows (Kostrikov et al., 2019).
 
         Without it, the rewards' sign alone would decide whether to end an episode. Its best logit
@@ -199,25 +199,27 @@ class _GAILStage(Stage):
         """
         assert data.terminated is not None
         unseen = 0.5 / data.lengths.sum()  # a rate too low to show in the demonstrations
-        logit = jnp.log((data.terminated.sum() / data.lengths.sum() + unseen) / (own_rate + unseen))
+        logit = jnp.log(
+            (data.terminated.sum() / data.lengths.sum() + unseen) / (agent_rate + unseen)
+        )
         paid = self._as_reward(logit) * jnp.minimum(gamma / (1 - gamma), self._horizon)
         return paid.astype(jnp.float32)
 
     def _minibatches(
-        self, own: Transitions, data: Trajectories, policy: Policy, key: Array
+        self, played: Transitions, data: Trajectories, policy: Policy, key: Array
     ) -> tuple[PyTree, Array]:
         """Draw as many of the expert's steps as of the policy's."""
         count = self._settings.steps * self._settings.batch_size
-        own_key, expert_key = jax.random.split(key)
-        rows = jax.random.randint(own_key, (count,), 0, own["ended"].size)
+        agent_key, expert_key = jax.random.split(key)
+        rows = jax.random.randint(agent_key, (count,), 0, played["ended"].size)
         index, time = random_steps(data, expert_key, count)
         expert = transitions_at(data, index, time)
         if policy.network.recurrent:
             expert["log_prob"] = log_probs(policy, time_major(data)[0])[time, index]
         else:
             expert["log_prob"] = log_probs(policy, expert)
-        own = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[rows], own)
-        return (own, expert), jnp.arange(count).reshape(self._settings.steps, -1)
+        played = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[rows], played)
+        return (played, expert), jnp.arange(count).reshape(self._settings.steps, -1)
 
 
 class _AIRLStage(_GAILStage):

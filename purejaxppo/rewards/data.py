@@ -1,7 +1,6 @@
 """Demonstrations and preferences. `docs/formats.md` describes their arrays."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax import Array
 from purejaxppo.core.types import PyTree
 from purejaxppo.rewards.archives import read_archive, write_archive
 from purejaxppo.rewards.validation import check_pairs, check_trajectories
-from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.storage import PathLike
 
 _NEEDED, _OPTIONAL, _OF_PAIRS = (
@@ -88,7 +87,7 @@ def load_demonstrations(path: PathLike) -> Trajectories:
         >>> rewards.load_demonstrations("expert.npz").lengths.shape
         (10,)
     """
-    with _blamed_on(path):
+    with blamed_on(path):
         return _trajectories(read_archive(Path(path)), _NEEDED)
 
 
@@ -103,7 +102,7 @@ def load_preferences(path: PathLike) -> Preferences:
         >>> rewards.load_preferences("compared.npz").pairs.shape
         (5, 2)
     """
-    with _blamed_on(path):
+    with blamed_on(path):
         arrays = read_archive(Path(path))
         trajectories = _trajectories(arrays, _NEEDED + _OF_PAIRS)
         check_pairs(preferences := Preferences(trajectories, *map(arrays.__getitem__, _OF_PAIRS)))
@@ -172,11 +171,3 @@ def _trimmed(trajectories: Trajectories) -> dict[str, PyTree]:
         "obs": jax.tree.map(lambda x: x[:, : longest + 1], trajectories.obs),
         "actions": jax.tree.map(lambda x: x[:, :longest], trajectories.actions),
     }
-
-
-@contextmanager
-def _blamed_on(path: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise type(error)(f"{path}: {error}") from error

@@ -98,9 +98,9 @@ class RewardModel(struct.PyTreeNode, eq=False):
                 ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields
             }
 
-        own, offered = sizes(self._net.observations), sizes(layout_of(env, self._inputs))
-        if own != offered:
-            raise ValueError(f"The reward model reads {own}, but this environment has {offered}.")
+        read, offered = sizes(self._net.observations), sizes(layout_of(env, self._inputs))
+        if read != offered:
+            raise ValueError(f"The reward model reads {read}, but this environment has {offered}.")
         if self._termination_reward.ndim:
             raise ValueError("reward is a batch of models. Build the Config inside jax.vmap.")
         return _Frozen(self)

@@ -62,15 +62,17 @@ class KLPenalty(Settings):
             or built_in_name("algorithm", config.algorithm) == "q_learning"
         ):
             raise ValueError("KLPenalty compares probabilities, and Q-learning doesn't learn any.")
-        own, offered = (
+        expected, offered = (
             (observations, jax.tree.structure(actions))
             for observations, actions in (
                 (self.reference.observations, self.reference.actions),
                 (env.observations, env.default_actions),
             )
         )
-        if own != offered:
-            raise ValueError(f"The reference has the spaces {own}, but the config has {offered}.")
+        if expected != offered:
+            raise ValueError(
+                f"The reference has the spaces {expected}, but the config has {offered}."
+            )
         inner = Stage() if self.reward_model is None else self.reward_model._stage(config, env)
         return _Penalised(self, config, inner)
 

@@ -55,8 +55,8 @@ def check_suits(data: Any, env: EnvSpec) -> None:
 def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) -> None:
     """Check the trajectories, and that `obs` and `actions` have these fields."""
     check_trajectories(data)
-    for root, own in fields.items():
-        for field in own:
+    for root, of_root in fields.items():
+        for field in of_root:
             _check_field(data, root, field, reader)
 
 

@@ -1,7 +1,8 @@
 """What errors in several modules share."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -12,6 +13,17 @@ class LostContactError(OSError):
 def warn(message: str) -> None:
     """Warn of a call that works, but probably not as it was meant."""
     warnings.warn(message, stacklevel=3)
+
+
+@contextmanager
+def blamed_on(source: object) -> Iterator[None]:
+    """Start the message of any `ValueError` with where it came from, if there is a `source`."""
+    try:
+        yield
+    except ValueError as error:
+        if not source:
+            raise
+        raise ValueError(f"{source}: {error}") from error
 
 
 def summarize(error: Exception) -> str:

@@ -25,6 +25,7 @@ def test_every_network_and_space_comes_back_whole(name, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["policy"]
 
 
+@pytest.mark.slow
 def test_a_new_process_acts_alike_without_importing_gymnax(tmp_path):
     policy = random_policy(tiny_config("Pendulum-v1", normalize_obs=True))
     moments = policy.obs_moments[0]

@@ -12,7 +12,14 @@ import pytest
 from purejaxppo import A3C, REINFORCE, NStep, clipped_objective, gae, make_train, make_trainer
 from purejaxppo.agent.policy import forward
 from tests.algorithms.test_ppo import Recorder
-from tests.helpers import assert_close, assert_same_bits, keys, pick, recorded_updates, tiny_config
+from tests.helpers import (
+    assert_close,
+    assert_programs_agree,
+    keys,
+    pick,
+    recorded_updates,
+    tiny_config,
+)
 from tests.probes import Probe
 
 RATE = 0.3
@@ -48,6 +55,7 @@ def test_one_epoch_of_one_minibatch_of_ppo_is_a2c(config):
     assert np.isnan(a2c.metrics["clip_fraction"]).all()
 
 
+@pytest.mark.slow
 def test_one_worker_of_a3c_is_a2c(kernel):
     config = tiny_config(Recorder(True), kernel=kernel, learning_rate=0.03, extra_critic_steps=1)
     a2c, a3c = (trained(config.replace(algorithm=x)) for x in ("a2c", A3C(workers=1)))
@@ -166,6 +174,7 @@ def test_extra_critic_steps_move_only_the_critic_towards_its_targets(shared_trun
 @pytest.mark.parametrize(
     ("named", "gae_lambda"), [(("td", NStep(steps=1)), 0.0), (("monte_carlo", NStep(steps=8)), 1.0)]
 )
+@pytest.mark.slow
 def test_the_estimators_train_alike_at_their_limits(named, gae_lambda):
     config = DISCRETE.replace(algorithm="a2c", learning_rate=0.02)
     expected = trained(config.replace(gae_lambda=gae_lambda)).state.params
@@ -182,12 +191,14 @@ class Clipped:
         return sum([clipped_objective(steps.ratio, steps.advantage, self.width)] * self.repeats)
 
 
+@pytest.mark.slow
+@pytest.mark.default_compiler
 def test_an_own_objective_reads_its_swept_numbers():
     config, widths = tiny_config(Recorder(False), learning_rate=0.1), jnp.array([0.01, 0.3])
     own = make_train(config.replace(algorithm=Clipped()))
     actual = jax.jit(jax.vmap(own))(keys(2), {"algorithm.width": widths})
     expected = jax.jit(jax.vmap(make_train(config)))(keys(2), {"clip_eps": widths})
-    assert_same_bits(actual.state.params, expected.state.params)
+    assert_programs_agree(actual.state.params, expected.state.params)
 
 
 @pytest.mark.parametrize(

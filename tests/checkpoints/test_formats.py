@@ -89,6 +89,7 @@ def test_version_1_opens_whole_and_is_written_as_version_2(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_version_1_state_trains_on_as_it_did_in_its_release(kind):
     _, config, state = stored(kind, 1)
     run = partial(make_trainer(config.replace(anneal_lr=False)).run, num_updates=2)
@@ -121,6 +122,7 @@ def test_keys_of_any_kind_get_names_of_their_own():
     assert names == [as_name(f".env_params{jax.tree_util.keystr(path)}") for path, _ in paths]
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_resumes(tmp_path):
     """It has one finished batch, one under way, and one to come."""
     sweep = runs.resume(shutil.copytree(FIRST / "sweep", tmp_path / "sweep"))
@@ -128,6 +130,7 @@ def test_a_stored_sweep_resumes(tmp_path):
     assert_close(*(np.loadtxt(path, delimiter=",", skiprows=1) for path in paths), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_32_bit_run_goes_on_in_64_bit_mode(tmp_path):
     run = shutil.copytree(FIRST / "run", tmp_path / "run")
     with jax.enable_x64(), pytest.warns(UserWarning, match="without JAX_ENABLE_X64"):

@@ -77,6 +77,7 @@ class Matching:
         return obs, (after, age + 1), reward, ended, False, {"final_observation": obs}
 
 
+@pytest.mark.slow
 def test_learning_survives_a_spike_and_reports_it():
     names = ("unit", "at", "reward", "obs")
     cases = np.float32(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from tests.helpers import all_finite, tiny_config
+from tests.helpers import all_finite, assert_close, tiny_config
 from tests.probes import Probe, box, discrete
 
 STEP_RESULT = ("obs", "state", "reward", "terminated", "truncated", "info")
@@ -70,7 +70,9 @@ def test_only_box_actions_can_be_squashed():
 
 def test_no_final_observation_is_needed_without_the_bootstrap():
     train = make_train(tiny_config(step_returning(info=lambda _: {}), bootstrap_truncation=False))
-    assert jax.eval_shape(train, jax.random.key(0)).metrics["value_loss"].shape == (4,)
+    with_it = make_train(tiny_config(Probe(), bootstrap_truncation=False))
+    cut_off = None, {"terminates": False, "clock": 1.0}
+    assert_close(*(jax.jit(x)(jax.random.key(0), *cut_off).metrics for x in (train, with_it)))
 
 
 def test_an_environment_may_need_jaxs_own_kind_of_key():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_trainer
+from purejaxppo.envs import make_env
 from tests.helpers import all_finite, keys, tiny_config
 
 # MNISTBandit downloads its data.
@@ -45,8 +46,7 @@ def test_minatar_observations_lose_nothing_as_bytes(name):
 
 
 def test_names_match_in_any_case():
-    trainer = make_trainer(tiny_config("cartpole-V1"))
-    assert jax.eval_shape(trainer.init, jax.random.key(0)).envs.obs[0].shape == (4, 4)
+    assert make_env("cartpole-V1").env.name == "CartPole-v1"
 
 
 def test_env_kwargs_reach_the_constructor():

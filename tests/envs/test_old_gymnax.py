@@ -282,6 +282,7 @@ class Keeping(Flattening):
         (lambda: "brax/swimmer", "Swimmer fails inside brax, under jax"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_gives_the_true_cause(build, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(tiny_config(build()))

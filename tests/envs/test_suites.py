@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import pytest
 
-from purejaxppo import make_train
+from purejaxppo import make_trainer
 from purejaxppo.envs import make_env
 from purejaxppo.envs.five_values import FiveValueAdapter
 from purejaxppo.envs.suites.physics import PhysicsAdapter
 from tests.helpers import all_finite, assert_close, keys, pick, recording_trainer, tiny_config
 
-pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")]
 
 LIMIT, STEPS, ENVS = 3, 15, 2
 
@@ -54,7 +54,6 @@ def assert_final_observation_is_kept(short, long):
     assert not np.allclose(short.next_obs[0][LIMIT - 1], short.obs[0][LIMIT])
 
 
-@pytest.mark.slow
 def test_brax():
     update = trained("brax/inverted_pendulum", env_kwargs={"backend": "spring"})
     gentle = {"initial_std": 0.01}
@@ -67,7 +66,6 @@ def test_brax():
     np.testing.assert_array_equal(wild.terminated, abs(wild.next_obs[0][..., 1]) > 0.2)
 
 
-@pytest.mark.slow
 def test_playground():
     update = trained("playground/CartpoleBalance")
     short, long = (update({"max_steps_in_episode": n})[1] for n in (LIMIT, 99))
@@ -75,7 +73,6 @@ def test_playground():
     assert_final_observation_is_kept(short, long)
 
 
-@pytest.mark.slow
 def test_craftax():
     update = trained("craftax/Craftax-Classic-Symbolic-v1")
     short, long = (update({"max_timesteps": n})[1] for n in (LIMIT, 99))
@@ -222,16 +219,16 @@ for suite in SUITES:
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.slow
 def test_playgrounds_reacher_builds_on_the_required_mujoco():
     assert make_env("playground/ReacherEasy").default_actions.size == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["brax/inverted_pendulum", "jumanji/Snake-v1", "navix/Navix-Empty-5x5-v0"]
+    "name", ["brax/inverted_pendulum", "jumanji/Snake-v1", "navix/Navix-DoorKey-5x5-v0"]
 )
 def test_a_suite_works_with_another_default_kind_of_key(name):
     with jax.default_prng_impl("rbg"):
-        out = jax.eval_shape(make_train(tiny_config(name, kernel="xla")), jax.random.key(0))
-    assert out.metrics["entropy"].shape == (4,)
+        trainer = make_trainer(tiny_config(name, kernel="xla"))
+        jax.eval_shape(lambda key: trainer.run(trainer.init(key), 1), jax.random.key(0))
+        starts = jax.jit(jax.vmap(lambda key: trainer.init(key).envs.obs))(keys(2))
+    assert any(not np.array_equal(*of_seeds) for of_seeds in starts)

@@ -18,6 +18,8 @@ from purejaxppo.presets.tuned import TUNED
 from tests.helpers import keys
 from tests.probes import Probe, Target, box
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")]  # it downloads
 BUDGETS = {"CartPole-v1": 1e5, "Pendulum-v1": 3e5, "MountainCarContinuous-v0": 2e5}
 
@@ -92,14 +94,12 @@ def test_an_algorithm_object_keeps_settings_that_are_its_defaults():
     assert given["algorithm.max_kl"] == 0.01 != tuned["algorithm.max_kl"]
 
 
+@pytest.mark.slow
 def test_the_cpu_can_be_split_after_a_tuned_preset():
-    code = "import purejaxppo as p; p.make_sharded_trainer(p.preset('CartPole-v1'), devices=7)"
-    subprocess.run(
-        [sys.executable, "-c", code],
-        check=True,
-        timeout=120,
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
-    )
+    trainer = "p.make_sharded_trainer(p.preset('CartPole-v1'), devices=7)"
+    command = [sys.executable, "-c", f"import purejaxppo as p; print({trainer}.mesh.size)"]
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert int(subprocess.check_output(command, timeout=120, env=variables)) == 7
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ def matches_the_cue(config, chance=1.0):
 
 
 @both
+@pytest.mark.slow
 def test_it_imitates_whatever_the_environment_pays(method):
     config = ONE_STEP.replace(reward=method(matches_the_cue(ONE_STEP), **SMALL), learning_rate=0.02)
     scrambled = {
@@ -69,6 +70,7 @@ def test_against_a_fixed_policy_the_reward_is_the_known_best_discriminators(meth
 
 
 @both
+@pytest.mark.slow
 def test_continuous_actions_are_judged_as_they_are_carried_out(method):
     """The expert is at a bound, which half of any Gaussian around it would overshoot."""
     params = {"low": jnp.full((2, 2), 10.0), "high": jnp.full((2, 2), 30.0)}
@@ -104,6 +106,7 @@ class Leaving:
 
 
 @both
+@pytest.mark.slow
 def test_the_sign_of_the_reward_does_not_decide_whether_to_stay(method):
     config = ONE_STEP.replace(env=Leaving(), env_params=None, learning_rate=0.02)
 
@@ -119,6 +122,7 @@ def test_the_sign_of_the_reward_does_not_decide_whether_to_stay(method):
 
 
 @pytest.mark.devices(2)
+@pytest.mark.slow
 def test_it_takes_every_kind_of_space_on_several_devices():
     config = tiny_config(Everything("multi-masked"), network=GRU(size=4), total_timesteps=64)
     played = jax.jit(lambda x: rewards.record(config, x, KEY, max_steps=3))(random_policy(config))

@@ -143,6 +143,7 @@ class Clock(nn.Module):
 
 
 @pytest.mark.parametrize(("final_only", "score"), [(False, 1 + 2 + 3), (True, 3)])
+@pytest.mark.slow
 def test_scores_and_rollouts_see_the_same_next_observations(final_only, score, tmp_path):
     config = tiny_config(
         Probe(), env_params={"length": 3, "clock": 1.0}, num_steps=6, total_timesteps=24

@@ -58,6 +58,7 @@ def test_beta_adapts_from_either_side_to_the_desired_kl(tuned):
 
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce"])
 @pytest.mark.devices(2)
+@pytest.mark.slow
 def test_a_recurrent_reference_keeps_its_own_memory_across_updates_and_devices(algorithm):
     config = tiny_config(Everything("masked"), network=GRU(size=4), learning_rate=0, num_steps=4)
     config = config.replace(reward=KLPenalty(random_policy(config)), algorithm=algorithm)

@@ -72,6 +72,7 @@ def test_a_copy_inherits_weights_but_not_its_key(results):
     assert all(len(np.unique(data, axis=0)) == 8 for data in results.state.key_data)
 
 
+@pytest.mark.slow
 def test_selection_raises_the_rate_and_the_return(results):
     without = make_pbt(CONFIG, SPACE, population=8, interval=5, replace_fraction=0)
     searched = jax.jit(jax.vmap(without))(keys(8))
@@ -90,6 +91,7 @@ def test_a_diverged_member_ranks_last_though_its_return_is_as_good():
     np.testing.assert_array_equal(result.fitness, np.where(diverged, np.nan, 2))
 
 
+@pytest.mark.slow
 def test_no_member_is_replaced_before_an_episode_has_ended():
     config = CONFIG.replace(env_params={"length": 20}, total_timesteps=4 * 128)
     result = jax.jit(make_pbt(config, SPACE, population=4))(keys(1)[0])

@@ -26,6 +26,7 @@ SHARED = tiny_config(
 
 
 @pytest.mark.every_python
+@pytest.mark.slow
 def test_each_seed_matches_its_result_on_one_device(kernel):
     """Five agents, which three devices don't divide."""
     config = tiny_config("Pendulum-v1", total_timesteps=64, normalize_obs=True, kernel=kernel)
@@ -34,6 +35,7 @@ def test_each_seed_matches_its_result_on_one_device(kernel):
     assert_close(spread, jax.jit(jax.vmap(make_train(config)))(*arguments), 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_seeds_need_no_communication():
     trainer = make_sharded_trainer(SHARED, devices=4)
     program = jax.jit(trainer.train).lower(keys(8)).compile()
@@ -82,6 +84,7 @@ def the_same_data(monkeypatch):
     ],
     ids=["mlp", "gru"],
 )
+@pytest.mark.slow
 def test_an_update_equals_that_of_one_device_on_the_same_data(config, the_same_data):
     config = config.replace(normalize_obs=True, learning_rate=0.03, update_epochs=4)
     arguments = keys(2), {"target_kl": jnp.array([jnp.inf, 1e-3])}
@@ -94,6 +97,7 @@ def test_an_update_equals_that_of_one_device_on_the_same_data(config, the_same_d
 
 
 @pytest.mark.parametrize("algorithm", ["ppo_penalty", "trpo"])
+@pytest.mark.slow
 def test_so_does_one_that_measures_its_kl(algorithm, the_same_data):
     config = SHARED.replace(algorithm=algorithm, total_timesteps=64, hidden_sizes=())
     alone = jax.jit(jax.vmap(make_train(config)))(keys(1))
@@ -119,6 +123,7 @@ def assert_replicas_are_identical(state, metrics):
 
 
 @pytest.mark.parametrize("algorithm", ["a3c", "reinforce"])
+@pytest.mark.slow
 def test_replicas_stay_identical_under_other_rollouts(algorithm):
     trainer = make_sharded_trainer(SHARED.replace(algorithm=algorithm), 4, devices_per_agent=2)
     assert_replicas_are_identical(*jax.jit(trainer.train)(keys(2)))
@@ -173,6 +178,7 @@ def test_a_gradient_step_sends_one_message():
     assert (updates, len(for_an_update)) == (3, 13)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_on_another_number_of_devices(tmp_path):
     state, run, _ = shared_programs()
     save_checkpoint(tmp_path, SHARED, state := run(state).state)

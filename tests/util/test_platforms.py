@@ -16,7 +16,7 @@ from purejaxppo.util.platforms import (
     shaped_for,
 )
 from tests.envs.test_resets import Clock
-from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
+from tests.helpers import assert_close, assert_programs_agree, keys, tiny_config
 from tests.probes import Probe
 from tests.test_contract import CASES
 
@@ -35,6 +35,7 @@ def in_both_shapes(function, *arguments):
 
 
 @pytest.mark.parametrize("name", EQUIVALENT)
+@pytest.mark.slow
 def test_both_shapes_compute_the_same_updates(name):
     env, settings = EQUIVALENT[name]
     trainer = make_trainer(tiny_config(env, kernel="xla", **settings))
@@ -44,12 +45,14 @@ def test_both_shapes_compute_the_same_updates(name):
 
 
 @pytest.mark.devices(2)
+@pytest.mark.slow
 def test_both_shapes_agree_on_several_devices():
     config = tiny_config(Clock(), kernel="xla", total_timesteps=64, **TWINS)
     trainer = make_sharded_trainer(config, devices=2, devices_per_agent=2)
     assert_close(*in_both_shapes(trainer.train, keys(1)), 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_both_shapes_have_the_same_meta_gradient():
     train = make_train(tiny_config(Probe(), kernel="xla", env_params={"terminates": False}))
 
@@ -62,13 +65,15 @@ def test_both_shapes_have_the_same_meta_gradient():
 
 
 @pytest.mark.every_python
+@pytest.mark.slow
+@pytest.mark.default_compiler
 def test_chunks_give_the_bits_of_one_call():
     config = tiny_config("Pendulum-v1", total_timesteps=64, kernel="xla", **TWINS)
     trainer = make_trainer(config)
     with shaped_for("gpu"):
         run = jax.jit(jax.vmap(lambda state: trainer.run(state, 1).state))
         chunked = run(run(jax.jit(jax.vmap(trainer.init))(keys(2))))
-        assert_same_bits(jax.jit(jax.vmap(make_train(config)))(keys(2)).state, chunked)
+        assert_programs_agree(jax.jit(jax.vmap(make_train(config)))(keys(2)).state, chunked)
 
 
 def test_lowering_keeps_one_shape():
@@ -81,6 +86,7 @@ def test_lowering_keeps_one_shape():
         assert ("stablehlo.cosine" in text) == ("stablehlo.sine" not in text) == (platform == "cpu")
 
 
+@pytest.mark.slow
 def test_an_environment_that_calls_the_host_is_called_once_for_each_step():
     seen = []
 

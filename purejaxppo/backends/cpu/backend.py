@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from purejaxppo.agent.networks import Network
-from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.backends.cpu.adam import fused_adam
 from purejaxppo.backends.cpu.mlp import ACTIVATIONS
 from purejaxppo.backends.cpu.network import FusedMLP
@@ -23,8 +22,7 @@ class CPUBackend(XLABackend):
     instruction_set: str = "baseline"
 
     def network(self, network: Network) -> Network:
-        assert isinstance(network, ActorCritic)  # `obstacle_to_cpu` has ruled out the others
-        return FusedMLP(network, self.instruction_set)
+        return FusedMLP(**vars(network), instruction_set=self.instruction_set)
 
     def _optimizer(self, params: Params) -> Optimizer:
         return Optimizer(self.optimizer, params, partial(fused_adam, self.instruction_set))

@@ -12,30 +12,15 @@ from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 
 
 @dataclass(frozen=True)
-class FusedMLP:
-    plain: ActorCritic
-    instruction_set: str
-    recurrent = False
-
-    @property
-    def has_critic(self) -> bool:
-        return self.plain.has_critic
-
-    def with_critic(self, has_critic: bool) -> "FusedMLP":
-        return FusedMLP(self.plain.with_critic(has_critic), self.instruction_set)
-
-    def in_bfloat16(self) -> ActorCritic:
-        return self.plain.in_bfloat16()
-
-    def init(self, key: Array, inputs: Flat) -> Params:
-        return self.plain.init(key, inputs)
+class FusedMLP(ActorCritic):
+    instruction_set: str = "baseline"
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
         # In the optimiser's own order, so that XLA passes its vector on without a copy.
         packed = _pack(params["shared"], params["actor"], params["critic"])
-        size = self.plain.action_size
+        size = self.action_size
         outputs = self._kernel(size, *[1] * self.has_critic).train(packed, self._features(inputs))
         actor = ActorOutput(outputs[:size].T, params["actor"].get("log_std"))
         return Outputs(actor, outputs[-1], ())
@@ -47,25 +32,20 @@ class FusedMLP:
         # Two calls, so that the compiler can drop the one whose output is not used.
         def apply(inputs: Flat, carry: PyTree) -> Outputs:
             features = self._features(inputs)
-            location = value = self._kernel(self.plain.action_size).infer(actor_params, features)
+            location = value = self._kernel(self.action_size).infer(actor_params, features)
             if critic_params is not None:
                 value = self._kernel(1).infer(critic_params, features)
             return Outputs(ActorOutput(location.T, params["actor"].get("log_std")), value[0], ())
 
         return apply
 
-    def initial_carry(self) -> PyTree:
-        return ()
-
     def _features(self, inputs: Flat) -> Array:
-        pairs = zip(self.plain.observations.fields, inputs, strict=True)
+        pairs = zip(self.observations.fields, inputs, strict=True)
         return jnp.concatenate([field.features(x) for field, x in pairs if not field.is_mask], 1)
 
     def _kernel(self, *heads: int) -> MLPKernel:
-        layers, shared = self.plain.layers, self.plain.shared_trunk
-        return MLPKernel(
-            layers.hidden_sizes, heads, shared, layers.activation, self.instruction_set
-        )
+        hidden, activation = self.layers.hidden_sizes, self.layers.activation
+        return MLPKernel(hidden, heads, self.shared_trunk, activation, self.instruction_set)
 
 
 def _pack(*parts: PyTree) -> Array:

@@ -108,7 +108,7 @@ def resume_run(
     config, table = config_of(folder, config), None
     with ExitStack() as stack:
 
-        def claim() -> str | None:
+        def lock_folder() -> str | None:
             nonlocal table
             table = stack.enter_context(closing(MetricsWriter(folder.path / METRICS)))
             # With neither, it was killed before its first checkpoint.
@@ -118,7 +118,7 @@ def resume_run(
 
         trainer, state = sharded_on(chosen, config), None
         check_memory(trainer, folder.seeds)
-        if newest := hosts.on_leader(claim):
+        if newest := hosts.on_leader(lock_folder):
             path = folder.path / CHECKPOINTS / newest
             state = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
         warn_of_changes(folder.metadata, chosen, check_versions(trainer))

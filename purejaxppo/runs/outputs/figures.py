@@ -97,8 +97,8 @@ def comparison(runs: Sequence[Curves]) -> Figure:
     """Draw each run's final return: the interquartile mean, its interval, and every seed."""
     figure, panels = _by_env(runs, height=1.3 + 0.4 * len(runs))
     for env, axes in panels.items():
-        own = [(index, run) for index, run in enumerate(runs) if run.env == env]
-        for row, (index, run) in enumerate(own):
+        of_env = [(index, run) for index, run in enumerate(runs) if run.env == env]
+        for row, (index, run) in enumerate(of_env):
             colour, finals = style(index)["color"], run.final_returns
             axes.barh(
                 row,
@@ -110,9 +110,9 @@ def comparison(runs: Sequence[Curves]) -> Figure:
             )
             axes.plot(finals, np.full(len(finals), row), "o", color=colour, markersize=3.5)
             axes.plot(interquartile_mean(finals), row, "|", color=colour, markersize=22, mew=2.5)
-        axes.set_yticks(range(len(own)), [run.label for _, run in own])
+        axes.set_yticks(range(len(of_env)), [run.label for _, run in of_env])
         axes.use_sticky_edges = False
-        axes.set(xlabel="final episode return", ylim=(len(own) - 0.5, -0.5))
+        axes.set(xlabel="final episode return", ylim=(len(of_env) - 0.5, -0.5))
     return figure
 
 

@@ -126,8 +126,8 @@ def _settings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     settings: list[Mapping[str, object]] = [
         {**run.record, "seed": run.metadata["seed"], **run.metadata["versions"]} for run in runs
     ]
-    names = dict.fromkeys(name for own in settings for name in own)
-    rows = [[name, *(own.get(name, "") for own in settings)] for name in names]
+    names = dict.fromkeys(name for of_run in settings for name in of_run)
+    rows = [[name, *(of_run.get(name, "") for of_run in settings)] for name in names]
     differing = [row for row in rows if len(set(map(repr, row[1:]))) > 1]
     headings = ["", *(curve.label for curve in curves)]
     return (

@@ -77,9 +77,9 @@ class Batch:
         # The first comes last, since `begun_spans` then no longer finds this one.
         for start in reversed(range(self.start, self.stop, size)):
             part = Batch(self.checkpoint.parent, start, min(start + size, self.stop), self._config)
-            own = itemgetter(slice(part.start - self.start, part.stop - self.start))
-            part.returns, part.skipped = own(self.returns), own(self.skipped)
-            part.save(jax.tree.map(own, state))
+            share = itemgetter(slice(part.start - self.start, part.stop - self.start))
+            part.returns, part.skipped = share(self.returns), share(self.skipped)
+            part.save(jax.tree.map(share, state))
 
     def discard(self) -> None:
         self._outcomes.unlink(missing_ok=True)

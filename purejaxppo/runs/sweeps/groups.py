@@ -1,8 +1,7 @@
 """Settings that differ only in traced numbers, and so share their programs."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.sweeps.space import ENV_PARAMS, Setting, config_with, entries
 from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.sharding import sharded_on
+from purejaxppo.util.errors import blamed_on
 
 
 class Group:
@@ -60,7 +60,7 @@ def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) 
     """A bad setting raises `ValueError` here, before anything trains."""
     groups: list[Group] = []
     for index, setting in enumerate(settings):
-        with _blamed_on(setting):
+        with blamed_on("With " + ", ".join(f"{name}={x!r}" for name, x in setting.items())):
             config = config_with(base, setting)
             if not any(group.admit(index, config, setting) for group in groups):
                 groups.append(Group(config, setting, devices))
@@ -71,15 +71,6 @@ def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) 
     if "initial_std" in settings[0] and not has_std:
         raise ValueError("Varying initial_std has no effect, as these actions are discrete.")
     return groups
-
-
-@contextmanager
-def _blamed_on(setting: Setting) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        values = ", ".join(f"{name}={value!r}" for name, value in setting.items())
-        raise ValueError(f"With {values}: {error}") from error
 
 
 def _static_part(config: Config, setting: Setting) -> Setting:

@@ -9,7 +9,7 @@ from purejaxppo.config import Config, Range, as_config, checks, traced_checks
 from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.records import (
     completed,
-    is_own,
+    is_custom,
     read_values,
     record_values,
     to_record,
@@ -93,7 +93,7 @@ def stored_plan(folder: Path, metadata: Mapping[str, Any], given: GivenConfig) -
     space: Space = {}
     for name, values in metadata["space"].items():
         space[name] = parse_range(name, values) if isinstance(values, str) else read_values(values)
-        if any(map(is_own, values)):
+        if any(map(is_custom, values)):
             raise ValueError(
                 f"{folder} records the values of {name} by name only. To go on, call "
                 "purejaxppo.runs.sweep again with the same arguments."

@@ -82,8 +82,8 @@ def are_all_alike(outcomes: Outcomes) -> bool:
 def trials_of(settings: Sequence[Setting], scores: np.ndarray) -> list[Trial]:
     summaries = np.array([interquartile_mean(scores.T), *bootstrap_interval(scores.T)]).T.tolist()
     return [
-        Trial(setting, score, low, high, own)
-        for setting, (score, low, high), own in zip(
+        Trial(setting, score, low, high, of_seeds)
+        for setting, (score, low, high), of_seeds in zip(
             settings, summaries, scores.tolist(), strict=True
         )
     ]

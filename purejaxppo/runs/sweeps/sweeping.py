@@ -120,7 +120,7 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
     versions = check_versions(groups[0].trainer)
     with ExitStack() as stack:
 
-        def claim() -> str:
+        def lock_folder() -> str:
             path = out or new_folder("sweeps", plan.config.env)
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(open_locked(path / LOCK))
@@ -133,7 +133,7 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
                 write_json(path / SWEEP, "sweep", {"versions": versions, **metadata})
             return str(path)
 
-        path = Path(hosts.on_leader(claim))
+        path = Path(hosts.on_leader(lock_folder))
         command = resume_command(path, metadata["config"]["env"])
         steps = [len(group.configs) * plan.seeds * _steps(group) for group in groups]
         progress = Progress(sum(steps), 1, show_progress)

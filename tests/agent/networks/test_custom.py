@@ -15,7 +15,7 @@ from flax import nnx
 
 from purejaxppo import make_train, make_trainer
 from tests import modules
-from tests.helpers import tiny_config
+from tests.helpers import assert_same_bits, tiny_config
 from tests.probes import Everything, Probe, Target
 
 
@@ -124,8 +124,8 @@ def test_a_built_nnx_module_must_come_through_a_function():
 )
 @pytest.mark.every_python
 def test_dropout_that_is_off_is_accepted(network):
-    out = jax.eval_shape(make_train(tiny_config(Probe(), network=network)), jax.random.key(0))
-    assert out.metrics["entropy"].shape == (4,)
+    train = make_train(tiny_config(Probe(), network=network, learning_rate=0, total_timesteps=32))
+    assert jax.jit(train)(jax.random.key(0)).metrics["approx_kl"] < 1e-10  # nothing was dropped
 
 
 def test_a_carry_may_come_from_a_cell_that_setup_defines():
@@ -148,10 +148,8 @@ def test_two_functions_that_build_the_same_nnx_module_share_policies():
         make_trainer(tiny_config(Probe(), network=lambda rngs: modules.NNX(3, 2, rngs)))
         for _ in range(2)
     )
-    state = jax.eval_shape(
-        lambda key: second.init(key, policy=first.policy(first.init(key))), jax.random.key(0)
-    )
-    assert state.params["actor"]["actor"]["kernel"].shape == (8, 2)
+    policy = first.policy(jax.jit(first.init)(jax.random.key(0)))
+    assert_same_bits(jax.jit(second.init)(jax.random.key(1), policy=policy).params, policy.params)
 
 
 def test_a_recurrent_module_needs_whole_sequences():
@@ -185,6 +183,7 @@ def test_it_receives_what_the_environment_gives_with_a_batch_axis(normalize_obs)
 
 
 @pytest.mark.every_python
+@pytest.mark.slow
 def test_orthogonal_initialisers_under_vmap_never_hang():
     script = """
 import flax.linen as nn, jax

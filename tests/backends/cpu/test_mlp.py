@@ -193,6 +193,7 @@ def test_a_wrong_setting_is_an_error(change):
         call_with_shapes(kernel, FORWARD, [(13,), (5, 2)], [(1, 5), (1, 0)])
 
 
+@pytest.mark.slow
 def test_any_number_of_threads_gives_the_same_bits():
     script = """
 import hashlib, os, jax, numpy as np

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
+from purejaxppo.backends.cpu.backend import CPUBackend
 from purejaxppo.backends.cpu.library import instruction_sets
-from purejaxppo.backends.cpu.network import FusedMLP
 from tests.agent.networks.test_builtin import mlp, random_params
 from tests.backends.cpu.test_mlp import draw, kernel_for
 from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
@@ -39,7 +39,7 @@ def test_values_and_gradients_match_the_plain_network(plain, dtype):
 
         return network.apply(params, x, ()), network.freeze(params)(x, ()), jax.grad(loss)(params)
 
-    fused = FusedMLP(plain, instruction_sets()[0])
+    fused = CPUBackend("adam", instruction_sets()[0]).network(plain)
     got, expected = (jax.jit(partial(results, network))(params) for network in (fused, plain))
     assert_close(got, expected, atol=1e-5)
 
@@ -48,9 +48,10 @@ def test_transposed_weights_are_refused():
     plain, x = mlp(3, (8,), "tanh", False, 2), np.zeros((1, 3), "f")
     params = jax.tree.map(np.transpose, random_params(plain, x, np.random.default_rng(0)))
     with pytest.raises(ValueError, match=r"hidden_0 has a kernel of shape \(8, 3\)"):
-        FusedMLP(plain, instruction_sets()[0]).apply(params, (x,), ())
+        CPUBackend("adam", instruction_sets()[0]).network(plain).apply(params, (x,), ())
 
 
+@pytest.mark.slow
 def test_the_learning_curves_are_the_same():
     config = tiny_config("CartPole-v1", num_steps=64, total_timesteps=2560, hidden_sizes=(64, 64))
     plain, fused = (
@@ -67,6 +68,7 @@ def test_a_policy_from_one_path_starts_a_run_on_the_other():
     assert_same_bits(plain.policy(jax.jit(plain.init)(keys(2)[1], policy=policy)), policy)
 
 
+@pytest.mark.slow
 def test_it_trains_under_a_users_own_shard_map():
     trainer = make_trainer(tiny_config("CartPole-v1", kernel="fused"))
 

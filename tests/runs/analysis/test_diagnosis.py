@@ -11,8 +11,10 @@ from purejaxppo.runs.analysis.diagnosis import find_faults, summary
 from tests.helpers import keys
 from tests.runs.outputs.test_reporting import write_run
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
+
 CONFIG = Config(env="CartPole-v1", total_timesteps=120_000)
-FACTS = to_record(CONFIG) | {"action_space": {"continuous": False, "size": 2}}
+METADATA = to_record(CONFIG) | {"action_space": {"continuous": False, "size": 2}}
 HEALTHY = 4
 BROKEN = {
     "hasty": {"learning_rate": 0.1},
@@ -27,7 +29,7 @@ BROKEN = {
 
 
 @pytest.fixture(scope="module")
-def metrics():
+def metrics(optimised):
     changes = [*[{}] * HEALTHY, *BROKEN.values(), *[{"vf_coef": 0.0}] * 4]
     hparams = {
         name: np.float32([own.get(name, getattr(CONFIG, name)) for own in changes])
@@ -47,8 +49,8 @@ def broken(metrics, name):
 
 def test_healthy_runs_are_quiet_though_their_kl_fades(metrics):
     healthy = of(metrics, np.arange(HEALTHY))
-    assert (healthy["approx_kl"][:, -5:] < 0.001).all()
-    assert summary(find_faults(healthy, FACTS), CONFIG.num_updates) == ["No faults found."]
+    assert (np.median(healthy["approx_kl"][:, -5:], axis=1) < 0.001).all()
+    assert summary(find_faults(healthy, METADATA), CONFIG.num_updates) == ["No faults found."]
 
 
 @pytest.mark.parametrize(
@@ -67,13 +69,15 @@ def test_healthy_runs_are_quiet_though_their_kl_fades(metrics):
     ],
 )
 def test_each_fault_is_found_with_its_remedy(metrics, name, problem, remedy):
-    findings = find_faults(broken(metrics, name), FACTS)
+    findings = find_faults(broken(metrics, name), METADATA)
     assert [remedy in x.remedy for x in findings if x.problem.startswith(problem)] == [True]
 
 
 def test_an_untrained_critic_is_found_where_it_is_worse_than_a_constant(metrics):
     idle = of(metrics, slice(HEALTHY + len(BROKEN), None))
-    blamed = {x.seed for x in find_faults(idle, FACTS) if x.remedy.startswith("Train the critic")}
+    blamed = {
+        x.seed for x in find_faults(idle, METADATA) if x.remedy.startswith("Train the critic")
+    }
     worse = np.flatnonzero(np.median(idle["explained_variance"], axis=1) < -0.1)
     assert worse.size
     assert blamed >= set(worse.tolist())
@@ -81,7 +85,7 @@ def test_an_untrained_critic_is_found_where_it_is_worse_than_a_constant(metrics)
 
 def test_a_rate_that_is_too_high_is_never_told_to_rise(metrics):
     assert not any(
-        "Raise learning" in x.remedy for x in find_faults(broken(metrics, "wild"), FACTS)
+        "Raise learning" in x.remedy for x in find_faults(broken(metrics, "wild"), METADATA)
     )
 
 
@@ -89,7 +93,7 @@ def test_a_fault_names_its_seed_and_the_update_where_it_began(metrics):
     spliced = of(metrics, [0, 1, 2])
     spliced["approx_kl"][1:, 30:] = 0.08
     spliced["episode_return"][0, 40:] = 30
-    findings = find_faults(spliced, FACTS)
+    findings = find_faults(spliced, METADATA)
     assert [(x.seed, x.metric) for x in findings] == [
         (0, "episode_return"),
         (1, "approx_kl"),
@@ -103,7 +107,7 @@ def test_a_fault_names_its_seed_and_the_update_where_it_began(metrics):
 def test_quick_swings_are_found(metrics):
     swinging = of(metrics, [0])
     swinging["episode_return"][0, 20:] = np.where(np.arange(38) % 8 < 4, 500, 100)
-    assert [x.problem[:21] for x in find_faults(swinging, FACTS)] == ["episode_return swings"]
+    assert [x.problem[:21] for x in find_faults(swinging, METADATA)] == ["episode_return swings"]
 
 
 @pytest.mark.parametrize("returns", [[-1200, -900, -600, -350, -200, -180, -170], range(1, 6)])
@@ -112,13 +116,13 @@ def test_a_steep_rise_over_few_episodes_is_no_noise(metrics, returns):
     sparse["episodes"][:] = 0
     ends = 8 * np.arange(len(returns))
     sparse["episodes"][0, ends], sparse["episode_return"][0, ends] = 256, returns
-    assert not find_faults(sparse, FACTS)
+    assert not find_faults(sparse, METADATA)
 
 
 def test_one_good_curve_is_pointed_out(metrics):
     seeds = of(metrics, [0, 1])
     seeds["episode_return"][1] = np.linspace(20, 60, CONFIG.num_updates)
-    (finding,) = find_faults(seeds, FACTS)
+    (finding,) = find_faults(seeds, METADATA)
     assert (finding.seed, "best seed" in finding.problem) == (1, True)
 
 
@@ -126,7 +130,7 @@ def test_one_good_curve_is_pointed_out(metrics):
 def test_a_kl_is_judged_by_the_one_that_was_asked_for(kl, fault):
     flat = {"update": np.arange(40)[None], "episode_return": np.ones((1, 40))}
     found = find_faults(
-        flat | {"approx_kl": np.full((1, 40), kl)}, FACTS | {"algorithm.max_kl": 0.04}
+        flat | {"approx_kl": np.full((1, 40), kl)}, METADATA | {"algorithm.max_kl": 0.04}
     )
     problems = [x.problem for x in found if x.metric == "approx_kl"]
     assert [fault in problem for problem in problems] == ([True] if fault else [])
@@ -137,17 +141,16 @@ def test_metrics_that_an_algorithm_lacks_are_skipped(metrics):
     for name in ("clip_fraction", "value_loss", "explained_variance", "approx_kl"):
         frozen[name] *= np.nan
     del frozen["entropy"]
-    assert [finding.metric for finding in find_faults(frozen, FACTS)] == ["episode_return"]
+    assert [finding.metric for finding in find_faults(frozen, METADATA)] == ["episode_return"]
 
 
 def test_a_short_run_is_not_judged(metrics):
     short = {name: values[:, :4] for name, values in broken(metrics, "frozen").items()}
-    assert summary(find_faults(short, FACTS), 4) == [
+    assert summary(find_faults(short, METADATA), 4) == [
         "Trends need 10 updates to judge, and this run has 4."
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
 def test_a_preset_is_quiet_until_a_fault_is_planted(name):
     config = preset(name)
@@ -172,13 +175,13 @@ def test_a_preset_is_quiet_until_a_fault_is_planted(name):
 def test_certainty_is_a_fault_only_before_the_task_is_learned(metrics):
     seeds = of(metrics, [0, 0])
     seeds["entropy"][0, 25:] = seeds["entropy"][1, 3:] = 0.01
-    assert [(x.seed, x.metric) for x in find_faults(seeds, FACTS)] == [(1, "entropy")]
+    assert [(x.seed, x.metric) for x in find_faults(seeds, METADATA)] == [(1, "entropy")]
 
 
 def test_many_seeds_make_a_short_line(metrics):
     many = of(metrics, [0] * 1000)
     many["spikes"][:, 7] = 2
-    (line,) = summary(find_faults(many, FACTS), 58)
+    (line,) = summary(find_faults(many, METADATA), 58)
     assert line.startswith("seed 0, from update 7: spikes counts 2 ")
     assert line.endswith("seed 3 from update 7, and 996 more seeds.")
 

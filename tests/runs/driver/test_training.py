@@ -208,7 +208,7 @@ def test_a_policy_outlives_a_change_to_its_environments_state(run, monkeypatch):
     longer = namedtuple("State", "time total_steps cue matched new", defaults=[0])
     monkeypatch.setattr("tests.probes.ProbeState", longer)
     assert_same_bits(load_policy(runs.export(run, format="npz", config=OWN)), before)
-    with pytest.raises(ValueError, match=r"only one of them has state\.envs\.state\.new"):
+    with pytest.raises(ValueError, match=r"only one of them has envs/state/new"):
         runs.resume(run, config=OWN)
 
 

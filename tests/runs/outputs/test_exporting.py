@@ -56,6 +56,7 @@ def test_onnx_is_checked_against_true_float32():
     assert session.run(None, {"obs": np.ones((1, 1), "f")}) == [2]
 
 
+@pytest.mark.slow
 def test_onnx(case, capfd):
     policy, sample, steps, actions = case
     session = onnxruntime.InferenceSession(as_bytes(policy, "onnx", sample))

@@ -99,6 +99,7 @@ def test_the_files_hold_the_result(finished, capsys):
     assert capsys.readouterr().out == (finished.path / "best.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypatch, capsys):
     record, seen = BatchRecorder.record, []
 
@@ -143,6 +144,7 @@ def test_a_damaged_batch_is_trained_again_and_is_named(finished, tmp_path, caplo
     assert_same_files(folder, finished)
 
 
+@pytest.mark.slow
 def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "least_bytes", lambda trainer: 1)
     monkeypatch.setattr(Devices, "capacity", lambda _: 40_000)
@@ -159,6 +161,7 @@ def test_a_population_too_large_for_memory_runs_in_batches(finished, tmp_path, m
     assert_same_files(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_compiler_refuses_is_halved(finished, tmp_path, monkeypatch):
     compile_update = Programs.compiled_update
 
@@ -172,6 +175,7 @@ def test_a_batch_that_the_compiler_refuses_is_halved(finished, tmp_path, monkeyp
     assert_same_files(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_static_settings_get_a_program_each_and_keep_their_own_scores(tmp_path):
     space = {"env_params.reward": [2, 1, float("nan")], "total_timesteps": [32, 64]}
     config = CONFIG.replace(env_params={"length": 2})
