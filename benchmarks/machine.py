@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from purejaxppo import Config
-from purejaxppo.backends.choice import choose_backends
+from purejaxppo import Config, make_trainer
 
 OUTPUT_FOLDER = Path(__file__).parent / "out"
 _PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "rejax", "stable-baselines3")
@@ -25,7 +24,7 @@ def describe() -> dict[str, Any]:
         "device_count": jax.device_count(),
         "cpu": _cpu_name(),
         "cpu_cores": os.cpu_count(),
-        "path": choose_backends(Config(env="CartPole-v1")).description,
+        "path": make_trainer(Config(env="CartPole-v1"))._backends.description,
         "system": f"{platform.system()} {platform.machine()}",
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "python": platform.python_version(),

@@ -65,9 +65,9 @@ class Trainer:
             needs_final_obs=config._is_on("bootstrap_truncation"),
             squash_actions=config.squash_actions,
         )
-        observations = self._env.observations
-        self._network = make_network(config, observations, self._env.default_actions)
-        self._backends = choose_backends(config, observations.has_privileged)
+        spaces = self._env.observations, self._env.default_actions
+        self._network = make_network(config, *spaces)
+        self._backends = choose_backends(config, *spaces)
         self._algorithm = algorithm_of(config)(config, self._env, self._backends)
         self._stage = Stage() if config.reward is None else config.reward._stage(config, self._env)
 

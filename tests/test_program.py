@@ -24,8 +24,8 @@ def custom_calls(program, platform):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.slow
-def test_accelerators_get_no_callback_and_no_cpu_call(env, kernel):
-    program = traced(env, normalize_obs=True, normalize_reward=True, target_kl=0.02, kernel=kernel)
+def test_accelerators_get_no_callback_and_no_cpu_call(env):
+    program = traced(env, normalize_obs=True, normalize_reward=True, target_kl=0.02)
     # Each platform's own QR, for the initial weights, is the only call.
     assert custom_calls(program, "cuda") == {"cusolver_geqrf_ffi", "cusolver_orgqr_ffi"}
     assert custom_calls(program, "tpu") == {"Qr", "ProductOfElementaryHouseholderReflectors"}

@@ -78,9 +78,8 @@ class MultiDiscreteActions(struct.PyTreeNode):
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
         pairs = enumerate(self._split(actor.location))
-        return jnp.stack([part.log_prob(actor, action[..., i]) for i, (part, actor) in pairs]).sum(
-            0
-        )
+        of_parts = [part.log_prob(actor, action[..., i]) for i, (part, actor) in pairs]
+        return jnp.stack(of_parts).sum(0)
 
     def entropy(self, actor: ActorOutput) -> Array:
         return jnp.stack([part.entropy(actor) for part, actor in self._split(actor.location)]).sum(

@@ -48,7 +48,8 @@ class PPO(Algorithm):
         minibatches = minibatch_indices(key, epochs, count, batch.size // count)
         loss = partial(self.loss, policy, hparams)
         # A kernel may compute the loss by itself, unless a subclass has changed it.
-        record = PPOLoss(policy, self.config.clip_value) if type(self).loss is PPO.loss else None
+        is_ppo = type(self).loss is PPO.loss
+        record = PPOLoss(policy, self.config.clip_value, self.loss) if is_ppo else None
         params, opt_state, metrics = self.backend.minibatch_steps(
             loss, state.params, state.opt_state, batch, minibatches, hparams, described_by=record
         )

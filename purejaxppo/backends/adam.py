@@ -60,12 +60,16 @@ def adam_step(
     taken: Array,
 ) -> tuple[Array, AdamState]:
     """Return the parameters and state after the step if it is `taken`, and as they were if not."""
-    # The bias corrections are moved onto scalars, which leaves one division for each parameter.
-    first = -jnp.expm1((state.steps + 1) * math.log(B1))
-    second = jnp.sqrt(-jnp.expm1((state.steps + 1) * math.log(B2)))
-    step = AdamStep(taken, grad_scale, 1 - B1, 1 - B2, rate * second / first, EPS * second)
+    step = AdamStep(taken, grad_scale, 1 - B1, 1 - B2, *bias_corrected(rate, state.steps))
     params, mean, mean_square = adam_pass((params, state.mean, state.mean_square), grads, step)
     return params, state.replace(steps=state.steps + taken, mean=mean, mean_square=mean_square)
+
+
+def bias_corrected(rate: Array, steps: Array) -> tuple[Array, Array]:
+    """Move the corrections onto the rate and epsilon, to leave one division for each parameter."""
+    first = -jnp.expm1((steps + 1) * math.log(B1))
+    second = jnp.sqrt(-jnp.expm1((steps + 1) * math.log(B2)))
+    return rate * second / first, EPS * second
 
 
 def plain_adam(vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:

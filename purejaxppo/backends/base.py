@@ -22,6 +22,7 @@ class PPOLoss(NamedTuple):
 
     policy: Policy  # for its network, action distribution, masks and observation moments
     clip_value: bool
+    function: Callable[..., tuple[Array, Metrics]]  # `PPO.loss`, to check a kernel against
 
 
 class StepMetrics(NamedTuple):

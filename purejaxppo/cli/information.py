@@ -6,21 +6,29 @@ from importlib.metadata import version
 
 import jax
 
-from purejaxppo.backends.choice import choose_backends
+from purejaxppo.backends.gpu import launch
 from purejaxppo.config import Config
 from purejaxppo.runs.driver.versions import PACKAGES
+from purejaxppo.train import make_trainer
 
 
 def print_information() -> None:
     kinds = Counter(device.device_kind for device in jax.devices())
-    backends = choose_backends(Config(env="CartPole-v1"))
+    backends = make_trainer(Config(env="CartPole-v1"))._backends
     reason = ", because it applies to the default network on a CPU" if backends.kernel else ""
     rows = {
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "path": backends.description + reason,
+        "gpu kernel": _gpu_kernel(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         **{name: version(name) for name in PACKAGES},
     }
     for name, value in rows.items():
         print(f"{name:<12}{value}")
+
+
+def _gpu_kernel() -> str:
+    if obstacle := launch.obstacle() if launch.card() else "JAX has no GPU":
+        return f"not available, because {obstacle}"
+    return f"Triton {version('triton')} for sm_{launch.compute_capability()}, with kernel='fused'"

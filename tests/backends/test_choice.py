@@ -1,8 +1,7 @@
 import jax
 import pytest
 
-from purejaxppo import make_train
-from purejaxppo.backends.choice import choose_backends
+from purejaxppo import make_train, make_trainer
 from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.backend import MAX_AUTO_WIDTH
 from purejaxppo.backends.cpu.build import KernelUnavailableError
@@ -23,7 +22,7 @@ def test_the_setting_decides_what_the_program_calls(setting, used):
 
 
 def assert_plain_because(reason, config=CONFIG):
-    backends = choose_backends(config)
+    backends = make_trainer(config)._backends
     assert backends.kernel is None
     assert reason in backends.description
     with pytest.raises(ValueError, match=f"kernel='fused'.*{reason}.*kernel='xla'"):
@@ -44,9 +43,9 @@ def test_privileged_observations_take_the_plain_path():
         make_train(tiny_config(Everything("discrete"), kernel="fused"))
 
 
-def test_accelerators_take_the_plain_path(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert_plain_because("the device is a GPU")
+def test_tpus_take_the_plain_path(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert_plain_because("the device is a TPU")
 
 
 def test_an_algorithm_can_declare_higher_derivatives():
@@ -63,8 +62,8 @@ def test_a_failed_build_takes_the_plain_path(monkeypatch):
 
 def test_very_wide_layers_are_fused_only_on_request():
     config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
-    assert not choose_backends(config).kernel
-    assert choose_backends(config.replace(kernel="fused")).kernel
+    assert not make_trainer(config)._backends.kernel
+    assert make_trainer(config.replace(kernel="fused"))._backends.kernel
 
 
 def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys):

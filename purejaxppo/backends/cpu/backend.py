@@ -31,7 +31,7 @@ class CPUBackend(XLABackend):
 def obstacle_to_cpu(config: Config, privileged: bool) -> str | None:
     """Say why this back end can't train `config`, as a clause that can follow "because"."""
     if (platform := default_platform()) != "cpu":
-        return f"the fused kernel is for the CPU, and the device is a {platform.upper()}"
+        return f"the fused kernels are for a CPU or a GPU, and the device is a {platform.upper()}"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
         return "the fused kernel is for network='mlp' without layer_norm"
     if config.precision != "float32":

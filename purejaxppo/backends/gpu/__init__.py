@@ -1,0 +1,1 @@
+"""A Triton kernel for NVIDIA GPUs, which takes all of an update's gradient steps in one launch."""

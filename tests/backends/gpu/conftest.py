@@ -1,0 +1,36 @@
+import os
+
+import jax
+import pytest
+from jax.interpreters import mlir
+
+from purejaxppo.backends.gpu import launch as launching
+from purejaxppo.backends.gpu import primitive
+from purejaxppo.backends.gpu.check import check_on_card
+from tests.backends.gpu.interpreter import interpreted
+
+
+@pytest.fixture
+def triton():
+    """The suite passes without the extra, but CI's step for it must not pass by skipping."""
+    if obstacle := launching.obstacle():
+        (pytest.fail if os.environ.get("NEEDS_TRITON") else pytest.skip)(obstacle)
+
+
+@pytest.fixture
+def launch(triton):
+    """It runs the kernel on a card if there is one, and otherwise in the interpreter."""
+    return launching.launch if launching.card() else interpreted
+
+
+@pytest.fixture
+def card(launch, monkeypatch):
+    """Where there is no card, the CPU is lowered for as one, and the interpreter runs the kernel."""
+    check_on_card.cache_clear()
+    primitive.say_why_not.cache_clear()
+    if not launching.card():
+        monkeypatch.setattr(launching, "launch", launch)
+        monkeypatch.setattr(launching, "card", lambda: jax.devices()[0])
+    mlir.register_lowering(primitive.update_p, primitive.lower_for_cuda, platform="cpu")
+    yield
+    mlir.register_lowering(primitive.update_p, mlir.lower_fun(primitive._plain), platform="cpu")
