@@ -48,6 +48,7 @@ def test_info_names_the_devices_versions_and_path(capsys):
     output = capsys.readouterr().out
     for pattern in (r"devices +\d+ x cpu", r"jax +0\.\d+", "path +the fused kernel, with"):
         assert re.search(pattern, output)
+    assert "gpu kernel  not available, because JAX has no GPU" in output
 
 
 def test_help_imports_no_jax():

@@ -15,6 +15,7 @@ from purejaxppo.backends.gpu.update import Inputs, Update
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config
 from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.util.platforms import default_platform
 from purejaxppo.util.replicas import replica_count
 
 
@@ -32,22 +33,33 @@ class GPUBackend(XLABackend):
         described_by: PPOLoss | None = None,
         gradient_at: Params | None = None,
     ) -> Optimized:
-        if replica_count() > 1:
-            say_why_not("the GPU kernel can't average gradients across devices")
-        elif described_by and minibatches is not None and gradient_at is None:
-            policy, clip_value, function = described_by
-            network: Any = policy.network
-            precision = jax.config.jax_default_matmul_precision
-            update = Update(make_plan(network, params, clip_value, precision), function, precision)
-            inputs = Inputs(
-                params, opt_state, minibatches, hparams, policy.replace(params={}), batch
+        if gradient_at is not None:
+            described_by = None
+        if not (described_by and minibatches is not None and _suits_kernel(loss, params, batch)):
+            return super().minibatch_steps(
+                loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
             )
-            params, opt_state, rows = take_steps(update, inputs)
-            metrics = StepMetrics(METRICS, rows[:, :-2], rows[:, -2], rows[:, -1])
-            return Optimized(params, opt_state, metrics)
-        return super().minibatch_steps(
-            loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
-        )
+        policy, clip_value, function = described_by
+        network: Any = policy.network
+        precision = jax.config.jax_default_matmul_precision
+        update = Update(make_plan(network, params, clip_value, precision), function, precision)
+        inputs = Inputs(params, opt_state, minibatches, hparams, policy.replace(params={}), batch)
+        params, opt_state, rows = take_steps(update, inputs)
+        metrics = StepMetrics(METRICS, rows[:, :-2], rows[:, -2], rows[:, -1])
+        return Optimized(params, opt_state, metrics)
+
+
+def _suits_kernel(loss: Loss, params: Params, batch: PyTree) -> bool:
+    """Look for the obstacles that show only while an update is traced."""
+    if replica_count() > 1:
+        obstacle = "the GPU kernel can't average gradients across devices"
+    elif {*jax.eval_shape(loss, params, batch)[1], "grad_norm"} != set(METRICS):
+        obstacle = "PPO.loss has been edited, and has other metrics than the GPU kernel"
+    else:
+        return True
+    if default_platform() == "gpu":  # a run on a CPU traces this shape too
+        say_why_not(obstacle)
+    return False
 
 
 def obstacle_to_gpu(config: Config, observations: Observations, actions: Actions) -> str | None:

@@ -77,16 +77,16 @@ def ppo_update(
         finite = _is_finite(policy_loss + value_loss + entropy + approx_kl)
         finite &= _is_finite(norm) & _is_finite(scale) & _is_finite(rate)
         past_target = approx_kl > tl.load(hparams + 4)
-        taken = going & finite & ~past_target
+        applied = going & finite & ~past_target
 
-        _adam_on_tower(state, first, (taken, scale, rate, eps), plan.first)
+        _adam_on_tower(state, first, (applied, scale, rate, eps), plan.first)
         if plan.second is not None:
-            _adam_on_tower(state, second, (taken, scale, rate, eps), plan.second)
+            _adam_on_tower(state, second, (applied, scale, rate, eps), plan.second)
         if plan.log_std is not None:
             columns = tl.arange(0, plan.actor.width)
             at, real = plan.log_std + columns, columns < plan.actor.outputs
-            _adam(state, ((at, real, by_log_std),), (taken, scale, rate, eps))
-        schedule += 2 * taken.to(tl.int32)
+            _adam(state, ((at, real, by_log_std),), (applied, scale, rate, eps))
+        schedule += 2 * applied.to(tl.int32)
 
         row = policy_loss, value_loss, entropy, approx_kl, clip_fraction, norm
         row += (going & finite, going & ~finite)
@@ -185,7 +185,7 @@ def _adam_on_tower(state: tl.tuple, grads: tl.tuple, step: tl.tuple, tower: tl.c
 @triton.jit
 def _adam(state: tl.tuple, arrays: tl.tuple, step: tl.tuple) -> None:
     """Do `plain_adam` in place. Each of `arrays` is offsets, a mask and their gradient."""
-    taken, scale, rate, eps = step
+    applied, scale, rate, eps = step
     before = ()
     for i in tl.static_range(len(arrays)):
         before += ([tl.load(vector + arrays[i][0], arrays[i][1]) for vector in state],)
@@ -197,9 +197,9 @@ def _adam(state: tl.tuple, arrays: tl.tuple, step: tl.tuple) -> None:
         grad *= scale
         mean += (grad - mean) * _MEAN_WEIGHT
         square += (grad * grad - square) * _SQUARE_WEIGHT
-        tl.store(state[0] + at, param - rate * mean / (tl.sqrt(square) + eps), real & taken)
-        tl.store(state[1] + at, mean, real & taken)
-        tl.store(state[2] + at, square, real & taken)
+        tl.store(state[0] + at, param - rate * mean / (tl.sqrt(square) + eps), real & applied)
+        tl.store(state[1] + at, mean, real & applied)
+        tl.store(state[2] + at, square, real & applied)
 
 
 @triton.jit

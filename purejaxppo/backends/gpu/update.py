@@ -95,6 +95,8 @@ def kernel_arrays(inputs: Inputs) -> Arrays:
 
 
 def _results(inputs: Inputs, params: Array, mean: Array, square: Array, rows: Array) -> Results:
-    steps = inputs.adam.steps + rows[:, -2].sum()
+    # The step that passes `target_kl` counts in the metrics, but Adam never sees it.
+    stopped = rows[:, METRICS.index("approx_kl")] > inputs.hparams["target_kl"]
+    steps = inputs.adam.steps + rows[:, -2].sum(where=~stopped)
     adam = inputs.adam.replace(steps=steps, mean=mean, mean_square=square)
     return Results(ravel_pytree(inputs.params)[1](params), adam, rows)

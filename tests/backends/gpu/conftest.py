@@ -25,7 +25,7 @@ def launch(triton):
 
 @pytest.fixture
 def card(launch, monkeypatch):
-    """Where there is no card, the CPU is lowered for as one, and the interpreter runs the kernel."""
+    """With no card, the CPU is lowered for as one, and the interpreter runs the kernel."""
     check_on_card.cache_clear()
     primitive.say_why_not.cache_clear()
     if not launching.card():

@@ -122,7 +122,7 @@ def test_the_first_use_refuses_a_kernel_that_is_wrong(card, monkeypatch):
         return launch(plan, arrays._replace(hparams=arrays.hparams.at[:, 1].divide(2)))
 
     monkeypatch.setattr(launching, "launch", with_half_the_value_loss)
-    with pytest.raises(ValueError, match=r"differs from plain JAX: .*critic.*Set kernel='xla'"):
+    with pytest.raises(ValueError, match=r"differs from plain JAX: .*grad_norm.*Set kernel='xla'"):
         first_use()
 
 
@@ -147,3 +147,16 @@ def test_the_first_use_notices_an_edited_loss(card, monkeypatch):
     monkeypatch.setattr(PPO, "loss", with_no_entropy_bonus)
     with pytest.raises(ValueError, match="expected if you have edited that"):
         first_use()
+
+
+def test_a_loss_with_a_new_metric_runs_in_plain_jax(launches, monkeypatch):
+    loss = PPO.loss
+
+    def with_a_metric(*arguments):
+        total, metrics = loss(*arguments)
+        return total, metrics | {"twice": 2 * metrics["entropy"]}
+
+    monkeypatch.setattr(PPO, "loss", with_a_metric)
+    *_, metrics = jax.jit(partial(train, kernel_trainer(CONFIG)))(jax.random.key(0))
+    assert_close(metrics["twice"], 2 * metrics["entropy"])
+    assert not launches
