@@ -14,6 +14,7 @@ from jax.experimental import topologies
 _FREE = re.compile(
     r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|.*-done"
 )
+_KERNEL = 'custom_call_target="triton_kernel_call'
 _HEADING = re.compile(r"(ENTRY )?%(\S+) .*\{")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.+?) ([a-z][a-z-]*)\((.*)")
 _CALLED = re.compile(r"(?:body|to_apply|(?:true|false|branch)_computations?)=(\{.*?\}|%[^\s,]+)")
@@ -56,7 +57,8 @@ def count(hlo: str) -> Counts:
             return np.zeros(3)
         if operation not in ("while", "conditional", "call"):
             in_place = re.search("dynamic.update.slice", name)
-            return np.array([1, 0 if in_place else _bytes(result), 0])
+            stores = _stored_by_kernel(result) if _KERNEL in details else _bytes(result)
+            return np.array([1, 0 if in_place else stores, 0])
         called = re.findall(r"%([^\s,}]+)", " ".join(_CALLED.findall(details)))
         inner = max(map(total, called), key=lambda counts: counts[0])
         if turns := re.search(r'"known_trip_count":\{"n":"(\d+)"', details):
@@ -64,6 +66,13 @@ def count(hlo: str) -> Counts:
         return inner + np.array([0, 0, operation != "call"])
 
     return Counts(*total("ENTRY").tolist())
+
+
+def _stored_by_kernel(result: str) -> int:
+    """It copies the parameters and Adam's moments, and then stores them again at every step."""
+    *vectors, rows = (match[0] for match in _ARRAY.finditer(result))
+    steps = int(rows.split(",")[1])
+    return (1 + steps) * sum(map(_bytes, vectors)) + _bytes(rows)
 
 
 def _bytes(result: str) -> int:

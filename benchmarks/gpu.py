@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import numpy as np
 import optax
 import tyro
 from rich.console import Console
@@ -22,12 +23,16 @@ from rich.table import Table
 from benchmarks import counts, machine
 from benchmarks.workloads import GPU, WORKLOADS, Workload
 from purejaxppo import make_trainer
+from purejaxppo.backends.gpu import launch
+from purejaxppo.backends.gpu.backend import obstacle_to_gpu
+from purejaxppo.backends.gpu.primitive import pays
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import compiler_options, shaped_for
 
 Rows = dict[str, dict[str, Any]]  # for each library, its figures on one workload
 
-OURS, GRAPHS, PEER = "purejaxppo", "with CUDA graphs", "rejax"
+OURS, FUSED, PEER = "purejaxppo", "kernel=fused", "rejax"
+GRAPHS = {OURS: "with CUDA graphs", FUSED: "fused, with graphs"}
 _COUNTED_UPDATES = 1000  # so many that what a run does once adds nothing to an update
 _REPEATS = 3
 _DISAGREEMENT = 0.02  # at most, as a share of how far the parameters have moved
@@ -35,6 +40,7 @@ _COLUMNS = {
     "steps_per_second": ("steps/s", 1, ",.0f"),
     "compile_seconds": ("compile s", 1, ".1f"),
     "peak_bytes": ("peak MB", 1e6, ",.1f"),
+    "last_return": ("last return", 1, ",.1f"),
     "launches": ("launches", 1, ",.0f"),
     "bytes_written": ("MB written", 1e6, ",.1f"),
     "host_waits": ("host waits", 1, ".0f"),
@@ -60,19 +66,27 @@ def disagreement() -> float:
     return float(error / moved)
 
 
-def timed(workload: Workload, precision: str) -> Rows:
+def timed(workload: Workload, precision: str, missing: dict[str, str]) -> Rows:
     """The programs compile side by side, to save minutes. Then they are timed in turn."""
     keys = jax.random.split(jax.random.key(0), workload.seeds)
     lowered, rows = {}, {}
-    for name, build in _builders(precision).items():
+    for name, build in _builders(workload, precision).items():
         started = time.perf_counter()
-        lowered[name] = jax.jit(jax.vmap(build(workload).train)).lower(keys)
+        try:
+            lowered[name] = jax.jit(jax.vmap(build(workload).train)).lower(keys)
+        except (ValueError, RuntimeError) as error:
+            if name != FUSED:
+                raise
+            missing[FUSED] = summarize(error)  # it failed its check, and the others still count
+            continue
         rows[name] = {"compile_seconds": time.perf_counter() - started, "seconds": []}
-    lowered[GRAPHS], rows[GRAPHS] = lowered[OURS], {**rows[OURS], "seconds": []}
+        if name in GRAPHS:
+            lowered[GRAPHS[name]], rows[GRAPHS[name]] = lowered[name], {**rows[name], "seconds": []}
 
     def compile_one(name: str) -> Any:
         started = time.perf_counter()
-        program = lowered[name].compile(compiler_options("gpu") if name == GRAPHS else None)
+        options = compiler_options("gpu") if name in GRAPHS.values() else None
+        program = lowered[name].compile(options)
         rows[name]["compile_seconds"] += time.perf_counter() - started
         return program
 
@@ -81,20 +95,24 @@ def timed(workload: Workload, precision: str) -> Rows:
     for _ in range(_REPEATS):  # the median drops the first run, which loads the kernels
         for name, program in programs.items():
             started = time.perf_counter()
-            jax.block_until_ready(program(keys))
+            result = jax.block_until_ready(program(keys))
             rows[name]["seconds"].append(time.perf_counter() - started)
+            if name != PEER:  # to show that the kernel learns as plain JAX does
+                returns = np.nanmean(result.metrics["episode_return"], axis=0).tolist()
+                rows[name] |= {"returns": returns, "last_return": returns[-1]}
+            del result
     for name, row in rows.items():
         buffers = programs[name].memory_analysis()
         row["steps_per_second"] = workload.steps / statistics.median(row["seconds"])
         row["peak_bytes"] = buffers.temp_size_in_bytes + buffers.output_size_in_bytes
-    return {name: rows[name] for name in (OURS, GRAPHS, PEER)}
+    return rows
 
 
 def counted(workload: Workload, precision: str) -> Rows:
     """For each update."""
     workload = dataclasses.replace(workload, num_updates=_COUNTED_UPDATES)
     keys, rows = jax.random.split(jax.random.key(0), workload.seeds), {}
-    for name, build in _builders(precision).items():
+    for name, build in _builders(workload, precision).items():
         started = time.perf_counter()
         program = counts.compile_for_h100(jax.vmap(build(workload).train), keys)
         rows[name] = {"compile_seconds": time.perf_counter() - started}
@@ -139,11 +157,12 @@ def main(
         print(f"Two updates differ from the CPU's by {error:.1e} of their step.", file=sys.stderr)
         if not error <= _DISAGREEMENT:
             sys.exit(f"That is more than {_DISAGREEMENT}, so no speed is worth measuring.")
+    measure = partial(timed, missing=report["missing"]) if is_timed else counted
     for name in workloads:
         print(f"{'Timing' if is_timed else 'Counting'} {name}", file=sys.stderr)
         try:
             with shaped_for("gpu") if rehearse else nullcontext():
-                rows = (timed if is_timed else counted)(known[name].shortened(length), precision)
+                rows = measure(known[name].shortened(length), precision)
         except (ValueError, jax.errors.JaxRuntimeError) as error:  # as when the card is too small
             report["missing"][name] = summarize(error)
         else:
@@ -162,11 +181,23 @@ def _has_card() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _builders(precision: str) -> dict[str, Any]:
+def _builders(workload: Workload, precision: str) -> dict[str, Any]:
     from benchmarks import contenders  # it starts JAX, so it comes after `_has_card`
 
     ours = partial(contenders.purejaxppo, kernel="xla", precision=precision)
-    return {OURS: ours, PEER: contenders.rejax}
+    builders = {OURS: ours, FUSED: partial(ours, kernel="fused"), PEER: contenders.rejax}
+    if obstacle := _obstacle_to_kernel(workload, precision):
+        print(f"{FUSED} is left out, because {obstacle}.", file=sys.stderr)
+        del builders[FUSED]
+    return builders
+
+
+def _obstacle_to_kernel(workload: Workload, precision: str) -> str | None:
+    config = workload.config().replace(kernel="xla", precision=precision)
+    env = make_trainer(config)._env
+    if not pays(workload.seeds, config.num_envs * config.num_steps // config.num_minibatches):
+        return "there are too few agents for such large minibatches"
+    return obstacle_to_gpu(config, env.observations, env.default_actions) or launch.obstacle()
 
 
 def _check_arguments(
@@ -201,12 +232,14 @@ def _conclude(report: dict[str, Any], out: Path) -> int:
         timed_on = f"Timed on {jax.devices()[0].device_kind}"
         title = timed_on if is_timed else "Counts for each update, compiled for an H100. Not times."
         Console(width=110).print(_table(results, title))
-    for library in (OURS, GRAPHS) if is_timed and results else ():
-        mean = statistics.geometric_mean(
+    for library in (*GRAPHS, *GRAPHS.values()) if is_timed else ():
+        if ratios := [
             rows[library]["steps_per_second"] / rows[PEER]["steps_per_second"]
             for rows in results.values()
-        )
-        print(f"{library}: {mean:.2f} times Rejax, in the geometric mean of {len(results)}")
+            if library in rows
+        ]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{library}: {mean:.2f} times Rejax, in the geometric mean of {len(ratios)}")
     for name, reason in report["missing"].items():
         print(f"{name} is missing: {reason}")
     machine.write_json(out, report)
@@ -216,7 +249,7 @@ def _conclude(report: dict[str, Any], out: Path) -> int:
 
 def _table(results: dict[str, Rows], title: str) -> Table:
     table = Table("workload", "library", title=title, caption=machine.caption())
-    keys = [key for key in _COLUMNS if key in next(iter(results.values()))[PEER]]
+    keys = [key for key in _COLUMNS if key in next(iter(results.values()))[OURS]]
     for key in keys:
         table.add_column(_COLUMNS[key][0] + " (of Rejax)" * (key in _COMPARED), justify="right")
     for workload, rows in results.items():
@@ -229,7 +262,7 @@ def _table(results: dict[str, Rows], title: str) -> Table:
 def _cell(key: str, row: dict[str, Any], peer: dict[str, Any]) -> str:
     _, unit, style = _COLUMNS[key]
     ratio = f" ({row[key] / peer[key]:.2f})" if key in _COMPARED else ""
-    return f"{row[key] / unit:{style}}{ratio}"
+    return f"{row[key] / unit:{style}}{ratio}" if key in row else ""
 
 
 if __name__ == "__main__":

@@ -32,3 +32,9 @@ ENTRY %main (x: f32[4]) -> f32[4] {
 def test_launches_bytes_and_waits_of_a_known_program():
     turns, bytes_a_turn = 10 + 1 + 1 + 1, 12 + 5 + 4
     assert count(HLO) == (2 * turns + 1, bytes_a_turn * turns + 16, 2)
+
+
+def test_the_gpu_kernel_stores_its_vectors_at_every_step():
+    results = "f32[2,100]{1,0}, " * 3 + "f32[2,16,8]{2,1,0}"
+    call = f'  %k = ({results}) custom-call(%x), custom_call_target="triton_kernel_call_ffi"'
+    assert count(f"ENTRY %main () -> () {{\n{call}\n}}") == (1, 17 * 3 * 800 + 1024, 0)
