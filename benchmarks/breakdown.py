@@ -18,7 +18,7 @@ from benchmarks import machine
 from benchmarks.workloads import EPOCHS, STANDARD, WORKLOADS, Workload
 from purejaxppo import make_train
 
-PARTS = ("acting and values", "forward", "backward", "Adam")
+PARTS = {"update": "gradient steps", "forward": "acting and values"}  # for each of the calls
 
 
 def fma_peak() -> float:
@@ -39,13 +39,8 @@ def flops_per_step(params: dict) -> int:
 
 def parts_of_calls(hlo: str) -> dict[str, str]:
     """For the name of each of the kernel's calls in a compiled program, the part that it is."""
-    parts = {}
-    pattern = r'%([\w.]+) = (.*?) custom-call\(.*custom_call_target="purejaxppo_(\w+)"'
-    for name, results, target in re.findall(pattern, hlo):
-        saves_nothing = target == "mlp_forward" and ",0]" in results
-        part = {"mlp_forward": "forward", "mlp_backward": "backward", "adam": "Adam"}[target]
-        parts[name] = "acting and values" if saves_nothing else part
-    return parts
+    pattern = r'%([\w.]+) = .*? custom-call\(.*custom_call_target="purejaxppo_(\w+)"'
+    return {name: PARTS[target] for name, target in re.findall(pattern, hlo)}
 
 
 def measure(workload: Workload, peak: float) -> dict[str, float | None]:
@@ -68,7 +63,7 @@ def measure(workload: Workload, peak: float) -> dict[str, float | None]:
         in_parts.append(totals)
 
     total = statistics.median(seconds)
-    shares = {part: statistics.median(run[part] for run in in_parts) / total for part in PARTS}
+    shares = {x: statistics.median(run[x] for run in in_parts) / total for x in PARTS.values()}
     flops = flops_per_step(result.state.params) * workload.steps / total
     # MinAtar's zeros are skipped, so its nominal work says nothing of the peak.
     of_peak = None if "MinAtar" in workload.env else flops / peak

@@ -67,7 +67,7 @@ class Trainer:
         )
         spaces = self._env.observations, self._env.default_actions
         self._network = make_network(config, *spaces)
-        self._backends = choose_backends(config, *spaces)
+        self._backends = choose_backends(config, self._network, *spaces)
         self._algorithm = algorithm_of(config)(config, self._env, self._backends)
         self._stage = Stage() if config.reward is None else config.reward._stage(config, self._env)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.networks import Network
 from purejaxppo.agent.observations import Observations
 from purejaxppo.backends.base import Backend
 from purejaxppo.backends.cpu import library
@@ -29,7 +30,9 @@ class Backends(NamedTuple):
         return self.accelerator if on_accelerator() else self.cpu
 
 
-def choose_backends(config: Config, observations: Observations, actions: Actions) -> Backends:
+def choose_backends(
+    config: Config, network: Network, observations: Observations, actions: Actions
+) -> Backends:
     """Build a kernel if one applies, or raise `ValueError` if `kernel="fused"` can't be had."""
     plain = XLABackend(config.optimizer)
     if config.kernel == "xla":
@@ -37,7 +40,7 @@ def choose_backends(config: Config, observations: Observations, actions: Actions
     obstacle = obstacle_to_gpu(config, observations, actions)
     accelerator = GPUBackend() if config.kernel == "fused" and not obstacle else plain
     if default_platform() != "gpu":
-        return _beside_cpu_kernel(config, observations, Backends(plain, accelerator, ""))
+        return _beside_cpu_kernel(config, network, Backends(plain, accelerator, ""))
     if config.kernel == "auto":
         return Backends(plain, plain, "plain JAX, because the GPU kernel needs kernel='fused'")
     if obstacle:
@@ -48,8 +51,8 @@ def choose_backends(config: Config, observations: Observations, actions: Actions
     return Backends(plain, accelerator, "the GPU kernel, where there are enough agents", "triton")
 
 
-def _beside_cpu_kernel(config: Config, observations: Observations, others: Backends) -> Backends:
-    obstacle, unavailable = obstacle_to_cpu(config, observations.has_privileged), False
+def _beside_cpu_kernel(config: Config, network: Network, others: Backends) -> Backends:
+    obstacle, unavailable = obstacle_to_cpu(config, network), False
     if obstacle is None:
         try:
             fused = CPUBackend(config.optimizer, library.instruction_sets()[0])

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import pytest
 
@@ -15,6 +16,12 @@ pytestmark = pytest.mark.usefixtures("kernel_is_built")
 CONFIG = tiny_config(Probe())
 
 
+class Linear(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(2)(obs), nn.Dense(1)(obs)[:, 0]
+
+
 @pytest.mark.parametrize(("setting", "used"), [("auto", True), ("fused", True), ("xla", False)])
 def test_the_setting_decides_what_the_program_calls(setting, used):
     program = jax.jit(make_train(CONFIG.replace(kernel=setting))).lower(jax.random.key(0))
@@ -29,18 +36,17 @@ def assert_plain_because(reason, config=CONFIG):
         make_train(config.replace(kernel="fused"))
 
 
-def test_other_activations_take_the_plain_path():
-    assert_plain_because("not gelu", CONFIG.replace(activation="gelu"))
+def test_a_users_network_takes_the_plain_path():
+    assert_plain_because("the built-in networks", CONFIG.replace(network=Linear()))
 
 
-@pytest.mark.parametrize("changes", [{"network": "gru"}, {"layer_norm": True}])
-def test_other_networks_take_the_plain_path(changes):
-    assert_plain_because("network='mlp' without layer_norm", CONFIG.replace(**changes))
+def test_an_edited_network_takes_the_plain_path(monkeypatch):
+    monkeypatch.setattr("purejaxppo.backends.edits.NETWORK_DIGEST", "of another source")
+    assert_plain_because("have been edited")
 
 
-def test_privileged_observations_take_the_plain_path():
-    with pytest.raises(ValueError, match=r"kernel='fused'.*privileged"):
-        make_train(tiny_config(Everything("discrete"), kernel="fused"))
+def test_privileged_observations_beside_a_shared_trunk_take_the_plain_path():
+    assert_plain_because("privileged", tiny_config(Everything("discrete"), shared_trunk=True))
 
 
 def test_tpus_take_the_plain_path(monkeypatch):

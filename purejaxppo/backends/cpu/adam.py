@@ -7,22 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.backends.adam import AdamStep, Vectors, plain_adam
-from purejaxppo.backends.cpu.calls import call
+from purejaxppo.backends.cpu.calls import call, on_cpu
 from purejaxppo.backends.cpu.library import ADAM
-from purejaxppo.util.replicas import shardable
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
-    def on_cpu(vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
-        arguments = (*vectors, grads, jnp.array(step, jnp.float32))
-        params, mean, square = call(
-            ADAM, [grads.shape] * 3, arguments, in_place=True, instruction_set=instruction_set
-        )
-        return params, mean, square
+    def kernel(vectors: Vectors, grads: Array, step: AdamStep) -> tuple[Array, ...]:
+        arguments, shapes = (*vectors, grads, jnp.array(step, jnp.float32)), [grads.shape] * 3
+        return tuple(call(ADAM, shapes, arguments, (0, 1, 2), instruction_set=instruction_set))
 
-    choose = partial(jax.lax.platform_dependent, cpu=on_cpu, default=plain_adam)
-    stepped: Vectors = shardable(choose)(vectors, grads, step)
+    stepped: Vectors = on_cpu(kernel, plain_adam, vectors, grads, step)
     return stepped
 
 

@@ -1,17 +1,24 @@
-"""The CPU's back end: XLA's loop of steps, with the network and Adam in C++."""
+"""The CPU's back end: PPO's whole update in C++, or for another loss, the network and Adam."""
 
 from dataclasses import dataclass
 from functools import partial
 
+from jax import Array
+
 from purejaxppo.agent.networks import Network
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.backends.base import Loss, Optimized, PPOLoss
 from purejaxppo.backends.cpu.adam import fused_adam
-from purejaxppo.backends.cpu.mlp import ACTIVATIONS
-from purejaxppo.backends.cpu.network import FusedMLP
+from purejaxppo.backends.cpu.network import FusedNetwork
+from purejaxppo.backends.cpu.update import fused_update
+from purejaxppo.backends.edits import loss_is_edited, network_is_edited
 from purejaxppo.backends.optimizer import Optimizer
+from purejaxppo.backends.update import Inputs
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config
-from purejaxppo.core.types import Params
+from purejaxppo.core.types import Hparams, Params, PyTree
 from purejaxppo.util.platforms import default_platform
+from purejaxppo.util.replicas import replica_count, shardable
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
 MAX_AUTO_WIDTH = 256
@@ -22,24 +29,54 @@ class CPUBackend(XLABackend):
     instruction_set: str = "baseline"
 
     def network(self, network: Network) -> Network:
-        return FusedMLP(**vars(network), instruction_set=self.instruction_set)
+        return FusedNetwork(**vars(network), instruction_set=self.instruction_set)
+
+    def minibatch_steps(
+        self,
+        loss: Loss,
+        params: Params,
+        opt_state: PyTree,
+        batch: PyTree,
+        minibatches: Array | None,
+        hparams: Hparams,
+        *,
+        described_by: PPOLoss | None = None,
+        gradient_at: Params | None = None,
+    ) -> Optimized:
+        if gradient_at is not None:
+            described_by = None
+        if not (described_by and minibatches is not None and self._takes_whole(described_by)):
+            return super().minibatch_steps(
+                loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
+            )
+        policy, clip_value, function = described_by
+        inputs = Inputs(params, opt_state, minibatches, hparams, policy.replace(params={}), batch)
+        optimized: Optimized = shardable(partial(fused_update, function, clip_value))(
+            inputs
+        ).optimized()
+        return optimized
+
+    def _takes_whole(self, loss: PPOLoss) -> bool:
+        """Replicas must exchange gradients at every step, which only XLA can do."""
+        is_known = not (getattr(loss.policy.actions, "squashed", False) or callable(self.optimizer))
+        return is_known and replica_count() == 1 and not loss_is_edited(loss.function)
 
     def _optimizer(self, params: Params) -> Optimizer:
         return Optimizer(self.optimizer, params, partial(fused_adam, self.instruction_set))
 
 
-def obstacle_to_cpu(config: Config, privileged: bool) -> str | None:
+def obstacle_to_cpu(config: Config, network: Network) -> str | None:
     """Say why this back end can't train `config`, as a clause that can follow "because"."""
     if (platform := default_platform()) != "cpu":
         return f"the fused kernels are for a CPU or a GPU, and the device is a {platform.upper()}"
-    if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
-        return "the fused kernel is for network='mlp' without layer_norm"
+    if not isinstance(network, ActorCritic):
+        return "the fused kernel is for the built-in networks"
+    if network_is_edited():
+        return "the built-in networks have been edited, and the fused kernel has the originals"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
-    if privileged:
-        return "the fused kernel gives actor and critic one input, and some of it is privileged"
-    if config.activation not in ACTIVATIONS:
-        return f"the fused kernel has {' and '.join(ACTIVATIONS)}, not {config.activation}"
+    if config.shared_trunk and network.observations.has_privileged:
+        return "the fused kernel has no shared trunk beside privileged observations"
     if config._traits.needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
     if config.kernel == "auto" and max(config.hidden_sizes, default=0) > MAX_AUTO_WIDTH:

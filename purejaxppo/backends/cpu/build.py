@@ -49,7 +49,7 @@ def cached_path() -> Path:
     digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
-    name = f"mlp-{sys.platform}-{platform.machine()}-{jaxlib.__version__}-{digest.hexdigest()[:16]}"
+    name = f"cpu-{sys.platform}-{platform.machine()}-{jaxlib.__version__}-{digest.hexdigest()[:16]}"
     return cache_folder() / f"{name}.so"
 
 

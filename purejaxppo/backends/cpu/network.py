@@ -1,64 +1,51 @@
-"""The built-in MLP, computed by the fused kernel from the same parameter tree."""
+"""A built-in network, computed by the kernel from the same parameter tree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.networks.builtin import ActorCritic
-from purejaxppo.backends.cpu.mlp import MLPKernel
+from purejaxppo.backends.cpu.passes import Computed, Data, Passes
+from purejaxppo.backends.cpu.towers import plan_towers
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 
 
 @dataclass(frozen=True)
-class FusedMLP(ActorCritic):
+class FusedNetwork(ActorCritic):
     instruction_set: str = "baseline"
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
-        # In the optimiser's own order, so that XLA passes its vector on without a copy.
-        packed = _pack(params["shared"], params["actor"], params["critic"])
-        size = self.action_size
-        outputs = self._kernel(size, *[1] * self.has_critic).train(packed, self._features(inputs))
-        actor = ActorOutput(outputs[:size].T, params["actor"].get("log_std"))
-        return Outputs(actor, outputs[-1], ())
+        passes, vector = self.passes(params)
+        return self._outputs(params, [passes.train(vector, Data(inputs, carry, ended))])
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
-        actor_params = _pack(params["shared"], params["actor"])
-        critic_params = _pack(params["shared"], params["critic"]) if self.has_critic else None
+        passes, vector = self.passes(params)
+        # With a call for each tower, the compiler can drop one whose output is not used.
+        calls = [replace(passes, towers=(tower,)) for tower in passes.towers]
 
-        # Two calls, so that the compiler can drop the one whose output is not used.
         def apply(inputs: Flat, carry: PyTree) -> Outputs:
-            features = self._features(inputs)
-            location = value = self._kernel(self.action_size).infer(actor_params, features)
-            if critic_params is not None:
-                value = self._kernel(1).infer(critic_params, features)
-            return Outputs(ActorOutput(location.T, params["actor"].get("log_std")), value[0], ())
+            return self._outputs(
+                params, [x.infer(vector, Data(inputs, carry, None)) for x in calls]
+            )
 
         return apply
 
-    def _features(self, inputs: Flat) -> Array:
-        pairs = zip(self.observations.fields, inputs, strict=True)
-        return jnp.concatenate([field.features(x) for field, x in pairs if not field.is_mask], 1)
+    def passes(self, params: Params) -> tuple[Passes, Array]:
+        """The vector is in the optimiser's own order, so XLA passes that on without a copy."""
+        plain = ActorCritic(**{x.name: getattr(self, x.name) for x in fields(ActorCritic)})
+        vector, unravel = ravel_pytree(params)
+        return Passes(plain, plan_towers(plain, params), unravel, self.instruction_set), vector
 
-    def _kernel(self, *heads: int) -> MLPKernel:
-        hidden, activation = self.layers.hidden_sizes, self.layers.activation
-        return MLPKernel(hidden, heads, self.shared_trunk, activation, self.instruction_set)
-
-
-def _pack(*parts: PyTree) -> Array:
-    """Join the layers of `parts`, from input to output, into the vector that the kernel reads."""
-    arrays = []
-    for part in parts:
-        in_order = [*(f"hidden_{index}" for index in range(len(part))), "output"]
-        for name in (name for name in in_order if name in part):
-            bias, kernel = part[name]["bias"], part[name]["kernel"]
-            if kernel.shape[1:] != bias.shape:  # once packed, a transposed kernel would pass
-                raise ValueError(
-                    f"The layer {name} has a kernel of shape {kernel.shape} and a bias of shape "
-                    f"{bias.shape}, but they must be [inputs, outputs] and [outputs]."
-                )
-            arrays += [bias, kernel.ravel()]
-    return jnp.concatenate(arrays, dtype=jnp.float32)
+    def _outputs(self, params: Params, calls: list[Computed]) -> Outputs:
+        location, last = calls[0][0][: self.action_size], calls[-1][0][-1]
+        carries = (carry for _, of_call in calls for carry in of_call)
+        return Outputs(
+            ActorOutput(location.T, params["actor"].get("log_std")),
+            last if self.has_critic else jnp.zeros_like(last),
+            dict(zip(self.initial_carry(), carries, strict=True)) if self.recurrent else (),
+        )

@@ -8,10 +8,12 @@ from jax import Array
 
 from purejaxppo.agent.distributions import Actions, MultiDiscreteActions
 from purejaxppo.agent.observations import Observations
-from purejaxppo.backends.base import Loss, Optimized, PPOLoss, StepMetrics
-from purejaxppo.backends.gpu.plan import METRICS, make_plan, size_obstacle
+from purejaxppo.backends.base import Loss, Optimized, PPOLoss
+from purejaxppo.backends.edits import loss_is_edited, network_is_edited
+from purejaxppo.backends.gpu.plan import make_plan, size_obstacle
 from purejaxppo.backends.gpu.primitive import say_why_not, take_steps
-from purejaxppo.backends.gpu.update import Inputs, Update
+from purejaxppo.backends.gpu.update import Update
+from purejaxppo.backends.update import Inputs
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config
 from purejaxppo.core.types import Hparams, Params, PyTree
@@ -35,7 +37,7 @@ class GPUBackend(XLABackend):
     ) -> Optimized:
         if gradient_at is not None:
             described_by = None
-        if not (described_by and minibatches is not None and _suits_kernel(loss, params, batch)):
+        if not (described_by and minibatches is not None and _suits_kernel(described_by)):
             return super().minibatch_steps(
                 loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
             )
@@ -44,17 +46,15 @@ class GPUBackend(XLABackend):
         precision = jax.config.jax_default_matmul_precision
         update = Update(make_plan(network, params, clip_value, precision), function, precision)
         inputs = Inputs(params, opt_state, minibatches, hparams, policy.replace(params={}), batch)
-        params, opt_state, rows = take_steps(update, inputs)
-        metrics = StepMetrics(METRICS, rows[:, :-2], rows[:, -2], rows[:, -1])
-        return Optimized(params, opt_state, metrics)
+        return take_steps(update, inputs).optimized()
 
 
-def _suits_kernel(loss: Loss, params: Params, batch: PyTree) -> bool:
+def _suits_kernel(loss: PPOLoss) -> bool:
     """Look for the obstacles that show only while an update is traced."""
     if replica_count() > 1:
         obstacle = "the GPU kernel can't average gradients across devices"
-    elif {*jax.eval_shape(loss, params, batch)[1], "grad_norm"} != set(METRICS):
-        obstacle = "PPO.loss has been edited, and has other metrics than the GPU kernel"
+    elif loss_is_edited(loss.function):
+        obstacle = "PPO.loss has been edited, and the GPU kernel has a copy of the original"
     else:
         return True
     if default_platform() == "gpu":  # a run on a CPU traces this shape too
@@ -78,5 +78,7 @@ def obstacle_to_gpu(config: Config, observations: Observations, actions: Actions
         return "the GPU kernel gives actor and critic one input, and some of it is privileged"
     if isinstance(actions, MultiDiscreteActions) or getattr(actions, "squashed", False):
         return "the GPU kernel has no multi-discrete or squashed actions"
+    if network_is_edited():
+        return "the built-in networks have been edited, and the GPU kernel has the original MLP"
     inputs = sum(x.categories or x.size for x in observations.fields if not x.is_mask)
     return size_obstacle(inputs, config.hidden_sizes, actions.size)

@@ -12,8 +12,8 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import forward
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.plan import METRICS
-from purejaxppo.backends.gpu.update import Inputs, Launch, Results, Update
+from purejaxppo.backends.gpu.update import Launch, Update
+from purejaxppo.backends.update import METRICS, Inputs, Results
 
 _COPIES = 256  # enough to keep every multiprocessor busy, so that a race can show
 # TF32 moves a result by about 0.1%, but it can also switch a relu on or off.
@@ -37,8 +37,7 @@ def check_on_card(update: Update, structure: Any, shapes: Any, agents: int, card
     if faults := [f"{name} by {x:.0%}" for name, x in found.items() if not x <= tolerance]:
         raise ValueError(
             f"kernel='fused' can't be used, because on this {card.device_kind} the GPU kernel "
-            f"differs from plain JAX: {', '.join(faults)}. The kernel has its own copy of PPO's "
-            "loss, so this is expected if you have edited that. Set kernel='xla'."
+            f"differs from plain JAX: {', '.join(faults)}. Set kernel='xla'."
         )
 
 

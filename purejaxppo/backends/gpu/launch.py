@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.backends.gpu.plan import METRICS, WARPS, Plan
+from purejaxppo.backends.gpu.plan import WARPS, Plan
 from purejaxppo.backends.gpu.update import Arrays
+from purejaxppo.backends.update import METRICS
 
 
 def card() -> Any:

@@ -1,16 +1,13 @@
 """What is fixed when the kernel is compiled: where each layer is, and which loss it has."""
 
-import math
 from dataclasses import dataclass
 
 import jax
 
 from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.backends.update import parameter_starts
 from purejaxppo.core.types import Params
 
-# The kernel reads and writes these in this order.
-HPARAMS = ("clip_eps", "vf_coef", "ent_coef", "max_grad_norm", "target_kl")
-METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "grad_norm")
 WARPS = 8
 # A tower's weights must fit in shared memory, of which sm_86 and sm_89 give a program 99 KB.
 MAX_WIDTH, MAX_DEPTH, MAX_OUTPUTS = 64, 3, 32
@@ -67,12 +64,9 @@ class Plan:
 def make_plan(
     network: ActorCritic, params: Params, clip_value: bool, precision: str | None
 ) -> Plan:
-    """Follow the order of `ravel_pytree`, which Adam's moments have too. `precision` is JAX's."""
-    starts, shapes, size = {}, {}, 0
-    for path, array in jax.tree.leaves_with_path(params):
-        name = "/".join(key.key for key in path)
-        starts[name], shapes[name] = size, array.shape
-        size += math.prod(array.shape)
+    """`precision` is JAX's."""
+    starts, arrays = parameter_starts(params), jax.tree.leaves(params)
+    shapes = {name: array.shape for name, array in zip(starts, arrays, strict=True)}
 
     def layer(name: str) -> Layer:
         inputs, outputs = shapes[f"{name}/kernel"]
@@ -87,7 +81,7 @@ def make_plan(
     return Plan(
         first=tower("shared", "actor", "critic") if shared else tower("actor", "actor"),
         second=None if shared else tower("critic", "critic"),
-        parameters=size,
+        parameters=sum(array.size for array in arrays),
         log_std=starts.get("actor/log_std"),
         masked=any(field.is_mask for field in network.observations.fields),
         activation=network.layers.activation,

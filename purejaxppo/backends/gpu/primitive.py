@@ -17,8 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.check import check_on_card
-from purejaxppo.backends.gpu.plan import METRICS
-from purejaxppo.backends.gpu.update import Inputs, Results, Update
+from purejaxppo.backends.gpu.update import Update
+from purejaxppo.backends.update import METRICS, Inputs, Results
 from purejaxppo.util.replicas import shardable
 
 # `docs/gpu.md` derives both.

@@ -1,14 +1,13 @@
-// The handlers without XLA, for sanitizers and emulators: see .ci/check-kernel.
+// The kernel without XLA, for sanitizers, emulators and other compilers: see .ci/check-kernel.
 //
-// On random shapes, in buffers of exactly the right size, every instruction set must agree with
-// scalar double precision, and every thread pool must give the same bits.
-#include <cmath>
+// Random networks run in buffers of exactly the right size. Every thread pool must give the same
+// bits, and every instruction set must agree with the results in a file. The first run writes that
+// file from the portable code, which the Python tests compare with plain JAX.
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
 #include <random>
 
-#include "handlers.cc"
+#include "update.h"
 
 using namespace purejaxppo;
 using Floats = std::vector<float>;
@@ -18,12 +17,13 @@ using Shape = std::vector<int64_t>;
 struct Pool {
   int64_t size;
   bool starts;
+  int64_t asked = 0;
   std::vector<std::thread> threads = {};
   std::vector<std::function<void()>> late = {};
 
   int64_t num_threads() const { return size; }
   void Schedule(std::function<void()> task) {
-    if (threads.size() == 3) throw std::bad_alloc();  // a handler must outlive its helpers
+    if (++asked % 4 == 0) throw std::bad_alloc();  // a handler must outlive its helpers
     starts ? (void)threads.emplace_back(task) : late.push_back(task);
   }
   ~Pool() {
@@ -32,170 +32,151 @@ struct Pool {
   }
 };
 
-template <typename T = float>
+template <typename T = float, XLA_FFI_DataType Type = XLA_FFI_DataType_F32>
 struct Array {
   Shape shape;
   std::vector<T> data;
   XLA_FFI_Buffer raw{};
 
-  explicit Array(Shape sizes) : shape(sizes) {
-    data.resize(std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>()));
-    raw.dtype = sizeof(T) == 1 ? XLA_FFI_DataType_U8 : XLA_FFI_DataType_F32;
-    raw.data = data.data(), raw.rank = shape.size(), raw.dims = shape.data();
+  explicit Array(Shape sizes) : shape(sizes), data(product(shape)) {
+    raw.dtype = Type, raw.data = data.data(), raw.rank = shape.size(), raw.dims = shape.data();
   }
-  Buffer buffer() const { return Buffer(&raw); }
+  Array(Shape sizes, std::function<T()> draw) : Array(sizes) { std::generate(data.begin(), data.end(), draw); }
+  template <ffi::DataType Element>
+  operator ffi::Buffer<Element>() const { return ffi::Buffer<Element>(&raw); }
+  operator ffi::AnyBuffer() const { return ffi::AnyBuffer(&raw); }
 };
+using Bools = Array<uint8_t, XLA_FFI_DataType_PRED>;
+using Integers = Array<int32_t, XLA_FFI_DataType_S32>;
 
 struct Case {
-  Shape hidden, heads;
-  bool shared, relu;
-  int64_t inputs, batch;
+  std::mt19937 random;
+  Shape layers[2];
+  int64_t inputs = 0, parameters = 0, memory = 0, outputs, towers;
+
+  int64_t pick(Shape choices) { return choices[random() % choices.size()]; }
+  float number() { return (int(random() % 2000001) - 1000000) / 5e6f; }
+  int64_t size() { return pick({1, 3, 15, 16, 17, 33, 48, 64, 70, 128}); }
+
+  explicit Case(int seed) : random(seed) {
+    towers = pick({1, 2}), outputs = pick({1, 2, 19});
+    if (seed % 3 == 1) memory = size();
+    const int64_t channels = seed % 3 == 2 ? pick({1, 4, 5}) : 0, vector = size();
+    inputs = 7 * 6 * channels + vector, parameters = outputs;  // log_std comes first
+    for (int64_t t = 0; t < towers; ++t) {
+      const auto add = [&](Kind kind, Shape rest) {
+        layers[t].push_back(int64_t(kind));
+        rest.resize(5, 1);
+        layers[t].insert(layers[t].end(), rest.begin(), rest.end());
+      };
+      int64_t width = channels, height = 7, across = 6;
+      const auto learned = [&](Kind kind, int64_t size, int64_t count) {
+        add(kind, {size, parameters, width}), parameters += count;
+      };
+      const auto dense = [&](int64_t size) {
+        learned(Kind::kDense, size, (1 + width) * size), width = size;
+        if (size > 3 && random() % 2) learned(Kind::kNorm, 0, 2 * size);
+        add(Kind(int(Kind::kTanh) + random() % 6), {});
+      };
+      if (channels) add(Kind::kInput, {channels, 0, height, across});
+      for (int64_t left = channels ? pick({1, 2}) : 0; left; --left) {
+        const int64_t side = pick({1, 2}), stride = pick({1, 2});
+        add(Kind::kPatches, {side, 0, 1, 1, stride});
+        height = (height - side) / stride + 1, across = (across - side) / stride + 1, width *= side * side;
+        dense(pick({3, 16, 19}));
+      }
+      add(Kind::kInput, {vector, inputs - vector});
+      if (channels) add(Kind::kJoin, {});
+      width = height * across * width + vector;
+      for (int l = 0; l < seed % 4; ++l) dense(size());
+      if (memory) learned(Kind::kMemory, memory, (1 + width + memory) * 3 * memory), width = memory;
+      if (t == 0) learned(Kind::kHead, outputs, (1 + width) * outputs);
+      if (t == towers - 1) learned(Kind::kHead, 1, 1 + width);
+    }
+  }
 };
 
-// Adds one row's gradient, and returns its outputs. With null `params` it only counts them.
-std::vector<double> scalar_row(const Case& c, const float* params, const float* x,
-                               const float* cotangents, double* gradient, int64_t& count) {
-  struct Layer {
-    int64_t first, source;
-    bool is_head;
-    std::vector<double> out, delta;
-  };
-  std::vector<Layer> layers{{0, 0, false, std::vector<double>(c.inputs), {}}};
-  if (params) layers[0].out.assign(x, x + c.inputs);
-  std::vector<double> outputs;
-  const auto add_layer = [&](int64_t source, int64_t size, bool is_head) {
-    const std::vector<double> in = layers[source].out;
-    Layer layer{count, source, is_head, std::vector<double>(size), std::vector<double>(size)};
-    for (int64_t o = 0; params && o < size; ++o) {
-      double sum = params[count + o];
-      for (size_t i = 0; i < in.size(); ++i) sum += in[i] * params[count + (1 + i) * size + o];
-      layer.out[o] = is_head ? sum : c.relu ? std::max(sum, 0.0) : std::tanh(sum);
-      if (is_head) layer.delta[o] = cotangents[outputs.size() * c.batch], outputs.push_back(sum);
-    }
-    count += (1 + in.size()) * size;
-    layers.push_back(layer);
-    return layers.size() - 1;
-  };
-  count = 0;
-  for (size_t h = 0, top = 0; h < c.heads.size(); ++h) {
-    if (h == 0 || !c.shared) {
-      top = 0;
-      for (int64_t size : c.hidden) top = add_layer(top, size, false);
-    }
-    add_layer(top, c.heads[h], true);
-  }
-  for (size_t l = layers.size(); params && --l;) {
-    Layer &layer = layers[l], &source = layers[layer.source];
-    for (size_t o = 0; o < layer.out.size(); ++o) {
-      const double out = layer.out[o];
-      const double delta = layer.delta[o] * (layer.is_head ? 1 : c.relu ? out > 0 : 1 - out * out);
-      gradient[layer.first + o] += delta;
-      for (size_t i = 0; i < source.out.size(); ++i) {
-        const int64_t at = layer.first + (1 + i) * layer.out.size() + o;
-        gradient[at] += source.out[i] * delta;
-        if (layer.source) source.delta[i] += params[at] * delta;
-      }
-    }
-  }
-  return outputs;
+// Every call's results for three agents, which share all but their slopes and minibatches.
+std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_bytes) {
+  Case c(seed);
+  const int64_t agents = 3, steps = c.memory ? c.pick({1, 2, 45}) : 1, size = c.parameters;
+  const int64_t batch = steps > 2 ? c.pick({1, 7, 25}) : c.pick({1, 2, 5, 7, 49, 200, 1100});
+  const int64_t rows = steps * batch, rarity = c.pick({2, 9});
+  const auto number = [&] { return c.number(); };
+  const auto rare = [&] { return c.random() % rarity == 0; };
+  const Array<> start({1, size}, number), carry({1, c.towers, batch, c.memory}, number);
+  const Bools bytes({1, rows, c.inputs}, rare), ended({1, steps, c.memory ? batch : 0}, rare);
+  Array floats(bytes.shape);
+  std::copy(bytes.data.begin(), bytes.data.end(), floats.data.begin());
+  const ffi::AnyBuffer x(as_bytes ? &bytes.raw : &floats.raw);
+  const NetworkArguments network{set, {c.layers[0], c.layers[1]}, start, {x, x}, carry, ended};
+
+  const Shape one{1};
+  const Array outputs({agents, c.outputs + 1, rows}), last({agents, c.towers, batch, c.memory});
+  const Array kept({agents, Network(network, one).kept * rows}), gradient({agents, size});
+  const Array<> by_outputs(outputs.shape, number), by_last(last.shape, number);
+  forward(pool, network, outputs, last, kept);
+  backward(pool, network, kept, by_outputs, by_last, gradient);
+
+  const Array<> params({agents, size}, number), square(params.shape, [] { return 1.f; });
+  const Array<> mean(params.shape), step({1, 6}, [] { return 0.01f; }), metrics({agents, 2, 8});
+  const AdamArguments state{{params, mean, square}, {params, mean, square}};
+  const Shape parts = c.pick({0, 1}) ? Shape{} : c.outputs > 2 ? Shape{4, c.outputs - 4} : Shape{c.outputs};
+  const Integers chosen({1, rows, int64_t(parts.size())}, [&] { return c.random() % parts[0]; });
+  const Integers order({agents, 2, batch}, [&] { return c.random() % batch; });
+  const Bools legal({1, rows, c.pick({0, c.outputs})}, [&, i = 0]() mutable { return i++ % c.outputs < 8 || rare(); });
+  const Array<> actions({1, rows, c.outputs}, number), numbers({1, rows}, number);
+  const Array<> old({1, rows}, [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
+  const Array<> hparams({1, 5}, [i = 0]() mutable { return ++i < 5 ? 0.3f : 1e9f; });
+  const Array<> schedule({1, 2, 2}, [] { return 0.1f; });
+  const UpdateArguments rest{parts, 0, seed % 2 == 0, 0.1f, 0.001f, ffi::AnyBuffer(parts.empty() ? &actions.raw : &chosen.raw),
+                             legal, old, numbers, numbers, numbers, order, hparams, schedule, metrics};
+  Update(network, state, rest).run(pool);
+  const Floats of_update = mean.data;
+  adam(pool, set, state, gradient, step);
+  return {outputs.data, last.data, gradient.data, metrics.data, of_update, params.data};
 }
 
-void expect(bool condition, const char* what, int seed) {
-  if (!condition) std::printf("FAILED: %s, seed %d\n", what, seed), std::exit(1);
+void expect(bool condition, const char* what, int seed, const char* set) {
+  if (!condition) std::printf("FAILED: %s, seed %d, %s\n", what, seed, set), std::exit(1);
 }
 
-void check(int seed) {
-  std::mt19937 random(seed);
-  const auto pick = [&](Shape choices) { return choices[random() % choices.size()]; };
-  // Fine enough that no relu sits on its kink, where float and double would disagree.
-  const auto number = [&] { return (int(random() % 2000001) - 1000000) / 5e6f; };
-  const Shape sizes{1, 3, 15, 16, 17, 33, 48, 64, 70};
-  Case c{{}, {pick({1, 2, 19})}, bool(random() % 2), bool(random() % 2), pick(sizes),
-         pick({1, 2, 5, 7, 49, 200, 401})};
-  if (random() % 2) c.heads.push_back(1);
-  int64_t saved_width = 0, size = 0, counted = 0;
-  for (int l = 0; l < seed % 4; ++l) {
-    c.hidden.push_back(pick(sizes));
-    saved_width += (c.hidden[l] + kPadding - 1) / kPadding * kPadding;
+bool agree(const Floats& found, const Floats& wanted) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    error += std::pow(found[i] - wanted[i], 2), size += std::pow(wanted[i], 2);
   }
-  scalar_row(c, nullptr, nullptr, nullptr, nullptr, size);
-  const int64_t items = 3, outputs = c.heads[0] + c.heads.size() - 1, shares = pick({0, 1, 4});
-  const int64_t towers = c.shared ? 1 : c.heads.size();
+  return error <= 1e-5 * size;  // a relu at its kink may switch
+}
 
-  // All items share the parameters and the inputs, and differ in their cotangents.
-  Array params({1, size}), x({1, c.batch, c.inputs}), cotangents({items, outputs, c.batch});
-  Array<uint8_t> bytes(x.shape);
-  for (float& value : params.data) value = number();
-  for (float& value : cotangents.data) value = number();
-  for (size_t i = 0; i < x.data.size(); ++i) x.data[i] = bytes.data[i] = random() % 9 ? 0 : 1 + i % 3;
-  std::vector<double> wanted_outputs(outputs * c.batch), wanted_gradient(items * size);
-  for (int64_t item = 0; item < items; ++item) {
-    for (int64_t r = 0; r < c.batch; ++r) {
-      const auto row = scalar_row(c, params.data.data(), &x.data[r * c.inputs],
-                                  &cotangents.data[item * outputs * c.batch + r],
-                                  &wanted_gradient[item * size], counted);
-      for (int64_t o = 0; o < outputs; ++o) wanted_outputs[o * c.batch + r] = row[o];
-    }
+void check(int seed, std::FILE* file, bool writes) {
+  std::vector<Floats> wanted = results(seed, "baseline", Pool{1, true}, false);
+  for (Floats& array : wanted) {
+    if (array.empty()) continue;
+    const size_t done = writes ? std::fwrite(array.data(), 4, array.size(), file)
+                               : std::fread(array.data(), 4, array.size(), file);
+    expect(done == array.size(), "the file", seed, "");
   }
-
-  const auto run = [&](const char* set, Pool&& pool, const XLA_FFI_Buffer* input) {
-    Array out({items, outputs, c.batch}), saved({items, towers, c.batch * saved_width});
-    Array gradient({items, size}), spare({items, shares, size});
-    const char* activation = c.relu ? "relu" : "tanh";
-    expect(forward<Pool&>(pool, c.hidden, c.heads, c.shared, activation, set, params.buffer(),
-                          ffi::AnyBuffer(input), out.buffer(), saved.buffer())
-                   .success() &&
-               backward<Pool&>(pool, c.hidden, c.heads, c.shared, activation, set, params.buffer(),
-                               ffi::AnyBuffer(input), saved.buffer(), cotangents.buffer(),
-                               gradient.buffer(), spare.buffer())
-                   .success(),
-           "the call", seed);
-    return std::pair(out.data, gradient.data);
-  };
-  const auto close = [](const Floats& got, const std::vector<double>& wanted) {
-    for (size_t i = 0; i < got.size(); ++i) {
-      if (!(std::abs(got[i] - wanted[i % wanted.size()]) < 1e-4)) return false;
-    }
-    return true;
-  };
   for (const char* set : {"avx512", "avx2", "baseline"}) {
-    if (!purejaxppo_supports(set)) continue;
-    const auto alone = run(set, Pool{1, true}, &x.raw);
-    expect(close(alone.first, wanted_outputs), "outputs", seed);
-    expect(close(alone.second, wanted_gradient), "gradient", seed);
-    expect(run(set, Pool{5, true}, &x.raw) == alone, "five threads", seed);
-    expect(run(set, Pool{3, true}, &bytes.raw) == alone, "bytes", seed);
-    expect(run(set, Pool{4, false}, &x.raw) == alone, "a pool that never starts", seed);
-  }
-}
-
-void check_adam(int seed) {
-  const int64_t size = 1 + seed * 7919 % 50000;
-  Array grads({2, size}), steps({2, 6}), start({2, size});
-  std::fill(grads.data.begin(), grads.data.end(), 4);
-  const float dropped_then_taken[] = {0, 1, 1, 1, 1, 1, 1, 0.5, 0.5, 0.25, 3, 1};
-  std::copy_n(dropped_then_taken, 12, steps.data.begin());
-  for (const char* set : {"avx512", "avx2", "baseline"}) {
-    if (!purejaxppo_supports(set)) continue;
-    Array params({2, size}), mean({2, size}), square({2, size});
-    Pool pool{4, true};
-    expect(adam<Pool&>(pool, set, start.buffer(), mean.buffer(), square.buffer(), grads.buffer(),
-                       steps.buffer(), params.buffer(), mean.buffer(), square.buffer())
-               .success(),
-           "the Adam call", seed);
-    Floats wanted(size, 0);
-    wanted.resize(2 * size, -1.5);  // both moments become 1
-    expect(params.data == wanted, "Adam", seed);
+    if (!find_instruction_set(set)) continue;
+    const auto alone = results(seed, set, Pool{1, true}, false);
+    expect(std::equal(alone.begin(), alone.end(), wanted.begin(), agree), "agreement", seed, set);
+    expect(results(seed, set, Pool{2, true}, true) == alone, "two threads and bytes", seed, set);
+    expect(results(seed, set, Pool{5, true}, false) == alone, "five threads", seed, set);
+    expect(results(seed, set, Pool{4, false}, false) == alone, "a pool that never starts", seed, set);
   }
 }
 
 int main(int argc, char** argv) {
-  const int count = argc > 1 ? std::atoi(argv[1]) : 100;
+  expect(argc == 3, "the arguments are a file and a count of shapes", 0, "");
+  std::FILE* const stored = std::fopen(argv[1], "rb");
+  std::FILE* const file = stored ? stored : std::fopen(argv[1], "wb");
   // A fresh thread has fresh scratch memory, of exactly the size that was asked for.
-  for (int seed = 0; seed < count; ++seed) std::thread(check, seed).join(), check_adam(seed);
-  std::printf("%d shapes passed on", count);
+  for (int seed = 0; seed < std::atoi(argv[2]); ++seed) std::thread(check, seed, file, !stored).join();
+  std::fclose(file);
+  std::printf("%s shapes passed on", argv[2]);
   for (const char* set : {"avx512", "avx2", "baseline"}) {
-    if (purejaxppo_supports(set)) std::printf(" %s", set);
+    if (find_instruction_set(set)) std::printf(" %s", set);
   }
   std::printf("\n");
 }

@@ -8,63 +8,62 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.backends.cpu.backend import CPUBackend
-from purejaxppo.backends.cpu.library import instruction_sets
-from tests.agent.networks.test_builtin import mlp, random_params
-from tests.backends.cpu.test_mlp import draw, kernel_for
+from tests.backends.cpu.cases import draw_data, draw_params, fused, network_for
+from tests.backends.cpu.test_passes import draw
 from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
-from tests.probes import Probe
+from tests.probes import Probe, box
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
 
 @pytest.mark.parametrize(
-    ("plain", "dtype"),
+    "settings",
     [
-        (mlp(40, (64, 64), "tanh", False, 2, continuous=False), "float32"),
-        (mlp(40, (9, 33), "relu", True, 3, continuous=True), "uint8"),
-        (mlp(40, (), "tanh", True, 4, continuous=True), "bool"),
-        (mlp(40, (5,) * 11, "tanh", False, 1, continuous=True), "float32"),  # hidden_10 sorts early
+        {"actions": box(0, 1, (3,)), "shared_trunk": True},
+        {"hidden_sizes": (5,) * 11},  # hidden_10 sorts early
+        {"network": "gru"},
+        {"network": "gru", "shared_trunk": True, "algorithm": "reinforce"},  # it has no critic
     ],
 )
 @pytest.mark.every_python
-def test_values_and_gradients_match_the_plain_network(plain, dtype):
-    rng = np.random.default_rng(0)
-    x = rng.poisson(0.3, size=(50, 40)).astype(dtype)
-    params, x = random_params(plain, x, rng), (x,)
+def test_values_and_gradients_match_the_plain_network(settings):
+    rng, plain = np.random.default_rng(0), network_for(**settings)
+    params, data, step = draw_params(plain, rng), *(draw_data(plain, rng, 9, n) for n in (3, 1))
 
     def results(network, params):
         def loss(params):
-            return sum(jnp.sin(out).mean() for out in jax.tree.leaves(network.apply(params, x, ())))
+            return sum(jnp.sin(out).mean() for out in jax.tree.leaves(network.apply(params, *data)))
 
-        return network.apply(params, x, ()), network.freeze(params)(x, ()), jax.grad(loss)(params)
+        frozen = network.freeze(params)(step.inputs, step.carry)
+        return network.apply(params, *data), frozen, jax.grad(loss)(params)
 
-    fused = CPUBackend("adam", instruction_sets()[0]).network(plain)
-    got, expected = (jax.jit(partial(results, network))(params) for network in (fused, plain))
+    got, expected = (jax.jit(partial(results, x))(params) for x in (fused(plain), plain))
     assert_close(got, expected, atol=1e-5)
 
 
 def test_transposed_weights_are_refused():
-    plain, x = mlp(3, (8,), "tanh", False, 2), np.zeros((1, 3), "f")
-    params = jax.tree.map(np.transpose, random_params(plain, x, np.random.default_rng(0)))
+    plain, rng = network_for(3, hidden_sizes=(8,)), np.random.default_rng(0)
+    params = jax.tree.map(np.transpose, draw_params(plain, rng))
     with pytest.raises(ValueError, match=r"hidden_0 has a kernel of shape \(8, 3\)"):
-        CPUBackend("adam", instruction_sets()[0]).network(plain).apply(params, (x,), ())
+        fused(plain).apply(params, *draw_data(plain, rng, 1))
 
 
 @pytest.mark.slow
-def test_the_learning_curves_are_the_same():
+@pytest.mark.parametrize("changes", [{}, {"network": "gru", "normalize_obs": True}])
+def test_the_learning_curves_are_the_same(changes):
     config = tiny_config("CartPole-v1", num_steps=64, total_timesteps=2560, hidden_sizes=(64, 64))
-    plain, fused = (
+    config = config.replace(**changes)
+    plain, ours = (
         jax.jit(jax.vmap(make_train(config.replace(kernel=kernel))))(keys(3))
         for kernel in ("xla", "fused")
     )
-    assert_close(fused.state.params, plain.state.params, rtol=1e-2, atol=1e-4)
-    assert_close(fused.metrics, plain.metrics, rtol=1e-2, atol=1e-4)
+    assert_close(ours.state.params, plain.state.params, rtol=1e-2, atol=1e-4)
+    assert_close(ours.metrics, plain.metrics, rtol=1e-2, atol=1e-4)
 
 
 def test_a_policy_from_one_path_starts_a_run_on_the_other():
-    fused, plain = (make_trainer(tiny_config(Probe(), kernel=k)) for k in ("fused", "xla"))
-    policy = fused.policy(jax.jit(fused.init)(keys(2)[0]))
+    ours, plain = (make_trainer(tiny_config(Probe(), kernel=k)) for k in ("fused", "xla"))
+    policy = ours.policy(jax.jit(ours.init)(keys(2)[0]))
     assert_same_bits(plain.policy(jax.jit(plain.init)(keys(2)[1], policy=policy)), policy)
 
 
@@ -84,15 +83,14 @@ def test_it_trains_under_a_users_own_shard_map():
 
 def test_parameters_that_devices_share_get_the_sum_of_their_gradients():
     mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
-    kernel = kernel_for()
-    params, x, _ = draw(kernel, np.random.default_rng(0), batch=10)
+    passes, (params, x, _) = draw(network_for(), np.random.default_rng(0), batch=10)
 
     def gradient(function):
         def loss(params, x):
-            return jax.lax.psum(jax.numpy.sin(function(params, x)).sum(), "seeds")
+            return jax.lax.psum(jax.numpy.sin(function(params, x)[0]).sum(), "seeds")
 
         specs = (jax.P(), jax.P("seeds"))
         sharded = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=specs, out_specs=jax.P())
         return jax.jit(sharded)(params, x)
 
-    assert_close(gradient(kernel.train), gradient(kernel.reference), 1e-3, 1e-4)
+    assert_close(gradient(passes.train), gradient(passes.reference), 1e-3, 1e-4)

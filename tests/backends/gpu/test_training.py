@@ -138,18 +138,7 @@ def test_the_first_use_refuses_programs_that_disagree(card, monkeypatch):
         first_use()
 
 
-def test_the_first_use_notices_an_edited_loss(card, monkeypatch):
-    loss = PPO.loss
-
-    def with_no_entropy_bonus(self, policy, hparams, *arguments):
-        return loss(self, policy, hparams | {"ent_coef": 0.0}, *arguments)
-
-    monkeypatch.setattr(PPO, "loss", with_no_entropy_bonus)
-    with pytest.raises(ValueError, match="expected if you have edited that"):
-        first_use()
-
-
-def test_a_loss_with_a_new_metric_runs_in_plain_jax(launches, monkeypatch):
+def test_an_edited_loss_runs_in_plain_jax(launches, monkeypatch):
     loss = PPO.loss
 
     def with_a_metric(*arguments):

@@ -92,7 +92,7 @@ def test_a_rate_that_is_too_high_is_never_told_to_rise(metrics):
 def test_a_fault_names_its_seed_and_the_update_where_it_began(metrics):
     spliced = of(metrics, [0, 1, 2])
     spliced["approx_kl"][1:, 30:] = 0.08
-    spliced["episode_return"][0, 40:] = 30
+    spliced["episode_return"][0, 10:] = np.where(np.arange(10, 58) < 40, 500, 30)
     findings = find_faults(spliced, METADATA)
     assert [(x.seed, x.metric) for x in findings] == [
         (0, "episode_return"),

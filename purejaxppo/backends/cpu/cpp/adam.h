@@ -1,10 +1,28 @@
-// Adam's pass over the parameters. `plain_adam` in kernels/adam.py is its reference.
+// The passes over all parameters in a gradient step. `plain_adam` in adam.py is the reference.
 #pragma once
 
 #include "arithmetic.h"
+#include "simd.h"
 
 namespace purejaxppo {
 namespace {
+
+float add_up(float* vectors, int64_t size, int64_t count, int64_t stride) {
+  Vec squares{};
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    Vec sum = load(vectors + i);
+    for (int64_t other = 1; other < count; ++other) sum += load(vectors + other * stride + i);
+    store(vectors + i, sum);
+    squares += sum * sum;
+  }
+  float total = sum_lanes(squares);
+  for (; i < size; ++i) {
+    for (int64_t other = 1; other < count; ++other) vectors[i] += vectors[other * stride + i];
+    total += vectors[i] * vectors[i];
+  }
+  return total;
+}
 
 void adam(const AdamStep& step, const float* __restrict grads, float* __restrict params,
           float* __restrict mean, float* __restrict mean_square, int64_t size) {

@@ -2,10 +2,10 @@
 #include "arithmetic.h"
 
 #include "adam.h"
-#include "tower.h"
+#include "passes.h"
 
 namespace purejaxppo {
 
-const InstructionSet INSTRUCTION_SET{forward, backward, adam};
+const InstructionSet INSTRUCTION_SET{forward, backward, ppo_gradient, add_up, adam, measure};
 
 }  // namespace purejaxppo

@@ -8,42 +8,76 @@
 
 namespace purejaxppo {
 
-constexpr int64_t kPadding = 16;  // stored activations are a multiple of this wide
-
-enum class Activation { kTanh, kRelu };
-
-// Hidden layers, and the linear heads that read the last of them. The parameters lie in one vector:
-// for each layer and then each head, the bias and then the row-major kernel [inputs, outputs].
-struct Tower {
-  int64_t inputs;
-  const int64_t* hidden;
-  int64_t depth;
-  const int64_t* heads;
-  int64_t num_heads;
-  Activation activation;
+// This and `LayerSpec` mirror `towers.py`, which says what each kind takes its fields to mean.
+enum class Kind : int64_t {
+  kInput, kPatches, kJoin, kDense, kNorm, kMemory, kHead,
+  kTanh, kRelu, kLeakyRelu, kElu, kSwish, kGelu
 };
 
-// The rows from `begin` to `end` of a batch. Pointers are to the whole batch.
-struct Rows {
+struct LayerSpec {
+  Kind kind;
+  int64_t size, start, height, width, stride;
+};
+
+struct TowerSpec {
+  const LayerSpec* layers;
+  int64_t depth;
+  int64_t inputs, parameters;  // the lengths of a row of x, and of all towers' parameters
+};
+
+struct TowerSizes {
+  int64_t outputs;  // of all its heads
+  int64_t memory;   // of its carry
+  int64_t kept;     // floats that the backward pass needs for each row
+};
+
+// One tower on some samples of a batch. A sample is `steps` rows, each `batch` after the last.
+struct Pass {
+  TowerSpec tower;
   const float* params;
-  const void* x;  // [batch, inputs], of uint8 if `x_is_bytes` and otherwise of float
+  const void* x;  // [steps * batch, inputs], of uint8 if `x_is_bytes` and otherwise of float
   bool x_is_bytes;
-  int64_t batch, begin, end;
+  const float* carry;    // [batch, memory]
+  const uint8_t* ended;  // [steps * batch], which only a memory reads
+  int64_t steps, batch;
+  const int32_t* order;  // the samples are `order[begin]` and on, or with null, `begin` and on
+  int64_t begin, end;
+  int64_t tile;  // so many samples go through the layers together
+};
+
+// All that PPO's loss reads. The arrays have a row for each row of x.
+struct Objective {
+  const void* actions;   // int32 [rows, parts], or if there are no parts, float [rows, outputs]
+  const uint8_t* legal;  // [rows, outputs], or null
+  const float *log_probs, *advantages, *targets, *values;
+  const int64_t* parts;  // the size of each categorical distribution
+  int64_t num_parts, outputs, log_std;  // the last is where it starts in the parameters
+  bool has_actor, has_critic, clip_value;
+  float clip_eps, vf_coef, ent_coef;
+  float share;  // of one row in the minibatch's mean
+};
+
+struct Metrics {
+  float policy_loss, value_loss, entropy, approx_kl, clip_fraction;
 };
 
 struct AdamStep {
   float taken, grad_scale, mean_weight, square_weight, rate, eps;
 };
 
+// A `gradient` is laid out as the parameters, and gets these samples' share for the tower's own.
 struct InstructionSet {
-  // `outputs` is [all heads' outputs, batch]. `saved`, unless null, receives a matrix of shape
-  // [batch, padded width] for each hidden layer.
-  void (*forward)(const Tower&, const Rows&, float* outputs, float* saved);
-  // Writes these rows' share of the gradient, in the layout of the parameters.
-  void (*backward)(const Tower&, const Rows&, const float* cotangents, const float* saved,
-                   float* gradient);
+  // `outputs` is [outputs, rows]. `kept` is null, or has `TowerSizes::kept` floats for each row.
+  void (*forward)(const Pass&, float* outputs, float* last_carry, float* kept);
+  void (*backward)(const Pass&, const float* by_outputs, const float* by_last_carry,
+                   const float* kept, float* gradient);
+  // Both passes with the loss between them, a tile at a time. It returns its share of the means.
+  Metrics (*ppo_gradient)(const Pass&, const Objective&, float* gradient);
+  // Adds the later of `count` vectors, `stride` apart, to the first. Returns its squared norm.
+  float (*add_up)(float* vectors, int64_t size, int64_t count, int64_t stride);
   void (*adam)(const AdamStep&, const float* grads, float* params, float* mean, float* mean_square,
                int64_t size);
+  TowerSizes (*measure)(const TowerSpec&);
 };
 
 extern const InstructionSet baseline, avx2, avx512;
@@ -51,5 +85,8 @@ extern const InstructionSet baseline, avx2, avx512;
 // Memory of this thread, aligned to a cache line and valid until it calls `reuse_scratch`.
 void* scratch(int64_t bytes);
 void reuse_scratch();
+
+// Throws `std::invalid_argument`, which reaches Python as an error.
+void require(bool condition, const char* problem);
 
 }  // namespace purejaxppo

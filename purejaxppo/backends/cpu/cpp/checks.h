@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <new>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -10,20 +12,18 @@
 #include "xla/ffi/api/ffi.h"
 
 namespace purejaxppo {
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
 namespace {
 
 namespace ffi = xla::ffi;
 using Buffer = ffi::Buffer<ffi::F32>;
+using Flags = ffi::Buffer<ffi::PRED>;
 using Result = ffi::ResultBuffer<ffi::F32>;
 using Sizes = ffi::Span<const int64_t>;
-
-struct Invalid {
-  std::string problem;
-};
-
-void require(bool condition, const char* problem) {
-  if (!condition) throw Invalid{problem};
-}
 
 const InstructionSet* find_instruction_set(std::string_view name) {
 #if defined(__x86_64__)
@@ -35,12 +35,12 @@ const InstructionSet* find_instruction_set(std::string_view name) {
 }
 
 // An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
-template <typename Element = float>
+template <typename Element = const float>
 class Stack {
  public:
   template <typename Array>
   Stack(const Array& buffer, Sizes leading, std::initializer_list<int64_t> shape, const char* name,
-        bool may_broadcast)
+        bool may_broadcast = true)
       : data_(static_cast<Element*>(buffer.untyped_data())),
         leading_(leading),
         sizes_(buffer.dimensions().begin()) {
@@ -49,7 +49,7 @@ class Stack {
       fits = sizes_[axis] == leading[axis] || (may_broadcast && sizes_[axis] == 1);
     }
     fits = fits && std::equal(shape.begin(), shape.end(), sizes_ + leading.size());
-    if (!fits) throw Invalid{std::string(name) + " has the wrong shape"};
+    if (!fits) throw std::invalid_argument(std::string(name) + " has the wrong shape");
     item_size_ = buffer.element_count() ? buffer.size_bytes() / buffer.element_count() : 0;
     item_size_ /= sizeof(Element);
     for (int64_t size : shape) item_size_ *= size;
@@ -71,12 +71,42 @@ class Stack {
   int64_t item_size_;
 };
 
+// The size of `buffer` along an axis that is counted from its end, so -1 is the last.
+template <typename Array>
+int64_t side(const Array& buffer, int64_t axis) {
+  require(int64_t(buffer.dimensions().size()) >= -axis, "an array has too few axes");
+  return buffer.dimensions().end()[axis];
+}
+
+// The axes of `buffer` before its last `rank`.
+Sizes leading_axes(const Buffer& buffer, int64_t rank) {
+  side(buffer, -rank);
+  return {buffer.dimensions().begin(), buffer.dimensions().size() - rank};
+}
+
+int64_t product(Sizes sizes) {
+  int64_t all = 1;
+  for (int64_t size : sizes) all *= size;
+  return all;
+}
+
+// A result that starts as a copy of an argument. XLA usually gives both the same memory.
+Stack<float> in_place(const Buffer& before, const Buffer& after, Sizes leading, int64_t size,
+                      const char* name) {
+  const Stack checked(before, leading, {size}, name, false);
+  const Stack<float> stack(after, leading, {size}, name, false);
+  if (after.element_count() && after.untyped_data() != before.untyped_data()) {
+    std::memcpy(after.untyped_data(), before.untyped_data(), after.size_bytes());
+  }
+  return stack;
+}
+
 template <typename Body>
 ffi::Error guarded(const Body& body) {
   try {
     return body(), ffi::Error::Success();
-  } catch (const Invalid& invalid) {
-    return ffi::Error::InvalidArgument("fused kernel: " + invalid.problem);
+  } catch (const std::invalid_argument& invalid) {
+    return ffi::Error::InvalidArgument(std::string("fused kernel: ") + invalid.what());
   } catch (const std::bad_alloc&) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted, "fused kernel: out of memory");
   }

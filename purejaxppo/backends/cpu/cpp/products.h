@@ -1,163 +1,112 @@
-// The matrix products of a dense layer, in tiles that stay in registers.
+// Matrix products, in tiles that stay in registers. Each sum is taken in order of its index.
 #pragma once
 
-#include "simd.h"
+#include "matrix.h"
 
+namespace purejaxppo {
 namespace {
 
-// Row-major, with `columns` in use of each `stride`. Where a matrix is walked in vectors, the
-// whole stride is, so it is a multiple of kLanes.
-template <typename Float>
-struct View {
-  Float* data;
-  int64_t rows, columns, stride;
+// Such a block of the left factor, and a strip of the right one, stay in the first cache.
+constexpr int64_t kBlockRows = 66, kBlockDepth = 64;
 
-  Float* operator[](int64_t row) const { return data + row * stride; }
-  View slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
-  operator View<const float>() const { return {data, rows, columns, stride}; }
+// A left factor is read a number at a time, so it may be transposed at no cost.
+struct Factor {
+  const float* data;
+  int64_t rows, depth, row_stride, depth_stride;
+
+  const float* at(int64_t row, int64_t k) const { return data + row * row_stride + k * depth_stride; }
 };
-using Matrix = View<float>;
-using Input = View<const float>;
+
+Factor as_is(ConstMatrix x) { return {x.data, x.rows, x.columns, x.stride, 1}; }
+Factor flipped(ConstMatrix x) { return {x.data, x.columns, x.rows, 1, x.stride}; }
 
 template <int N>
 struct Count {
   static constexpr int value = N;
 };
 
-template <typename Function>
-INLINE void for_row_tiles(int64_t rows, Function tile) {
-  int64_t row = 0;
-  for (; rows - row >= kTileRows; row += kTileRows) tile(Count<kTileRows>{}, row);
-  if (rows - row >= 4) tile(Count<4>{}, row), row += 4;
-  if (rows - row >= 2) tile(Count<2>{}, row), row += 2;
-  if (rows - row >= 1) tile(Count<1>{}, row);
+// Calls `tile(vectors, column)` across a padded width, with at most `Most` vectors at a time.
+template <int Most, typename Function>
+INLINE void for_column_tiles(int64_t columns, Function tile, int64_t column = 0) {
+  for (; padded(columns) - column >= Most * kLanes; column += Most * kLanes) {
+    tile(Count<Most>{}, column);
+  }
+  if constexpr (Most * kLanes > kPadding) for_column_tiles<Most / 2>(columns, tile, column);
 }
 
-template <typename Function>
-INLINE void for_column_tiles(int64_t width, Function tile) {
-  int64_t column = 0;
-  for (; width - column >= kTileVectors * kLanes; column += kTileVectors * kLanes) {
-    tile(Count<kTileVectors>{}, column);
-  }
-  if constexpr (kLanes == 16) {  // narrower vectors tile any padded width exactly
-    if (width - column >= 2 * kLanes) tile(Count<2>{}, column), column += 2 * kLanes;
-    if (width - column >= kLanes) tile(Count<1>{}, column);
-  }
-}
-
-// Which columns of `x` a tile visits: all of them,
-struct EveryColumn {
-  int64_t count;
-
-  INLINE void find(Input x) { count = x.columns; }
-  INLINE int64_t operator[](int64_t i) const { return i; }
-};
-
-// or those where some row of the tile is not zero. Grids and one-hot codes have few. Skipping the
-// others changes no result, as long as the other operand is finite.
-struct NonzeroColumns {
-  int32_t* list;
-  int64_t count = 0;
-
-  INLINE void find(Input x) {
-    count = 0;
-    int64_t column = 0;
-    while (column + kLanes <= x.columns) {
-      const int64_t first = column;
-      uint64_t mask = 0;
-      for (; column < first + 64 && column + kLanes <= x.columns; column += kLanes) {
-        Bits any{};
-        UNROLL for (int64_t row = 0; row < x.rows; ++row) any |= (Bits)load(x[row] + column);
-        mask |= nonzero_lanes(any) << (column - first);
-      }
-      for (; mask; mask &= mask - 1) list[count++] = first + __builtin_ctzll(mask);
-    }
-    while (column < x.columns) list[count++] = column++;
-  }
-  INLINE int64_t operator[](int64_t i) const { return list[i]; }
-};
-
-// out = x @ weights + bias. A null bias is zero.
-template <typename Columns>
-void multiply(Input x, Columns columns, Input weights, const float* bias, Matrix out) {
-  for_row_tiles(x.rows, [&](auto rows, int64_t row) {
-    constexpr int R = decltype(rows)::value;
-    const Input tile = x.slice(row, R);
-    columns.find(tile);
-    for_column_tiles(out.stride, [&](auto vectors, int64_t column) {
-      constexpr int V = decltype(vectors)::value;
-      Vec sums[R][V];
+// One strip of `V` vectors, for as many rows as fill tiles of `R`, and then for the rest.
+template <int R, int V>
+INLINE void multiply_strip(Factor x, ConstMatrix y, ConstMatrix start, Matrix out, int64_t row) {
+  for (; row + R <= x.rows; row += R) {
+    Vec sums[R][V];
+    UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < V; ++v) {
-        const Vec start = bias ? load(bias + column + v * kLanes) : Vec{};
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = start;
+        sums[r][v] = start.data ? load(start[row + r] + v * kLanes) : Vec{};
       }
-      for (int64_t i = 0; i < columns.count; ++i) {
-        const int64_t k = columns[i];
-        Vec w[V];
-        UNROLL for (int v = 0; v < V; ++v) w[v] = load(weights[k] + column + v * kLanes);
-        UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) sums[r][v] += tile[r][k] * w[v];
-        }
-      }
+    }
+    const float *left = x.at(row, 0), *right = y.data;
+    for (int64_t k = x.depth; k > 0; --k, left += x.depth_stride, right += y.stride) {
+      Vec w[V];
+      UNROLL for (int v = 0; v < V; ++v) w[v] = load(right + v * kLanes);
       UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) store(out[row + r] + column + v * kLanes, sums[r][v]);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left[r * x.row_stride] * w[v];
       }
-    });
-  });
-}
-
-// total += x.T @ y, adding the rows in order.
-template <typename Columns>
-void add_outer_products(Input x, Columns columns, Input y, Matrix total) {
-  for_row_tiles(x.rows, [&](auto rows, int64_t row) {
-    constexpr int R = decltype(rows)::value;
-    const Input tile = x.slice(row, R);
-    columns.find(tile);
-    for_column_tiles(total.stride, [&](auto vectors, int64_t column) {
-      constexpr int V = decltype(vectors)::value;
-      Vec held[R][V];
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) held[r][v] = load(y[row + r] + column + v * kLanes);
-      }
-      for (int64_t i = 0; i < columns.count; ++i) {
-        const int64_t k = columns[i];
-        float* to = total[k] + column;
-        Vec sums[V];
-        UNROLL for (int v = 0; v < V; ++v) sums[v] = load(to + v * kLanes);
-        UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) sums[v] += tile[r][k] * held[r][v];
-        }
-        UNROLL for (int v = 0; v < V; ++v) store(to + v * kLanes, sums[v]);
-      }
-    });
-  });
-}
-
-INLINE float dot(const float* a, const float* b, int64_t size) {
-  Vec sum{};
-  for (int64_t i = 0; i < size; i += kLanes) sum += load(a + i) * load(b + i);
-  return sum_lanes(sum);
-}
-
-// to = from.T
-inline void transpose(Input from, Matrix to) {
-  const int64_t rows = from.rows / kLanes * kLanes, columns = from.columns / kLanes * kLanes;
-  for (int64_t r = 0; r < rows; r += kLanes) {
-    for (int64_t c = 0; c < columns; c += kLanes) {
-      transpose_square(from[r] + c, from.stride, to[c] + r, to.stride);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) store(out[row + r] + v * kLanes, sums[r][v]);
     }
   }
-  for (int64_t c = 0; c < from.columns; ++c) {
-    for (int64_t r = c < columns ? rows : 0; r < from.rows; ++r) to[c][r] = from[r][c];
+  if constexpr (R > 1) multiply_strip<R == kTileRows ? 4 : R / 2, V>(x, y, start, out, row);
+}
+
+template <int V>
+__attribute__((noinline)) void multiply_strip(const Factor& x, const ConstMatrix& y,
+                                              const ConstMatrix& start, const Matrix& out) {
+  multiply_strip<kTileRows, V>(x, y, start, out, 0);
+}
+
+// out = start + x @ y. `start` may be `out` itself, or a bias with a stride of 0, or empty.
+void multiply(Factor x, ConstMatrix y, ConstMatrix start, Matrix out) {
+  for (int64_t row = 0; row < x.rows; row += kBlockRows) {
+    for (int64_t k = 0; k < x.depth; k += kBlockDepth) {
+      const Factor block{x.at(row, k), least(x.rows - row, kBlockRows),
+                         least(x.depth - k, kBlockDepth), x.row_stride, x.depth_stride};
+      const ConstMatrix from = k ? ConstMatrix(out) : start;
+      for_column_tiles<kTileVectors>(out.columns, [&](auto vectors, int64_t c) {
+        multiply_strip<decltype(vectors)::value>(
+            block, {y[k] + c, 0, 0, y.stride},
+            {from.data ? from[row] + c : nullptr, 0, 0, from.stride}, {out[row] + c, 0, 0, out.stride});
+      });
+    }
   }
 }
 
-inline void copy(Input from, Matrix to) {
-  if (from.stride == from.columns && to.stride == from.columns) {
-    std::memcpy(to.data, from.data, from.rows * from.columns * sizeof(float));
-    return;
+void add_rows(ConstMatrix x, float* total) {
+  for_column_tiles<4>(x.columns, [&](auto vectors, int64_t c) {
+    constexpr int V = decltype(vectors)::value;
+    Vec sums[V];
+    UNROLL for (int v = 0; v < V; ++v) sums[v] = load(total + c + v * kLanes);
+    for (int64_t r = 0; r < x.rows; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) sums[v] += load(x[r] + c + v * kLanes);
+    }
+    UNROLL for (int v = 0; v < V; ++v) store(total + c + v * kLanes, sums[v]);
+  });
+}
+
+// out[r] = start + x[r] . y. The lanes of several rows' products are summed together.
+void dot_rows(ConstMatrix x, const float* y, float start, float* out) {
+  const int64_t width = padded(x.columns);
+  for (int64_t row = 0; row < x.rows; row += 4) {
+    const float* rows[4];
+    Vec sums[4]{};
+    UNROLL for (int r = 0; r < 4; ++r) rows[r] = x[least(row + r, x.rows - 1)];
+    for (int64_t c = 0; c < width; c += kLanes) {
+      UNROLL for (int r = 0; r < 4; ++r) sums[r] += load(rows[r] + c) * load(y + c);
+    }
+    const Vec totals = sum_lanes_of_four(sums) + start;
+    std::memcpy(out + row, &totals, 4 * sizeof(float));
   }
-  for (int64_t r = 0; r < from.rows; ++r) std::memcpy(to[r], from[r], from.columns * sizeof(float));
 }
 
 }  // namespace
+}  // namespace purejaxppo

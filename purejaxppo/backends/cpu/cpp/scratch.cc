@@ -1,4 +1,5 @@
 // Each thread keeps its blocks, and hands them out in the same order to every task.
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -24,7 +25,7 @@ void* scratch(int64_t bytes) {
   Blocks& mine = of_this_thread;
   if (mine.used == mine.blocks.size()) mine.blocks.emplace_back();
   std::vector<Line>& block = mine.blocks[mine.used++];
-  const std::size_t lines = (bytes + sizeof(Line) - 1) / sizeof(Line);
+  const std::size_t lines = std::max<std::size_t>((bytes + sizeof(Line) - 1) / sizeof(Line), 1);
   if (block.size() < lines) block = std::vector<Line>(lines);
   return block.data();
 }

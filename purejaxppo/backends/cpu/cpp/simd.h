@@ -16,7 +16,7 @@ namespace {
 
 // A tile of kTileRows by kTileVectors, with its operands, just fills the vector registers.
 constexpr int kTileRows = 6;
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(EMULATE_WIDE_LANES)
 constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 2;
@@ -70,6 +70,24 @@ INLINE float sum_lanes(Vec v) {
   return v[0];
 }
 
+// Within each group of four lanes: `Run` lanes of `a`, then as many of `b`, from the `Half` given.
+template <int Run, int Half>
+struct Alternate {
+  static constexpr int of(int lane) {
+    return lane / 4 * 4 + 2 * Half + (Run == 1 ? lane % 4 / 2 : lane % 2) + lane / Run % 2 * kLanes;
+  }
+};
+
+// The first four lanes are the sums of the four vectors' lanes.
+INLINE Vec sum_lanes_of_four(const Vec (&v)[4]) {
+  const Vec first = shuffle<Alternate<1, 0>>(v[0], v[1]) + shuffle<Alternate<1, 1>>(v[0], v[1]);
+  const Vec second = shuffle<Alternate<1, 0>>(v[2], v[3]) + shuffle<Alternate<1, 1>>(v[2], v[3]);
+  Vec sums = shuffle<Alternate<2, 0>>(first, second) + shuffle<Alternate<2, 1>>(first, second);
+  if constexpr (kLanes > 4) sums += shuffle<Partner<4>>(sums, sums);
+  if constexpr (kLanes > 8) sums += shuffle<Partner<8>>(sums, sums);
+  return sums;
+}
+
 INLINE void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   Vec rows[kLanes], mixed[kLanes];
   UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
@@ -83,15 +101,23 @@ INLINE void transpose_square(const float* from, int64_t from_stride, float* to, 
   UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
 }
 
+// Which lanes are before `count`.
+INLINE Bits first_lanes(int64_t count) {
+  Bits lanes;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < int32_t(count);
+}
+
 // A bit for each lane that is not zero.
 INLINE uint64_t nonzero_lanes(Bits v) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask((__m512i)v, (__m512i)v);
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && !defined(EMULATE_WIDE_LANES)
   return _mm256_movemask_ps((__m256)(v != 0));
 #else
-  const Bits bits = (v != 0) & Bits{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
+  uint64_t mask = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) mask |= uint64_t{v[lane] != 0} << lane;
+  return mask;
 #endif
 }
 
@@ -104,22 +130,6 @@ INLINE void widen(const uint8_t* __restrict from, float* __restrict to, int64_t 
   }
 #endif
   for (; i < size; ++i) to[i] = from[i];
-}
-
-// `size` is a multiple of kLanes.
-inline bool all_finite(const float* values, int64_t size) {
-  Bits any{};
-  for (int64_t i = 0; i < size; i += kLanes) any |= (Bits)(load(values + i) - load(values + i));
-  return !nonzero_lanes(any);
-}
-
-// A minimax fit of x P(x^2) / Q(x^2). Its relative error in float32 is below 5e-7.
-INLINE Vec tanh(Vec x) {
-  // Past the fitted range the quotient grows with x, and is then clipped to exactly 1.
-  const Vec y = at_most(x * x, splat(8.7f * 8.7f));
-  const Vec p = (((1.39620804e-08f * y + 2.10437611e-05f) * y + 3.52193858e-03f) * y + 1.34032145e-01f) * y + 1;
-  const Vec q = (((8.02389422e-07f * y + 3.32875672e-04f) * y + 2.59772260e-02f) * y + 4.67365384e-01f) * y + 1;
-  return at_least(at_most(x * p / q, splat(1)), splat(-1));
 }
 
 }  // namespace

@@ -1,0 +1,92 @@
+// What all layers have in common. They work on a tile of samples, small enough to stay in the cache.
+#pragma once
+
+#include <new>
+
+#include "sparse.h"
+
+namespace purejaxppo {
+namespace {
+
+constexpr int64_t kMaxSize = int64_t{1} << 30;  // of any array's side, so no product overflows
+
+struct Tile {
+  const Pass& pass;
+  const int64_t* rows;  // where each is in the batch: all samples' first steps, then their second
+  int64_t samples, size;  // the size counts rows
+  float* last_carry;           // to write, if it isn't null
+  const float* by_last_carry;  // its gradient, if that isn't zero
+};
+
+// What flows from one layer to the next. An image has a row for each of its positions.
+struct Values {
+  int64_t columns, height = 1, width = 1;
+  Matrix value{};
+  Matrix delta{};       // the loss's gradient, if the values depend on parameters
+  bool learned = false;  // whether they do
+  bool may_be_sparse = false;
+  const SparseRows* sparse = nullptr;  // if it isn't null, it stands in for `value`
+
+  int64_t positions() const { return height * width; }
+};
+
+// The matrices that the forward pass leaves for the backward pass, end to end in one piece of memory.
+class Kept {
+ public:
+  void add(Matrix& matrix, int64_t positions, int64_t columns) {
+    require(0 < columns && columns < kMaxSize && positions < kMaxSize, "a size is out of range");
+    matrix = {nullptr, 0, columns, stride_for(columns)};
+    last_ = new (allocate<Entry>(1)) Entry{&matrix, positions, last_};
+    floats_ += positions * matrix.stride;
+    require(floats_ < kMaxSize, "the network is too large");
+  }
+
+  void add(Values& values) { add(values.value, values.positions(), values.columns); }
+  int64_t floats_for_a_row() const { return floats_; }
+
+  void place(float* memory, int64_t rows) const {
+    for (const Entry* entry = last_; entry; entry = entry->before) {
+      entry->matrix->data = memory;
+      entry->matrix->rows = rows * entry->positions;
+      memory = (*entry->matrix)[entry->matrix->rows];
+    }
+  }
+
+ private:
+  struct Entry {
+    Matrix* matrix;
+    int64_t positions;
+    const Entry* before;
+  };
+  const Entry* last_ = nullptr;
+  int64_t floats_ = 0;
+};
+
+struct Setup {
+  const float* params;
+  int64_t samples, rows;  // in the largest tile
+  bool training;          // whether there will be a backward pass
+};
+
+// A layer lives in scratch memory for one task, and is never destroyed.
+class Layer {
+ public:
+  virtual void prepare(const Setup&) {}
+  virtual void read(const Tile&) {}  // from the batch, before either pass
+  virtual void forward(const Tile&) {}
+  // Adds to the layer's own gradient, and sets the `delta` of its input if that is learned.
+  virtual void backward(const Tile&) {}
+  virtual void write(float* /*gradient*/) const {}
+
+ protected:
+  ~Layer() = default;
+
+  static void make_room_for_delta(Values& values, const Setup& setup) {
+    if (setup.training) values.delta = blank(setup.rows * values.positions(), values.columns);
+  }
+
+  static Matrix delta_of(const Values& values) { return values.delta.slice(0, values.value.rows); }
+};
+
+}  // namespace
+}  // namespace purejaxppo

@@ -1,0 +1,152 @@
+// `PPO.loss` and its gradient, for a vector of rows at a time. That function is the reference.
+#pragma once
+
+#include "functions.h"
+#include "layer.h"
+
+namespace purejaxppo {
+namespace {
+
+class Loss {
+ public:
+  Loss(const Objective& objective, const float* params)
+      : o_(objective),
+        log_std_(params + o_.log_std),
+        log_probs_(allocate<Vec>(o_.outputs)),
+        entropies_(allocate<Vec>(o_.num_parts)),
+        by_log_std_(allocate<Vec>(o_.outputs)) {
+    for (int64_t i = 0; i < o_.outputs; ++i) by_log_std_[i] = Vec{};
+  }
+
+  // The critic's output is the last.
+  void differentiate(const Tile& tile, ConstMatrix outputs, Matrix by_outputs) {
+    for (int64_t r = 0; r < tile.size; r += kLanes) {
+      // Lanes past the last row repeat it, and `real_` keeps them out of every sum.
+      for (int lane = 0; lane < kLanes; ++lane) rows_[lane] = tile.rows[least(r + lane, tile.size - 1)];
+      real_ = first_lanes(tile.size - r);
+      const ConstMatrix from{outputs.data + r, o_.outputs, kLanes, outputs.stride};
+      const Matrix to{by_outputs.data + r, o_.outputs, kLanes, by_outputs.stride};
+      if (o_.has_actor) o_.num_parts ? categorical(from, to) : gaussian(from, to);
+      if (o_.has_critic) store(to[outputs.rows - 1], by_value(load(from[outputs.rows - 1])));
+    }
+  }
+
+  Metrics finish(float* gradient) const {
+    for (int64_t i = 0; o_.has_actor && !o_.num_parts && i < o_.outputs; ++i) {
+      gradient[o_.log_std + i] = sum_lanes(by_log_std_[i]);
+    }
+    const auto mean = [&](Vec sums) { return o_.share * sum_lanes(sums); };
+    return {mean(policy_loss_), mean(value_loss_), mean(entropy_), mean(approx_kl_), mean(clipped_)};
+  }
+
+ private:
+  // The clipped objective. It returns the loss's slope along the new log-probability.
+  Vec by_log_prob(Vec log_prob, Vec entropy) {
+    const Vec log_ratio = log_prob - gather(o_.log_probs), ratio = exp(log_ratio);
+    const Vec held = at_most(at_least(ratio, splat(1 - o_.clip_eps)), splat(1 + o_.clip_eps));
+    const Vec advantage = gather(o_.advantages), gain = ratio * advantage;
+    const Bits is_held = held * advantage < gain;
+    add(policy_loss_, -(is_held ? held * advantage : gain));
+    add(entropy_, entropy);
+    add(approx_kl_, expm1(log_ratio) - log_ratio);
+    add(clipped_, at_least(ratio - 1, 1 - ratio) > o_.clip_eps ? splat(1) : 0);
+    return is_held ? 0 : -o_.share * gain;
+  }
+
+  Vec by_value(Vec value) {
+    const Vec target = gather(o_.targets), error = value - target;
+    Vec squared = error * error, slope = 2 * error;
+    if (o_.clip_value) {
+      const Vec old = gather(o_.values), change = value - old;
+      const Vec held = at_most(at_least(change, splat(-o_.clip_eps)), splat(o_.clip_eps));
+      const Vec held_squared = (old + held - target) * (old + held - target);
+      const Bits is_held = (held != change) & ~(held_squared <= squared);
+      squared = is_held ? held_squared : squared;
+      slope = is_held ? 0 : slope;
+    }
+    add(value_loss_, squared);
+    return o_.share * o_.vf_coef * slope;
+  }
+
+  void categorical(ConstMatrix logits, Matrix by_logits) {
+    Vec log_prob{}, entropy{};
+    for (int64_t part = 0, first = 0; part < o_.num_parts; first += o_.parts[part++]) {
+      const int64_t end = first + o_.parts[part];
+      Vec most = splat(-__builtin_inff()), total{}, of_part{};
+      for (int64_t i = first; i < end; ++i) {
+        log_probs_[i] = is_legal(i) ? load(logits[i]) : kIllegalLogit;
+        most = at_least(log_probs_[i], most);
+      }
+      // Until the second loop, `by_logits` holds the probabilities.
+      for (int64_t i = first; i < end; ++i) {
+        store(by_logits[i], exp(log_probs_[i] -= most));
+        total += load(by_logits[i]);
+      }
+      const Vec log_total = log(total), scale = 1 / total;
+      const Bits chosen = action(part) + int32_t(first);
+      for (int64_t i = first; i < end; ++i) {
+        store(by_logits[i], load(by_logits[i]) * scale);
+        log_probs_[i] -= log_total;
+        of_part -= load(by_logits[i]) * log_probs_[i];
+        log_prob += chosen == int32_t(i) ? log_probs_[i] : 0;
+      }
+      entropy += entropies_[part] = of_part;
+    }
+    const Vec slope = by_log_prob(log_prob, entropy);
+    for (int64_t part = 0, first = 0; part < o_.num_parts; first += o_.parts[part++]) {
+      const Bits chosen = action(part) + int32_t(first);
+      for (int64_t i = first; i < first + o_.parts[part]; ++i) {
+        const Vec p = load(by_logits[i]), by_entropy = -p * (log_probs_[i] + entropies_[part]);
+        const Vec by_logit = slope * ((chosen == int32_t(i) ? splat(1) : 0) - p) -
+                             o_.share * o_.ent_coef * by_entropy;
+        store(by_logits[i], is_legal(i) ? by_logit : 0);
+      }
+    }
+  }
+
+  void gaussian(ConstMatrix means, Matrix by_means) {
+    constexpr float kLogRootTwoPi = 0.918938533f;
+    const float* const actions = static_cast<const float*>(o_.actions);
+    Vec log_prob{}, entropy{};
+    for (int64_t i = 0; i < o_.outputs; ++i) {
+      const Vec z = (gather(actions + i, o_.outputs) - load(means[i])) * exp(splat(-log_std_[i]));
+      store(by_means[i], z);  // until the second loop
+      log_prob -= 0.5f * z * z + (log_std_[i] + kLogRootTwoPi);
+      entropy += 0.5f + log_std_[i] + kLogRootTwoPi;
+    }
+    const Vec slope = by_log_prob(log_prob, entropy);
+    for (int64_t i = 0; i < o_.outputs; ++i) {
+      const Vec z = load(by_means[i]);
+      store(by_means[i], slope * z * exp(splat(-log_std_[i])));
+      add(by_log_std_[i], slope * (z * z - 1) - o_.share * o_.ent_coef);
+    }
+  }
+
+  template <typename Lanes = Vec, typename T>
+  INLINE Lanes gather(const T* array, int64_t stride = 1) const {
+    Lanes lanes;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = array[rows_[lane] * stride];
+    return lanes;
+  }
+
+  Bits action(int64_t part) const {
+    return gather<Bits>(static_cast<const int32_t*>(o_.actions) + part, o_.num_parts);
+  }
+
+  Bits is_legal(int64_t i) const {
+    return o_.legal ? gather<Bits>(o_.legal + i, o_.outputs) != 0 : ~Bits{};
+  }
+
+  INLINE void add(Vec& sums, Vec terms) const { sums += real_ ? terms : 0; }
+
+  static constexpr float kIllegalLogit = -1e30f;
+  const Objective o_;
+  const float* const log_std_;
+  Vec *const log_probs_, *const entropies_, *const by_log_std_;
+  int64_t rows_[kLanes];
+  Bits real_;
+  Vec policy_loss_{}, value_loss_{}, entropy_{}, approx_kl_{}, clipped_{};
+};
+
+}  // namespace
+}  // namespace purejaxppo

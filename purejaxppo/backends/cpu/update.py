@@ -1,0 +1,79 @@
+"""All of a PPO update's gradient steps in one foreign call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.observations import network_inputs
+from purejaxppo.backends.adam import B1, B2
+from purejaxppo.backends.cpu.calls import call, on_cpu
+from purejaxppo.backends.cpu.library import UPDATE
+from purejaxppo.backends.cpu.passes import Data
+from purejaxppo.backends.update import (
+    METRICS,
+    Inputs,
+    Results,
+    hparams_vector,
+    parameter_starts,
+    plain_update,
+    results_from,
+    schedule,
+)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def fused_update(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
+    """The first two arguments are as in `PPOLoss`, and the policy has a `FusedNetwork`."""
+    results: Results = on_cpu(partial(_kernel, clip_value), partial(_plain, loss), inputs)
+    return results
+
+
+@fused_update.defjvp
+def _fused_update_jvp(loss: Callable[..., Any], _: bool, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(partial(_plain, loss), primals, tangents)
+
+
+def _plain(loss: Callable[..., Any], inputs: Inputs) -> Results:
+    network: Any = inputs.policy.network
+    policy = inputs.policy.replace(network=network.passes(inputs.params)[0].network)
+    return plain_update(loss, inputs._replace(policy=policy))
+
+
+def _kernel(clip_value: bool, inputs: Inputs) -> Results:
+    params, adam, minibatches, _, policy, batch = inputs
+    network: Any = policy.network
+    carry = batch.first_carry
+    if network.recurrent:  # the kernel's rows are time-major
+        batch = jax.tree.map(lambda x: x.swapaxes(0, 1), batch._replace(first_carry=()))
+    passes, vector = network.passes(params)
+    data = Data(network_inputs(batch.obs, policy.obs_moments), carry, batch.ended)
+    rows, legal = batch.advantage.size, policy.observations.mask(batch.obs)
+    is_box = isinstance(policy.actions, BoxActions)
+    parts = () if is_box else getattr(policy.actions, "parts", (policy.actions,))
+    numbers = batch.log_prob, batch.advantage, batch.target, batch.value
+    arguments = (
+        *passes.arguments(vector, data),
+        *(adam.mean, adam.mean_square),
+        batch.action.reshape(rows, -1).astype(jnp.float32 if is_box else jnp.int32),
+        jnp.zeros((rows, 0), bool) if legal is None else legal.reshape(rows, -1),
+        *(x.ravel().astype(jnp.float32) for x in numbers),
+        *(minibatches.astype(jnp.int32), hparams_vector(inputs), schedule(inputs)),
+    )
+    results = call(
+        UPDATE,
+        [vector.shape] * 3 + [(len(minibatches), len(METRICS) + 2)],
+        arguments,
+        overwrites=(0, 5, 6),
+        parts=np.array([part.size for part in parts], np.int64),
+        log_std=np.int64(parameter_starts(params).get("actor/log_std", 0)),
+        clip_value=clip_value,
+        mean_weight=np.float32(1 - B1),
+        square_weight=np.float32(1 - B2),
+        **passes.settings(),
+    )
+    return results_from(inputs, *results)
