@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,11 +125,11 @@ class BoxActions(struct.PyTreeNode):
         return actor.location + _std(actor) * noise
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
-        log_probs = distrax.Normal(actor.location, _std(actor)).log_prob(action)
+        log_probs = _normal(actor).log_prob(action)
         return (log_probs - self._log_slope(action) if self.squashed else log_probs).sum(-1)
 
     def entropy(self, actor: ActorOutput) -> Array:
-        entropies = distrax.Normal(actor.location, _std(actor)).entropy()
+        entropies = _normal(actor).entropy()
         if self.squashed:
             # Squashing adds the mean log slope. That has no closed form, so it is integrated.
             points = _POINTS.reshape(-1, *[1] * actor.location.ndim)
@@ -140,7 +139,7 @@ class BoxActions(struct.PyTreeNode):
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
         """Squashing is a bijection, so it leaves this as it is."""
-        old, new = (distrax.Normal(actor.location, _std(actor)) for actor in (first, second))
+        old, new = (_normal(actor) for actor in (first, second))
         return old.kl_divergence(new).sum(-1)
 
     def to_env(self, action: Array) -> Array:
@@ -158,7 +157,7 @@ class BoxActions(struct.PyTreeNode):
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
         """At a bound it is the chance of every sample that is clipped to it, not a density."""
         sample, low, high = map(self._from_env, (action, self.low, self.high))
-        inside = distrax.Normal(actor.location, _std(actor)).log_prob(sample)
+        inside = _normal(actor).log_prob(sample)
         inside -= self._log_slope(sample) if self.squashed else 0
         is_low, is_high = sample <= low + _ROUNDING, sample >= high - _ROUNDING
         beyond = jnp.where(is_low, 1, -1) * (sample - actor.location) / _std(actor)
@@ -188,6 +187,8 @@ class BoxActions(struct.PyTreeNode):
         return (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
 
     def _log_slope(self, action: Array) -> Array:
+        import distrax
+
         slope = distrax.Tanh().forward_log_det_jacobian(action)
         return jnp.where(self._bounded.ravel(), slope, 0)
 
@@ -216,6 +217,12 @@ def epsilon_greedy(q_values: Array, legal: Array | None, epsilon: Array) -> tupl
 def _log_probs(actor: ActorOutput) -> Array:
     """Put the actions on the first axis, as sums over a short last axis don't vectorise."""
     return jax.nn.log_softmax(jnp.moveaxis(actor.location, -1, 0), axis=0)
+
+
+def _normal(actor: ActorOutput) -> Any:
+    import distrax  # it takes as long as JAX itself, and discrete actions don't need it
+
+    return distrax.Normal(actor.location, _std(actor))
 
 
 def _std(actor: ActorOutput) -> Array:

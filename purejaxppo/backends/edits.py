@@ -7,14 +7,13 @@ After a change that the kernels follow, or that leaves the maths alone, store th
 import hashlib
 import inspect
 import re
-from functools import cache
 from typing import Any
 
 from purejaxppo.agent import distributions
 from purejaxppo.agent.networks import builtin, convolution, dense, memory, tower
 from purejaxppo.core import losses
 
-LOSS_DIGEST = "cf3162bb3e431faa"
+LOSS_DIGEST = "2aa4830174e3ec35"
 NETWORK_DIGEST = "305dd4239c08118e"
 
 
@@ -28,17 +27,17 @@ def network_is_edited() -> bool:
 
 
 def loss_digest(algorithm: Any) -> str:
-    # A wrapper can pass for the function that it wraps, but its code can't.
-    methods = (getattr(x, "__code__", None) for x in (algorithm.loss, algorithm.value_loss))
-    return _digest(*methods, losses, distributions)
+    return _digest(algorithm.loss, algorithm.value_loss, losses, distributions)
 
 
 def network_digest() -> str:
     return _digest(builtin, convolution, dense, memory, tower)
 
 
-@cache
 def _digest(*parts: Any) -> str:
+    """It is not cached, since a notebook may reload a module that has been edited."""
+    if any(hasattr(part, "__wrapped__") for part in parts):  # it would show the original's source
+        return "unknown"
     try:
         source = "".join(map(inspect.getsource, parts))
     except (OSError, TypeError):  # it was typed at a prompt, so it is not ours

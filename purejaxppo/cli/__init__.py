@@ -1,5 +1,7 @@
 """The `purejaxppo` command. Commands import JAX only when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import re
 import sys
@@ -17,6 +19,9 @@ def main(args: Sequence[str] | None = None) -> None:
     if args is None:  # the process is ours, and not a caller's
         warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
         watch_for_signals()
+        # Imports and tracing make a million lasting objects, and each full collection scans them.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
     try:
         arguments = parse(sys.argv[1:] if args is None else args)
         getattr(commands, arguments.pop("command"))(**arguments)

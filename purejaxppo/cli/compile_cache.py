@@ -17,7 +17,7 @@ def use_compile_cache() -> None:
         return
     folder = cache_folder() / "programs"
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     _mend_on_warning(folder)
 
 

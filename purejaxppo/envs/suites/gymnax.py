@@ -1,8 +1,12 @@
-"""gymnax, whose interface is the native one. Importing it takes seconds, for pyplot and seaborn."""
+"""gymnax, whose interface is the native one."""
 
 from typing import Any
 
-import gymnax
+from purejaxppo.util.extras import imported_when_used
+
+# They take longer to import than JAX does, and gymnax needs them only to draw.
+with imported_when_used("matplotlib.pyplot", "seaborn"):
+    import gymnax
 
 
 def names() -> list[str]:

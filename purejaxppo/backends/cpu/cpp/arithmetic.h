@@ -1,6 +1,6 @@
 // What the handlers ask of the code that is compiled once for each instruction set.
 //
-// That code has internal linkage, and nothing here has a body. So the linker can never put wide
+// That code has internal linkage, as has every function with a body here. So the linker can never put wide
 // instructions into a function that every CPU runs.
 #pragma once
 
@@ -31,6 +31,24 @@ struct TowerSizes {
   int64_t kept;     // floats that the backward pass needs for each row
 };
 
+// A row of x without its zeros.
+struct Nonzero {
+  int32_t column;
+  float value;
+};
+
+struct SparseRow {
+  const Nonzero *begin, *end;
+};
+
+// With fewer columns, or a larger share that isn't zero, skipping zeros costs more than it saves.
+constexpr int64_t kMinSparseColumns = 32, kColumnsForEachNonzero = 4;
+
+// What `compress` may write before it gives up.
+static inline int64_t room_to_compress(int64_t rows, int64_t columns) {
+  return rows * columns / kColumnsForEachNonzero + columns;
+}
+
 // One tower on some samples of a batch. A sample is `steps` rows, each `batch` after the last.
 struct Pass {
   TowerSpec tower;
@@ -43,6 +61,7 @@ struct Pass {
   const int32_t* order;  // the samples are `order[begin]` and on, or with null, `begin` and on
   int64_t begin, end;
   int64_t tile;  // so many samples go through the layers together
+  const SparseRow* sparse;  // all rows of x, if they have been compressed already
 };
 
 // All that PPO's loss reads. The arrays have a row for each row of x.
@@ -73,6 +92,8 @@ struct InstructionSet {
                    const float* kept, float* gradient);
   // Both passes with the loss between them, a tile at a time. It returns its share of the means.
   Metrics (*ppo_gradient)(const Pass&, const Objective&, float* gradient);
+  // Does so for the rows of x from `begin` to `end`, unless too few of their numbers are zero.
+  bool (*compress)(const Pass&, Nonzero* room, SparseRow* rows);
   // Adds the later of `count` vectors, `stride` apart, to the first. Returns its squared norm.
   float (*add_up)(float* vectors, int64_t size, int64_t count, int64_t stride);
   void (*adam)(const AdamStep&, const float* grads, float* params, float* mean, float* mean_square,
@@ -87,6 +108,10 @@ void* scratch(int64_t bytes);
 void reuse_scratch();
 
 // Throws `std::invalid_argument`, which reaches Python as an error.
-void require(bool condition, const char* problem);
+[[noreturn]] void refuse(const char* problem);
+
+static inline void require(bool condition, const char* problem) {
+  if (!condition) refuse(problem);
+}
 
 }  // namespace purejaxppo

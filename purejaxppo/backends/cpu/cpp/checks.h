@@ -13,9 +13,7 @@
 
 namespace purejaxppo {
 
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
+void refuse(const char* problem) { throw std::invalid_argument(problem); }
 
 namespace {
 

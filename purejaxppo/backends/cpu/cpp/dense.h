@@ -44,11 +44,11 @@ class Dense final : public Layer {
     kernel_.prepare(setup, in_.learned);
     make_room_for_delta(out, setup);
     in_.may_be_sparse = !in_.learned && in_.positions() == 1 &&
-                        in_.columns >= SparseRows::kMinColumns && all_finite(kernel_.value);
+                        in_.columns >= kMinSparseColumns && all_finite(kernel_.value);
   }
 
   void forward(const Tile&) override {
-    if (in_.sparse) return in_.sparse->multiply(kernel_.value, bias_.value.data, out.value);
+    if (in_.sparse) return multiply(in_.sparse, kernel_.value, bias_.value.data, out.value);
     multiply(as_is(in_.value), kernel_.value, bias_.for_every_row(), out.value);
   }
 
@@ -57,7 +57,7 @@ class Dense final : public Layer {
     add_rows(delta, bias_.gradient.data);
     if (in_.learned) multiply(as_is(delta), kernel_.transpose, {}, in_.delta);
     if (!in_.sparse) return multiply(flipped(in_.value), delta, total, total);
-    in_.sparse->add_outer_products(delta, total);
+    add_outer_products(in_.sparse, delta, total);
     // A delta that isn't finite shows in the bias, and would have spoilt the skipped rows too.
     if (all_finite(bias_.gradient)) return;
     for_vectors(total, [&](int64_t r, int64_t c) {

@@ -25,7 +25,7 @@ struct Values {
   Matrix delta{};       // the loss's gradient, if the values depend on parameters
   bool learned = false;  // whether they do
   bool may_be_sparse = false;
-  const SparseRows* sparse = nullptr;  // if it isn't null, it stands in for `value`
+  const SparseRow* sparse = nullptr;  // if it isn't null, it stands in for `value`
 
   int64_t positions() const { return height * width; }
 };

@@ -89,14 +89,16 @@ class Network {
   // A rough count of one agent's multiply-adds in a forward pass. Images reuse their parameters.
   double work(int64_t samples) const { return double(samples) * steps * (parameters + 16 * kept); }
 
-  // One of `chunks` shares of the `samples`, in whole tiles. The thread's scratch is free for it.
-  Pass pass(int64_t agent, int64_t tower, int64_t samples, int64_t chunk, int64_t chunks) const {
+  // One of `chunks` shares of the `samples`. The thread's scratch is free for it. Activations are
+  // kept tile by tile, so the passes that share them must cut the samples `in_tiles`.
+  Pass pass(int64_t agent, int64_t tower, int64_t samples, int64_t chunk, int64_t chunks, bool in_tiles) const {
     const Part& part = parts_[tower];
-    const auto boundary = [&](int64_t i) { return std::min(tiles(samples) * i / chunks * tile_, samples); };
+    const int64_t unit = in_tiles ? tile_ : kTileUnit, units = (samples + unit - 1) / unit;
+    const auto boundary = [&](int64_t i) { return std::min(units * i / chunks * unit, samples); };
     reuse_scratch();
     return {part.spec, params_[agent], part.x[agent], part.x_is_bytes,
             carry_[agent] + tower * batch * memory, ended_[agent], steps, batch,
-            nullptr, boundary(chunk), boundary(chunk + 1), tile_};
+            nullptr, boundary(chunk), boundary(chunk + 1), tile_, nullptr};
   }
 
  private:

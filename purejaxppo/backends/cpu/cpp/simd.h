@@ -34,9 +34,17 @@ INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec
 INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 INLINE Vec splat(float value) { return value - Vec{}; }
 
-// Both let a NaN in `v` through.
+// Both let a NaN in `v` through. Left to itself, GCC takes two instructions for each.
+#if defined(__AVX512F__)
+INLINE Vec at_most(Vec v, Vec limit) { return _mm512_min_ps(limit, v); }
+INLINE Vec at_least(Vec v, Vec limit) { return _mm512_max_ps(limit, v); }
+#elif defined(__AVX2__) && !defined(EMULATE_WIDE_LANES)
+INLINE Vec at_most(Vec v, Vec limit) { return _mm256_min_ps(limit, v); }
+INLINE Vec at_least(Vec v, Vec limit) { return _mm256_max_ps(limit, v); }
+#else
 INLINE Vec at_most(Vec v, Vec limit) { return limit < v ? limit : v; }
 INLINE Vec at_least(Vec v, Vec limit) { return limit > v ? limit : v; }
+#endif
 
 // Lane i of the result is lane `Source::of(i)` of `a` and `b` laid end to end.
 template <typename Source, int... Lane>

@@ -6,6 +6,7 @@
 namespace purejaxppo {
 namespace {
 
+constexpr double kWorkToBalance = 2e7;  // with so much for each thread, a slow one gets help
 constexpr int64_t kAdamChunk = 1 << 14;
 constexpr double kAdamWork = 20;  // for each parameter, as the time of so many multiply-adds
 
@@ -29,9 +30,13 @@ void forward(Pool& pool, const NetworkArguments& given, const Buffer& outputs_bu
   const Stack<float> carry(carry_buffer, net.leading, {net.towers, net.batch, net.memory}, "carry", false);
   const Stack<float> kept(kept_buffer, net.leading, {width * net.rows}, "kept", false);
 
-  const int64_t chunks = std::min(net.tiles(net.batch), int64_t(net.work(net.batch) / 2e6) + 1);
+  // A row's result doesn't depend on its neighbours, so here the threads may decide the tasks.
+  const int64_t threads = workers_for(pool, net.agents * net.work(net.batch), net.batch);
+  const int64_t for_each = net.work(net.batch) > kWorkToBalance * threads ? 4 : 1;
+  const int64_t wanted = (for_each * threads - 1) / std::max<int64_t>(net.agents * net.towers, 1) + 1;
+  const int64_t chunks = std::min(wanted, (net.batch + kTileUnit - 1) / kTileUnit);
   run_chunks(pool, net, chunks, net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
-    net.code->forward(net.pass(agent, tower, net.batch, chunk, chunks),
+    net.code->forward(net.pass(agent, tower, net.batch, chunk, chunks, width > 0),
                       outputs[agent] + net.outputs_before(tower) * net.rows,
                       carry[agent] + tower * of_carry,
                       width ? kept[agent] + net.kept_before(tower) * net.rows : nullptr);
@@ -55,7 +60,7 @@ void backward(Pool& pool, const NetworkArguments& given, const Buffer& kept_buff
   if (chunks == 1) std::fill_n(gradient_buffer.typed_data(), net.agents * size, 0.f);
   run_chunks(pool, net, chunks, 2 * net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
     float* const all = chunks > 1 ? &shares[agent * chunks * size] : gradient[agent];
-    net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks),
+    net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks, true),
                        by_outputs[agent] + net.outputs_before(tower) * net.rows,
                        by_carry[agent] + tower * net.batch * net.memory,
                        kept[agent] + net.kept_before(tower) * net.rows, all + chunk * size);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "sparse_batch.h"
 #include "steps.h"
 
 namespace purejaxppo {
@@ -80,6 +81,7 @@ class Update {
     const int64_t size = state_.size;
     const float* schedule = schedule_[agent];  // Adam's rate and epsilon, for each step taken
     std::vector<float> gradient(chunks_ * size), squares(slices_);
+    const SparseBatch sparse(net_, agent, team);
     std::vector<Metrics> shares(net_.towers * chunks_);
     std::fill_n(rows_[agent], steps_ * sizeof(Row) / sizeof(float), 0.f);
     const auto on_slices = [&](auto use) {
@@ -89,7 +91,8 @@ class Update {
     for (int64_t step = 0; step < steps_; ++step) {
       team.run(shares.size(), [&](int64_t task) {
         const int64_t tower = task / chunks_, chunk = task % chunks_;
-        Pass pass = net_.pass(agent, tower, samples_, chunk, chunks_);
+        Pass pass = net_.pass(agent, tower, samples_, chunk, chunks_, false);
+        pass.sparse = sparse.rows(pass);
         pass.params = state_.params[agent], pass.order = minibatches_[agent] + step * samples_;
         shares[task] = net_.code->ppo_gradient(pass, objective(agent, tower, hparams), &gradient[chunk * size]);
       });
