@@ -72,11 +72,11 @@ def rejax(workload: Workload) -> Contender:
 
 def contenders_for(workload: Workload) -> dict[str, Callable[[Workload], Contender]]:
     """The last one is the peer."""
+    ours = {"purejaxppo": purejaxppo, "kernel=xla": partial(purejaxppo, kernel="xla")}
     if workload.network == "mlp":
-        plain = partial(purejaxppo, kernel="xla")
-        return {"purejaxppo": purejaxppo, "kernel=xla": plain, "rejax": rejax}
+        return ours | {"rejax": rejax}
     peer = "rejax" if workload.network == "cnn" else "rejax, MLP"  # it has no recurrent network
-    return {"purejaxppo": purejaxppo, "Flax module": flax_module, peer: rejax}
+    return ours | {"Flax module": flax_module, peer: rejax}
 
 
 def mean_return(contender: Contender, workload: Workload, results: Any) -> float:

@@ -20,7 +20,7 @@ def main(args: Sequence[str] | None = None) -> None:
         warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
         watch_for_signals()
         # Imports and tracing make a million lasting objects, and each full collection scans them.
-        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        gc.set_threshold(5000, 10, 200)
         atexit.register(gc.freeze)
     try:
         arguments = parse(sys.argv[1:] if args is None else args)

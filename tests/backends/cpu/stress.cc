@@ -41,9 +41,13 @@ struct Array {
   explicit Array(Shape sizes) : shape(sizes), data(product(shape)) {
     raw.dtype = Type, raw.data = data.data(), raw.rank = shape.size(), raw.dims = shape.data();
   }
-  Array(Shape sizes, std::function<T()> draw) : Array(sizes) { std::generate(data.begin(), data.end(), draw); }
+  Array(Shape sizes, std::function<T()> draw) : Array(sizes) {
+    std::generate(data.begin(), data.end(), draw);
+  }
   template <ffi::DataType Element>
-  operator ffi::Buffer<Element>() const { return ffi::Buffer<Element>(&raw); }
+  operator ffi::Buffer<Element>() const {
+    return ffi::Buffer<Element>(&raw);
+  }
   operator ffi::AnyBuffer() const { return ffi::AnyBuffer(&raw); }
 };
 using Bools = Array<uint8_t, XLA_FFI_DataType_PRED>;
@@ -82,7 +86,8 @@ struct Case {
       for (int64_t left = channels ? pick({1, 2}) : 0; left; --left) {
         const int64_t side = pick({1, 2}), stride = pick({1, 2});
         add(Kind::kPatches, {side, 0, 1, 1, stride});
-        height = (height - side) / stride + 1, across = (across - side) / stride + 1, width *= side * side;
+        height = (height - side) / stride + 1, across = (across - side) / stride + 1,
+        width *= side * side;
         dense(pick({3, 16, 19}));
       }
       add(Kind::kInput, {vector, inputs - vector});
@@ -121,16 +126,24 @@ std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_byte
   const Array<> params({agents, size}, number), square(params.shape, [] { return 1.f; });
   const Array<> mean(params.shape), step({1, 6}, [] { return 0.01f; }), metrics({agents, 2, 8});
   const AdamArguments state{{params, mean, square}, {params, mean, square}};
-  const Shape parts = c.pick({0, 1}) ? Shape{} : c.outputs > 2 ? Shape{4, c.outputs - 4} : Shape{c.outputs};
+  const Shape parts = c.pick({0, 1})  ? Shape{}
+                      : c.outputs > 2 ? Shape{4, c.outputs - 4}
+                                      : Shape{c.outputs};
   const Integers chosen({1, rows, int64_t(parts.size())}, [&] { return c.random() % parts[0]; });
   const Integers order({agents, 2, batch}, [&] { return c.random() % batch; });
-  const Bools legal({1, rows, c.pick({0, c.outputs})}, [&, i = 0]() mutable { return i++ % c.outputs < 8 || rare(); });
+  const Bools legal({1, rows, c.pick({0, c.outputs})},
+                    [&, i = 0]() mutable { return i++ % c.outputs < 8 || rare(); });
   const Array<> actions({1, rows, c.outputs}, number), numbers({1, rows}, number);
-  const Array<> old({1, rows}, [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
+  const Array<> old({1, rows},
+                    [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
   const Array<> hparams({1, 5}, [i = 0]() mutable { return ++i < 5 ? 0.3f : 1e9f; });
   const Array<> schedule({1, 2, 2}, [] { return 0.1f; });
-  const UpdateArguments rest{parts, 0, seed % 2 == 0, 0.1f, 0.001f, ffi::AnyBuffer(parts.empty() ? &actions.raw : &chosen.raw),
-                             legal, old, numbers, numbers, numbers, order, hparams, schedule, metrics};
+  const UpdateArguments rest{
+      parts,   0,        seed % 2 == 0,
+      0.1f,    0.001f,   ffi::AnyBuffer(parts.empty() ? &actions.raw : &chosen.raw),
+      legal,   old,      numbers,
+      numbers, numbers,  order,
+      hparams, schedule, metrics};
   Update(network, state, rest).run(pool);
   const Floats of_update = mean.data;
   adam(pool, set, state, gradient, step);
@@ -163,7 +176,8 @@ void check(int seed, std::FILE* file, bool writes) {
     expect(std::equal(alone.begin(), alone.end(), wanted.begin(), agree), "agreement", seed, set);
     expect(results(seed, set, Pool{2, true}, true) == alone, "two threads and bytes", seed, set);
     expect(results(seed, set, Pool{5, true}, false) == alone, "five threads", seed, set);
-    expect(results(seed, set, Pool{4, false}, false) == alone, "a pool that never starts", seed, set);
+    expect(results(seed, set, Pool{4, false}, false) == alone, "a pool that never starts", seed,
+           set);
   }
 }
 
@@ -172,7 +186,8 @@ int main(int argc, char** argv) {
   std::FILE* const stored = std::fopen(argv[1], "rb");
   std::FILE* const file = stored ? stored : std::fopen(argv[1], "wb");
   // A fresh thread has fresh scratch memory, of exactly the size that was asked for.
-  for (int seed = 0; seed < std::atoi(argv[2]); ++seed) std::thread(check, seed, file, !stored).join();
+  for (int seed = 0; seed < std::atoi(argv[2]); ++seed)
+    std::thread(check, seed, file, !stored).join();
   std::fclose(file);
   std::printf("%s shapes passed on", argv[2]);
   for (const char* set : {"avx512", "avx2", "baseline"}) {

@@ -6,6 +6,7 @@
 
 namespace purejaxppo {
 
-const InstructionSet INSTRUCTION_SET{forward, backward, ppo_gradient, compress, add_up, adam, measure};
+const InstructionSet INSTRUCTION_SET{forward, backward, ppo_gradient, compress,
+                                     add_up,  adam,     measure};
 
 }  // namespace purejaxppo

@@ -1,7 +1,7 @@
 // What the handlers ask of the code that is compiled once for each instruction set.
 //
-// That code has internal linkage, as has every function with a body here. So the linker can never put wide
-// instructions into a function that every CPU runs.
+// That code has internal linkage, as has every function with a body here. So the linker can never
+// put wide instructions into a function that every CPU runs.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,19 @@ namespace purejaxppo {
 
 // This and `LayerSpec` mirror `towers.py`, which says what each kind takes its fields to mean.
 enum class Kind : int64_t {
-  kInput, kPatches, kJoin, kDense, kNorm, kMemory, kHead,
-  kTanh, kRelu, kLeakyRelu, kElu, kSwish, kGelu
+  kInput,
+  kPatches,
+  kJoin,
+  kDense,
+  kNorm,
+  kMemory,
+  kHead,
+  kTanh,
+  kRelu,
+  kLeakyRelu,
+  kElu,
+  kSwish,
+  kGelu
 };
 
 struct LayerSpec {
@@ -60,7 +71,7 @@ struct Pass {
   int64_t steps, batch;
   const int32_t* order;  // the samples are `order[begin]` and on, or with null, `begin` and on
   int64_t begin, end;
-  int64_t tile;  // so many samples go through the layers together
+  int64_t tile;             // so many samples go through the layers together
   const SparseRow* sparse;  // all rows of x, if they have been compressed already
 };
 
@@ -69,7 +80,7 @@ struct Objective {
   const void* actions;   // int32 [rows, parts], or if there are no parts, float [rows, outputs]
   const uint8_t* legal;  // [rows, outputs], or null
   const float *log_probs, *advantages, *targets, *values;
-  const int64_t* parts;  // the size of each categorical distribution
+  const int64_t* parts;                 // the size of each categorical distribution
   int64_t num_parts, outputs, log_std;  // the last is where it starts in the parameters
   bool has_actor, has_critic, clip_value;
   float clip_eps, vf_coef, ent_coef;

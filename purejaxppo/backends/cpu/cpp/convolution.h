@@ -19,8 +19,10 @@ class Patches final : public Layer {
 
   Patches(const LayerSpec& spec, Values& in, Kept& kept)
       : out{0}, in_(in), size_(spec.size), stride_(spec.stride) {
-    require(0 < size_ && size_ <= least(in.height, in.width) && stride_ > 0, "a window doesn't fit");
-    out = {size_ * size_ * in.columns, (in.height - size_) / stride_ + 1, (in.width - size_) / stride_ + 1};
+    require(0 < size_ && size_ <= least(in.height, in.width) && stride_ > 0,
+            "a window doesn't fit");
+    out = {size_ * size_ * in.columns, (in.height - size_) / stride_ + 1,
+           (in.width - size_) / stride_ + 1};
     out.learned = in.learned;
     kept.add(out);
   }
@@ -30,17 +32,15 @@ class Patches final : public Layer {
   }
 
   void forward(const Tile& tile) override {
-    for_pieces(tile, in_.value, out.value, [](float* image, float* patch, int64_t size) {
-      copy(image, patch, size);
-    });
+    for_pieces(tile, in_.value, out.value,
+               [](float* image, float* patch, int64_t size) { copy(image, patch, size); });
   }
 
   void backward(const Tile& tile) override {
     if (!in_.learned) return;
     std::memset(in_.delta.data, 0, in_.value.rows * in_.delta.stride * sizeof(float));
-    for_pieces(tile, in_.delta, out.delta, [](float* image, float* patch, int64_t size) {
-      add(patch, image, size);
-    });
+    for_pieces(tile, in_.delta, out.delta,
+               [](float* image, float* patch, int64_t size) { add(patch, image, size); });
   }
 
  private:

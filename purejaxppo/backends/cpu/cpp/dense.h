@@ -43,8 +43,8 @@ class Dense final : public Layer {
     bias_.prepare(setup);
     kernel_.prepare(setup, in_.learned);
     make_room_for_delta(out, setup);
-    in_.may_be_sparse = !in_.learned && in_.positions() == 1 &&
-                        in_.columns >= kMinSparseColumns && all_finite(kernel_.value);
+    in_.may_be_sparse = !in_.learned && in_.positions() == 1 && in_.columns >= kMinSparseColumns &&
+                        all_finite(kernel_.value);
   }
 
   void forward(const Tile&) override {

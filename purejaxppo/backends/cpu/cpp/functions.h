@@ -11,8 +11,12 @@ constexpr float kLn2 = 0.693147181f;
 INLINE Vec tanh(Vec x) {
   // Past the fitted range the quotient grows with x, and is then clipped to exactly 1.
   const Vec y = at_most(x * x, splat(8.7f * 8.7f));
-  const Vec p = (((1.39620804e-08f * y + 2.10437611e-05f) * y + 3.52193858e-03f) * y + 1.34032145e-01f) * y + 1;
-  const Vec q = (((8.02389422e-07f * y + 3.32875672e-04f) * y + 2.59772260e-02f) * y + 4.67365384e-01f) * y + 1;
+  const Vec p =
+      (((1.39620804e-08f * y + 2.10437611e-05f) * y + 3.52193858e-03f) * y + 1.34032145e-01f) * y +
+      1;
+  const Vec q =
+      (((8.02389422e-07f * y + 3.32875672e-04f) * y + 2.59772260e-02f) * y + 4.67365384e-01f) * y +
+      1;
   return at_least(at_most(x * p / q, splat(1)), splat(-1));
 }
 

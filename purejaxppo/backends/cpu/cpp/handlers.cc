@@ -30,14 +30,15 @@ ffi::Error on_update(Pool pool, std::string_view set, Sizes first, Sizes second,
                      Result new_square, Result rows) {
   const NetworkArguments network{set, {first, second}, params, {x, second_x}, carry, ended};
   const AdamArguments state{{params, mean, square}, {*new_params, *new_mean, *new_square}};
-  const UpdateArguments rest{parts, log_std, clip_value, mean_weight, square_weight, actions, legal,
-                             log_probs, advantages, targets, values, minibatches, hparams, schedule,
-                             *rows};
+  const UpdateArguments rest{parts,   log_std,     clip_value, mean_weight, square_weight,
+                             actions, legal,       log_probs,  advantages,  targets,
+                             values,  minibatches, hparams,    schedule,    *rows};
   return guarded([&] { Update(network, state, rest).run(pool); });
 }
 
 ffi::Error on_adam(Pool pool, std::string_view set, Buffer params, Buffer mean, Buffer square,
-                   Buffer grads, Buffer step, Result new_params, Result new_mean, Result new_square) {
+                   Buffer grads, Buffer step, Result new_params, Result new_mean,
+                   Result new_square) {
   const AdamArguments state{{params, mean, square}, {*new_params, *new_mean, *new_square}};
   return guarded([&] { adam(pool, set, state, grads, step); });
 }
@@ -48,8 +49,13 @@ auto with_instruction_set() {
 
 auto with_network() {
   return with_instruction_set()
-      .Attr<Sizes>("first").Attr<Sizes>("second")
-      .Arg<Buffer>().Arg<Any>().Arg<Any>().Arg<Buffer>().Arg<Flags>();
+      .Attr<Sizes>("first")
+      .Attr<Sizes>("second")
+      .Arg<Buffer>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Buffer>()
+      .Arg<Flags>();
 }
 
 }  // namespace
@@ -64,31 +70,52 @@ extern "C" bool purejaxppo_supports(const char* instruction_set) {
 extern "C" int64_t purejaxppo_kept(const int64_t* layers, int64_t length) {
   int64_t kept = 0;
   reuse_scratch();
-  guarded([&] { kept = baseline.measure(tower_spec(Sizes(layers, length), INT64_MAX, INT64_MAX)).kept; });
+  guarded([&] {
+    kept = baseline.measure(tower_spec(Sizes(layers, length), INT64_MAX, INT64_MAX)).kept;
+  });
   return kept;
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_forward, on_forward,
                               with_network().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_backward, on_backward,
-                              with_network().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
-
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    purejaxppo_update, on_update,
-    with_network()
-        .Attr<Sizes>("parts").Attr<int64_t>("log_std").Attr<bool>("clip_value")
-        .Attr<float>("mean_weight").Attr<float>("square_weight")
-        .Arg<Buffer>().Arg<Buffer>().Arg<Any>().Arg<Flags>()
-        .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-        .Arg<ffi::Buffer<ffi::S32>>().Arg<Buffer>().Arg<Buffer>()
-        .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
+    purejaxppo_backward, on_backward,
+    with_network().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    purejaxppo_adam, on_adam,
-    with_instruction_set()
-        .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-        .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_update, on_update,
+                              with_network()
+                                  .Attr<Sizes>("parts")
+                                  .Attr<int64_t>("log_std")
+                                  .Attr<bool>("clip_value")
+                                  .Attr<float>("mean_weight")
+                                  .Attr<float>("square_weight")
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Any>()
+                                  .Arg<Flags>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_adam, on_adam,
+                              with_instruction_set()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>());
 
 #pragma GCC visibility pop
 

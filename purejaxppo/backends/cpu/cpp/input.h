@@ -26,7 +26,9 @@ class Input final : public Layer {
   Values out;
 
   Input(const LayerSpec& spec, int64_t inputs)
-      : out{spec.size, spec.height, spec.width}, first_(spec.start), length_(out.positions() * spec.size) {
+      : out{spec.size, spec.height, spec.width},
+        first_(spec.start),
+        length_(out.positions() * spec.size) {
     require(length_ > 0 && first_ + length_ <= inputs, "an input lies outside x");
   }
 
@@ -56,13 +58,16 @@ class Input final : public Layer {
   bool find_nonzeros(const Tile& tile) {
     const Pass& pass = tile.pass;
     if (!pass.sparse || length_ != pass.tower.inputs) {
-      const auto row = [&](int64_t r) { return as_floats(pass, tile.rows[r], first_, length_, rows_.data); };
+      const auto row = [&](int64_t r) {
+        return as_floats(pass, tile.rows[r], first_, length_, rows_.data);
+      };
       return compress_rows(tile.size, length_, row, room_, sparse_);
     }
     for (int64_t r = 0; r < tile.size; ++r) {
       sparse_[r] = pass.sparse[tile.rows[r]];
       // The rows are scattered, and the products that read them would wait for each in turn.
-      for (const Nonzero* at = sparse_[r].begin; at < sparse_[r].end; at += 64 / sizeof *at) __builtin_prefetch(at);
+      for (const Nonzero* at = sparse_[r].begin; at < sparse_[r].end; at += 64 / sizeof *at)
+        __builtin_prefetch(at);
     }
     return true;
   }

@@ -1,4 +1,5 @@
-// What all layers have in common. They work on a tile of samples, small enough to stay in the cache.
+// What all layers have in common. They work on a tile of samples, small enough to stay in the
+// cache.
 #pragma once
 
 #include <new>
@@ -12,9 +13,9 @@ constexpr int64_t kMaxSize = int64_t{1} << 30;  // of any array's side, so no pr
 
 struct Tile {
   const Pass& pass;
-  const int64_t* rows;  // where each is in the batch: all samples' first steps, then their second
+  const int64_t* rows;    // where each is in the batch: all samples' first steps, then their second
   int64_t samples, size;  // the size counts rows
-  float* last_carry;           // to write, if it isn't null
+  float* last_carry;      // to write, if it isn't null
   const float* by_last_carry;  // its gradient, if that isn't zero
 };
 
@@ -22,7 +23,7 @@ struct Tile {
 struct Values {
   int64_t columns, height = 1, width = 1;
   Matrix value{};
-  Matrix delta{};       // the loss's gradient, if the values depend on parameters
+  Matrix delta{};        // the loss's gradient, if the values depend on parameters
   bool learned = false;  // whether they do
   bool may_be_sparse = false;
   const SparseRow* sparse = nullptr;  // if it isn't null, it stands in for `value`
@@ -30,7 +31,8 @@ struct Values {
   int64_t positions() const { return height * width; }
 };
 
-// The matrices that the forward pass leaves for the backward pass, end to end in one piece of memory.
+// The matrices that the forward pass leaves for the backward pass, end to end in one piece of
+// memory.
 class Kept {
  public:
   void add(Matrix& matrix, int64_t positions, int64_t columns) {

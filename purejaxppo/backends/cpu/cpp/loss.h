@@ -22,7 +22,8 @@ class Loss {
   void differentiate(const Tile& tile, ConstMatrix outputs, Matrix by_outputs) {
     for (int64_t r = 0; r < tile.size; r += kLanes) {
       // Lanes past the last row repeat it, and `real_` keeps them out of every sum.
-      for (int lane = 0; lane < kLanes; ++lane) rows_[lane] = tile.rows[least(r + lane, tile.size - 1)];
+      for (int lane = 0; lane < kLanes; ++lane)
+        rows_[lane] = tile.rows[least(r + lane, tile.size - 1)];
       real_ = first_lanes(tile.size - r);
       const ConstMatrix from{outputs.data + r, o_.outputs, kLanes, outputs.stride};
       const Matrix to{by_outputs.data + r, o_.outputs, kLanes, by_outputs.stride};
@@ -36,7 +37,8 @@ class Loss {
       gradient[o_.log_std + i] = sum_lanes(by_log_std_[i]);
     }
     const auto mean = [&](Vec sums) { return o_.share * sum_lanes(sums); };
-    return {mean(policy_loss_), mean(value_loss_), mean(entropy_), mean(approx_kl_), mean(clipped_)};
+    return {mean(policy_loss_), mean(value_loss_), mean(entropy_), mean(approx_kl_),
+            mean(clipped_)};
   }
 
  private:
@@ -125,7 +127,8 @@ class Loss {
   template <typename Lanes = Vec, typename T>
   INLINE Lanes gather(const T* array, int64_t stride = 1) const {
     Lanes lanes;
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = array[rows_[lane] * stride];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane)
+      lanes[lane] = array[rows_[lane] * stride];
     return lanes;
   }
 

@@ -20,7 +20,9 @@ struct View {
   int64_t rows, columns, stride;
 
   Float* operator[](int64_t row) const { return data + row * stride; }
-  View slice(int64_t first, int64_t count) const { return {(*this)[first], count, columns, stride}; }
+  View slice(int64_t first, int64_t count) const {
+    return {(*this)[first], count, columns, stride};
+  }
   operator View<const float>() const { return {data, rows, columns, stride}; }
 };
 using Matrix = View<float>;

@@ -98,7 +98,8 @@ class Memory final : public Layer {
       multiply(flipped(carries_), &gate == &fresh ? by_recalled_ : delta, gate.recurrent.gradient,
                gate.recurrent.gradient);
       if (!in_.learned) continue;
-      multiply(as_is(delta), gate.kernel.transpose, &gate == &reset ? Matrix{} : in_.delta, in_.delta);
+      multiply(as_is(delta), gate.kernel.transpose, &gate == &reset ? Matrix{} : in_.delta,
+               in_.delta);
     }
   }
 

@@ -11,8 +11,8 @@
 namespace purejaxppo {
 namespace {
 
-constexpr int64_t kTileUnit = 6, kTileSamples = 48;  // the products take six rows at a time
-constexpr int64_t kTileFloats = 1 << 18;             // of activations, unless a unit has more
+constexpr int64_t kTileUnit = 6, kTileSamples = 48;      // the products take six rows at a time
+constexpr int64_t kTileFloats = 1 << 18;                 // of activations, unless a unit has more
 constexpr int64_t kGradientRows = 512, kMaxChunks = 32;  // each chunk needs a gradient of its own
 constexpr double kWorkPerThread = 4e5;                   // multiply-adds that repay waking a thread
 
@@ -30,7 +30,8 @@ TowerSpec tower_spec(Sizes layers, int64_t inputs, int64_t parameters) {
           inputs, parameters};
 }
 
-// What every call starts with. The second tower is the critic's, and has no layers if there is none.
+// What every call starts with. The second tower is the critic's, and has no layers if there is
+// none.
 struct NetworkArguments {
   std::string_view instruction_set;
   Sizes layers[2];
@@ -83,7 +84,8 @@ class Network {
   int64_t tiles(int64_t samples) const { return (samples + tile_ - 1) / tile_; }
 
   int64_t gradient_chunks(int64_t samples) const {
-    return std::max<int64_t>(std::min({samples * steps / kGradientRows, tiles(samples), kMaxChunks}), 1);
+    return std::max<int64_t>(
+        std::min({samples * steps / kGradientRows, tiles(samples), kMaxChunks}), 1);
   }
 
   // A rough count of one agent's multiply-adds in a forward pass. Images reuse their parameters.
@@ -91,14 +93,25 @@ class Network {
 
   // One of `chunks` shares of the `samples`. The thread's scratch is free for it. Activations are
   // kept tile by tile, so the passes that share them must cut the samples `in_tiles`.
-  Pass pass(int64_t agent, int64_t tower, int64_t samples, int64_t chunk, int64_t chunks, bool in_tiles) const {
+  Pass pass(int64_t agent, int64_t tower, int64_t samples, int64_t chunk, int64_t chunks,
+            bool in_tiles) const {
     const Part& part = parts_[tower];
     const int64_t unit = in_tiles ? tile_ : kTileUnit, units = (samples + unit - 1) / unit;
     const auto boundary = [&](int64_t i) { return std::min(units * i / chunks * unit, samples); };
     reuse_scratch();
-    return {part.spec, params_[agent], part.x[agent], part.x_is_bytes,
-            carry_[agent] + tower * batch * memory, ended_[agent], steps, batch,
-            nullptr, boundary(chunk), boundary(chunk + 1), tile_, nullptr};
+    return {part.spec,
+            params_[agent],
+            part.x[agent],
+            part.x_is_bytes,
+            carry_[agent] + tower * batch * memory,
+            ended_[agent],
+            steps,
+            batch,
+            nullptr,
+            boundary(chunk),
+            boundary(chunk + 1),
+            tile_,
+            nullptr};
   }
 
  private:

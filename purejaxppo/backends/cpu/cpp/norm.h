@@ -27,9 +27,8 @@ class Norm final : public Layer {
     const float *const bias = bias_.value.data, *const scale = scale_.value.data;
     for (int64_t r = 0; r < h.rows; ++r) {
       const float *const x = h[r], centre = mean([&](int64_t c) { return load(x + c); });
-      const float variance = mean([&](int64_t c) {
-        return (load(x + c) - centre) * (load(x + c) - centre);
-      });
+      const float variance =
+          mean([&](int64_t c) { return (load(x + c) - centre) * (load(x + c) - centre); });
       const float inverse_std = *inverse_std_[r] = 1 / __builtin_sqrtf(variance + kEpsilon);
       for (int64_t c = 0; c < padded(size_); c += kLanes) {
         const Vec unit = (load(x + c) - centre) * inverse_std;
@@ -45,7 +44,9 @@ class Norm final : public Layer {
     add_rows(delta, bias_.gradient.data);
     for (int64_t r = 0; r < delta.rows; ++r) {
       const auto unit = [&](int64_t c) { return load(unit_[r] + c); };
-      const auto by_unit = [&](int64_t c) { return load(delta[r] + c) * load(scale_.value.data + c); };
+      const auto by_unit = [&](int64_t c) {
+        return load(delta[r] + c) * load(scale_.value.data + c);
+      };
       // Neither a shift of the row nor a stretch of it changes the result.
       const float shift = mean(by_unit);
       const float stretch = mean([&](int64_t c) { return by_unit(c) * unit(c); });

@@ -35,7 +35,8 @@ void forward(const Pass& pass, float* outputs, float* last_carry, float* kept) {
     tower.forward(tile);
     for (int64_t o = 0; o < tower.outputs.rows; ++o) {
       for (int64_t r = 0; r < tile.size; r += tile.samples) {
-        copy(tower.outputs[o] + r, outputs + o * pass.steps * pass.batch + tile.rows[r], tile.samples);
+        copy(tower.outputs[o] + r, outputs + o * pass.steps * pass.batch + tile.rows[r],
+             tile.samples);
       }
     }
   });
@@ -47,7 +48,8 @@ void backward(const Pass& pass, const float* by_outputs, const float* by_last_ca
   for_tiles(pass, tower, true, const_cast<float*>(kept), [&](Tile& tile) {
     for (int64_t o = 0; o < tower.outputs.rows; ++o) {
       for (int64_t r = 0; r < tile.size; r += tile.samples) {
-        copy(by_outputs + o * pass.steps * pass.batch + tile.rows[r], tower.by_outputs[o] + r, tile.samples);
+        copy(by_outputs + o * pass.steps * pass.batch + tile.rows[r], tower.by_outputs[o] + r,
+             tile.samples);
       }
     }
     tile.by_last_carry = by_last_carry;

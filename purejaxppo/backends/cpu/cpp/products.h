@@ -14,7 +14,9 @@ struct Factor {
   const float* data;
   int64_t rows, depth, row_stride, depth_stride;
 
-  const float* at(int64_t row, int64_t k) const { return data + row * row_stride + k * depth_stride; }
+  const float* at(int64_t row, int64_t k) const {
+    return data + row * row_stride + k * depth_stride;
+  }
 };
 
 Factor as_is(ConstMatrix x) { return {x.data, x.rows, x.columns, x.stride, 1}; }
@@ -47,13 +49,16 @@ INLINE void multiply_strip(Factor x, ConstMatrix y, ConstMatrix start, Matrix ou
     const float *left = x.at(row, 0), *right = y.data;
     for (int64_t k = x.depth; k > 0; --k, left += x.depth_stride, right += y.stride) {
       Vec w[V];
-      UNROLL for (int v = 0; v < V; ++v) w[v] = load(right + v * kLanes);
+      UNROLL for (int v = 0; v < V; ++v)
+        w[v] = load(right + v * kLanes);
       UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left[r * x.row_stride] * w[v];
+        UNROLL for (int v = 0; v < V; ++v)
+          sums[r][v] += left[r * x.row_stride] * w[v];
       }
     }
     UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) store(out[row + r] + v * kLanes, sums[r][v]);
+      UNROLL for (int v = 0; v < V; ++v)
+        store(out[row + r] + v * kLanes, sums[r][v]);
     }
   }
   if constexpr (R > 1) multiply_strip<R == kTileRows ? 4 : R / 2, V>(x, y, start, out, row);
@@ -75,7 +80,8 @@ void multiply(Factor x, ConstMatrix y, ConstMatrix start, Matrix out) {
       for_column_tiles<kTileVectors>(out.columns, [&](auto vectors, int64_t c) {
         multiply_strip<decltype(vectors)::value>(
             block, {y[k] + c, 0, 0, y.stride},
-            {from.data ? from[row] + c : nullptr, 0, 0, from.stride}, {out[row] + c, 0, 0, out.stride});
+            {from.data ? from[row] + c : nullptr, 0, 0, from.stride},
+            {out[row] + c, 0, 0, out.stride});
       });
     }
   }
@@ -85,11 +91,14 @@ void add_rows(ConstMatrix x, float* total) {
   for_column_tiles<4>(x.columns, [&](auto vectors, int64_t c) {
     constexpr int V = decltype(vectors)::value;
     Vec sums[V];
-    UNROLL for (int v = 0; v < V; ++v) sums[v] = load(total + c + v * kLanes);
+    UNROLL for (int v = 0; v < V; ++v)
+      sums[v] = load(total + c + v * kLanes);
     for (int64_t r = 0; r < x.rows; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) sums[v] += load(x[r] + c + v * kLanes);
+      UNROLL for (int v = 0; v < V; ++v)
+        sums[v] += load(x[r] + c + v * kLanes);
     }
-    UNROLL for (int v = 0; v < V; ++v) store(total + c + v * kLanes, sums[v]);
+    UNROLL for (int v = 0; v < V; ++v)
+      store(total + c + v * kLanes, sums[v]);
   });
 }
 
@@ -99,9 +108,11 @@ void dot_rows(ConstMatrix x, const float* y, float start, float* out) {
   for (int64_t row = 0; row < x.rows; row += 4) {
     const float* rows[4];
     Vec sums[4]{};
-    UNROLL for (int r = 0; r < 4; ++r) rows[r] = x[least(row + r, x.rows - 1)];
+    UNROLL for (int r = 0; r < 4; ++r)
+      rows[r] = x[least(row + r, x.rows - 1)];
     for (int64_t c = 0; c < width; c += kLanes) {
-      UNROLL for (int r = 0; r < 4; ++r) sums[r] += load(rows[r] + c) * load(y + c);
+      UNROLL for (int r = 0; r < 4; ++r)
+        sums[r] += load(rows[r] + c) * load(y + c);
     }
     const Vec totals = sum_lanes_of_four(sums) + start;
     std::memcpy(out + row, &totals, 4 * sizeof(float));

@@ -98,21 +98,25 @@ INLINE Vec sum_lanes_of_four(const Vec (&v)[4]) {
 
 INLINE void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   Vec rows[kLanes], mixed[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    rows[i] = load(from + i * from_stride);
   UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
     UNROLL for (int i = 0; i < kLanes / 2; ++i) {
       mixed[2 * i] = shuffle<Interleave<0>>(rows[i], rows[i + kLanes / 2]);
       mixed[2 * i + 1] = shuffle<Interleave<1>>(rows[i], rows[i + kLanes / 2]);
     }
-    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      rows[i] = mixed[i];
   }
-  UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    store(to + i * to_stride, rows[i]);
 }
 
 // Which lanes are before `count`.
 INLINE Bits first_lanes(int64_t count) {
   Bits lanes;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    lanes[lane] = lane;
   return lanes < int32_t(count);
 }
 
@@ -124,7 +128,8 @@ INLINE uint64_t nonzero_lanes(Bits v) {
   return _mm256_movemask_ps((__m256)(v != 0));
 #else
   uint64_t mask = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) mask |= uint64_t{v[lane] != 0} << lane;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    mask |= uint64_t{v[lane] != 0} << lane;
   return mask;
 #endif
 }

@@ -42,12 +42,15 @@ void multiply(const SparseRow* x, ConstMatrix kernel, const float* bias, Matrix 
     constexpr int V = decltype(vectors)::value;
     for (int64_t r = 0; r < out.rows; ++r) {
       Vec sums[V];
-      UNROLL for (int v = 0; v < V; ++v) sums[v] = load(bias + c + v * kLanes);
+      UNROLL for (int v = 0; v < V; ++v)
+        sums[v] = load(bias + c + v * kLanes);
       for (const Nonzero *at = x[r].begin, *end = x[r].end; at < end; ++at) {
         const float* const w = kernel[at->column] + c;
-        UNROLL for (int v = 0; v < V; ++v) sums[v] += at->value * load(w + v * kLanes);
+        UNROLL for (int v = 0; v < V; ++v)
+          sums[v] += at->value * load(w + v * kLanes);
       }
-      UNROLL for (int v = 0; v < V; ++v) store(out[r] + c + v * kLanes, sums[v]);
+      UNROLL for (int v = 0; v < V; ++v)
+        store(out[r] + c + v * kLanes, sums[v]);
     }
   });
 }
@@ -58,11 +61,13 @@ void add_outer_products(const SparseRow* x, ConstMatrix y, Matrix total) {
     constexpr int V = decltype(vectors)::value;
     for (int64_t r = 0; r < y.rows; ++r) {
       Vec held[V];
-      UNROLL for (int v = 0; v < V; ++v) held[v] = load(y[r] + c + v * kLanes);
+      UNROLL for (int v = 0; v < V; ++v)
+        held[v] = load(y[r] + c + v * kLanes);
       for (const Nonzero *at = x[r].begin, *end = x[r].end; at < end; ++at) {
         float* const to = total[at->column] + c;
         const float value = at->value;
-        UNROLL for (int v = 0; v < V; ++v) store(to + v * kLanes, load(to + v * kLanes) + value * held[v]);
+        UNROLL for (int v = 0; v < V; ++v)
+          store(to + v * kLanes, load(to + v * kLanes) + value * held[v]);
       }
     }
   });

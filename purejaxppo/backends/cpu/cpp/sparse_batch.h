@@ -8,7 +8,8 @@ namespace {
 
 class SparseBatch {
  public:
-  SparseBatch(const Network& net, int64_t agent, Team& team) : first_(net.pass(agent, 0, 0, 0, 1, false)) {
+  SparseBatch(const Network& net, int64_t agent, Team& team)
+      : first_(net.pass(agent, 0, 0, 0, 1, false)) {
     const int64_t columns = first_.tower.inputs, blocks = (net.rows + kBlockRows - 1) / kBlockRows;
     if (columns < kMinSparseColumns || first_.tower.layers[1].kind != Kind::kDense) return;
     rows_.resize(net.rows), rooms_.resize(blocks);
@@ -26,7 +27,9 @@ class SparseBatch {
 
   // It is null for a critic with inputs of its own.
   const SparseRow* rows(const Pass& pass) const {
-    return rows_.size() && pass.x == first_.x && pass.tower.inputs == first_.tower.inputs ? rows_.data() : nullptr;
+    return rows_.size() && pass.x == first_.x && pass.tower.inputs == first_.tower.inputs
+               ? rows_.data()
+               : nullptr;
   }
 
  private:

@@ -25,22 +25,27 @@ template <typename Pool>
 void forward(Pool& pool, const NetworkArguments& given, const Buffer& outputs_buffer,
              const Buffer& carry_buffer, const Buffer& kept_buffer) {
   const Network net(given, leading_axes(outputs_buffer, 2));
-  const int64_t width = kept_buffer.element_count() ? net.kept : 0, of_carry = net.batch * net.memory;
-  const Stack<float> outputs(outputs_buffer, net.leading, {net.outputs, net.rows}, "outputs", false);
-  const Stack<float> carry(carry_buffer, net.leading, {net.towers, net.batch, net.memory}, "carry", false);
+  const int64_t width = kept_buffer.element_count() ? net.kept : 0,
+                of_carry = net.batch * net.memory;
+  const Stack<float> outputs(outputs_buffer, net.leading, {net.outputs, net.rows}, "outputs",
+                             false);
+  const Stack<float> carry(carry_buffer, net.leading, {net.towers, net.batch, net.memory}, "carry",
+                           false);
   const Stack<float> kept(kept_buffer, net.leading, {width * net.rows}, "kept", false);
 
   // A row's result doesn't depend on its neighbours, so here the threads may decide the tasks.
   const int64_t threads = workers_for(pool, net.agents * net.work(net.batch), net.batch);
   const int64_t for_each = net.work(net.batch) > kWorkToBalance * threads ? 4 : 1;
-  const int64_t wanted = (for_each * threads - 1) / std::max<int64_t>(net.agents * net.towers, 1) + 1;
+  const int64_t wanted =
+      (for_each * threads - 1) / std::max<int64_t>(net.agents * net.towers, 1) + 1;
   const int64_t chunks = std::min(wanted, (net.batch + kTileUnit - 1) / kTileUnit);
-  run_chunks(pool, net, chunks, net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
-    net.code->forward(net.pass(agent, tower, net.batch, chunk, chunks, width > 0),
-                      outputs[agent] + net.outputs_before(tower) * net.rows,
-                      carry[agent] + tower * of_carry,
-                      width ? kept[agent] + net.kept_before(tower) * net.rows : nullptr);
-  });
+  run_chunks(pool, net, chunks, net.work(net.batch),
+             [&](int64_t agent, int64_t tower, int64_t chunk) {
+               net.code->forward(net.pass(agent, tower, net.batch, chunk, chunks, width > 0),
+                                 outputs[agent] + net.outputs_before(tower) * net.rows,
+                                 carry[agent] + tower * of_carry,
+                                 width ? kept[agent] + net.kept_before(tower) * net.rows : nullptr);
+             });
 }
 
 template <typename Pool>
@@ -51,23 +56,25 @@ void backward(Pool& pool, const NetworkArguments& given, const Buffer& kept_buff
   const int64_t size = net.parameters, chunks = net.gradient_chunks(net.batch);
   const Stack kept(kept_buffer, net.leading, {net.kept * net.rows}, "kept");
   const Stack by_outputs(by_outputs_buffer, net.leading, {net.outputs, net.rows}, "by_outputs");
-  const Stack by_carry(by_carry_buffer, net.leading, {net.towers, net.batch, net.memory}, "by_carry");
+  const Stack by_carry(by_carry_buffer, net.leading, {net.towers, net.batch, net.memory},
+                       "by_carry");
   const Stack<float> gradient(gradient_buffer, net.leading, {size}, "gradient", false);
 
   // With several chunks, whichever thread finishes an agent's last one adds up their shares.
   std::vector<float> shares(chunks > 1 ? net.agents * chunks * size : 0);
   std::vector<std::atomic<int64_t>> finished(net.agents);
   if (chunks == 1) std::fill_n(gradient_buffer.typed_data(), net.agents * size, 0.f);
-  run_chunks(pool, net, chunks, 2 * net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
-    float* const all = chunks > 1 ? &shares[agent * chunks * size] : gradient[agent];
-    net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks, true),
-                       by_outputs[agent] + net.outputs_before(tower) * net.rows,
-                       by_carry[agent] + tower * net.batch * net.memory,
-                       kept[agent] + net.kept_before(tower) * net.rows, all + chunk * size);
-    if (chunks == 1 || ++finished[agent] < net.towers * chunks) return;
-    net.code->add_up(all, size, chunks, size);
-    std::copy_n(all, size, gradient[agent]);
-  });
+  run_chunks(
+      pool, net, chunks, 2 * net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
+        float* const all = chunks > 1 ? &shares[agent * chunks * size] : gradient[agent];
+        net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks, true),
+                           by_outputs[agent] + net.outputs_before(tower) * net.rows,
+                           by_carry[agent] + tower * net.batch * net.memory,
+                           kept[agent] + net.kept_before(tower) * net.rows, all + chunk * size);
+        if (chunks == 1 || ++finished[agent] < net.towers * chunks) return;
+        net.code->add_up(all, size, chunks, size);
+        std::copy_n(all, size, gradient[agent]);
+      });
 }
 
 // The parameters and Adam's two moments, each as an argument and as the result that replaces it.

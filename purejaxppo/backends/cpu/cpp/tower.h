@@ -70,9 +70,7 @@ class Tower {
       require(0 < count && spec.start + count <= spec_.parameters, "a layer lies outside params");
     };
     switch (spec.kind) {
-      case Kind::kPatches:
-        end = &make<Patches>(spec, *end, kept_).out;
-        return;
+      case Kind::kPatches: end = &make<Patches>(spec, *end, kept_).out; return;
       case Kind::kJoin: {
         Values* const joined = &make<Join>(ends_, branches_, kept_).out;
         ends_ = allocate<Values*>(spec_.depth), branches_ = 1, ends_[0] = joined;

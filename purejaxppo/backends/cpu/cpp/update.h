@@ -59,11 +59,13 @@ class Update {
     check();
   }
 
-  // While there are enough agents, each thread has whole ones. Then all threads share each of the rest.
+  // While there are enough agents, each thread has whole ones. Then all threads share each of the
+  // rest.
   template <typename Pool>
   void run(Pool& pool) const {
     const double work = 3 * net_.work(samples_) * steps_ * net_.agents;
-    const int64_t tasks = net_.towers * chunks_, workers = workers_for(pool, work, net_.agents * tasks);
+    const int64_t tasks = net_.towers * chunks_,
+                  workers = workers_for(pool, work, net_.agents * tasks);
     const int64_t rest = net_.agents % workers, sharing = std::min(tasks, workers);
     const int64_t whole = rest < sharing ? net_.agents - rest : net_.agents;
     Team team(pool, workers);
@@ -85,7 +87,9 @@ class Update {
     std::vector<Metrics> shares(net_.towers * chunks_);
     std::fill_n(rows_[agent], steps_ * sizeof(Row) / sizeof(float), 0.f);
     const auto on_slices = [&](auto use) {
-      team.run(slices_, [&](int64_t i) { use(i, size * i / slices_, size * (i + 1) / slices_ - size * i / slices_); });
+      team.run(slices_, [&](int64_t i) {
+        use(i, size * i / slices_, size * (i + 1) / slices_ - size * i / slices_);
+      });
     };
 
     for (int64_t step = 0; step < steps_; ++step) {
@@ -94,7 +98,8 @@ class Update {
         Pass pass = net_.pass(agent, tower, samples_, chunk, chunks_, false);
         pass.sparse = sparse.rows(pass);
         pass.params = state_.params[agent], pass.order = minibatches_[agent] + step * samples_;
-        shares[task] = net_.code->ppo_gradient(pass, objective(agent, tower, hparams), &gradient[chunk * size]);
+        shares[task] = net_.code->ppo_gradient(pass, objective(agent, tower, hparams),
+                                               &gradient[chunk * size]);
       });
       on_slices([&](int64_t slice, int64_t first, int64_t count) {
         squares[slice] = net_.code->add_up(&gradient[first], count, chunks_, size);
@@ -110,7 +115,8 @@ class Update {
       if (!finite) continue;
       if (m.approx_kl > hparams.target_kl) return;
 
-      const AdamStep adam{1, scale, given_.mean_weight, given_.square_weight, schedule[0], schedule[1]};
+      const AdamStep adam{1,           scale,      given_.mean_weight, given_.square_weight,
+                          schedule[0], schedule[1]};
       schedule += 2;
       on_slices([&](int64_t, int64_t first, int64_t count) {
         net_.code->adam(adam, &gradient[first], state_.params[agent] + first,
@@ -120,11 +126,23 @@ class Update {
   }
 
   Objective objective(int64_t agent, int64_t tower, const Hparams& hparams) const {
-    return {actions_[agent], given_.legal.element_count() ? legal_[agent] : nullptr,
-            log_probs_[agent], advantages_[agent], targets_[agent], values_[agent],
-            given_.parts.begin(), parts_, outputs_, given_.log_std,
-            tower == 0, tower == net_.towers - 1, given_.clip_value,
-            hparams.clip_eps, hparams.vf_coef, hparams.ent_coef, 1.f / (samples_ * net_.steps)};
+    return {actions_[agent],
+            given_.legal.element_count() ? legal_[agent] : nullptr,
+            log_probs_[agent],
+            advantages_[agent],
+            targets_[agent],
+            values_[agent],
+            given_.parts.begin(),
+            parts_,
+            outputs_,
+            given_.log_std,
+            tower == 0,
+            tower == net_.towers - 1,
+            given_.clip_value,
+            hparams.clip_eps,
+            hparams.vf_coef,
+            hparams.ent_coef,
+            1.f / (samples_ * net_.steps)};
   }
 
   static Metrics total(const std::vector<Metrics>& shares) {
@@ -140,14 +158,18 @@ class Update {
   void check() const {
     require(outputs_ > 0 && (net_.towers == 1 || net_.outputs_before(1) == outputs_),
             "the towers must be an actor and a critic");
-    require(given_.actions.element_type() == (parts_ ? ffi::S32 : ffi::F32), "actions have the wrong type");
+    require(given_.actions.element_type() == (parts_ ? ffi::S32 : ffi::F32),
+            "actions have the wrong type");
     int64_t logits = 0;
-    for (int64_t part : given_.parts) require(0 < part && part <= outputs_, "a part is out of range"), logits += part;
-    require(parts_ ? logits == outputs_ : 0 <= given_.log_std && given_.log_std <= state_.size - outputs_,
+    for (int64_t part : given_.parts)
+      require(0 < part && part <= outputs_, "a part is out of range"), logits += part;
+    require(parts_ ? logits == outputs_
+                   : 0 <= given_.log_std && given_.log_std <= state_.size - outputs_,
             "the distribution doesn't fit the actor");
     const int32_t* const indices = given_.minibatches.typed_data();
     uint32_t largest = 0;
-    for (size_t i = given_.minibatches.element_count(); i-- > 0;) largest = std::max<uint32_t>(largest, indices[i]);
+    for (size_t i = given_.minibatches.element_count(); i-- > 0;)
+      largest = std::max<uint32_t>(largest, indices[i]);
     require(largest < net_.batch, "a minibatch has a sample that the batch lacks");
   }
 
