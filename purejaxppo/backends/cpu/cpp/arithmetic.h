@@ -40,6 +40,7 @@ struct TowerSizes {
   int64_t outputs;  // of all its heads
   int64_t memory;   // of its carry
   int64_t kept;     // floats that the backward pass needs for each row
+  int64_t start;    // of its first parameter
 };
 
 // A row of x without its zeros.

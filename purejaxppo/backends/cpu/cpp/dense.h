@@ -9,8 +9,12 @@ namespace {
 // A matrix among the parameters, or some of one's columns, with its gradient. A bias is one row.
 struct Weights {
   int64_t start, rows, columns, stride;
-  ConstMatrix value{}, transpose{};
-  Matrix gradient{};
+  ConstMatrix value, transpose;
+  Matrix gradient;
+
+  Weights() = default;
+  Weights(int64_t first, int64_t height, int64_t width, int64_t step)
+      : start(first), rows(height), columns(width), stride(step) {}
 
   void prepare(const Setup& setup, bool needs_transpose = false) {
     value = vectorizable({setup.params + start, rows, columns, stride});
@@ -75,7 +79,7 @@ class Dense final : public Layer {
 // A dense layer with few outputs, so its vectors run along the inputs and it gives [outputs, rows].
 class Head final : public Layer {
  public:
-  Matrix outputs{}, by_outputs{};  // the tower lends it these
+  Matrix outputs, by_outputs;  // the tower lends it these
 
   // Of two heads on one trunk, the second is first to run backward, and the other then `adds`.
   Head(const LayerSpec& spec, Values& in, bool adds)
@@ -118,7 +122,7 @@ class Head final : public Layer {
   const int64_t start_, size_;
   const bool adds_;
   const float* bias_ = nullptr;
-  Matrix kernel_{}, by_bias_{}, by_kernel_{};
+  Matrix kernel_, by_bias_, by_kernel_;
 };
 
 }  // namespace

@@ -6,19 +6,18 @@
 namespace purejaxppo {
 namespace {
 
-// Some columns of a row of x: where they lie if they are floats, or else widened into `buffer`.
-const float* as_floats(const Pass& pass, int64_t row, int64_t first, int64_t count, float* buffer) {
-  const int64_t at = row * pass.tower.inputs + first;
-  if (!pass.x_is_bytes) return static_cast<const float*>(pass.x) + at;
-  widen(static_cast<const uint8_t*>(pass.x) + at, buffer, count);
-  return buffer;
+// Calls `use(x)` with a pointer of the type that x has.
+template <typename Use>
+INLINE auto with_x(const Pass& pass, Use use) {
+  return pass.x_is_bytes ? use(static_cast<const uint8_t*>(pass.x))
+                         : use(static_cast<const float*>(pass.x));
 }
 
 bool compress(const Pass& pass, Nonzero* room, SparseRow* rows) {
-  const int64_t columns = pass.tower.inputs;
-  float* const buffer = allocate<float>(columns);
-  const auto row = [&](int64_t r) { return as_floats(pass, pass.begin + r, 0, columns, buffer); };
-  return compress_rows(pass.end - pass.begin, columns, row, room, rows + pass.begin);
+  return with_x(pass, [&](auto* x) {
+    const auto row = [&](int64_t r) { return x + (pass.begin + r) * pass.tower.inputs; };
+    return compress_rows(pass.end - pass.begin, pass.tower.inputs, row, room, rows + pass.begin);
+  });
 }
 
 class Input final : public Layer {
@@ -47,21 +46,25 @@ class Input final : public Layer {
     out.value = {rows_.data, tile.size * out.positions(), out.columns, stride};
     out.sparse = out.may_be_sparse && find_nonzeros(tile) ? sparse_ : nullptr;
     if (out.sparse) return;
-    for (int64_t r = 0; r < tile.size; ++r) {
-      if (out.positions() == 1) std::memset(rows_[r] + padded(length_) - kPadding, 0, 4 * kPadding);
-      const float* const row = as_floats(tile.pass, tile.rows[r], first_, length_, rows_[r]);
-      if (row != rows_[r]) copy(row, rows_[r], length_);
-    }
+    with_x(tile.pass, [&](auto* x) {
+      const Matrix to = rows_;
+      const int64_t inputs = tile.pass.tower.inputs, last = padded(to.columns) - kPadding;
+      const bool pads = out.positions() == 1;
+      for (int64_t r = 0; r < tile.size; ++r) {
+        if (pads) std::memset(to[r] + last, 0, kPadding * sizeof(float));
+        copy(x + tile.rows[r] * inputs + first_, to[r], to.columns);
+      }
+    });
   }
 
  private:
   bool find_nonzeros(const Tile& tile) {
     const Pass& pass = tile.pass;
     if (!pass.sparse || length_ != pass.tower.inputs) {
-      const auto row = [&](int64_t r) {
-        return as_floats(pass, tile.rows[r], first_, length_, rows_.data);
-      };
-      return compress_rows(tile.size, length_, row, room_, sparse_);
+      return with_x(pass, [&](auto* x) {
+        const auto row = [&](int64_t r) { return x + tile.rows[r] * pass.tower.inputs + first_; };
+        return compress_rows(tile.size, length_, row, room_, sparse_);
+      });
     }
     for (int64_t r = 0; r < tile.size; ++r) {
       sparse_[r] = pass.sparse[tile.rows[r]];

@@ -21,13 +21,15 @@ struct Tile {
 
 // What flows from one layer to the next. An image has a row for each of its positions.
 struct Values {
-  int64_t columns, height = 1, width = 1;
-  Matrix value{};
-  Matrix delta{};        // the loss's gradient, if the values depend on parameters
+  int64_t columns, height, width;
+  Matrix value;
+  Matrix delta;          // the loss's gradient, if the values depend on parameters
   bool learned = false;  // whether they do
   bool may_be_sparse = false;
   const SparseRow* sparse = nullptr;  // if it isn't null, it stands in for `value`
 
+  Values(int64_t size, int64_t down = 1, int64_t across = 1)
+      : columns(size), height(down), width(across) {}
   int64_t positions() const { return height * width; }
 };
 

@@ -80,6 +80,10 @@ INLINE void copy(const float* from, float* to, int64_t size) {
   }
 }
 
+INLINE void copy(const uint8_t* __restrict from, float* __restrict to, int64_t size) {
+  for (int64_t i = 0; i < size; ++i) to[i] = from[i];
+}
+
 void copy(ConstMatrix from, Matrix to) {
   for (int64_t r = 0; r < from.rows; ++r) copy(from[r], to[r], from.columns);
 }
@@ -101,7 +105,8 @@ Matrix transposed(ConstMatrix from) {
     }
   }
   for (int64_t c = 0; c < from.columns; ++c) {
-    for (int64_t r = c < columns ? rows : 0; r < from.rows; ++r) to[c][r] = from[r][c];
+    UNROLL for (int64_t r = c < columns ? rows : 0; r < from.rows; ++r)
+      to[c][r] = from[r][c];
   }
   clear_padding(to);
   return to;

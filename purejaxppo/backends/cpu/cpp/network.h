@@ -72,7 +72,12 @@ class Network {
       reuse_scratch();
       const TowerSizes sizes = code->measure(spec);
       require(sizes.memory == memory, "carry has the wrong shape");
-      parts_.push_back({spec, {x, axes, {rows, spec.inputs}, "x"}, is_bytes, outputs, kept});
+      parts_.push_back({spec,
+                        {x, axes, {rows, spec.inputs}, "x"},
+                        is_bytes,
+                        outputs,
+                        kept,
+                        t ? sizes.start : 0});
       outputs += sizes.outputs, kept += sizes.kept, most_kept = std::max(most_kept, sizes.kept);
     }
     const int64_t fitting = std::min(kTileSamples, kTileFloats / most_kept) / steps;
@@ -81,6 +86,9 @@ class Network {
 
   int64_t outputs_before(int64_t tower) const { return parts_[tower].outputs_before; }
   int64_t kept_before(int64_t tower) const { return parts_[tower].kept_before; }
+  int64_t parameters_before(int64_t tower) const {
+    return tower < towers ? parts_[tower].parameters_before : parameters;
+  }
   int64_t tiles(int64_t samples) const { return (samples + tile_ - 1) / tile_; }
 
   int64_t gradient_chunks(int64_t samples) const {
@@ -119,7 +127,7 @@ class Network {
     TowerSpec spec;
     Stack<const char> x;
     bool x_is_bytes;
-    int64_t outputs_before, kept_before;
+    int64_t outputs_before, kept_before, parameters_before;
   };
   const Stack<> params_, carry_;
   const Stack<const uint8_t> ended_;

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
@@ -134,15 +134,24 @@ INLINE uint64_t nonzero_lanes(Bits v) {
 #endif
 }
 
-INLINE void widen(const uint8_t* __restrict from, float* __restrict to, int64_t size) {
-  int64_t i = 0;
-#if defined(__AVX512F__)
-  for (; i + kLanes <= size; i += kLanes) {
-    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
-    store(to + i, _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes)));
-  }
+// A bit for each of 16 numbers that is not zero.
+INLINE uint64_t nonzeros_of_16(const float* x) {
+  uint64_t mask = 0;
+  UNROLL for (int i = 0; i < 16; i += kLanes)
+    mask |= nonzero_lanes((Bits)load(x + i)) << i;
+  return mask;
+}
+
+INLINE uint64_t nonzeros_of_16(const uint8_t* x) {
+#if defined(__x86_64__)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x));
+  return _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, __m128i{})) ^ 0xffff;
+#else
+  uint64_t mask = 0;
+  UNROLL for (int i = 0; i < 16; ++i)
+    mask |= uint64_t{x[i] != 0} << i;
+  return mask;
 #endif
-  for (; i < size; ++i) to[i] = from[i];
 }
 
 }  // namespace

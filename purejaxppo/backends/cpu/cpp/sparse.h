@@ -10,26 +10,24 @@ namespace {
 // Lists the nonzeros of `count` rows, which `row(r)` gives. It returns false if there are too many.
 template <typename Row>
 bool compress_rows(int64_t count, int64_t columns, Row row, Nonzero* room, SparseRow* rows) {
-  Nonzero *next = room, *const limit = room + room_to_compress(count, columns) - columns;
+  Nonzero *next = room, *const limit = room + count * columns / kColumnsForEachNonzero;
   for (int64_t r = 0; r < count && next <= limit; rows[r++].end = next) {
-    const float* const x = row(r);
+    const auto* const x = row(r);
     rows[r].begin = next;
     int64_t column = 0;
-    while (column + kLanes <= columns) {
+    while (column + 16 <= columns) {
       const int64_t first = column;
       uint64_t mask = 0;
-      UNROLL for (int lane = 0; lane < 64; lane += kLanes) {
-        if (column + kLanes > columns) break;
-        mask |= nonzero_lanes((Bits)load(x + column)) << lane;
-        column += kLanes;
+      UNROLL for (int bit = 0; bit < 64; bit += 16) {
+        if (column + 16 <= columns) mask |= nonzeros_of_16(x + column) << bit, column += 16;
       }
       for (; mask; mask &= mask - 1) {
         const int32_t found = first + __builtin_ctzll(mask);
-        *next++ = {found, x[found]};
+        *next++ = {found, float(x[found])};
       }
     }
     for (; column < columns; ++column) {
-      *next = {int32_t(column), x[column]};
+      *next = {int32_t(column), float(x[column])};
       next += x[column] != 0;
     }
   }

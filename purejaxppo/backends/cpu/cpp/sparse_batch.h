@@ -18,7 +18,6 @@ class SparseBatch {
       if (!is_sparse) return;
       Pass pass = first_;
       pass.begin = block * kBlockRows, pass.end = std::min(pass.begin + kBlockRows, net.rows);
-      reuse_scratch();
       rooms_[block].reset(new Nonzero[room_to_compress(kBlockRows, columns)]);
       if (!net.code->compress(pass, rooms_[block].get(), rows_.data())) is_sparse = false;
     });

@@ -14,9 +14,9 @@ constexpr double kAdamWork = 20;  // for each parameter, as the time of so many 
 template <typename Pool, typename Task>
 void run_chunks(Pool& pool, const Network& net, int64_t chunks, double work, const Task& task) {
   const int64_t count = net.agents * net.towers * chunks;
-  // Towers vary fastest, so that the second finds its rows of x in the cache.
+  // A thread takes neighbouring tasks, so from call to call it keeps to one tower's parameters.
   Team(pool, workers_for(pool, net.agents * work, count)).run(count, [&](int64_t index) {
-    task(index / net.towers / chunks, index % net.towers, index / net.towers % chunks);
+    task(index / chunks / net.towers, index / chunks % net.towers, index % chunks);
   });
 }
 
@@ -60,21 +60,24 @@ void backward(Pool& pool, const NetworkArguments& given, const Buffer& kept_buff
                        "by_carry");
   const Stack<float> gradient(gradient_buffer, net.leading, {size}, "gradient", false);
 
-  // With several chunks, whichever thread finishes an agent's last one adds up their shares.
-  std::vector<float> shares(chunks > 1 ? net.agents * chunks * size : 0);
-  std::vector<std::atomic<int64_t>> finished(net.agents);
-  if (chunks == 1) std::fill_n(gradient_buffer.typed_data(), net.agents * size, 0.f);
-  run_chunks(
-      pool, net, chunks, 2 * net.work(net.batch), [&](int64_t agent, int64_t tower, int64_t chunk) {
-        float* const all = chunks > 1 ? &shares[agent * chunks * size] : gradient[agent];
-        net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks, true),
-                           by_outputs[agent] + net.outputs_before(tower) * net.rows,
-                           by_carry[agent] + tower * net.batch * net.memory,
-                           kept[agent] + net.kept_before(tower) * net.rows, all + chunk * size);
-        if (chunks == 1 || ++finished[agent] < net.towers * chunks) return;
-        net.code->add_up(all, size, chunks, size);
-        std::copy_n(all, size, gradient[agent]);
-      });
+  // With several chunks, whichever thread finishes a tower's last one adds up their shares.
+  const std::unique_ptr<float[]> shares(chunks > 1 ? new float[net.agents * chunks * size]
+                                                   : nullptr);
+  std::vector<std::atomic<int64_t>> finished(net.agents * net.towers);
+  const auto task = [&](int64_t agent, int64_t tower, int64_t chunk) {
+    float* const all = shares ? &shares[agent * chunks * size] : gradient[agent];
+    const int64_t first = net.parameters_before(tower),
+                  count = net.parameters_before(tower + 1) - first;
+    std::fill_n(all + chunk * size + first, count, 0.f);  // for `log_std`, which is in no layer
+    net.code->backward(net.pass(agent, tower, net.batch, chunk, chunks, true),
+                       by_outputs[agent] + net.outputs_before(tower) * net.rows,
+                       by_carry[agent] + tower * net.batch * net.memory,
+                       kept[agent] + net.kept_before(tower) * net.rows, all + chunk * size);
+    if (!shares || ++finished[agent * net.towers + tower] < chunks) return;
+    net.code->add_up(all + first, count, chunks, size);
+    std::copy_n(all + first, count, gradient[agent] + first);
+  };
+  run_chunks(pool, net, chunks, 2 * net.work(net.batch), task);
 }
 
 // The parameters and Adam's two moments, each as an argument and as the result that replaces it.

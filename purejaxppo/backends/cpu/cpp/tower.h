@@ -20,7 +20,7 @@ class Tower {
     require(num_heads_, "a tower needs a head");
   }
 
-  TowerSizes sizes() const { return {num_outputs_, memory_, kept_.floats_for_a_row()}; }
+  TowerSizes sizes() const { return {num_outputs_, memory_, kept_.floats_for_a_row(), start_}; }
 
   void prepare(const Setup& setup) {
     // The loss reads whole vectors, which must hold numbers even past the last row.
@@ -54,9 +54,8 @@ class Tower {
  private:
   // An input opens a branch, the next layers extend it, and a join makes one of all the branches.
   void add(const LayerSpec& spec) {
-    for (int64_t field : {spec.size, spec.start, spec.height, spec.width, spec.stride}) {
-      require(0 <= field && field < kMaxSize, "a size is out of range");
-    }
+    const uint64_t all_bits = spec.size | spec.start | spec.height | spec.width | spec.stride;
+    require(all_bits < kMaxSize, "a size is out of range");
     if (spec.kind == Kind::kInput) {
       require(spec.height * spec.width < kMaxSize, "a size is out of range");
       ends_[branches_++] = &make<Input>(spec, spec_.inputs).out;
@@ -68,6 +67,7 @@ class Tower {
     const auto claim = [&](int64_t count) {
       require(spec.height == end->columns, "a layer's parameters don't fit its input");
       require(0 < count && spec.start + count <= spec_.parameters, "a layer lies outside params");
+      start_ = least(start_, spec.start);
     };
     switch (spec.kind) {
       case Kind::kPatches: end = &make<Patches>(spec, *end, kept_).out; return;
@@ -123,7 +123,8 @@ class Tower {
   Values** ends_;  // of the open branches
   Head* heads_[2]{};
   Kept kept_;
-  int64_t depth_ = 0, branches_ = 0, num_heads_ = 0, num_outputs_ = 0, memory_ = 0;
+  int64_t depth_ = 0, branches_ = 0, num_heads_ = 0, num_outputs_ = 0, memory_ = 0,
+          start_ = kMaxSize;
 };
 
 }  // namespace
