@@ -21,7 +21,7 @@ from purejaxppo.util.platforms import default_platform
 from purejaxppo.util.replicas import replica_count, shardable
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
-MAX_AUTO_WIDTH = 256
+MAX_AUTO_WIDTH = 512
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ def obstacle_to_cpu(config: Config, network: Network) -> str | None:
         return "the fused kernel has no shared trunk beside privileged observations"
     if config._traits.needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
-    if config.kernel == "auto" and max(config.hidden_sizes, default=0) > MAX_AUTO_WIDTH:
+    widest = max([*config.hidden_sizes, network.layers.memory_size or 0])
+    if config.kernel == "auto" and widest > MAX_AUTO_WIDTH:
         return f"the fused kernel falls behind for layers wider than {MAX_AUTO_WIDTH}"
     return None
