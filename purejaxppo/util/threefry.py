@@ -24,13 +24,14 @@ def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
     for index in range(_ROUNDS):
-        bits = _ROTATIONS[index % 8]
-        left = left + right
-        right = left ^ (right << np.uint32(bits) | right >> np.uint32(32 - bits))
+        # Operators would take several times as long to trace as these primitives.
+        bits = np.uint32(_ROTATIONS[index % 8])
+        left, wrapped = lax.add(left, right), lax.shift_right_logical(right, np.uint32(32) - bits)
+        right = lax.bitwise_xor(left, lax.bitwise_or(lax.shift_left(right, bits), wrapped))
         if index % 4 == 3:
             injection = index // 4 + 1
-            left = left + schedule[injection % 3]
-            right = right + schedule[(injection + 1) % 3] + np.uint32(injection)
+            left = lax.add(left, schedule[injection % 3])
+            right = lax.add(lax.add(right, schedule[(injection + 1) % 3]), np.uint32(injection))
     return left, right
 
 

@@ -135,6 +135,24 @@ def test_a_step_that_is_not_finite_is_dropped(actions, field):
         assert check_against_plain(inputs) == [[1, 0, 1], [0, 1, 0]]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_clipped_samples_are_left_out_of_the_backward_pass_without_a_trace(kind):
+    spaces, settings = random_settings(3, kind)
+    inputs = draw(0, "box", spaces, 70, **settings | {"layer_norm": True, "hidden_sizes": (9,)})
+    inputs.hparams.update(ent_coef=np.float32(0), clip_eps=np.float32(0.02))
+    assert check_against_plain(inputs)[0] == [1] * 3
+
+
+def test_an_infinite_input_spoils_the_step_though_its_sample_is_clipped():
+    inputs = draw(actions="box")._replace(minibatches=np.full((3, 9), 13))
+    inputs.hparams["ent_coef"], inputs.batch.advantage[13] = np.float32(0), 0
+    inputs.batch.value[13], inputs.batch.target[13] = -30, 30
+    assert not np.any(kernel(inputs).adam.mean)
+    assert check_against_plain(inputs)[0] == [1] * 3
+    inputs.batch.obs[0][13, 0] = np.inf
+    assert check_against_plain(inputs)[1] == [1] * 3
+
+
 def test_target_kl_stops_the_update():
     inputs = draw()._replace(minibatches=np.arange(27).reshape(3, 9))
     inputs.batch.log_prob[9:18] -= 2

@@ -84,6 +84,7 @@ struct Objective {
   const int64_t* parts;                 // the size of each categorical distribution
   int64_t num_parts, outputs, log_std;  // the last is where it starts in the parameters
   bool has_actor, has_critic, clip_value;
+  bool x_is_finite;  // if not, a row's gradient may be NaN though the loss's slope is 0
   float clip_eps, vf_coef, ent_coef;
   float share;  // of one row in the minibatch's mean
 };

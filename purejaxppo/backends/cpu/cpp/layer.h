@@ -13,7 +13,7 @@ constexpr int64_t kMaxSize = int64_t{1} << 30;  // of any array's side, so no pr
 
 struct Tile {
   const Pass& pass;
-  const int64_t* rows;    // where each is in the batch: all samples' first steps, then their second
+  int64_t* rows;          // where each is in the batch: all samples' first steps, then their second
   int64_t samples, size;  // the size counts rows
   float* last_carry;      // to write, if it isn't null
   const float* by_last_carry;  // its gradient, if that isn't zero
@@ -53,6 +53,15 @@ class Kept {
       entry->matrix->data = memory;
       entry->matrix->rows = rows * entry->positions;
       memory = (*entry->matrix)[entry->matrix->rows];
+    }
+  }
+
+  // The last row takes the place of `row`.
+  void drop(int64_t row) const {
+    for (const Entry* entry = last_; entry; entry = entry->before) {
+      Matrix& matrix = *entry->matrix;
+      matrix.rows -= entry->positions;
+      copy(matrix[matrix.rows], matrix[row * entry->positions], entry->positions * matrix.stride);
     }
   }
 

@@ -96,6 +96,16 @@ class Network {
         std::min({samples * steps / kGradientRows, tiles(samples), kMaxChunks}), 1);
   }
 
+  bool x_is_finite(int64_t agent) const {
+    int32_t any_is_not = 0;
+    for (const Part& part : parts_) {
+      const float* const x = reinterpret_cast<const float*>(part.x[agent]);
+      const int64_t count = part.x_is_bytes ? 0 : rows * part.spec.inputs;
+      for (int64_t i = 0; i < count; ++i) any_is_not |= x[i] - x[i] != 0;
+    }
+    return !any_is_not;
+  }
+
   // A rough count of one agent's multiply-adds in a forward pass. Images reuse their parameters.
   double work(int64_t samples) const { return double(samples) * steps * (parameters + 16 * kept); }
 

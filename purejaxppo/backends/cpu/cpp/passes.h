@@ -64,6 +64,7 @@ Metrics ppo_gradient(const Pass& pass, const Objective& objective, float* gradie
   for_tiles(pass, tower, true, nullptr, [&](Tile& tile) {
     tower.forward(tile);
     loss.differentiate(tile, tower.outputs, tower.by_outputs);
+    if (objective.x_is_finite) tower.drop_rows_without_gradient(tile);
     tower.backward(tile);
   });
   tower.write(gradient);

@@ -43,6 +43,21 @@ class Tower {
     for (int64_t l = 0; l < depth_; ++l) layers_[l]->forward(tile);
   }
 
+  // A clipped sample often has a gradient of exactly 0, and then it needn't go backward.
+  void drop_rows_without_gradient(Tile& tile) {
+    if (memory_) return;  // later steps send theirs through it
+    const int64_t before = tile.size;
+    for (int64_t r = before; r-- > 0;) {
+      int64_t zeros = 0;
+      while (zeros < num_outputs_ && by_outputs[zeros][r] == 0) ++zeros;
+      if (zeros < num_outputs_) continue;
+      const int64_t last = tile.samples = --tile.size;
+      kept_.drop(r), tile.rows[r] = tile.rows[last];
+      for (int64_t o = 0; o < num_outputs_; ++o) by_outputs[o][r] = by_outputs[o][last];
+    }
+    for (int64_t l = 0; tile.size < before && l < depth_; ++l) layers_[l]->read(tile);
+  }
+
   void backward(const Tile& tile) {
     for (int64_t l = depth_; l-- > 0;) layers_[l]->backward(tile);
   }

@@ -83,6 +83,7 @@ class Update {
     const int64_t size = state_.size;
     const float* schedule = schedule_[agent];  // Adam's rate and epsilon, for each step taken
     std::vector<float> gradient(chunks_ * size), squares(slices_);
+    const bool x_is_finite = net_.x_is_finite(agent);
     const SparseBatch sparse(net_, agent, team);
     std::vector<Metrics> shares(net_.towers * chunks_);
     std::fill_n(rows_[agent], steps_ * sizeof(Row) / sizeof(float), 0.f);
@@ -98,7 +99,7 @@ class Update {
         Pass pass = net_.pass(agent, tower, samples_, chunk, chunks_, false);
         pass.sparse = sparse.rows(pass);
         pass.params = state_.params[agent], pass.order = minibatches_[agent] + step * samples_;
-        shares[task] = net_.code->ppo_gradient(pass, objective(agent, tower, hparams),
+        shares[task] = net_.code->ppo_gradient(pass, objective(agent, tower, hparams, x_is_finite),
                                                &gradient[chunk * size]);
       });
       on_slices([&](int64_t slice, int64_t first, int64_t count) {
@@ -125,7 +126,8 @@ class Update {
     }
   }
 
-  Objective objective(int64_t agent, int64_t tower, const Hparams& hparams) const {
+  Objective objective(int64_t agent, int64_t tower, const Hparams& hparams,
+                      bool x_is_finite) const {
     return {actions_[agent],
             given_.legal.element_count() ? legal_[agent] : nullptr,
             log_probs_[agent],
@@ -139,6 +141,7 @@ class Update {
             tower == 0,
             tower == net_.towers - 1,
             given_.clip_value,
+            x_is_finite,
             hparams.clip_eps,
             hparams.vf_coef,
             hparams.ent_coef,
