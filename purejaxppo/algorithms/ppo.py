@@ -47,9 +47,8 @@ class PPO(Algorithm):
         epochs, count = self.config.update_epochs, self.config.num_minibatches
         minibatches = minibatch_indices(key, epochs, count, batch.size // count)
         loss = partial(self.loss, policy, hparams)
-        # A kernel may compute the loss by itself, unless a subclass has changed it.
-        is_ppo = type(self).loss is PPO.loss
-        record = PPOLoss(policy, self.config.clip_value, self.loss) if is_ppo else None
+        # A kernel may compute the loss by itself, but not a subclass's.
+        record = PPOLoss(policy, self.config.clip_value, self.loss) if type(self) is PPO else None
         params, opt_state, metrics = self.backend.minibatch_steps(
             loss, state.params, state.opt_state, batch, minibatches, hparams, described_by=record
         )

@@ -7,40 +7,57 @@ After a change that the kernels follow, or that leaves the maths alone, store th
 import hashlib
 import inspect
 import re
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from purejaxppo.agent import distributions
-from purejaxppo.agent.networks import builtin, convolution, dense, memory, tower
-from purejaxppo.core import losses
+LOSS_DIGEST = "51cf3f10c1adc403"
+NETWORK_DIGEST = "3789c581df84c2d7"
 
-LOSS_DIGEST = "2aa4830174e3ec35"
-NETWORK_DIGEST = "305dd4239c08118e"
+# What only a whole update replaces, and what any of a kernel's calls does.
+_OF_LOSS = (
+    *("algorithms.ppo", "loop.batch", "agent.policy", "agent.distributions", "core.losses"),
+    *("backends.xla", "backends.optimizer"),
+)
+_OF_NETWORK = (
+    *(f"agent.networks.{x}" for x in ("builtin", "convolution", "dense", "memory", "tower")),
+    *("core.carries", "backends.adam"),
+)
 
 
-def loss_is_edited(loss: Any) -> bool:
-    """`loss` is the method of an algorithm."""
-    return loss_digest(type(loss.__self__)) != LOSS_DIGEST
+def loss_is_edited() -> bool:
+    return loss_digest() != LOSS_DIGEST
 
 
 def network_is_edited() -> bool:
     return network_digest() != NETWORK_DIGEST
 
 
-def loss_digest(algorithm: Any) -> str:
-    return _digest(algorithm.loss, algorithm.value_loss, losses, distributions)
+def loss_digest() -> str:
+    return _digest(_OF_LOSS)
 
 
 def network_digest() -> str:
-    return _digest(builtin, convolution, dense, memory, tower)
+    return _digest(_OF_NETWORK)
 
 
-def _digest(*parts: Any) -> str:
-    """It is not cached, since a notebook may reload a module that has been edited."""
-    if any(hasattr(part, "__wrapped__") for part in parts):  # it would show the original's source
-        return "unknown"
-    try:
-        source = "".join(map(inspect.getsource, parts))
-    except (OSError, TypeError):  # it was typed at a prompt, so it is not ours
-        return "unknown"
+def _digest(names: tuple[str, ...]) -> str:
+    """It is not cached, since a notebook may patch or reload a module at any time."""
+    modules = [import_module(f"purejaxppo.{name}") for name in names]
+    source = "".join(Path(inspect.getfile(x)).read_text("utf-8-sig") for x in modules)
     without_comments = re.sub(r"\s*#.*|\s+$", "", source, flags=re.MULTILINE)
-    return hashlib.sha256(without_comments.encode()).hexdigest()[:16]
+    unpatched = [sorted(_own_functions(module, module.__name__)) for module in modules]
+    return hashlib.sha256(repr((without_comments, unpatched)).encode()).hexdigest()[:16]
+
+
+def _own_functions(holder: Any, module: str) -> Iterator[str]:
+    """A patch is compiled from another file, and so drops out of these names."""
+    package = Path(__file__).parents[1]
+    for name, value in vars(holder).items():
+        if name.startswith("__"):
+            continue
+        if inspect.isfunction(value) and Path(value.__code__.co_filename).is_relative_to(package):
+            yield value.__qualname__
+        elif inspect.isclass(value) and value.__module__ == module and inspect.ismodule(holder):
+            yield from _own_functions(value, module)

@@ -24,11 +24,6 @@ def on_accelerator() -> bool:
     return _PLATFORM.get() not in (None, "cpu")
 
 
-def only_for_cpu() -> bool:
-    """Say whether the code being traced will be lowered for nothing but a CPU."""
-    return _PLATFORM.get() == "cpu"
-
-
 @contextmanager
 def shaped_for(platform: str) -> Iterator[None]:
     """Trace only this platform's shape, unless an outer call has already named one."""
@@ -47,7 +42,7 @@ def for_each_platform(function: Callable[..., Any], *arguments: Any) -> Any:
     effects = cpu.trace(*arguments).jaxpr.effects
     if any(type(effect).__name__ != "NamedAxisEffect" for effect in effects):
         # `vmap` refuses a branch that holds an `io_callback`, so the default device decides.
-        return (function if default_platform() == "cpu" else accelerator)(*arguments)
+        return (cpu if default_platform() == "cpu" else accelerator)(*arguments)
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 

@@ -20,7 +20,7 @@ from tests.probes import Probe
 @pytest.mark.every_python
 def test_the_stored_digests_are_those_of_the_source():
     """If this fails, make the kernels follow the change, and then store what it prints."""
-    found = edits.loss_digest(PPO), edits.network_digest()
+    found = edits.loss_digest(), edits.network_digest()
     assert found == (edits.LOSS_DIGEST, edits.NETWORK_DIGEST)
 
 
@@ -35,11 +35,18 @@ def test_a_patched_value_loss_is_what_trains(monkeypatch):
     assert (metrics["value_loss"] == 7).all()
 
 
-def test_a_loss_with_no_source_counts_as_edited():
-    class Typed(PPO):
-        loss = eval("lambda self: None")
-
-    assert edits.loss_is_edited(Typed.__new__(Typed).loss)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("agent.distributions.DiscreteActions.entropy", (True, False)),
+        ("algorithms.ppo.clipped_value_error", (True, False)),
+        ("agent.networks.memory._cell", (False, True)),
+        ("loop.rollout.collect_rollout", (False, False)),
+    ],
+)
+def test_a_patch_counts_as_an_edit_if_a_kernel_would_miss_it(name, expected, monkeypatch):
+    monkeypatch.setattr(f"purejaxppo.{name}", lambda *_: None)
+    assert (edits.loss_is_edited(), edits.network_is_edited()) == expected
 
 
 @pytest.mark.slow
@@ -47,7 +54,7 @@ def test_a_loss_with_no_source_counts_as_edited():
     ("file", "old", "new", "expected"),
     [
         ("algorithms/ppo.py", "- hparams[", "+ hparams[", "True False"),
-        ("agent/distributions.py", "return -(jnp.exp(", "return (jnp.exp(", "True False"),
+        ("agent/policy.py", "masked(location,", "masked(2 * location,", "True False"),
         ("agent/networks/memory.py", "new = jnp.tanh", "new = jnp.sin", "False True"),
         ("algorithms/ppo.py", "(new.actor)\n", "(new.actor)  # why\n\n", "False False"),
     ],
@@ -58,9 +65,8 @@ def test_an_edit_in_a_checkout_is_noticed_but_a_comment_is_not(tmp_path, file, o
     assert old in source
     (package / file).write_text(source.replace(old, new), newline="\r\n")
     script = """
-from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends import edits
-print(edits.loss_is_edited(PPO.__new__(PPO).loss), edits.network_is_edited())
+print(edits.loss_is_edited(), edits.network_is_edited())
 """
     found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert found.strip() == expected

@@ -1,1 +1,1 @@
-"""The built-in MLP's forward and backward pass, and Adam's step, in C++, for the CPU."""
+"""The CPU kernel: a PPO update, or the built-in networks' passes and Adam, in C++."""

@@ -59,7 +59,7 @@ class CPUBackend(XLABackend):
     def _takes_whole(self, loss: PPOLoss) -> bool:
         """Replicas must exchange gradients at every step, which only XLA can do."""
         is_known = not (getattr(loss.policy.actions, "squashed", False) or callable(self.optimizer))
-        return is_known and replica_count() == 1 and not loss_is_edited(loss.function)
+        return is_known and replica_count() == 1 and not loss_is_edited()
 
     def _optimizer(self, params: Params) -> Optimizer:
         return Optimizer(self.optimizer, params, partial(fused_adam, self.instruction_set))
@@ -72,7 +72,7 @@ def obstacle_to_cpu(config: Config, network: Network) -> str | None:
     if not isinstance(network, ActorCritic):
         return "the fused kernel is for the built-in networks"
     if network_is_edited():
-        return "the built-in networks have been edited, and the fused kernel has the originals"
+        return "the built-in networks or Adam have been edited, and the kernel has the originals"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
     if config.shared_trunk and network.observations.has_privileged:

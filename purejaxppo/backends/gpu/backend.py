@@ -37,7 +37,7 @@ class GPUBackend(XLABackend):
     ) -> Optimized:
         if gradient_at is not None:
             described_by = None
-        if not (described_by and minibatches is not None and _suits_kernel(described_by)):
+        if not (described_by and minibatches is not None and _suits_kernel()):
             return super().minibatch_steps(
                 loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
             )
@@ -49,12 +49,12 @@ class GPUBackend(XLABackend):
         return take_steps(update, inputs).optimized()
 
 
-def _suits_kernel(loss: PPOLoss) -> bool:
+def _suits_kernel() -> bool:
     """Look for the obstacles that show only while an update is traced."""
     if replica_count() > 1:
         obstacle = "the GPU kernel can't average gradients across devices"
-    elif loss_is_edited(loss.function):
-        obstacle = "PPO.loss has been edited, and the GPU kernel has a copy of the original"
+    elif loss_is_edited():
+        obstacle = "PPO's update has been edited, and the GPU kernel has a copy of the original"
     else:
         return True
     if default_platform() == "gpu":  # a run on a CPU traces this shape too
@@ -79,6 +79,6 @@ def obstacle_to_gpu(config: Config, observations: Observations, actions: Actions
     if isinstance(actions, MultiDiscreteActions) or getattr(actions, "squashed", False):
         return "the GPU kernel has no multi-discrete or squashed actions"
     if network_is_edited():
-        return "the built-in networks have been edited, and the GPU kernel has the original MLP"
+        return "the built-in networks or Adam have been edited, and the kernel has the originals"
     inputs = sum(x.categories or x.size for x in observations.fields if not x.is_mask)
     return size_obstacle(inputs, config.hidden_sizes, actions.size)

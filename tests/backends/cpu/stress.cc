@@ -17,6 +17,7 @@ using Shape = std::vector<int64_t>;
 struct Pool {
   int64_t size;
   bool starts;
+  bool is_full = false;  // and so runs each task in the caller's thread
   int64_t asked = 0;
   std::vector<std::thread> threads = {};
   std::vector<std::function<void()>> late = {};
@@ -24,6 +25,7 @@ struct Pool {
   int64_t num_threads() const { return size; }
   void Schedule(std::function<void()> task) {
     if (++asked % 4 == 0) throw std::bad_alloc();  // a handler must outlive its helpers
+    if (is_full) return task();
     starts ? (void)threads.emplace_back(task) : late.push_back(task);
   }
   ~Pool() {
@@ -136,7 +138,9 @@ std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_byte
   const Array<> actions({1, rows, c.outputs}, number), numbers({1, rows}, number);
   const Array<> old({1, rows},
                     [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
-  const Array<> hparams({1, 5}, [i = 0]() mutable { return i++ == 2 ? 0.1f * (seed % 4 > 0) : i < 5 ? 0.1f : 1e9f; });
+  const Array<> hparams({1, 5}, [i = 0]() mutable {
+    return i++ == 2 ? 0.1f * (seed % 4 > 0) : i < 5 ? 0.1f : 1e9f;
+  });
   const Array<> schedule({1, 2, 2}, [] { return 0.1f; });
   const UpdateArguments rest{
       parts,   0,        seed % 2 == 0,
@@ -175,6 +179,7 @@ void check(int seed, std::FILE* file, bool writes) {
     const auto alone = results(seed, set, Pool{1, true}, false);
     expect(std::equal(alone.begin(), alone.end(), wanted.begin(), agree), "agreement", seed, set);
     expect(results(seed, set, Pool{2, true}, true) == alone, "two threads and bytes", seed, set);
+    expect(results(seed, set, Pool{3, true, true}, false) == alone, "a full pool", seed, set);
     expect(results(seed, set, Pool{5, true}, false) == alone, "five threads", seed, set);
     expect(results(seed, set, Pool{4, false}, false) == alone, "a pool that never starts", seed,
            set);

@@ -1,5 +1,8 @@
 """A parameter tree means the same on both paths, and both learn alike."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
+from purejaxppo.backends.cpu.library import UPDATE
 from tests.backends.cpu.cases import draw_data, draw_params, fused, network_for
 from tests.backends.cpu.test_passes import draw
 from tests.helpers import assert_close, assert_same_bits, keys, tiny_config
@@ -94,3 +98,29 @@ def test_parameters_that_devices_share_get_the_sum_of_their_gradients():
         return jax.jit(sharded)(params, x)
 
     assert_close(gradient(passes.train), gradient(passes.reference), 1e-3, 1e-4)
+
+
+def test_an_export_and_a_program_that_jit_shares_out_are_plain_jax():
+    train = jax.jit(jax.vmap(make_train(tiny_config(Probe(), network="gru", kernel="fused"))))
+    mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
+    spread = jax.device_put(keys(2), jax.NamedSharding(mesh, jax.P("seeds")))
+    assert UPDATE in train.lower(keys(2)).as_text()
+    assert "purejaxppo_" not in train.lower(spread).as_text()
+    exported = jax.export.export(jax.jit(lambda keys: train(keys).metrics))(keys(2))
+    assert_close(exported.call(keys(2)), train(keys(2)).metrics, 1e-3, 1e-5)
+
+
+@pytest.mark.slow
+def test_devices_that_occupy_every_thread_do_not_hang():
+    """No helper can start, so after a thousand calls the pool's queue is full."""
+    script = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+from purejaxppo import Config, make_sharded_trainer
+from tests.probes import Probe
+trainer = make_sharded_trainer(Config(env=Probe(), network="gru", total_timesteps=16384))
+print(jax.jit(trainer.train)(jax.random.split(jax.random.key(0), 4)).state.update_index.min() > 0)
+"""
+    variables = os.environ | {"PJRT_NPROC": "2"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, timeout=300)
+    assert output.strip() == b"True"

@@ -10,15 +10,16 @@ class SparseBatch {
  public:
   SparseBatch(const Network& net, int64_t agent, Team& team)
       : first_(net.pass(agent, 0, 0, 0, 1, false)) {
-    const int64_t columns = first_.tower.inputs, blocks = (net.rows + kBlockRows - 1) / kBlockRows;
+    const int64_t columns = first_.tower.inputs,
+                  blocks = (net.rows + kRowsToATask - 1) / kRowsToATask;
     if (columns < kMinSparseColumns || first_.tower.layers[1].kind != Kind::kDense) return;
     rows_.resize(net.rows), rooms_.resize(blocks);
     std::atomic<bool> is_sparse{true};
     team.run(blocks, [&](int64_t block) {
       if (!is_sparse) return;
       Pass pass = first_;
-      pass.begin = block * kBlockRows, pass.end = std::min(pass.begin + kBlockRows, net.rows);
-      rooms_[block].reset(new Nonzero[room_to_compress(kBlockRows, columns)]);
+      pass.begin = block * kRowsToATask, pass.end = std::min(pass.begin + kRowsToATask, net.rows);
+      rooms_[block].reset(new Nonzero[room_to_compress(kRowsToATask, columns)]);
       if (!net.code->compress(pass, rooms_[block].get(), rows_.data())) is_sparse = false;
     });
     if (!is_sparse) rows_ = {}, rooms_.clear();
@@ -32,7 +33,7 @@ class SparseBatch {
   }
 
  private:
-  static constexpr int64_t kBlockRows = 128;
+  static constexpr int64_t kRowsToATask = 128;
   const Pass first_;
   std::vector<SparseRow> rows_;
   std::vector<std::unique_ptr<Nonzero[]>> rooms_;

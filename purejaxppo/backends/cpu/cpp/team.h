@@ -54,6 +54,7 @@ class Team {
     std::vector<Range> ranges;
     std::function<void(int64_t)> task;
     std::exception_ptr error;
+    const std::thread::id leader = std::this_thread::get_id();
     std::fenv_t float_modes;
     std::atomic<bool> dismissed{false}, failed{false};
     alignas(64) std::atomic<int64_t> unfinished{0};
@@ -73,6 +74,8 @@ class Team {
     }
 
     void help(int64_t worker) {
+      // A pool whose queue is full runs a task at once, and the leader can't wait for itself.
+      if (std::this_thread::get_id() == leader) return;
       // Were denormals flushed on some threads only, the bits would depend on the schedule.
       std::fenv_t own_modes;
       std::fegetenv(&own_modes);

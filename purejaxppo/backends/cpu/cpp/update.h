@@ -67,6 +67,7 @@ class Update {
     const int64_t tasks = net_.towers * chunks_,
                   workers = workers_for(pool, work, net_.agents * tasks);
     const int64_t rest = net_.agents % workers, sharing = std::min(tasks, workers);
+    // One agent can occupy only `sharing` threads. If as many are left, a thread each is as quick.
     const int64_t whole = rest < sharing ? net_.agents - rest : net_.agents;
     Team team(pool, workers);
     team.run(whole, [&](int64_t agent) {
