@@ -138,7 +138,7 @@ std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_byte
   const Array<> actions({1, rows, c.outputs}, number), numbers({1, rows}, number);
   const Array<> old({1, rows},
                     [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
-  const Array<> hparams({1, 5}, [i = 0]() mutable {
+  const Array<> hparams({1, 5}, [seed, i = 0]() mutable {
     return i++ == 2 ? 0.1f * (seed % 4 > 0) : i < 5 ? 0.1f : 1e9f;
   });
   const Array<> schedule({1, 2, 2}, [] { return 0.1f; });
