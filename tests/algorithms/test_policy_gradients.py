@@ -194,7 +194,9 @@ class Clipped:
 @pytest.mark.slow
 @pytest.mark.default_compiler
 def test_an_own_objective_reads_its_swept_numbers():
-    config, widths = tiny_config(Recorder(False), learning_rate=0.1), jnp.array([0.01, 0.3])
+    # The kernel's own copy of PPO's loss rounds differently.
+    config = tiny_config(Recorder(False), learning_rate=0.1, kernel="xla")
+    widths = jnp.array([0.01, 0.3])
     own = make_train(config.replace(algorithm=Clipped()))
     actual = jax.jit(jax.vmap(own))(keys(2), {"algorithm.width": widths})
     expected = jax.jit(jax.vmap(make_train(config)))(keys(2), {"clip_eps": widths})
