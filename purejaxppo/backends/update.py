@@ -1,5 +1,6 @@
 """A PPO update as a function of arrays alone, which is how both kernels take it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.adam import AdamState, bias_corrected
-from purejaxppo.backends.base import Optimized, StepMetrics
+from purejaxppo.backends.base import Loss, Optimized, PPOLoss, StepMetrics
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.core.types import Hparams, Params, PyTree
 
@@ -37,6 +38,41 @@ class Results(NamedTuple):
     def optimized(self) -> Optimized:
         metrics = StepMetrics(METRICS, self.rows[:, :-2], self.rows[:, -2], self.rows[:, -1])
         return Optimized(self.params, self.adam, metrics)
+
+
+class KernelBackend(XLABackend, ABC):
+    """It gives PPO's own update to a kernel, and any other to XLA's loop."""
+
+    def minibatch_steps(
+        self,
+        loss: Loss,
+        params: Params,
+        opt_state: PyTree,
+        batch: PyTree,
+        minibatches: Array | None,
+        hparams: Hparams,
+        *,
+        described_by: PPOLoss | None = None,
+        gradient_at: Params | None = None,
+    ) -> Optimized:
+        if (
+            described_by
+            and minibatches is not None
+            and gradient_at is None
+            and self._suits_kernel(described_by)
+        ):
+            policy = described_by.policy.replace(params={})
+            inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
+            return self._take_whole(described_by, inputs).optimized()
+        return super().minibatch_steps(
+            loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
+        )
+
+    @abstractmethod
+    def _suits_kernel(self, loss: PPOLoss) -> bool: ...
+
+    @abstractmethod
+    def _take_whole(self, loss: PPOLoss, inputs: Inputs) -> Results: ...
 
 
 def plain_update(loss: Callable[..., Any], inputs: Inputs) -> Results:

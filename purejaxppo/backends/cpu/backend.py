@@ -3,20 +3,17 @@
 from dataclasses import dataclass
 from functools import partial
 
-from jax import Array
-
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
-from purejaxppo.backends.base import Loss, Optimized, PPOLoss
+from purejaxppo.backends.base import PPOLoss
 from purejaxppo.backends.cpu.adam import fused_adam
 from purejaxppo.backends.cpu.network import FusedNetwork
 from purejaxppo.backends.cpu.update import fused_update
 from purejaxppo.backends.edits import loss_is_edited, network_is_edited
 from purejaxppo.backends.optimizer import Optimizer
-from purejaxppo.backends.update import Inputs
-from purejaxppo.backends.xla import XLABackend
+from purejaxppo.backends.update import Inputs, KernelBackend, Results
 from purejaxppo.config import Config
-from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.core.types import Params
 from purejaxppo.util.platforms import default_platform
 from purejaxppo.util.replicas import replica_count, shardable
 
@@ -25,38 +22,17 @@ MAX_AUTO_WIDTH = 512
 
 
 @dataclass(frozen=True)
-class CPUBackend(XLABackend):
+class CPUBackend(KernelBackend):
     instruction_set: str = "baseline"
 
     def network(self, network: Network) -> Network:
         return FusedNetwork(**vars(network), instruction_set=self.instruction_set)
 
-    def minibatch_steps(
-        self,
-        loss: Loss,
-        params: Params,
-        opt_state: PyTree,
-        batch: PyTree,
-        minibatches: Array | None,
-        hparams: Hparams,
-        *,
-        described_by: PPOLoss | None = None,
-        gradient_at: Params | None = None,
-    ) -> Optimized:
-        if gradient_at is not None:
-            described_by = None
-        if not (described_by and minibatches is not None and self._takes_whole(described_by)):
-            return super().minibatch_steps(
-                loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
-            )
-        policy, clip_value, function = described_by
-        inputs = Inputs(params, opt_state, minibatches, hparams, policy.replace(params={}), batch)
-        optimized: Optimized = shardable(partial(fused_update, function, clip_value))(
-            inputs
-        ).optimized()
-        return optimized
+    def _take_whole(self, loss: PPOLoss, inputs: Inputs) -> Results:
+        results: Results = shardable(partial(fused_update, loss.function, loss.clip_value))(inputs)
+        return results
 
-    def _takes_whole(self, loss: PPOLoss) -> bool:
+    def _suits_kernel(self, loss: PPOLoss) -> bool:
         """Replicas must exchange gradients at every step, which only XLA can do."""
         is_known = not (getattr(loss.policy.actions, "squashed", False) or callable(self.optimizer))
         return is_known and replica_count() == 1 and not loss_is_edited()

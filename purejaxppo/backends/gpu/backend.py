@@ -4,62 +4,39 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import Array
 
 from purejaxppo.agent.distributions import Actions, MultiDiscreteActions
 from purejaxppo.agent.observations import Observations
-from purejaxppo.backends.base import Loss, Optimized, PPOLoss
+from purejaxppo.backends.base import PPOLoss
 from purejaxppo.backends.edits import loss_is_edited, network_is_edited
 from purejaxppo.backends.gpu.plan import make_plan, size_obstacle
 from purejaxppo.backends.gpu.primitive import say_why_not, take_steps
 from purejaxppo.backends.gpu.update import Update
-from purejaxppo.backends.update import Inputs
-from purejaxppo.backends.xla import XLABackend
+from purejaxppo.backends.update import Inputs, KernelBackend, Results
 from purejaxppo.config import Config
-from purejaxppo.core.types import Hparams, Params, PyTree
 from purejaxppo.util.platforms import default_platform
 from purejaxppo.util.replicas import replica_count
 
 
 @dataclass(frozen=True)
-class GPUBackend(XLABackend):
-    def minibatch_steps(
-        self,
-        loss: Loss,
-        params: Params,
-        opt_state: PyTree,
-        batch: PyTree,
-        minibatches: Array | None,
-        hparams: Hparams,
-        *,
-        described_by: PPOLoss | None = None,
-        gradient_at: Params | None = None,
-    ) -> Optimized:
-        if gradient_at is not None:
-            described_by = None
-        if not (described_by and minibatches is not None and _suits_kernel()):
-            return super().minibatch_steps(
-                loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
-            )
-        policy, clip_value, function = described_by
-        network: Any = policy.network
+class GPUBackend(KernelBackend):
+    def _take_whole(self, loss: PPOLoss, inputs: Inputs) -> Results:
+        network: Any = loss.policy.network
         precision = jax.config.jax_default_matmul_precision
-        update = Update(make_plan(network, params, clip_value, precision), function, precision)
-        inputs = Inputs(params, opt_state, minibatches, hparams, policy.replace(params={}), batch)
-        return take_steps(update, inputs).optimized()
+        plan = make_plan(network, inputs.params, loss.clip_value, precision)
+        return take_steps(Update(plan, loss.function, precision), inputs)
 
-
-def _suits_kernel() -> bool:
-    """Look for the obstacles that show only while an update is traced."""
-    if replica_count() > 1:
-        obstacle = "the GPU kernel can't average gradients across devices"
-    elif loss_is_edited():
-        obstacle = "PPO's update has been edited, and the GPU kernel has a copy of the original"
-    else:
-        return True
-    if default_platform() == "gpu":  # a run on a CPU traces this shape too
-        say_why_not(obstacle)
-    return False
+    def _suits_kernel(self, loss: PPOLoss) -> bool:
+        """Look for the obstacles that show only while an update is traced."""
+        if replica_count() > 1:
+            obstacle = "the GPU kernel can't average gradients across devices"
+        elif loss_is_edited():
+            obstacle = "PPO's update has been edited, and the GPU kernel has a copy of the original"
+        else:
+            return True
+        if default_platform() == "gpu":  # a run on a CPU traces this shape too
+            say_why_not(obstacle)
+        return False
 
 
 def obstacle_to_gpu(config: Config, observations: Observations, actions: Actions) -> str | None:
