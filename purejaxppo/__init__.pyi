@@ -1,10 +1,26 @@
 from .agent.policy import Policy, load_policy
-from .algorithms.surrogate import Steps
 from .checkpoints.folder import load_checkpoint, save_checkpoint
-from .config import A3C, CNN, GRU, REINFORCE, TRPO, Config, NStep, PPOPenalty, QLearning, Range
+from .config import (
+    A3C,
+    CNN,
+    GRU,
+    LSTM,
+    REINFORCE,
+    TRPO,
+    AdaptiveKL,
+    Config,
+    NStep,
+    PPOPenalty,
+    QLearning,
+    Range,
+    Transformer,
+)
 from .core.advantages import gae
 from .core.losses import clipped_objective
 from .core.types import EpisodeStats, TrainResult, TrainState
+from .extensions.minibatch import Minibatch
+from .extensions.update import Update
+from .loop.steps import Steps
 from .presets import preset
 from .scaling.pbt import PBTResult, make_pbt
 from .scaling.sharding import ShardedTrainer, make_sharded_trainer
@@ -14,10 +30,13 @@ __all__ = [
     "A3C",
     "CNN",
     "GRU",
+    "LSTM",
     "REINFORCE",
     "TRPO",
+    "AdaptiveKL",
     "Config",
     "EpisodeStats",
+    "Minibatch",
     "NStep",
     "PBTResult",
     "PPOPenalty",
@@ -29,6 +48,8 @@ __all__ = [
     "TrainResult",
     "TrainState",
     "Trainer",
+    "Transformer",
+    "Update",
     "clipped_objective",
     "gae",
     "load_checkpoint",

@@ -1,6 +1,7 @@
 """The trainer: `init`, one update, and `run`, which scans it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -8,23 +9,35 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from purejaxppo.agent.families import check_distribution, with_distribution
 from purejaxppo.agent.networks.build import make_network
 from purejaxppo.agent.observations import network_inputs, updated_obs_moments
-from purejaxppo.agent.policy import Policy, started_from
+from purejaxppo.agent.policy import Policy, playing_in, started_from
 from purejaxppo.algorithms import algorithm_of
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
 from purejaxppo.backends.choice import choose_backends
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
-from purejaxppo.core.types import EpisodeStats, Metrics, TrainResult, TrainState
+from purejaxppo.core.types import (
+    EpisodeStats,
+    ExtensionStates,
+    Metrics,
+    TrainResult,
+    TrainState,
+)
 from purejaxppo.envs import make_env
-from purejaxppo.loop.batch import make_batch
+from purejaxppo.extensions.chain import Extensions
+from purejaxppo.extensions.changes import with_policy
+from purejaxppo.extensions.contract import MAY_BE_NAN
+from purejaxppo.extensions.evaluation import at_its_best
+from purejaxppo.extensions.update import Setup, Snapshot
 from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
-from purejaxppo.loop.hparams import annealed, resolve_hparams
-from purejaxppo.loop.rewards import Stage, prepare_rewards, stage_key
+from purejaxppo.loop.hparams import resolve_hparams
+from purejaxppo.loop.rewards import prepare_rewards
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
@@ -34,13 +47,8 @@ from purejaxppo.loop.validation import (
     warn_if_other_params,
 )
 from purejaxppo.util.keys import as_key, from_key_data
-from purejaxppo.util.platforms import for_each_platform
+from purejaxppo.util.platforms import for_each_platform, shaped_for
 from purejaxppo.util.replicas import replica_key, replica_rows, scan
-
-_NAN_IF_MISSING = (
-    *("approx_kl", "clip_fraction", "entropy"),
-    *("explained_variance", "policy_loss", "value_loss"),
-)
 
 
 class Trainer:
@@ -65,11 +73,17 @@ class Trainer:
             needs_final_obs=config._is_on("bootstrap_truncation"),
             squash_actions=config.squash_actions,
         )
-        spaces = self._env.observations, self._env.default_actions
+        self._env = replace(self._env, logged=tuple(info_entry(x)[0] for x in config.log_info))
+        actions = with_distribution(self._env.default_actions, config.distribution)
+        check_distribution(actions, self._env.observations, config)
+        spaces = self._env.observations, actions
         self._network = make_network(config, *spaces)
         self._backends = choose_backends(config, self._network, *spaces)
-        self._algorithm = algorithm_of(config)(config, self._env, self._backends)
-        self._stage = Stage() if config.reward is None else config.reward._stage(config, self._env)
+        self._extensions = Extensions(Setup(config, self._env, self.policy, self._fast_policy))
+        self._algorithm = algorithm_of(config)(config, self._env, self._backends, self._extensions)
+        if config.extensions or config.log_info:  # whose mistakes show only in an update
+            with shaped_for("cpu"):
+                jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
 
     def init(
         self,
@@ -111,18 +125,13 @@ class Trainer:
             opt_state=None,
             critic_opt_state=None,
             algorithm_state=None,
-            reward_state=self._stage.init(stage_key(params_key), hparams, len(reset_keys)),
+            extensions=ExtensionStates({}, {}),
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
         )
-        policy = self._stage.first_policy() if policy is None else policy
         if policy is not None:
-            policy = started_from(policy, self.policy(state))
-            state = state.replace(
-                params=policy.params,
-                obs_moments=policy.obs_moments,
-                return_moments=policy.return_moments,
-            )
+            state = with_policy(state, started_from(policy, self.policy(state)))
+        state = self._extensions.init(state, params_key, keeps_policy=policy is not None)
         state = self._algorithm.init(state)
         if config.extra_critic_steps:
             state = state.replace(critic_opt_state=init_critic_optimizer(config, state))
@@ -150,45 +159,55 @@ class Trainer:
         return TrainResult(*for_each_platform(updates, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
+        """Take one update, with the extensions' changes before and after it."""
+        key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
+        now = self._extensions.call("before_update", Snapshot(state, update_key, {}, {}))
+        now = self._collect_and_learn(now, *map(replica_key, (rollout_key, update_key)))
+        # What changed before the update, as by a schedule, held for that update alone.
+        stored = now.state.replace(hparams=state.hparams, env_params=state.env_params)
+        now = now._replace(state=stored, scheduled=now.state.hparams)
+        state, _, metrics, *_ = self._extensions.call("after_update", now)
+        state = state.replace(
+            key_data=jax.random.key_data(key), update_index=state.update_index + 1
+        )
+        return state, metrics
+
+    def _collect_and_learn(self, now: Snapshot, rollout_key: Array, key: Array) -> Snapshot:
         """Collect a rollout, estimate its advantages, and learn from it."""
-        key, *keys = jax.random.split(from_key_data(state.key_data), 3)
-        rollout_key, update_key = map(replica_key, keys)
-        hparams = annealed(state.hparams, state.update_index, self.config)
-        algorithm, policy = self._algorithm, self._fast_policy(state)
+        algorithm, policy, hparams = (
+            self._algorithm,
+            self._fast_policy(now.state),
+            now.state.hparams,
+        )
         if self.config.precision == "bfloat16":
             policy = policy.replace(network=self._network.in_bfloat16())
 
-        envs, carry, rollout = algorithm.collect(state, policy, rollout_key)
-        state, rollout, of_rewards = prepare_rewards(
-            self._stage, state, rollout, policy, hparams, update_key
-        )
+        envs, carry, rollout = algorithm.collect(now.state, policy, rollout_key)
+        now = self._extensions.call("after_rollout", now._replace(rollout=rollout))
+        assert now.rollout
+        state, rollout, of_rewards = prepare_rewards(now.state, rollout, now.rollout.reward)
         targets = algorithm.estimate_advantages(state, policy, rollout, hparams)
-        batch = make_batch(policy, rollout, targets)
-        state, metrics = algorithm.learn(state, policy, batch, hparams, update_key)
+        now, batch = self._extensions.make_batch(now._replace(state=state, targets=targets), policy)
+        state, metrics = algorithm.learn(now.state, policy, batch, hparams, key)
         if self.config.extra_critic_steps:
-            state, skipped = extra_critic_steps(
-                algorithm, state, policy, batch, hparams, update_key
-            )
+            state, skipped = extra_critic_steps(algorithm, state, policy, batch, hparams, key)
             metrics["skipped_steps"] += skipped
 
         # These moments change last, so that the loss saw observations just as the rollout did.
         obs_moments, obs_spikes = updated_obs_moments(state.obs_moments, rollout.obs)
-        state = state.replace(
-            obs_moments=obs_moments,
-            envs=envs,
-            carry=carry,
-            key_data=jax.random.key_data(key),
-            update_index=state.update_index + 1,
-        )
+        state = state.replace(obs_moments=obs_moments, envs=envs, carry=carry)
         if targets.value is not None:
             metrics["explained_variance"] = explained_variance(targets.value, targets.target)
-        metrics = dict.fromkeys(_NAN_IF_MISSING, jnp.float32(jnp.nan)) | of_rewards | metrics
+        if twice := metrics.keys() & now.metrics.keys():
+            raise ValueError(f"An extension's loss needs another name for {min(twice)!r}.")
+        metrics = dict.fromkeys(MAY_BE_NAN, jnp.float32(jnp.nan)) | of_rewards | metrics
         metrics["spikes"] += obs_spikes
-        return state, metrics | {"learning_rate": hparams["learning_rate"]}
+        metrics["learning_rate"] = hparams["learning_rate"]
+        return now._replace(state=state, metrics=now.metrics | metrics)
 
     def evaluate(
         self,
-        state: TrainState,
+        state: TrainState | Policy,
         key: Array,
         num_episodes: int = 128,
         greedy: bool = True,
@@ -200,30 +219,41 @@ class Trainer:
         An episode is cut off after 100,000 steps, or at `max_steps_in_episode` if that is later.
 
         Args:
-            state: The agent, and the `env_params` to play under.
+            state: The agent, and the `env_params` to play under. A `Policy` gets the config's.
             key: One random key.
             num_episodes: The length of both arrays of the result. It is static under `jit`.
             greedy: Whether to take the likeliest actions, or sample as in training. It is static.
             env_params: Overrides of the state's.
         """
-        check_one_agent(state)
-        stored = self._env.tidied(state.env_params)
-        if env_params is None:
-            warn_if_other_params(stored, self.config, self._env.default_params)
-        state = state.replace(env_params=self._env.params(env_params, over=stored))
+        if isinstance(state, Policy):
+            env_params = self._env.params(env_params)
+            policy = playing_in(state, self._env.observations, self._env.actions(env_params))
+        else:
+            check_one_agent(state)
+            stored = self._env.tidied(state.env_params)
+            if env_params is None:
+                warn_if_other_params(stored, self.config, self._env.default_params)
+            env_params = self._env.params(env_params, over=stored)
+            policy = self._fast_policy(state.replace(env_params=env_params))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
-        policy, key = self._fast_policy(state), as_key(key)
-        return evaluate_policy(self._env, state.env_params, policy, key, num_episodes, greedy)
+        return evaluate_policy(self._env, env_params, policy, as_key(key), num_episodes, greedy)
 
-    def policy(self, state: TrainState) -> Policy:
-        """Return the agent in `state`, with its normalisers and action bounds."""
+    def policy(self, state: TrainState, *, best: bool = False) -> Policy:
+        """Return the agent in `state`, with its normalisers and action bounds.
+
+        Args:
+            state: One agent's.
+            best: Whether to take the policy with the best `eval_return`, and not the last.
+        """
         check_one_agent(state)
+        state = at_its_best(state) if best else state
+        actions = self._env.actions(self._env.tidied(state.env_params))
         return Policy(
-            params=state.params,
+            params={part: x for part, x in state.params.items() if part != "extensions"},
             obs_moments=state.obs_moments,
             return_moments=state.return_moments,
-            actions=self._env.actions(self._env.tidied(state.env_params)),
+            actions=with_distribution(actions, self.config.distribution),
             observations=self._env.observations,
             network=self._network,
             epsilon=self._algorithm.epsilon(state),

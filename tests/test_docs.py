@@ -37,7 +37,7 @@ def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = re.sub(r"(?i)(total_timesteps(=|\": ))[\d_e]+", r"\g<1>8192", python_code(page))
     code = re.sub(r"\bsteps=\d+", "steps=5", code)
-    exec(code, {"__name__": __name__})
+    exec(code, {"__name__": "__main__"})
     printed = capsys.readouterr().out
     assert re.search(r"\d", printed)
     assert "nan" not in printed

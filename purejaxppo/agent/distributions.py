@@ -144,7 +144,7 @@ class BoxActions(struct.PyTreeNode):
 
     def to_env(self, action: Array) -> Array:
         """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""
-        bounded, (centre, half_range) = self._bounded, self._units
+        bounded, (centre, half_range) = self.bounded, self._units
         action = jnp.where(jnp.isfinite(action), action, 0.0)
         action = action.reshape(action.shape[:-1] + self.shape)
         if self.squashed:
@@ -156,7 +156,7 @@ class BoxActions(struct.PyTreeNode):
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
         """At a bound it is the chance of every sample that is clipped to it, not a density."""
-        sample, low, high = map(self._from_env, (action, self.low, self.high))
+        sample, low, high = map(self.from_env, (action, self.low, self.high))
         inside = _normal(actor).log_prob(sample)
         inside -= self._log_slope(sample) if self.squashed else 0
         is_low, is_high = sample <= low + _ROUNDING, sample >= high - _ROUNDING
@@ -164,33 +164,33 @@ class BoxActions(struct.PyTreeNode):
         at_a_bound = jax.scipy.special.log_ndtr(jnp.where(is_low | is_high, beyond, 0))
         return jnp.where(is_low | is_high, at_a_bound, inside).sum(-1)
 
-    def _from_env(self, action: Array) -> Array:
+    def from_env(self, action: Array) -> Array:
         """Invert `to_env`, taking the sample nearest the centre that gives this action."""
         centre, half_range = self._units
         action = (action - centre) / jnp.where(half_range > 0, half_range, 1)
         if self.squashed:
             unsquashed = jnp.arctanh(jnp.clip(action, -_NEARLY_ONE, _NEARLY_ONE))
-            action = jnp.where(self._bounded, unsquashed, action)
+            action = jnp.where(self.bounded, unsquashed, action)
         batch_shape = action.shape[: action.ndim - len(self.shape)]
         return action.reshape(*batch_shape, self.size).astype(jnp.float32)
 
     @property
     def _units(self) -> tuple[Array, Array]:
         """Return the environment's action for a sample of 0, and its change for each 1."""
-        bounded = self._bounded
+        bounded = self.bounded
         half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
         centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
         return centre, half_range
 
     @property
-    def _bounded(self) -> Array:
+    def bounded(self) -> Array:
         return (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
 
     def _log_slope(self, action: Array) -> Array:
         import distrax
 
         slope = distrax.Tanh().forward_log_det_jacobian(action)
-        return jnp.where(self._bounded.ravel(), slope, 0)
+        return jnp.where(self.bounded.ravel(), slope, 0)
 
 
 Actions = DiscreteActions | MultiDiscreteActions | BoxActions

@@ -106,7 +106,7 @@ class Observations:
     def unflatten(self, obs: Flat) -> PyTree:
         """Return a batch with the environment's own nesting, shapes and dtypes."""
         return self.structure.unflatten(
-            rows.reshape(len(rows), *field.shape).astype(field.dtype)
+            rows.reshape(*rows.shape[:-1], *field.shape).astype(field.dtype)
             for field, rows in zip(self.fields, obs, strict=True)
         )
 

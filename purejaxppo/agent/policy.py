@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from purejaxppo.agent.distributions import Actions, epsilon_greedy, masked
+from purejaxppo.agent.distributions import Actions, BoxActions, epsilon_greedy, masked
+from purejaxppo.agent.exporting import export_policy
+from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.observations import Observations, network_inputs
-from purejaxppo.agent.policy_files import read_policy, write_policy
+from purejaxppo.agent.policy_files import check_is_one, read_policy, write_policy
 from purejaxppo.core.carries import batch_of_carries
 from purejaxppo.core.normalize import Moments, reward_scale
 from purejaxppo.core.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
@@ -37,7 +39,7 @@ class Policy(struct.PyTreeNode):
     params: Params
     obs_moments: ObsMoments | None
     return_moments: Moments | None
-    actions: Actions
+    actions: AnyActions
     observations: Observations = struct.field(pytree_node=False)
     network: Network = struct.field(pytree_node=False)
     epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
@@ -84,7 +86,7 @@ class Policy(struct.PyTreeNode):
             key: As for `act`.
         """
         flat = self.observations.flatten(obs, needs_privileged=False)
-        actor, _, carry = self._outputs(flat, carry)
+        actor, _, carry, _ = self._outputs(flat, carry)
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
         return self.actions.to_env(self.actions.sample(actor, noise)), carry
 
@@ -93,9 +95,18 @@ class Policy(struct.PyTreeNode):
         if (suffix := Path(path).suffix.lower()) in (".onnx", ".stablehlo"):
             raise ValueError(
                 f"save writes a NumPy archive for load_policy, so name it .npz, not {suffix}. "
-                f"purejaxppo export RUN --format {suffix[1:]} writes that format."
+                f"policy.export and purejaxppo export RUN --format {suffix[1:]} write that format."
             )
         write_policy(Path(path), self)
+
+    def export(self, path: PathLike) -> None:
+        """Write the greedy policy as a file that runs without this library.
+
+        Args:
+            path: It ends in `.onnx` or `.stablehlo`. `docs/export.md` shows the use of each.
+        """
+        check_is_one(self)
+        export_policy(self, Path(path))
 
     def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
         batch_shape = obs[0].shape[:-1]
@@ -104,19 +115,20 @@ class Policy(struct.PyTreeNode):
         return outputs._replace(carry=carry)
 
 
-def load_policy(path: PathLike, *, network: Any = None) -> Policy:
+def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None) -> Policy:
     """Read what `Policy.save` wrote. It needs no environment.
 
     Args:
         path: The `.npz` file.
         network: Your own network, if it has one, as you gave it to `Config`.
+        distribution: Your own distribution, likewise.
 
     Examples:
         >>> policy.save("agent.npz")
         >>> load_policy("agent.npz").act(jnp.zeros(4)).shape
         ()
     """
-    return Policy(**read_policy(Path(path), network))
+    return Policy(**read_policy(Path(path), network, distribution))
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
@@ -132,9 +144,20 @@ def frozen_forward(policy: Policy) -> Forward:
     return partial(_through, policy, policy.network.freeze(policy.params))
 
 
+def hidden_outputs(policy: Policy, obs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
+    """Return the network's `features`, with the leading axes of `obs`."""
+    inputs, ended = (
+        network_inputs(obs, policy.obs_moments),
+        ended if policy.network.recurrent else None,
+    )
+    features = policy.network.features(policy.params, inputs, carry, ended)
+    return jax.tree.map(lambda x: x.reshape(obs[0].shape[:-1] + x.shape[1:]), features)
+
+
 def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outputs:
     batch_shape = obs[0].shape[:-1]
-    (location, log_std, _), value, carry = network(network_inputs(obs, policy.obs_moments), carry)
+    inputs = network_inputs(obs, policy.obs_moments)
+    (location, log_std, _), value, carry, _ = network(inputs, carry)
     location = location.reshape(*batch_shape, policy.actions.size)
     if log_std is not None and log_std.ndim > 1:
         log_std = log_std.reshape(location.shape)
@@ -156,6 +179,7 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
             "normalize_obs": policy.obs_moments is not None,
             "Q-values": policy.epsilon is not None,
             "squash_actions": getattr(policy.actions, "squashed", False),
+            "distribution": type(policy.actions).__name__.removesuffix("Actions"),
             "network": policy.network.with_critic(True),
             "parameter shapes": jax.tree.map(jnp.shape, policy.params),
             "normalize_reward": policy.return_moments is not None,
@@ -169,3 +193,18 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
         if got != expected:
             raise ValueError(f"policy has {name} {got}, but this config has {expected}.")
     return given
+
+
+def playing_in(policy: Policy, observations: Observations, space: Actions) -> Policy:
+    """Check that `policy` suits an environment, and give it that one's action bounds."""
+    check_is_one(policy)
+    own = space_of(policy.actions)
+    if isinstance(space, BoxActions):
+        space = space.replace(squashed=getattr(own, "squashed", False))
+    traits = [
+        (policy.observations, jax.tree.structure(own)),
+        (observations, jax.tree.structure(space)),
+    ]
+    if traits[0] != traits[1]:
+        raise ValueError(f"The policy has the spaces {traits[0]}, but the config has {traits[1]}.")
+    return policy.replace(actions=with_distribution(space, distribution_of(policy.actions)))

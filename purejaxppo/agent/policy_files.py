@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from purejaxppo.agent.distributions import (
     DiscreteActions,
     MultiDiscreteActions,
 )
+from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.convolution import ConvolutionShape
@@ -23,33 +25,38 @@ from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
-from purejaxppo.config import check_field
+from purejaxppo.config import LSTM, Transformer, built_in_name, check_field
 from purejaxppo.core.normalize import Moments
 from purejaxppo.core.types import PyTree
-from purejaxppo.util.errors import summarize
+from purejaxppo.util.errors import name_of, summarize
 from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, replacing
 
 _DESCRIPTION = "policy.json"
 
 
-def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None) -> None:
-    """With a `role`, it is the network of a reward model, and those are the model's settings."""
+def check_is_one(policy: Any) -> None:
     if _misfit(policy.params, policy.network, policy.network.observations):
         raise ValueError(
             "These parameters don't fit the network. If this is a batch of policies, pick one: "
             "jax.tree.map(lambda x: x[0], policy)."
         )
+
+
+def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None) -> None:
+    """With a `role`, it is the network of a reward model, and those are the model's settings."""
+    check_is_one(policy)
     arrays: dict[str, Any] = {}
 
     def store(array: Any) -> dict[str, str]:
         arrays[name := f"array_{len(arrays)}"] = np.asarray(array)
         return {"array": name, "dtype": arrays[name].dtype.name}
 
-    observations = policy.observations
+    observations, distribution = policy.observations, distribution_of(policy.actions)
     description = {
         "format_version": FORMAT_VERSIONS["policy"],
         "observations": _encode(observations.structure.unflatten(observations.fields), _field),
-        "actions": _describe_actions(policy.actions, store),
+        "actions": _describe_actions(space_of(policy.actions), store),
+        "distribution": {"own": name_of(distribution)} if callable(distribution) else distribution,
         "network": _describe_network(policy.network),
         "reward_model": role,
         "has_critic": policy.network.has_critic,
@@ -63,15 +70,17 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
         np.savez(file, **arrays)
 
 
-def read_policy(path: Path, own_network: Any) -> dict[str, Any]:
+def read_policy(path: Path, own_network: Any, own_distribution: Any) -> dict[str, Any]:
     """Return the fields of a `Policy`."""
-    fields, role = read_with_role(path, own_network)
+    fields, role = read_with_role(path, own_network, own_distribution)
     if role is not None:
         raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
     return fields
 
 
-def read_with_role(path: Path, own_network: Any) -> tuple[dict[str, Any], Any]:
+def read_with_role(
+    path: Path, own_network: Any, own_distribution: Any = None
+) -> tuple[dict[str, Any], Any]:
     if path.is_dir():
         raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
     with path.open("rb") as file:
@@ -82,20 +91,22 @@ def read_with_role(path: Path, own_network: Any) -> tuple[dict[str, Any], Any]:
             raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
     description = parse_json(text, "policy", path)
     try:
-        return _fields(description, arrays, own_network), description.get("reward_model")
+        distribution = _read_distribution(description.get("distribution"), own_distribution)
+        fields = _fields(description, arrays, own_network, distribution)
+        return fields, description.get("reward_model")
     except (KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {summarize(error)}") from error
 
 
 def _fields(
-    description: Mapping[str, Any], arrays: Mapping[str, Any], custom: Any
+    description: Mapping[str, Any], arrays: Mapping[str, Any], custom: Any, distribution: Any
 ) -> dict[str, Any]:
     def load(entry: Mapping[str, str], _: object = None) -> jax.Array:
         return jnp.asarray(arrays[entry["array"]].view(jnp.dtype(entry["dtype"])))
 
     fields, structure = jax.tree.flatten(_decode(description["observations"], _read_field))
     observations = Observations(tuple(fields), structure)
-    actions = _read_actions(description["actions"], load)
+    actions = with_distribution(_read_actions(description["actions"], load), distribution)
     params, obs_moments, return_moments = (
         _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
     )
@@ -176,9 +187,21 @@ def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) ->
     return BoxActions(low, high, low.shape, dtype, entry["squashed"])
 
 
+def _read_distribution(entry: Any, own: Any) -> Any:
+    if isinstance(entry, dict) and not callable(own):
+        raise ValueError(
+            f"This policy records its distribution, {entry['own']}, by name only. Pass it as the "
+            "argument distribution=, as you gave it to Config."
+        )
+    if not isinstance(entry, dict) and callable(own):
+        raise ValueError("This policy has a built-in distribution, so leave out distribution=.")
+    return own if callable(own) else check_field("distribution", entry or "gaussian")
+
+
 def _describe_network(network: Any) -> dict[str, Any]:
     if isinstance(network, CustomNetwork):
         return {"own": str(network.module)}
+    cell = network.layers.cell
     return {
         "shared_trunk": network.shared_trunk,
         "hidden_sizes": network.layers.hidden_sizes,
@@ -186,11 +209,12 @@ def _describe_network(network: Any) -> dict[str, Any]:
         "layer_norm": network.layers.layer_norm,
         "convolutions": network.layers.convolutions,
         "memory_size": network.layers.memory_size,
+        "cell": cell and {"name": built_in_name("network", cell), **asdict(cell)},
     }
 
 
 def _read_network(
-    entry: Mapping[str, Any], custom: Any, observations: Observations, actions: Actions
+    entry: Mapping[str, Any], custom: Any, observations: Observations, actions: AnyActions
 ) -> Network:
     continuous = isinstance(actions, BoxActions)
     if "own" in entry:
@@ -210,5 +234,10 @@ def _read_network(
         entry["layer_norm"],
         tuple(tuple(map(ConvolutionShape._make, stack)) for stack in entry["convolutions"]),
         entry["memory_size"],
+        _read_cell(**entry["cell"]) if entry.get("cell") else None,
     )
     return ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)
+
+
+def _read_cell(name: str, **settings: Any) -> Any:
+    return {"lstm": LSTM, "transformer": Transformer}[name](**settings)

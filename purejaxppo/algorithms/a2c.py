@@ -5,9 +5,10 @@ from functools import partial
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.surrogate import Steps, Surrogate
+from purejaxppo.algorithms.surrogate import Surrogate
 from purejaxppo.core.types import Hparams, Metrics, TrainState
 from purejaxppo.loop.batch import Batch
+from purejaxppo.loop.steps import Steps
 
 
 class A2C(Surrogate):
@@ -17,7 +18,8 @@ class A2C(Surrogate):
     def learn(
         self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
     ) -> tuple[TrainState, Metrics]:
+        loss = self.extensions.add_losses(partial(self.loss, policy, hparams), state, policy, key)
         params, opt_state, metrics = self.backend.minibatch_steps(
-            partial(self.loss, policy, hparams), state.params, state.opt_state, batch, None, hparams
+            loss, state.params, state.opt_state, batch, None, hparams
         )
         return state.replace(params=params, opt_state=opt_state), metrics.summary()

@@ -54,7 +54,7 @@ class A3C(A2C):
     def learn(
         self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
     ) -> tuple[TrainState, Metrics]:
-        loss = partial(self.loss, policy, hparams)
+        loss = self.extensions.add_losses(partial(self.loss, policy, hparams), state, policy, key)
 
         def take_turn(shared: tuple[Params, PyTree], worker: tuple[Params, Batch]) -> PyTree:
             params, opt_state, metrics = self.backend.minibatch_steps(

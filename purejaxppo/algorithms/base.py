@@ -11,6 +11,7 @@ from purejaxppo.backends.optimizer import init_optimizer
 from purejaxppo.config import Config, part_settings
 from purejaxppo.core.types import Hparams, Metrics, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.extensions.chain import Extensions
 from purejaxppo.loop.batch import Batch, Targets
 from purejaxppo.loop.rollout import Collected, collect_rollout
 
@@ -18,10 +19,12 @@ from purejaxppo.loop.rollout import Collected, collect_rollout
 class Algorithm(ABC):
     """It owns the state's `params`, `opt_state` and `algorithm_state`."""
 
-    def __init__(self, config: Config, env: EnvSpec, backends: Backends) -> None:
+    def __init__(
+        self, config: Config, env: EnvSpec, backends: Backends, extensions: Extensions
+    ) -> None:
         self.config = config.replace(clip_value=config._is_on("clip_value"))
         self.settings = part_settings("algorithm", config.algorithm)
-        self.env, self._backends = env, backends
+        self.env, self._backends, self.extensions = env, backends, extensions
         self.check(env)
 
     @property

@@ -1,16 +1,17 @@
 """A user's own objective, in the place of PPO's. `docs/algorithms.md` gives the contract."""
 
-import copy
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.algorithms.surrogate import Steps, Surrogate
+from purejaxppo.agent.families import with_distribution
+from purejaxppo.algorithms.surrogate import Surrogate
 from purejaxppo.config import traced_values
+from purejaxppo.config.parts import with_numbers
 from purejaxppo.core.types import ActorOutput, Hparams
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.batch import Batch
+from purejaxppo.loop.steps import Steps
 from purejaxppo.util.errors import name_of, summarize
 
 _CHECK_BATCH = 7
@@ -18,17 +19,13 @@ _CHECK_BATCH = 7
 
 class CustomObjective(Surrogate):
     def objective(self, steps: Steps, hparams: Hparams) -> Array:
-        # With this run's numbers as its attributes, it can't miss a sweep by reading them.
-        swept = copy.copy(self.settings)
-        for name, value in hparams.items():
-            if name.startswith("algorithm."):
-                object.__setattr__(swept, name.removeprefix("algorithm."), value)
-        objective: Array = swept.objective(steps)
+        objective: Array = with_numbers("algorithm", self.settings, hparams).objective(steps)
         return objective
 
     def check(self, env: EnvSpec) -> None:
         def on_a_minibatch(hparams: Hparams) -> Array:
-            actions, zeros = env.default_actions, jnp.zeros(_CHECK_BATCH)
+            actions = with_distribution(env.default_actions, self.config.distribution)
+            zeros = jnp.zeros(_CHECK_BATCH)
             actor = ActorOutput(*[jnp.zeros((_CHECK_BATCH, actions.size))] * 2)
             old = Batch((), actions.sample(actor, 0.0), zeros, actor, zeros, zeros)
             return self.objective(Steps(actions, actor, old), hparams)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.surrogate import Steps, Surrogate
+from purejaxppo.algorithms.surrogate import Surrogate
 from purejaxppo.core.types import Hparams, Metrics, TrainState
 from purejaxppo.loop.batch import Batch, replay
+from purejaxppo.loop.steps import Steps
 from purejaxppo.util.replicas import mean_across
 
 _TOLERANCE = 1.5

@@ -46,9 +46,10 @@ class PPO(Algorithm):
         """Shuffle the batch for each epoch, and take a gradient step on each of its minibatches."""
         epochs, count = self.config.update_epochs, self.config.num_minibatches
         minibatches = minibatch_indices(key, epochs, count, batch.size // count)
-        loss = partial(self.loss, policy, hparams)
-        # A kernel may compute the loss by itself, but not a subclass's.
-        record = PPOLoss(policy, self.config.clip_value, self.loss) if type(self) is PPO else None
+        loss = self.extensions.add_losses(partial(self.loss, policy, hparams), state, policy, key)
+        # A kernel may compute this class's loss by itself, but no other.
+        is_plain = type(self) is PPO and not self.extensions.with_losses
+        record = PPOLoss(policy, self.config.clip_value, self.loss) if is_plain else None
         params, opt_state, metrics = self.backend.minibatch_steps(
             loss, state.params, state.opt_state, batch, minibatches, hparams, described_by=record
         )

@@ -10,9 +10,10 @@ from jax.flatten_util import ravel_pytree
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.critic import critic_steps, init_critic_optimizer
 from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.algorithms.surrogate import Steps
 from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree, TrainState
+from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.batch import Batch, as_replayed, replay
+from purejaxppo.loop.steps import Steps
 from purejaxppo.util.loops import bounded_while
 from purejaxppo.util.replicas import mean_across
 
@@ -22,6 +23,13 @@ _TOLERANCE = 1e-5  # of the residual, relative to the gradient
 
 class TRPO(PPO):
     """The optimiser is the critic's alone, as the policy takes one natural-gradient step."""
+
+    def check(self, env: EnvSpec) -> None:
+        if names := self.extensions.with_losses:
+            raise ValueError(
+                f"The extension {names[0]} adds a loss, but algorithm='trpo' takes a "
+                "natural-gradient step on its own objective alone. Use 'ppo'."
+            )
 
     def init(self, state: TrainState) -> TrainState:
         return state.replace(opt_state=init_critic_optimizer(self.config, state))

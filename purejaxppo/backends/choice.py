@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.observations import Observations
 from purejaxppo.backends.base import Backend
@@ -12,6 +12,7 @@ from purejaxppo.backends.cpu.build import KernelUnavailableError
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.backend import GPUBackend, obstacle_to_gpu
 from purejaxppo.backends.gpu.primitive import say_why_not
+from purejaxppo.backends.update import own_loss
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config
 from purejaxppo.util.platforms import default_platform, on_accelerator
@@ -31,7 +32,7 @@ class Backends(NamedTuple):
 
 
 def choose_backends(
-    config: Config, network: Network, observations: Observations, actions: Actions
+    config: Config, network: Network, observations: Observations, actions: AnyActions
 ) -> Backends:
     """Build a kernel if one applies, or raise `ValueError` if `kernel="fused"` can't be had."""
     plain = XLABackend(config.optimizer)
@@ -57,6 +58,8 @@ def _beside_cpu_kernel(config: Config, network: Network, others: Backends) -> Ba
         try:
             fused = CPUBackend(config.optimizer, library.instruction_sets()[0])
             description = f"the fused kernel, with {fused.instruction_set} instructions"
+            if own := own_loss(config):
+                description += f", for the network and Adam; the loss is plain JAX, because {own}"
             return Backends(fused, others.accelerator, description, fused.instruction_set)
         except KernelUnavailableError as error:
             obstacle, unavailable = f"the fused kernel is not built: {error}", True

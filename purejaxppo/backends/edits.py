@@ -12,8 +12,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-LOSS_DIGEST = "51cf3f10c1adc403"
-NETWORK_DIGEST = "3789c581df84c2d7"
+LOSS_DIGEST = "172220c92cf6659e"
+NETWORK_DIGEST = "068c35bacf688df7"
 
 # What only a whole update replaces, and what any of a kernel's calls does.
 _OF_LOSS = (

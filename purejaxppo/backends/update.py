@@ -14,6 +14,8 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.adam import AdamState, bias_corrected
 from purejaxppo.backends.base import Loss, Optimized, PPOLoss, StepMetrics
 from purejaxppo.backends.xla import XLABackend
+from purejaxppo.config import Config
+from purejaxppo.config.extensions import extension_name
 from purejaxppo.core.types import Hparams, Params, PyTree
 
 # The kernels read and write these in this order.
@@ -75,6 +77,13 @@ class KernelBackend(XLABackend, ABC):
     def _take_whole(self, loss: PPOLoss, inputs: Inputs) -> Results: ...
 
 
+def own_loss(config: Config) -> str | None:
+    """Say how an extension or a distribution changes PPO's loss, as a clause."""
+    for extension in (x for x in config.extensions if hasattr(x, "loss")):
+        return f"the extension {extension_name(extension)} adds a loss"
+    return None if config.distribution == "gaussian" else "the distribution is not the usual one"
+
+
 def plain_update(loss: Callable[..., Any], inputs: Inputs) -> Results:
     """Compute in plain JAX what a kernel does. `loss` is as in `PPOLoss`."""
     params, adam, minibatches, hparams, policy, batch = inputs
@@ -89,7 +98,7 @@ def parameter_starts(params: Params) -> dict[str, int]:
     """Say where each array starts in `ravel_pytree`'s vector, whose order Adam's moments have."""
     starts, size = {}, 0
     for path, array in jax.tree.leaves_with_path(params):
-        starts["/".join(key.key for key in path)] = size
+        starts[jax.tree_util.keystr(path, simple=True, separator="/")] = size
         size += array.size
     return starts
 

@@ -29,7 +29,6 @@ from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_js
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
 _ENV_STATE = "envs/state"
-_OF_A_STAGE = ("reward/", "hparams/reward.")
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
@@ -83,7 +82,7 @@ def load_checkpoint(
 
     Args:
         path: The checkpoint's folder.
-        config: Your own environment, network, objective, optimiser or reward stage, of which only
+        config: Your own objects and functions, such as a network or extensions, of which only
             names are saved. It is the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
 
     Examples:
@@ -119,6 +118,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def read_arrays(path: Path, manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Return them under today's names."""
+    stored = _checkpointer().restore(path.resolve() / manifest["folder"])
+    arrays = {
+        name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
+        for index, (name, dtype, shape) in enumerate(manifest["arrays"])
+    }
+    return migrated(arrays, manifest)
+
+
 def read_state(
     path: Path,
     manifest: Mapping[str, Any],
@@ -129,27 +138,23 @@ def read_state(
 ) -> TrainState:
     """Read the arrays into a state of `trainer`, in any version of the format.
 
-    If it is `only_to_act`, environments that no longer fit their library are started afresh, and a
-    reward stage is left out. The arrays are NumPy's if `on_host`, or if they would crowd a device.
+    If it is `only_to_act`, environments that no longer fit their library are started afresh, and
+    what only training needs is left out. The arrays are NumPy's if `on_host`, or if they would
+    crowd a device.
     """
-    stored = _checkpointer().restore(path.resolve() / manifest["folder"])
-    arrays = {
-        name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
-        for index, (name, dtype, shape) in enumerate(manifest["arrays"])
-    }
-    arrays = migrated(arrays, manifest)
-    if only_to_act:
-        arrays = {name: x for name, x in arrays.items() if not name.startswith(_OF_A_STAGE)}
+    arrays = read_arrays(path, manifest)
     on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
     batch_shape = arrays["updates"].shape
 
     def fresh_state() -> TrainState:
-        return jax.tree.map(
-            lambda x: jax.lax.broadcast(x, batch_shape), trainer.init(jax.random.key(0))
-        )
+        state = trainer.init(jax.random.key(0))
+        state = state.replace(opt_state=None, critic_opt_state=None) if only_to_act else state
+        return jax.tree.map(lambda x: jax.lax.broadcast(x, batch_shape), state)
 
     template = jax.eval_shape(fresh_state)
     leaves = jax.eval_shape(by_stored_name, template)
+    if only_to_act:
+        arrays = {x: y for x, y in arrays.items() if x in leaves or x.startswith(_ENV_STATE)}
     misfits = _misfits(arrays, leaves)
     if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
         fresh = by_stored_name(jax.tree.map(_as_numbers, jax.jit(fresh_state)()))

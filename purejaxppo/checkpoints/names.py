@@ -7,22 +7,24 @@ Changing a value there changes the format, and needs a new version and a step in
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
 from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.families import BetaActions, OwnActions
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a3c import A3CState
 from purejaxppo.algorithms.penalty import PenaltyState
 from purejaxppo.algorithms.reinforce import ReinforceState
 from purejaxppo.backends.adam import AdamState
 from purejaxppo.core.normalize import Moments
-from purejaxppo.core.types import EnvBatch, EpisodeLog, PyTree, StageState, TrainState
+from purejaxppo.core.types import EnvBatch, EpisodeLog, ExtensionStates, PyTree, TrainState
 from purejaxppo.envs.suites.physics import PhysicsParams
 from purejaxppo.envs.suites.shared import Timed
+from purejaxppo.extensions.evaluation import EvaluationState
 from purejaxppo.rewards.adversarial import Discriminator
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.rewards.penalty import KLState
@@ -39,7 +41,7 @@ _NAMES: dict[type, dict[str, str]] = {
         "opt_state": "optimizer",
         "critic_opt_state": "critic_optimizer",
         "algorithm_state": "algorithm",
-        "reward_state": "reward",
+        "extensions": "extensions",
         "key_data": "key",
         "update_index": "updates",
     },
@@ -52,21 +54,25 @@ _NAMES: dict[type, dict[str, str]] = {
     PenaltyState: _unchanged("beta_factor"),
     A3CState: _unchanged("stale_params"),
     ReinforceState: _unchanged("baseline"),
-    StageState: _unchanged("common by_env"),
+    ExtensionStates: _unchanged("common by_env"),
+    EvaluationState: _unchanged("last_return best_return best_policy"),
     KLState: _unchanged("reference inner log_factor"),
     Discriminator: {**_unchanged("model others counts"), "opt_state": "optimizer"},
     RewardModel: {"_net": "network", "_termination_reward": "termination_reward"},
     Policy: _unchanged("params obs_moments return_moments actions epsilon"),
     BoxActions: _unchanged("low high"),
+    BetaActions: _unchanged("space"),
+    OwnActions: _unchanged("space"),
 }
 _PATH_ENTRY = re.compile(
     r"""\['([\w.-]+)'\] | \[(\d+)\] | \.(\w+) | (\[(?:'[^']*'|"[^"]*"|[^\]])*\])""", re.VERBOSE
 )
 
+Tree = TypeVar("Tree", TrainState, Policy)
 Pieces = dict[str, tuple[int, ...]]  # of a vector: the name and shape of each parameter in it
 
 
-def by_stored_name(state: TrainState) -> dict[str, Any]:
+def by_stored_name(state: TrainState | Policy) -> dict[str, Any]:
     """Name every array. Adam's moments, one vector in memory, get an array for each parameter."""
     arrays: dict[str, Any] = {}
     for name, leaf, pieces in _leaves(state):
@@ -74,7 +80,7 @@ def by_stored_name(state: TrainState) -> dict[str, Any]:
     return arrays
 
 
-def from_stored_names(arrays: Mapping[str, np.ndarray], like: TrainState) -> TrainState:
+def from_stored_names(arrays: Mapping[str, np.ndarray], like: Tree) -> Tree:
     """Undo `by_stored_name`, for a state with the structure and shapes of `like`."""
 
     def joined(pieces: Pieces, batch_shape: tuple[int, ...]) -> np.ndarray:
@@ -84,7 +90,7 @@ def from_stored_names(arrays: Mapping[str, np.ndarray], like: TrainState) -> Tra
         arrays[name] if pieces is None else joined(pieces, leaf.shape[:-1])
         for name, leaf, pieces in _leaves(like)
     )
-    state: TrainState = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    state: Tree = jax.tree.unflatten(jax.tree.structure(like), leaves)
     return state
 
 
@@ -102,7 +108,17 @@ def as_name(path: str) -> str:
     return _PATH_ENTRY.sub(lambda entry: f"/{entry[entry.lastindex or 0]}", path).removeprefix("/")
 
 
-def _leaves(node: PyTree, path: str = "") -> Iterator[tuple[str, Any, Pieces | None]]:
+def _leaves(state: PyTree) -> Iterator[tuple[str, Any, Pieces | None]]:
+    """An extension's part comes first in a name, as in `reward/common/`."""
+    for name, leaf, pieces in _paths(state):
+        yield _part_first(name), leaf, pieces and {_part_first(x): y for x, y in pieces.items()}
+
+
+def _part_first(name: str) -> str:
+    return re.sub(r"^extensions/(common|by_env)/([^/]+)", r"\2/\1", name)
+
+
+def _paths(node: PyTree, path: str = "") -> Iterator[tuple[str, Any, Pieces | None]]:
     names = _NAMES.get(type(node))
     for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
         if not keys:
@@ -113,4 +129,4 @@ def _leaves(node: PyTree, path: str = "") -> Iterator[tuple[str, Any, Pieces | N
         if isinstance(node, AdamState) and key.name != "steps":
             yield as_name(here), child, {as_name(here + x): shape for x, shape in node.layout}
         else:
-            yield from _leaves(child, here)
+            yield from _paths(child, here)

@@ -1,6 +1,5 @@
 """A function for each command: it calls `purejaxppo.runs`, and prints the result."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -8,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
+from purejaxppo.cli.constructor import build_extensions, look_in_working_folder
 from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
-from purejaxppo.cli.spelling import MAPPINGS
-from purejaxppo.config import Config
+from purejaxppo.cli.spelling import MAPPINGS, flat, from_flag, nested_settings
+from purejaxppo.config import Config, checks
 from purejaxppo.config.records import is_factory
+from purejaxppo.config.text import from_text, parse_word
 from purejaxppo.util.errors import blamed_on
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ def train(
     cluster = _take_cluster_flags(flags)
     with blamed_on(config and f"With {config}"):
         request, options = resolve(_with_env(**flags), config)
+        if (source := options.get("init_from")) and not source.is_file():
+            request = request.like_run(source)
         custom = _prepare(request.settings["env"], cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request) as whole:
@@ -57,25 +60,42 @@ def sweep(
     _conclude_sweep(result)
 
 
-def resume(run: Path, env: str | None = None, **flags: Any) -> None:
+def resume(
+    run: Path,
+    env: str | None = None,
+    extensions: list[str] | None = None,
+    total_timesteps: str | None = None,
+    **flags: Any,
+) -> None:
     from purejaxppo.runs.store.lock import SWEEP
 
     cluster = _take_cluster_flags(flags)
     options, custom = device_options(flags), _prepare(env, cache=not cluster)
+    if total_timesteps is not None:
+        options["total_timesteps"] = checks.count("--total-timesteps", parse_word(total_timesteps))
     if cluster:
         _find_devices(cluster, options)
-    if (run / SWEEP).exists():
+    given = custom | _named_again(run, extensions)
+    if (run / SWEEP).exists() and total_timesteps is None:
         from purejaxppo.runs.sweeps.sweeping import resume_sweep
 
-        _conclude_sweep(resume_sweep(run, custom, progress=True, **options))
+        _conclude_sweep(resume_sweep(run, given, progress=True, **options))
     else:
-        _conclude(purejaxppo.runs.resume(run, config=custom, progress=True, **options), custom)
+        _conclude(purejaxppo.runs.resume(run, config=given, progress=True, **options), custom)
 
 
-def evaluate(run: Path, env: str | None = None, episodes: int = 128, greedy: bool = True) -> None:
+def evaluate(
+    run: Path,
+    env: str | None = None,
+    episodes: int = 128,
+    greedy: bool = True,
+    best: bool = False,
+    **flags: Any,
+) -> None:
     from purejaxppo.cli.tables import print_returns
 
-    print_returns(run, _prepare(env), episodes, greedy)
+    changes = nested_settings(flat({name: from_flag(name, text) for name, text in flags.items()}))
+    print_returns(run, _prepare(env), episodes, greedy, best=best, env_params=changes["env_params"])
 
 
 def render(env: str | None = None, **arguments: Any) -> None:
@@ -102,10 +122,30 @@ def export(env: str | None = None, **arguments: Any) -> None:
     print(purejaxppo.runs.export(config=_prepare(env), **arguments))
 
 
-def info() -> None:
+def info(config: Path | None = None, **flags: Any) -> None:
     from purejaxppo.cli.information import print_information
 
-    print_information()
+    flags = _with_env(**flags)
+    with blamed_on(config and f"With {config}"):
+        plain = {} if config or "env" in flags else {"env": "CartPole-v1", "preset": False}
+        request, _ = resolve(flags | plain, config)
+        _prepare(request.settings["env"], cache=False)
+        with _with_preset(request) as whole:
+            print_information(whole)
+
+
+def _named_again(run: Path, extensions: list[str] | None) -> dict[str, Any]:
+    """Build the extensions, with the settings that the run or the sweep recorded for them."""
+    if not extensions:
+        return {}
+    from purejaxppo.runs.store.folder import open_run
+    from purejaxppo.runs.store.lock import SWEEP
+    from purejaxppo.runs.sweeps.plan import read_metadata
+
+    record = read_metadata(run)["config"] if (run / SWEEP).exists() else open_run(run).record
+    settings = {name: value for name, value in record.items() if name.startswith("extensions.")}
+    names = from_text("extensions", from_flag("extensions", extensions))
+    return settings | {"extensions": build_extensions(names)}
 
 
 def _with_env(named_env: str | None = None, **flags: Any) -> dict[str, Any]:
@@ -186,6 +226,6 @@ def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:
 
     if cache:
         use_compile_cache()
-    if is_factory(env) and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if is_factory(env):
+        look_in_working_folder()
     return {} if env is None else {"env": env}

@@ -1,8 +1,10 @@
-"""`env_kwargs` from files and flags, as the environment's constructor declares them."""
+"""Code that files and flags name: the arguments of an environment's factory, and extensions."""
 
 import inspect
+import os
 import pkgutil
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Any
 
 from purejaxppo.config.records import is_factory
 from purejaxppo.config.text import on_each_text
+from purejaxppo.util.errors import summarize
 
 _EXPONENT = re.compile(r"-?(inf|\d+\.?\d*[eE][-+]?\d+)")
 _ONLY_DIGITS_AROUND = re.compile(r"\d+[1-9]\d*[eE]\d+")  # as in a hash, but not in 1e6 or 10e3
@@ -23,6 +26,25 @@ def as_declared(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         name = _declared_name(spelling, declared)
         found[name] = on_each_text(partial(_as_wanted, declared.get(name)), value)
     return found
+
+
+def look_in_working_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def build_extensions(names: Any) -> list[Any]:
+    """Import and call each `module:factory`."""
+    built = []
+    for name in names if isinstance(names, list) else [names] * (names is not None):
+        if not is_factory(name):
+            raise ValueError(f"The extension {name!r} must be MODULE:FACTORY, such as rnd:RND.")
+        look_in_working_folder()
+        try:
+            built.append(pkgutil.resolve_name(name)())
+        except Exception as error:
+            raise ValueError(f"The extension {name} can't be built: {summarize(error)}") from error
+    return built
 
 
 def usual_spelling(name: str) -> str:

@@ -12,10 +12,11 @@ from purejaxppo.runs.driver.versions import PACKAGES
 from purejaxppo.train import make_trainer
 
 
-def print_information() -> None:
+def print_information(config: Config) -> None:
     kinds = Counter(device.device_kind for device in jax.devices())
-    backends = make_trainer(Config(env="CartPole-v1"))._backends
-    reason = ", because it applies to the default network on a CPU" if backends.kernel else ""
+    backends = make_trainer(config)._backends
+    is_explained = not backends.kernel or "because" in backends.description
+    reason = "" if is_explained else ", because it applies to this network"
     rows = {
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "path": backends.description + reason,

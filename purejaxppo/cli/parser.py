@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from purejaxppo.cli.spelling import MAPPINGS
+from purejaxppo.cli.spelling import MAPPINGS, WITH_ENTRIES
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.hints import hint
 from purejaxppo.config.mapping import SETTINGS
-from purejaxppo.config.text import SIZE_FIELDS, SWITCH_WORDS
+from purejaxppo.config.text import NAME_FIELDS, SIZE_FIELDS, SWITCH_WORDS
 
 _SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
 
@@ -40,30 +40,43 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     train = command("train", "Train agents side by side, in a new run folder.", on_a_run=False)
     _add_training_flags(train, "agents to train (1)", "runs")
     train.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
+    train.add_argument("--wandb", action="store_true", help="also log to Weights & Biases")
+    source = "start from a run's policies, with its network, or from a policy's .npz"
+    train.add_argument("--init-from", metavar="DIR", help=source)
     sweep = command("sweep", "Rank settings by a grid or a random search.", on_a_run=False)
     _add_training_flags(sweep, "agents for each setting (4)", "sweeps")
     _add_search_flags(sweep)
     resume = command("resume", "Go on with a run or a sweep from where it stopped.")
+    resume.add_argument("--total-timesteps", metavar="N", help="a larger budget for the whole run")
+    resume.add_argument("--extensions", nargs="+", metavar="MODULE:FACTORY", help="the run's own")
+    summary = "Show the devices, the versions, and which path trains a config."
+    info = command("info", summary, on_a_run=False)
+    info.add_argument("named_env", nargs="?", metavar="ENV", help="as for train (CartPole-v1)")
+    info.add_argument("--config", type=Path, metavar="FILE", help="as for train")
     for subparser in (train, sweep, resume):
         _add_device_flags(subparser)
-    for subparser in (train, sweep):
+    for subparser in (train, sweep, info):
         _add_config_flags(subparser)
     evaluate = command("evaluate", "Play whole episodes with each seed's agent.")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="for each seed (128)")
+    other = "overrides of the run's, or one of them as in --env-params.gravity 3.7"
+    evaluate.add_argument("--env-params", metavar="JSON", help=other)
     render = command("render", "Draw an episode as a GIF.")
     render.add_argument("--max-steps", type=int, metavar="N", help="where to cut it off (500)")
     record = command("record", "Write an agent's episodes as demonstrations.")
     record.add_argument("--episodes", dest="num_episodes", type=int, metavar="N", help="(10)")
     record.add_argument("--max-steps", type=int, metavar="N", help="of each (the time limit)")
     command("diagnose", "Say what is wrong with each seed, and what to change.")
-    report = command("report", "Draw and compare runs, as PNG, PDF and HTML.", on_a_run=False)
+    report = command("report", "Draw and compare runs, as PNG, PDF, SVG and HTML.", on_a_run=False)
     report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
     report.add_argument(
         "--out", type=Path, metavar="DIR", help="(DIR/report; ./report for several)"
     )
+    report.add_argument("--labels", nargs="+", metavar="NAME", help="one for each run")
+    report.add_argument("--metric", metavar="NAME", help="what to compare (episode_return)")
+    report.add_argument("--size", type=float, nargs=2, metavar=("W", "H"), help="in inches")
     export = command("export", "Write a policy to a file.")
     export.add_argument("--format", choices=("stablehlo", "onnx", "npz"), help="(stablehlo)")
-    command("info", "Show the devices, the versions, and which path trains.", on_a_run=False)
     for subparser in (resume, evaluate, render, record, export):
         again = "the run's own environment, which is imported only if you name it again"
         subparser.add_argument("--env", metavar="MODULE:FACTORY", help=again)
@@ -71,18 +84,16 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
         ways = subparser.add_mutually_exclusive_group()
         ways.add_argument("--greedy", action="store_true", help="the likeliest actions (default)")
         ways.add_argument("--sampled", dest="greedy", action="store_false", help="as in training")
+    for subparser in (evaluate, render, record, export):
+        subparser.add_argument("--best", action="store_true", help="the best evaluated policy")
     for subparser in (render, record, export):
         subparser.add_argument("--seed-index", type=int, metavar="I", help="whose agent (0)")
         subparser.add_argument("--out", type=Path, metavar="FILE", help="(inside the run's folder)")
 
     words = _tidied(args)
-    for flag in _flags(words):
-        if flag.startswith(tuple(f"{_flag(name)}." for name in MAPPINGS)):
-            field, _, key = flag.removeprefix("--").partition(".")
-            if flag not in train._option_string_actions:
-                name = f"{field}.{key}".replace("-", "_")
-                for subparser in (train, sweep):
-                    subparser.add_argument(flag, dest=name, help=argparse.SUPPRESS)
+    for subparser in (train, sweep, info):
+        _add_entry_flags(subparser, words, WITH_ENTRIES)
+    _add_entry_flags(evaluate, words, ["env_params"])
     arguments, unknown = parser.parse_known_args(words)
     if flags := _flags(unknown):
         known = _flags(list(subparsers.choices[arguments.command]._option_string_actions))
@@ -90,6 +101,16 @@ def parse(args: Sequence[str]) -> dict[str, Any]:
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return vars(arguments)
+
+
+def _add_entry_flags(
+    parser: argparse.ArgumentParser, words: Sequence[str], fields: Sequence[str]
+) -> None:
+    """Accept those among `words` that set an entry of a field, such as `--env-params.gravity`."""
+    for flag in _flags(words):
+        is_entry = flag.startswith(tuple(f"{_flag(name)}." for name in fields))
+        if is_entry and flag not in parser._option_string_actions:
+            parser.add_argument(flag, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
 
 
 def _add_training_flags(parser: argparse.ArgumentParser, seeds: str, parent: str) -> None:
@@ -136,17 +157,19 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
         "config fields",
         "Each is explained in docs/config.md. The environment's preset beats the defaults shown "
         "here, and --dry-run prints the outcome. A switch takes true or false, or stands alone, or "
-        "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7.",
+        "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7, "
+        "a schedule as --schedules.ent-coef linear, and extensions as --extensions MODULE:FACTORY.",
     )
+    tables = (*MAPPINGS, "schedules")
     for name in (name for name in SETTINGS if name != "reward"):  # which only Python can give
         default = FIELDS[name].default if name in FIELDS else dataclasses.MISSING
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
         group.add_argument(
             _flag(name),
             dest=name,
-            nargs="*" if name in SIZE_FIELDS else None,
-            metavar="N" if name in SIZE_FIELDS else "JSON" if name in MAPPINGS else "X",
-            help="" if default is dataclasses.MISSING else f"({shown})",
+            nargs="*" if name in (*SIZE_FIELDS, *NAME_FIELDS) else None,
+            metavar="N" if name in SIZE_FIELDS else "JSON" if name in tables else "X",
+            help="" if default in (dataclasses.MISSING, ()) else f"({shown})",
         )
 
 

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.cli.constructor import as_declared
+from purejaxppo.cli.constructor import as_declared, build_extensions
 from purejaxppo.cli.spelling import (
     MAPPINGS,
+    ONLY_FOR_TRAIN,
     OPTIONS,
     TRAIN_OPTIONS,
     flag_of,
@@ -24,8 +25,9 @@ from purejaxppo.config import Config, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.files import read_file
 from purejaxppo.config.parts import PARTS
-from purejaxppo.config.records import is_custom, is_factory, is_record
+from purejaxppo.config.records import completed, is_custom, is_factory, is_record, policy_settings
 from purejaxppo.config.text import parse_word
+from purejaxppo.runs.store.folder import open_run
 
 _SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
 
@@ -46,7 +48,14 @@ class Request:
     def declared_settings(self) -> dict[str, Any]:
         """This imports a `module:factory`, to read its signature."""
         kwargs = as_declared(self.settings["env"], self.settings["env_kwargs"] or {})
-        return self.settings | {"env_kwargs": kwargs or None}
+        extensions = build_extensions(self.settings.get("extensions"))
+        return self.settings | {"env_kwargs": kwargs or None, "extensions": extensions}
+
+    def like_run(self, run: Path) -> "Request":
+        """Take the network and the normalisers of the run to start from, unless they are given."""
+        settings = policy_settings(open_run(run).record)
+        built_in = {name: value for name, value in settings.items() if not is_custom(value)}
+        return Request(_over(built_in, self.settings), self.wants_preset)
 
     def declared_space(self, space: Mapping[str, Any]) -> dict[str, Any]:
         found = {}
@@ -92,8 +101,9 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
             "For a fair comparison, sweep each with --algorithm."
         )
     request, options = _resolve(flags, contents, **firsts)
-    if options.pop("tensorboard", False):
-        raise ValueError("tensorboard is for purejaxppo train. Remove it.")
+    for name in ONLY_FOR_TRAIN:
+        if options.pop(name, None):
+            raise ValueError(f"{name} is for purejaxppo train. Remove it.")
     return request, options | {"space": space}
 
 
@@ -107,7 +117,12 @@ def _resolve(
     if "env" not in settings:
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
     if custom := [name for name, value in settings.items() if is_custom(value)]:
-        raise ValueError(f"{custom[0]} is recorded by name only. Train it from Python.")
+        remedy = (
+            "Name them with --extensions" if custom[0] == "extensions" else "Train it from Python"
+        )
+        raise ValueError(f"{custom[0]} is recorded by name only. {remedy}.")
+    if is_record(contents) and settings.get("extensions") and "extensions" not in from_flags:
+        raise ValueError("A stored config can't name code. If you trust it, use --extensions.")
     if is_record(contents) and is_factory(settings["env"]) and "env" not in from_flags:
         raise ValueError(
             f"env={settings['env']!r} is code that a run or a sweep names. If you trust it, "
@@ -119,16 +134,21 @@ def _resolve(
         if name in settings
     }
     settings = nested_settings(settings)
-    for name in filter(settings.__contains__, FIELDS):  # now, as finding a preset imports JAX
+    # Now, as finding a preset imports JAX. Extensions are still only names.
+    for name in (name for name in FIELDS if name in settings and name != "extensions"):
         check_field(name, settings[name])
-    wants_preset = bool(options.pop("preset", True)) and not settings.keys() >= FIELDS.keys()
+    is_whole = completed(settings).keys() >= FIELDS.keys()
+    wants_preset = bool(options.pop("preset", True)) and not is_whole
     return Request(settings, wants_preset), options
 
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Choosing another of any part, or none for a mapping, drops the entries of the one below."""
     replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
-    replaced += [x for x in MAPPINGS if x in upper]
+    replaced += [x for x in (*MAPPINGS, "schedules") if x in upper]
+    replaced += [
+        x for x in upper if x.startswith("schedules.") and upper[x] != lower.get(x, upper[x])
+    ]
     prefixes = tuple(f"{x}." for x in replaced)
     return {name: x for name, x in lower.items() if not name.startswith(prefixes)} | dict(upper)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from purejaxppo.cli.constructor import usual_spelling
@@ -10,9 +11,10 @@ from purejaxppo.config import checks
 from purejaxppo.config.mapping import DERIVED_KEYS, by_field
 from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import parse_range
-from purejaxppo.config.text import from_text, parse_word, unique
+from purejaxppo.config.text import NAME_FIELDS, from_text, parse_word, unique
 
 MAPPINGS = ("env_params", "env_kwargs")
+WITH_ENTRIES = (*MAPPINGS, "schedules", "extensions")  # any name may follow the dot
 # What a file may hold besides the config. With these, a run's `config.json` is a config file.
 _SHARED_OPTIONS = {
     "seeds": checks.count,
@@ -22,14 +24,18 @@ _SHARED_OPTIONS = {
     "checkpoint_seconds": checks.number(0),
     "preset": checks.switch,
 }
-TRAIN_OPTIONS = _SHARED_OPTIONS | {"tensorboard": checks.switch}
+ONLY_FOR_TRAIN = {
+    **dict.fromkeys(("tensorboard", "wandb"), checks.switch),
+    "init_from": checks.optional(lambda _, path: Path(str(path)).expanduser()),
+}
+TRAIN_OPTIONS = _SHARED_OPTIONS | ONLY_FOR_TRAIN
 _SWEEP_OPTIONS = _SHARED_OPTIONS | {
     **dict.fromkeys(("trials", "num_episodes", "max_parallel"), checks.count),
     "fresh_seeds": checks.count_or_zero,
     "greedy": checks.switch,
 }
 OPTIONS = TRAIN_OPTIONS | _SWEEP_OPTIONS
-_OF_A_RUN = ("format_version", "versions", "action_space")
+_OF_A_RUN = ("format_version", "versions", "action_space", "earlier_timesteps", "wandb_id")
 
 
 def flag_of(name: str) -> str:
@@ -61,8 +67,8 @@ def read_space(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 def from_flag(name: str, value: Any) -> Any:
     if isinstance(value, list):
-        return " ".join(value)
-    if not name.startswith(MAPPINGS):
+        return value if name in NAME_FIELDS and len(value) != 1 else " ".join(value)
+    if not name.startswith(MAPPINGS) and name != "schedules":
         return value
     if not value.startswith(("{", "[")):
         return parse_word(value)
@@ -91,6 +97,8 @@ def _named(source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_text(name: str, value: Any) -> Any:
+    if name == "init_from":
+        return value
     return from_text("env_kwargs" if name.startswith("env_kwargs") else name, value)
 
 
@@ -101,6 +109,9 @@ def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if field in (*MAPPINGS, *PARTS) and not dot and isinstance(value, Mapping):
             for entry, item in value.items():
                 yield from _dotted({f"{field}.{entry}": item})
+        elif field in ("schedules", "extensions") and isinstance(value, Mapping):
+            for inner, item in value.items():  # as in a table of a name and settings
+                yield from _dotted({key if inner.lower() == "name" else f"{key}.{inner}": item})
         elif field in PARTS and entry.lower() == "name":
             yield field, value
         elif field in MAPPINGS:  # only the environment knows whether M is also m

@@ -1,6 +1,7 @@
 """The tables of a run's returns and of a sweep's ranking."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich import box
@@ -18,17 +19,20 @@ from purejaxppo.util.intervals import interquartile_mean
 _SHOWN = 20  # rows of a ranking
 
 
-def print_returns(run: Path, given: dict[str, str], episodes: int, greedy: bool) -> None:
+def print_returns(
+    run: Path, given: dict[str, str], episodes: int, greedy: bool, **options: Any
+) -> None:
     episodes = checks.count("--episodes", episodes)
     training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
     say = Console(stderr=True, highlight=False).out
     with announced(f"Evaluating {episodes:,} episodes for each seed", say):
-        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=given)
+        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=given, **options)
+    way = ("best policy's " if options.get("best") else "") + ("greedy" if greedy else "sampled")
     columns = {
         "training return": training[:, -1]
         if training.size
         else np.full(len(stats.returns), np.nan),
-        f"{'greedy' if greedy else 'sampled'} return ({episodes} episodes)": stats.returns.mean(1),
+        f"{way} return ({episodes} episodes)": stats.returns.mean(1),
         "length": stats.lengths.mean(1),
     }
     values = np.array(list(columns.values())).T

@@ -10,20 +10,24 @@ from purejaxppo.config.fields import (
 )
 from purejaxppo.config.hyperparameters import check_has_effect, traced_checks, traced_values
 from purejaxppo.config.mapping import as_config
-from purejaxppo.config.networks import CNN, GRU
+from purejaxppo.config.networks import CNN, GRU, LSTM, Transformer
 from purejaxppo.config.ranges import Range
+from purejaxppo.config.schedules import AdaptiveKL
 
 __all__ = [
     "A3C",
     "CNN",
     "GRU",
+    "LSTM",
     "REINFORCE",
     "TRPO",
+    "AdaptiveKL",
     "Config",
     "NStep",
     "PPOPenalty",
     "QLearning",
     "Range",
+    "Transformer",
     "as_config",
     "built_in_name",
     "check_field",

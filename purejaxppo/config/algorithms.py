@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from purejaxppo.config import checks
-from purejaxppo.config.parts import Settings, setting_fields, static, traced
+from purejaxppo.config.parts import Settings, checked_settings, static, traced
 from purejaxppo.util.errors import unknown_name
 
 _POSITIVE = checks.number(0, above=True)
@@ -168,8 +168,7 @@ def check_algorithm(name: str, value: Any) -> Any:
             f"{name}={value!r} must be one of {', '.join(map(repr, ALGORITHMS))}, settings such "
             "as TRPO(max_kl=0.02), or an object of your own with a method objective(steps)."
         )
-    for setting, field in setting_fields(value).items():
-        field.metadata["check"](f"{name}.{setting}", getattr(value, setting))
+    checked_settings(name, value)
     return value
 
 

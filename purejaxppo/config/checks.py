@@ -13,10 +13,12 @@ _LIMITS = {
     "total_timesteps": 2**62,
     **dict.fromkeys(("devices", "devices_per_agent", "num_processes"), 65_536),
     **dict.fromkeys(("seeds", "fresh_seeds", "population"), 1_000_000),
-    **dict.fromkeys(("num_episodes", "episodes", "max_steps"), 10_000_000),
+    **dict.fromkeys(("num_episodes", "episodes", "eval_episodes", "max_steps"), 10_000_000),
     **dict.fromkeys(("update_epochs", "extra_critic_steps"), 1_000_000),
     **dict.fromkeys(("cg_steps", "line_search_steps"), 1_000_000),
     **dict.fromkeys(("hidden_sizes", "size", "channels", "kernel_sizes", "strides"), 1_000_000),
+    **dict.fromkeys(("window", "heads"), 1_000_000),
+    "layers": 100,
 }
 _ANY_COUNT = 2**31 - 1
 
@@ -150,6 +152,15 @@ def reward_stage(name: str, value: Any) -> Any:
             "KLPenalty(reference) or GAIL(demonstrations)."
         )
     return value
+
+
+def distribution(name: str, value: Any) -> Any:
+    if hasattr(value, "log_prob") and not isinstance(value, type):
+        raise ValueError(
+            f"{name} is a ready-built distribution, which no network could shape. Pass a function "
+            "that builds it, such as lambda loc, log_scale: distrax.Laplace(loc, exp(log_scale))."
+        )
+    return value if callable(value) else choice("gaussian", "beta")(name, value)
 
 
 def _real(name: str, value: Any, expected: str) -> int | float:

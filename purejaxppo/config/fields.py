@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
@@ -14,9 +14,11 @@ from purejaxppo.config.algorithms import (
     check_advantage,
     check_algorithm,
 )
+from purejaxppo.config.extensions import check_extensions, check_log_info, extension_part
 from purejaxppo.config.hints import unknown_keys
-from purejaxppo.config.networks import GRU, NETWORKS, check_network
-from purejaxppo.config.parts import static, traced
+from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
+from purejaxppo.config.parts import setting_fields, static, traced
+from purejaxppo.config.schedules import AdaptiveKL, adaptive_rate, check_schedules
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 BUILT_IN: dict[str, dict[str, Any]] = {
@@ -75,12 +77,19 @@ class Config:
     shared_trunk: bool = static(False, checks.switch)
     layer_norm: bool = static(False, checks.switch)
     precision: str = static("float32", checks.choice("float32", "bfloat16"))
+    distribution: Any = static("gaussian", checks.distribution)
 
     algorithm: Any = static("ppo", check_algorithm)
     advantage: Any = static("gae", check_advantage)
     reward: Any = static(None, checks.optional(checks.reward_stage))
     optimizer: str | Callable[[Any], Any] = static("adam", checks.optimizer)
     kernel: str = static("auto", checks.choice("auto", "xla", "fused"))
+
+    schedules: Mapping[str, Any] | None = static(None, check_schedules)
+    extensions: Sequence[Any] = static((), check_extensions)
+    eval_every: int | None = static(None, checks.optional(checks.count))
+    eval_episodes: int = static(128, checks.count)
+    log_info: Sequence[str] = static((), check_log_info)
 
     if not TYPE_CHECKING:
 
@@ -100,6 +109,9 @@ class Config:
             )
         self._check_shapes()
         self._check_algorithm()
+        self._check_schedules()
+        if self.squash_actions and self.distribution != "gaussian":
+            raise ValueError("squash_actions=True is for distribution='gaussian'. Set it to False.")
 
     @property
     def batch_size(self) -> int:
@@ -122,9 +134,31 @@ class Config:
         return settings if isinstance(settings, AlgorithmSettings) else AlgorithmSettings()
 
     @property
+    def _parts(self) -> dict[str, Any]:
+        """Return the settings that may hold traced numbers, by what their names start with."""
+        return {
+            "algorithm": part_settings("algorithm", self.algorithm),
+            "reward": self.reward,
+            AdaptiveKL.part: adaptive_rate(self.schedules),
+            **{extension_part(extension): extension for extension in self.extensions},
+        }
+
+    @property
+    def _traced(self) -> dict[str, dataclasses.Field[Any]]:
+        """Return the field of each traced number, by the name that it has in `hparams`."""
+        fields = dict(FIELDS)
+        for part, settings in self._parts.items():
+            fields |= setting_fields(part, settings)
+        return {name: field for name, field in fields.items() if field.metadata["traced"]}
+
+    @property
     def _ignored(self) -> set[str]:
-        """Return the fields that the algorithm doesn't read."""
+        """Return the fields that nothing reads, given the others."""
         ignored = set(self._traits.ignores)
+        if "learning_rate" in (self.schedules or {}):
+            ignored.add("anneal_lr")
+        if self.distribution != "gaussian":
+            ignored.add("initial_std")
         if self.extra_critic_steps:
             ignored.discard("num_minibatches")
         if self.clip_value and "clip_value" not in ignored:
@@ -163,11 +197,26 @@ class Config:
                 "it to False, or raise num_steps to 2 or more."
             )
 
+    def _check_schedules(self) -> None:
+        changeable = [name for name in self._traced if name != "initial_std"]
+        if unknown := [name for name in self.schedules or {} if name not in changeable]:
+            error = unknown_keys("number to schedule", unknown, changeable)
+            raise ValueError(f"{error} No other setting can change during a run.")
+        if unread := self._ignored.intersection(self.schedules or {}):
+            raise ValueError(
+                f"A schedule for {min(unread)} has no effect with algorithm={self.algorithm!r}."
+            )
+        if adaptive_rate(self.schedules) and "target_kl" in self._ignored:
+            raise ValueError(
+                "An adaptive learning rate follows the KL of an update's gradient steps, which "
+                f"algorithm={self.algorithm!r} doesn't measure."
+            )
+
     def _check_shapes(self) -> None:
         batch = f"num_envs * num_steps = {self.num_envs} * {self.num_steps} = {self.batch_size}"
         if self.batch_size > _INT32_MAX:
             raise ValueError(f"{batch} is too large: the most is {_INT32_MAX}.")
-        if isinstance(part_settings("network", self.network), GRU):
+        if isinstance(part_settings("network", self.network), Recurrent):
             check_sequences(self)
         if self.batch_size % self._minibatches:
             raise ValueError(

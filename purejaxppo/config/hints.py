@@ -18,7 +18,10 @@ _THEIR_NAMES = {
     "vf_coef": "value_coef value_loss_coef vf_loss_coefficient",
     "max_grad_norm": "grad_clip clip_grad_norm",
     "initial_std": "init_noise_std",
-    "anneal_lr": "lr_schedule learning_rate_schedule",
+    "schedules": "lr_schedule learning_rate_schedule schedule",
+    "schedules.learning_rate.desired_kl": "desired_kl",
+    "eval_episodes": "num_eval_envs n_eval_episodes",
+    "log_info": "info_keywords",
     "clip_value": "clip_vloss clip_range_vf",
     "normalize_advantages": "norm_adv normalize_advantage",
     "normalize_obs": "normalize_observations norm_obs",
@@ -36,8 +39,8 @@ _NO_COUNTERPART = {
     "Give total_timesteps instead": "num_iterations n_updates",
     "Set hidden_sizes and activation": "agent_kwargs policy_kwargs network_factory",
     "The time limit is among env_params, usually as max_steps_in_episode": "episode_length",
-    "Evaluation comes after training, so remove it": "eval_freq num_evals num_eval_envs",
-    "Remove it, and track a run with a callback or TensorBoard": (
+    "Give eval_every instead: the updates between two evaluations": "eval_freq num_evals",
+    "Remove it, and track a run with wandb, tensorboard or a callback": (
         "track wandb_mode wandb_project_name wandb_entity entity project exp_name tensorboard_log"
     ),
     "JAX chooses the device, so remove it": "cuda device torch_deterministic",

@@ -4,25 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from purejaxppo.config import checks
-from purejaxppo.config.fields import FIELDS, Config, part_settings
-from purejaxppo.config.parts import setting_fields
+from purejaxppo.config.fields import Config
 
 
 def traced_checks(config: Config) -> dict[str, checks.Check]:
     """Return the check of each, by the name that it has in `hparams`."""
-    fields = dict(FIELDS)
-    for part in ("algorithm", "reward"):
-        of_part = setting_fields(part_settings(part, getattr(config, part)))
-        fields |= {f"{part}.{name}": field for name, field in of_part.items()}
-    return {name: x.metadata["check"] for name, x in fields.items() if x.metadata["traced"]}
+    return {name: field.metadata["check"] for name, field in config._traced.items()}
 
 
 def traced_values(config: Config) -> dict[str, Any]:
     def value(name: str) -> Any:
         part, _, setting = name.rpartition(".")
-        return getattr(part_settings(part, getattr(config, part)) if part else config, setting)
+        return getattr(config._parts[part] if part else config, setting)
 
-    return {name: value(name) for name in traced_checks(config)}
+    return {name: value(name) for name in config._traced}
 
 
 def check_has_effect(name: str, configs: Iterable[Config]) -> None:
@@ -31,6 +26,8 @@ def check_has_effect(name: str, configs: Iterable[Config]) -> None:
         ignored = {*config._ignored, *["gae_lambda"] * (config.advantage != "gae")}
         if name not in ignored:
             return
+    if name == "initial_std":
+        raise ValueError("Varying initial_std has no effect, as the distribution isn't Gaussian.")
     raise ValueError(
         f"Varying {name} has no effect with algorithm={config.algorithm!r} and "
         f"advantage={config.advantage!r}."

@@ -4,27 +4,30 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from purejaxppo.config.extensions import extension_part
 from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.parts import PARTS, dotted, setting_fields
+from purejaxppo.config.schedules import AdaptiveKL, adaptive_rate
 from purejaxppo.util.errors import unknown_name
 
 _OWNERS = {
     setting: name
     for part, choices in BUILT_IN.items()
-    for name, default in choices.items()
+    for name, default in reversed(choices.items())
     for setting in dotted(part, default)
 }
 STATIC_SETTINGS = {
-    f"{part}.{name}"
+    name
     for part, choices in BUILT_IN.items()
     for default in choices.values()
-    for name, field in setting_fields(default).items()
+    for name, field in setting_fields(part, default).items()
     if not field.metadata["traced"]
 }
-_OPEN_PARTS = ("algorithm.", "reward.")  # an object in these brings names of its own
+# What is in these brings names of its own.
+OPEN_PARTS = ("algorithm.", "reward.", "extensions.", "schedules.")
 DERIVED_KEYS = ("num_updates", "minibatch_size")  # PureJaxRL writes them into its config
-SETTINGS = (*FIELDS, *_OWNERS)
+SETTINGS = (*FIELDS, *sorted(_OWNERS), *dotted(AdaptiveKL.part, AdaptiveKL()))
 _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in SETTINGS},
     "lr": ("learning_rate",),
@@ -48,16 +51,18 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
     if "env" not in settings:
         raise ValueError("The config needs an env, such as {'env': 'CartPole-v1'}.")
     for part in PARTS:
-        if changes := {x: settings.pop(x) for x in list(settings) if x.startswith(f"{part}.")}:
+        if changes := _take(settings, part):
             given = check_field(part, settings.get(part, getattr(Config, part)))
-            settings[part] = _with_settings(part, given, changes)
+            settings[part] = _with_settings(part, part_settings(part, given), changes, given)
+    _gather_schedules(settings)
+    _gather_extensions(settings)
     result = Config(**settings)
     _check_derived_keys(config, result)
     return result
 
 
 def is_setting(name: str) -> bool:
-    return name in SETTINGS or name.startswith(_OPEN_PARTS)
+    return name in SETTINGS or name.startswith(OPEN_PARTS)
 
 
 def by_field(mapping: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict[str, Any]:
@@ -80,14 +85,39 @@ def by_field(mapping: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict
     return {field: mapping[key] for field, key in key_of_field.items()}
 
 
-def _with_settings(part: str, given: Any, changes: Mapping[str, Any]) -> Any:
-    settings = part_settings(part, given)
+def _take(settings: dict[str, Any], part: str) -> dict[str, Any]:
+    return {x: settings.pop(x) for x in list(settings) if x.startswith(f"{part}.")}
+
+
+def _gather_schedules(settings: dict[str, Any]) -> None:
+    of_rate = _take(settings, AdaptiveKL.part)
+    named = {x.removeprefix("schedules."): y for x, y in _take(settings, "schedules").items()}
+    schedules = (check_field("schedules", settings.get("schedules")) or {}) | named
+    if of_rate:
+        if not (adaptive := adaptive_rate(schedules)):
+            raise ValueError(f"{min(of_rate)} needs {AdaptiveKL.part} to be 'adaptive'.")
+        schedules["learning_rate"] = _with_settings(AdaptiveKL.part, adaptive, of_rate)
+    settings["schedules"] = schedules
+
+
+def _gather_extensions(settings: dict[str, Any]) -> None:
+    given = {extension_part(x): x for x in check_field("extensions", settings.get("extensions"))}
+    for part, extension in given.items():
+        if changes := _take(settings, part):
+            given[part] = _with_settings(part, extension, changes)
+    for name in _take(settings, "extensions"):
+        known = [x for part, extension in given.items() for x in dotted(part, extension)]
+        raise unknown_name("setting of an extension", name, known)
+    settings["extensions"] = tuple(given.values())
+
+
+def _with_settings(part: str, settings: Any, changes: Mapping[str, Any], given: Any = None) -> Any:
     known = {name.lower(): name for name in dotted(part, settings)}
     for name in changes:
         if name not in known and name in _OWNERS:
             raise ValueError(f"{name} is a setting of {part}={_OWNERS[name]!r}, not of {given!r}.")
         if name not in known:
-            raise unknown_name(f"setting of the {part}", name, known)
+            raise unknown_name(f"setting of {'the ' * (part in PARTS)}{part}", name, known)
     by_name = {known[name].removeprefix(f"{part}."): value for name, value in changes.items()}
     return dataclasses.replace(settings, **by_name)
 

@@ -65,22 +65,67 @@ class GRU(Settings):
     size: int = static(64, checks.count)
 
 
-NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU()}
+@dataclass(frozen=True, kw_only=True)
+class LSTM(Settings):
+    """These settings put a long short-term memory after the hidden layers, as `"lstm"` does.
+
+    Args:
+        size: Its number of units.
+
+    Examples:
+        >>> config = Config(env="MemoryChain-bsuite", network=LSTM(size=16))
+    """
+
+    part = "network"
+
+    size: int = static(64, checks.count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer(Settings):
+    """These settings add attention over recent steps, as `network="transformer"` does.
+
+    Args:
+        size: The width of its layers.
+        window: The steps that a layer attends to, the present one among them.
+        heads: The attention heads of a layer. It must divide `size`.
+        layers: How many layers. Each reaches `window - 1` steps further back.
+
+    Examples:
+        >>> config = Config(env="MemoryChain-bsuite", network=Transformer(window=8))
+    """
+
+    part = "network"
+
+    size: int = static(64, checks.count)
+    window: int = static(16, checks.count)
+    heads: int = static(4, checks.count)
+    layers: int = static(1, checks.count)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size % self.heads:
+            raise ValueError(
+                f"network.heads={self.heads} does not divide network.size={self.size}."
+            )
+        if self.window < 2:
+            raise ValueError("network.window=1 would remember nothing: it must be 2 or more.")
+
+
+Recurrent = GRU | LSTM | Transformer
+NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU(), "lstm": LSTM(), "transformer": Transformer()}
 
 
 def check_network(name: str, value: Any) -> Any:
     if isinstance(value, str) and value not in NETWORKS:
         raise unknown_name(name, value, NETWORKS)
-    if value is CNN or value is GRU:
+    if isinstance(value, type) and issubclass(value, Settings):
         raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
-    if not isinstance(value, str | CNN | GRU) and not callable(value):
+    if isinstance(value, CNN | Recurrent):  # so that equal settings make equal configs
+        return next((x for x, default in NETWORKS.items() if value == default), value)
+    if not isinstance(value, str) and not callable(value):
         raise ValueError(
-            f"{name}={value!r} must be one of {', '.join(map(repr, NETWORKS))}, a CNN(...) or "
+            f"{name}={value!r} must be one of {', '.join(map(repr, NETWORKS))}, settings such as "
             "GRU(...), a Flax Linen module, or a function from rngs to a Flax NNX module."
         )
-    names = [
-        name
-        for name, default in NETWORKS.items()
-        if isinstance(value, CNN | GRU) and value == default
-    ]
-    return names[0] if names else value  # so that equal settings make equal configs
+    return value

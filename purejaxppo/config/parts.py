@@ -1,6 +1,8 @@
 """Settings that belong to one part, such as the algorithm, and have dotted names."""
 
+import copy
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from purejaxppo.config import checks
@@ -24,26 +26,43 @@ class Settings:
     part: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for name, field in setting_fields(self).items():
-            value = field.metadata["check"](f"{self.part}.{name}", getattr(self, name))
-            object.__setattr__(self, name, value)
+        for name, value in checked_settings(self.part, self).items():
+            object.__setattr__(self, name.rpartition(".")[2], value)
 
 
-def setting_fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    """Return the fields that aren't data. Of a user's own dataclass, the floats are traced."""
+def setting_fields(part: str, settings: Any) -> dict[str, dataclasses.Field[Any]]:
+    """Return the fields that aren't data, by dotted name.
+
+    Of a user's own objective or extension, the floats are traced.
+    """
     if not dataclasses.is_dataclass(settings):
         return {}
-    fields = [field for field in dataclasses.fields(settings) if field.init]
+    fields = {f"{part}.{x.name}": x for x in dataclasses.fields(settings) if x.init}
     if isinstance(settings, Settings):
-        return {field.name: field for field in fields if "check" in field.metadata}
+        return {name: field for name, field in fields.items() if "check" in field.metadata}
     inferred = {}
-    for field in fields:
+    for name, field in fields.items() if part.startswith(("algorithm", "extensions.")) else ():
         if field.type in (float, "float"):
-            inferred[field.name] = traced(None, checks.finite)
+            inferred[name] = traced(None, checks.finite)
         elif isinstance(getattr(settings, field.name), str | int | float | None):
-            inferred[field.name] = static(None, lambda _, value: value)
-    return inferred if hasattr(settings, "objective") else {}
+            inferred[name] = static(None, lambda _, value: value)
+    return inferred
 
 
 def dotted(part: str, settings: Any) -> dict[str, Any]:
-    return {f"{part}.{name}": getattr(settings, name) for name in setting_fields(settings)}
+    return {x: getattr(settings, x.rpartition(".")[2]) for x in setting_fields(part, settings)}
+
+
+def checked_settings(part: str, settings: Any) -> dict[str, Any]:
+    """Return `dotted`, with each value as its check tidies it."""
+    fields = setting_fields(part, settings)
+    return {x: fields[x].metadata["check"](x, value) for x, value in dotted(part, settings).items()}
+
+
+def with_numbers(part: str, settings: Any, hparams: Mapping[str, Any]) -> Any:
+    """Copy it, with a run's traced numbers as its attributes. Its code then can't miss a sweep."""
+    names = [name for name in setting_fields(part, settings) if name in hparams]
+    swept = copy.copy(settings) if names else settings
+    for name in names:
+        object.__setattr__(swept, name.rpartition(".")[2], hparams[name])
+    return swept

@@ -6,14 +6,25 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from purejaxppo.config.extensions import extension_name, extension_part
 from purejaxppo.config.fields import FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
 from purejaxppo.config.parts import PARTS, Settings, dotted
+from purejaxppo.config.schedules import adaptive_rate
 from purejaxppo.config.text import on_each_text
 from purejaxppo.util.errors import name_of
 
 _OWN = "own object: "
-_BEFORE_ADDED = {"precision": "float32"}  # what held before each of these was a setting
+# What held before each of these was a setting.
+_BEFORE_ADDED: dict[str, Any] = {
+    **{"precision": "float32", "distribution": "gaussian", "schedules": None, "extensions": []},
+    **{"eval_every": None, "eval_episodes": 128, "log_info": []},
+}
+_OF_A_POLICY = (
+    *("network", "hidden_sizes", "activation", "shared_trunk", "layer_norm"),
+    *("distribution", "squash_actions", "normalize_obs", "normalize_reward"),
+)
+ONLY_IN_TRAINING: dict[str, Any] = {"reward": None, "schedules": None, "extensions": ()}
 
 
 def to_record(config: Config) -> dict[str, Any]:
@@ -23,6 +34,12 @@ def to_record(config: Config) -> dict[str, Any]:
         value = getattr(config, name)
         if name in PARTS and value is not None:
             record.update(_part_record(name, value))
+        elif name == "schedules":
+            record.update(_schedules_record(value or {}))
+        elif name == "extensions" and value:
+            record[name] = _OWN + ", ".join(map(extension_name, value))
+            for extension in value:
+                record.update(_plain(dotted(extension_part(extension), extension)))
         elif name == "env_params" and dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             record[name] = _plain_or_named(fields, value)
@@ -40,8 +57,12 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
     if not isinstance(given, Mapping | None):
         return as_config(given)
     supplied = by_field(given or {})
-    settings = on_each_text(_read_infinity, {k: x for k, x in record.items() if k not in supplied})
-    for part in PARTS:
+    settings = {
+        name: x if name == "log_info" else on_each_text(_read_infinity, x)
+        for name, x in record.items()
+        if name not in supplied
+    }
+    for part in (*PARTS, "schedules", "extensions"):
         if not isinstance(supplied.get(part, ""), str):
             settings = {name: x for name, x in settings.items() if not name.startswith(f"{part}.")}
     if named := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_custom(x)}:
@@ -62,8 +83,14 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**_BEFORE_ADDED, **record}
 
 
-def without_stage(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in record.items() if name.partition(".")[0] != "reward"}
+def for_acting(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what only training needs, so that no one has to supply it again."""
+    return {name: x for name, x in record.items() if name.split(".")[0] not in ONLY_IN_TRAINING}
+
+
+def policy_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that decide what a policy's arrays mean."""
+    return {x: y for x, y in completed(record).items() if x.partition(".")[0] in _OF_A_POLICY}
 
 
 def record_values(values: Sequence[Any]) -> list[Any]:
@@ -92,9 +119,11 @@ def is_custom(recorded: Any) -> bool:
 def differences(record: Mapping[str, Any], config: Config) -> list[str]:
     """List where `config` departs from `record`. A user's object may have been renamed."""
     now = to_record(config)
+    if "env" in record:  # it is a whole record, so what it lacks was off
+        record = {name: None for name in now if name.startswith("schedules.")} | completed(record)
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"
-        for name, before in completed(record).items()
+        for name, before in record.items()
         if now.get(name) != before and not (is_custom(before) and is_custom(now.get(name)))
     ]
 
@@ -104,6 +133,15 @@ def _part_record(part: str, value: Any) -> dict[str, Any]:
     if part == "reward":  # two of one kind differ in their data
         name += f"#{value._digest()}"
     return {part: name, **_plain(dotted(part, part_settings(part, value)))}
+
+
+def _schedules_record(schedules: Mapping[str, Any]) -> dict[str, Any]:
+    record: dict[str, Any] = {"schedules": None}
+    for name, schedule in schedules.items():
+        record[f"schedules.{name}"] = _plain_or_named(schedule, schedule)
+    if adaptive := adaptive_rate(schedules):
+        record |= {adaptive.part: "adaptive", **dotted(adaptive.part, adaptive)}
+    return record
 
 
 def _read_infinity(text: str) -> str | float:

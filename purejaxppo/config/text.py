@@ -7,9 +7,10 @@ from typing import Any
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SIZE_FIELDS = ("hidden_sizes", "network.channels", "network.kernel_sizes", "network.strides")
+NAME_FIELDS = ("log_info", "extensions")  # lists of names
 _CHOICE_FIELDS = (
     *("network", "activation", "algorithm", "algorithm.returns"),
-    *("advantage", "optimizer", "kernel", "precision"),
+    *("advantage", "optimizer", "kernel", "precision", "distribution"),
 )
 
 
@@ -23,6 +24,11 @@ def from_text(field: str, value: Any) -> Any:
         return value.strip() if isinstance(value, str) else value
     if field in _CHOICE_FIELDS:
         return value.strip().lower() if isinstance(value, str) else value
+    if field.startswith("schedules.") and isinstance(value, str):
+        return parse_word(value.strip().lower())
+    if field in NAME_FIELDS:
+        names = [x.strip() for x in value.split(",")] if isinstance(value, str) else value
+        return [] if str(value).strip().lower() in ("", "none", "['none']") else names
     if field == "env_kwargs":  # which may be text that only looks like a number or a switch
         return value
     if field in SIZE_FIELDS and isinstance(value, str):

@@ -29,6 +29,7 @@ class Outputs(NamedTuple):
     actor: ActorOutput
     value: Array
     carry: PyTree  # its memory after them
+    extra: PyTree = None  # whatever else a user's module returns
 
 
 class Rollout(NamedTuple):
@@ -44,6 +45,7 @@ class Rollout(NamedTuple):
     next_obs: Flat  # what the step led to, before any reset; valid if it ended, or is the last
     first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
     counted: Array | None = None  # if only each environment's first episode is
+    info: dict[str, Array] | None = None  # the entries that `Config.log_info` names
 
     @property
     def ended(self) -> Array:
@@ -67,11 +69,11 @@ class EpisodeLog(NamedTuple):
     mean_length: Array
 
 
-class StageState(NamedTuple):
-    """What the reward stage keeps."""
+class ExtensionStates(NamedTuple):
+    """What the extensions keep. Each is a dict with an entry for each of them."""
 
-    common: PyTree = None
-    by_env: PyTree = None  # with the environments on its first axis
+    common: Any
+    by_env: Any  # with the environments on the first axis
 
 
 class TrainState(struct.PyTreeNode):
@@ -80,7 +82,8 @@ class TrainState(struct.PyTreeNode):
     Its other fields are private, and may change.
 
     Attributes:
-        params: The network's layers, under the keys `"actor"`, `"critic"` and `"shared"`.
+        params: The network's layers, under the keys `"actor"`, `"critic"` and `"shared"`. Those of
+            extensions are under `"extensions"`.
         hparams: A float32 scalar for each traced number.
         env_params: The environment's parameters. A dict put here overrides the config's.
 
@@ -101,7 +104,7 @@ class TrainState(struct.PyTreeNode):
     opt_state: PyTree
     critic_opt_state: PyTree  # for `extra_critic_steps`
     algorithm_state: PyTree  # whatever else the algorithm keeps
-    reward_state: StageState
+    extensions: ExtensionStates
     key_data: Array
     update_index: Array  # updates, not steps: int32 ends at 2.1e9
 

@@ -51,7 +51,8 @@ class FiveValueAdapter:
             )
         elif not is_told:
             final_obs = obs  # with no time limit, nothing reads it
-        info = {} if final_obs is None else {"final_observation": final_obs}
+        info = {name: value for name, value in info.items() if name != "final_observation"}
+        info |= {} if final_obs is None else {"final_observation": final_obs}
         return obs, next_state, reward, terminated, done & ~terminated, info
 
 

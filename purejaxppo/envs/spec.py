@@ -16,6 +16,7 @@ from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.check import dtypes_of, resets_itself
+from purejaxppo.envs.info import info_number
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
     as_arrays,
@@ -42,6 +43,7 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     next_obs: Flat  # before any reset
+    info: dict[str, Array]
 
     @property
     def ended(self) -> Array:
@@ -63,6 +65,7 @@ class EnvSpec:
     dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
     key_impl: Any  # the kind of key that the environment receives
     builds_worlds: bool  # whether a reset is so much arithmetic that any device should skip it
+    logged: tuple[str, ...] = ()  # the entries of `info` that each step keeps
 
     @property
     def time_limit(self) -> int | None:
@@ -136,6 +139,7 @@ class EnvSpec:
                 jnp.asarray(terminated, bool).reshape(()),
                 jnp.asarray(truncated, bool).reshape(()),
                 jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
+                {name: info_number(info, name) for name in self.logged},
             )
 
         with full_precision():

@@ -26,7 +26,7 @@ def act_with(policy: Policy) -> Act:
     forward = frozen_forward(policy)
 
     def act(obs: Flat, carry: PyTree, noise: Array | float) -> Decision:
-        actor, _, carry = forward(obs, carry)
+        actor, _, carry, _ = forward(obs, carry)
         # To a meta-gradient the data is fixed, whether actions are discrete or continuous.
         action = jax.lax.stop_gradient(policy.actions.sample(actor, noise))
         return Decision(policy.actions.to_env(action), carry, action, actor)

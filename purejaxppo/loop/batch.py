@@ -35,14 +35,16 @@ class Batch(NamedTuple):
     weight: Any = None
     ended: Array | None = None  # for sequences only, as is the next
     first_carry: PyTree = ()
+    data: PyTree = None  # for the losses of extensions
 
     @property
     def size(self) -> int:
         return len(self.advantage)
 
 
-def make_batch(policy: Policy, rollout: Rollout, targets: Targets) -> Batch:
+def make_batch(policy: Policy, rollout: Rollout, targets: Targets, data: PyTree = None) -> Batch:
     steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.actor, *targets)
+    steps = steps._replace(data=data)
     if policy.network.recurrent:
         return _swapped(steps._replace(ended=rollout.ended, first_carry=rollout.first_carry))
     batch: Batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), steps)

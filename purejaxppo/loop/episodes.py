@@ -31,8 +31,8 @@ def track_episodes(
         step, under_way, (rollout.reward, learned_from, rollout.ended)
     )
     ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
-    mean_return = _mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))
-    mean_length = _mean_or(log.mean_length, lengths, ended)
+    mean_return = mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))
+    mean_length = mean_or(log.mean_length, lengths, ended)
     metrics = {
         "episode_return": mean_return,
         "episode_length": mean_length,
@@ -41,7 +41,7 @@ def track_episodes(
     return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 
 
-def _mean_or(fallback: Array, values: Array, chosen: Array) -> Array:
+def mean_or(fallback: Array, values: Array, chosen: Array) -> Array:
     count = chosen.sum(dtype=jnp.float32)
     total = jnp.where(chosen, values, 0).sum(dtype=jnp.float32)
     count, total = sum_across((count, total))

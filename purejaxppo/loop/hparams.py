@@ -43,14 +43,3 @@ def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, 
     # Another spelling is the later word, as in `{**state.hparams, "LR": rate}`.
     keys = sorted(overrides, key=lambda key: key not in known)
     return {str(named[key]): overrides[key] for key in keys}
-
-
-def annealed(hparams: Hparams, update_index: jax.Array, config: Config) -> Hparams:
-    """Return the numbers for this update: the rate falls linearly to 0 at `config.num_updates`."""
-    if not config.anneal_lr:
-        return hparams
-    updates_left = jnp.maximum(config.num_updates - update_index, 0).astype(jnp.float32)
-    return {
-        **hparams,
-        "learning_rate": hparams["learning_rate"] * (updates_left / config.num_updates),
-    }

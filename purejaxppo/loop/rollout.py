@@ -6,7 +6,7 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy, frozen_forward
 from purejaxppo.core.carries import repeated, reset_where, without_nan
-from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree, Rollout, TrainState
+from purejaxppo.core.types import ActorOutput, EnvBatch, Flat, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.acting import act_and_step, act_with
 from purejaxppo.util.loops import rollout_scan
@@ -64,3 +64,10 @@ def collect_episodes(
     envs, carry, rollout = collect_rollout(env, state, policy, key, num_steps)
     rollout = rollout._replace(truncated=rollout.truncated.at[-1].set(True))
     return envs, carry, rollout._replace(counted=rollout.ended.cumsum(0) == rollout.ended)
+
+
+def next_observations(rollout: Rollout) -> Flat:
+    """Return what every step led to, before any reset."""
+    is_kept = rollout.ended.at[-1].set(True)[..., None]
+    pairs = zip(rollout.next_obs, rollout.obs, strict=True)
+    return tuple(jnp.where(is_kept, kept, jnp.roll(obs, -1, 0)) for kept, obs in pairs)

@@ -58,11 +58,15 @@ def check_fits(state: TrainState, config: Config) -> None:
 def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
     done = _known(state.update_index)
     past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
-    if past > 0 and config._is_on("anneal_lr"):
+    falls = (config.schedules or {}).get("learning_rate") in ("linear", "cosine")
+    if past > 0 and (falls or config._is_on("anneal_lr")):
+        cause, remedy = (
+            ("Its schedule", "drop it") if falls else ("anneal_lr", "set anneal_lr=False")
+        )
         warn(
-            f"anneal_lr takes the learning rate to 0 after {config.num_updates} updates, so "
+            f"{cause} takes the learning rate to 0 after {config.num_updates} updates, so "
             f"{min(past, num_updates)} of these {num_updates} will learn nothing. Raise "
-            "total_timesteps, set anneal_lr=False, or start again with init(key, policy=...)."
+            f"total_timesteps, {remedy}, or start again with init(key, policy=...)."
         )
 
 

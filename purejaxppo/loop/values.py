@@ -30,7 +30,7 @@ def _remembered_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple
 
     def step(carry: PyTree, transition: PyTree) -> tuple[PyTree, tuple[Array, Array]]:
         obs, next_obs, ended, wanted = transition
-        _, value, carry = forward(obs, carry)
+        _, value, carry, _ = forward(obs, carry)
         # What is not wanted may be NaN, which would reach a meta-gradient.
         next_obs = tuple(
             jnp.where(wanted[:, None], *pair) for pair in zip(next_obs, obs, strict=True)

@@ -17,10 +17,10 @@ from purejaxppo.backends.optimizer import init_optimizer
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
-from purejaxppo.core.types import Hparams, Metrics, PyTree, Rollout, StageState
+from purejaxppo.core.types import Hparams, Metrics, PyTree
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.spec import LONG_EPISODE
-from purejaxppo.loop.rewards import Rewritten, Stage
+from purejaxppo.extensions.update import Update
 from purejaxppo.rewards.cloning import log_probs
 from purejaxppo.rewards.data import (
     Trajectories,
@@ -41,7 +41,7 @@ from purejaxppo.rewards.networks import (
 )
 from purejaxppo.rewards.validation import check_suits, check_trajectories
 from purejaxppo.util.errors import name_of
-from purejaxppo.util.replicas import mean_across, sum_across
+from purejaxppo.util.replicas import sum_across
 
 Nets = dict[str, Policy]  # the "reward", and for AIRL the "potential"
 
@@ -93,7 +93,7 @@ class GAIL(_Adversarial):
         >>> train = make_train(config.replace(reward=rewards.GAIL(demonstrations, steps=4)))
     """
 
-    def _stage(self, config: Config, env: EnvSpec) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
         return _GAILStage(self, config, env)
 
 
@@ -116,7 +116,7 @@ class AIRL(_Adversarial):
     # With the action too, `g` can copy the expert's policy, and then it teaches no new agent.
     inputs: tuple[str, ...] = static(("obs",), check_inputs)
 
-    def _stage(self, config: Config, env: EnvSpec) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
         if built_in_name("algorithm", config.algorithm) == "q_learning":
             raise ValueError("AIRL needs a policy's probabilities, and Q-learning learns none.")
         return _AIRLStage(self, config, env)
@@ -129,7 +129,7 @@ class Discriminator(NamedTuple):
     counts: Array  # of the terminations in all rollouts so far, and of their steps
 
 
-class _GAILStage(Stage):
+class _GAILStage:
     is_positive = True
 
     def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec) -> None:
@@ -146,21 +146,20 @@ class _GAILStage(Stage):
         """Return the log odds that each step is the expert's."""
         return output(nets["reward"], steps)
 
-    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
+    def init(self, update: Update) -> dict[str, Any]:
         every = time_major(on_device(self._settings.demonstrations))
         nets = {
-            name: blueprint.build(jax.random.fold_in(key, index), *every)
+            name: blueprint.build(jax.random.fold_in(update.key, index), *every)
             for index, (name, blueprint) in enumerate(self._blueprints.items())
         }
-        opt_state = init_optimizer("adam", _weights(nets), hparams["reward.learning_rate"])
+        opt_state = init_optimizer("adam", _weights(nets), update.hparams["reward.learning_rate"])
         model = RewardModel(nets.pop("reward"), jnp.float32(0), _positive=self.is_positive)
-        return StageState(Discriminator(model, nets, opt_state, jnp.zeros(2, jnp.float32)))
+        return {"state": Discriminator(model, nets, opt_state, jnp.zeros(2, jnp.float32))}
 
-    def rewrite(
-        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
-    ) -> Rewritten:
-        model, others, opt_state, counts = state.common
-        data, played = on_device(self._settings.demonstrations), transitions_of(rollout, policy)
+    def after_rollout(self, update: Update) -> dict[str, Any]:
+        (model, others, opt_state, counts), hparams = update.state, dict(update.hparams)
+        rollout, policy = update._rollout, update._setup.fast_policy(update._now.state)
+        data, played = on_device(self._settings.demonstrations), transitions_of(update)
         # Of the action as it was carried out, since no more is known of the expert's.
         played["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, played["action"])
         nets = {"reward": model._net, **others}
@@ -171,7 +170,7 @@ class _GAILStage(Stage):
             error = (jax.nn.softplus(fake) + jax.nn.softplus(-real)) / 2
             return error, {"error": error}
 
-        sides, indices = self._minibatches(played, data, policy, key)
+        sides, indices = self._minibatches(played, data, policy, update.key)
         weights, opt_state, fitted = XLABackend().minibatch_steps(
             loss, _weights(nets), opt_state, sides, indices, _of_optimiser(hparams)
         )
@@ -183,10 +182,11 @@ class _GAILStage(Stage):
         rewards = self._as_reward(self.logits(nets, played, hparams)) + paid * rollout.terminated
         model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
         metrics = {
-            "learned_reward": mean_across(rewards.mean()),
+            "learned_reward": update.mean(rewards),
             "discriminator_loss": fitted.summary()["error"],
         }
-        return rewards, StageState(Discriminator(model, nets, opt_state, counts)), metrics
+        state = Discriminator(model, nets, opt_state, counts)
+        return {"reward": rewards, "state": state, "metrics": metrics}
 
     def _as_reward(self, logits: Array) -> Array:
         return jax.nn.softplus(logits) if self.is_positive else logits

@@ -9,6 +9,7 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, as_config, checks
+from purejaxppo.config.records import ONLY_IN_TRAINING
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Metrics, Params
 from purejaxppo.loop.validation import static
@@ -53,7 +54,7 @@ def clone(
         >>> metrics["loss"].shape
         (20,)
     """
-    trainer = make_trainer(as_config(config).replace(reward=None))
+    trainer = make_trainer(as_config(config).replace(**ONLY_IN_TRAINING))
     batch_size = checks.count("batch_size", static("batch_size", batch_size))
     check_suits(demonstrations, trainer._env)
     data, (init_key, fit_key) = on_device(demonstrations), jax.random.split(as_key(key))

@@ -49,6 +49,6 @@ def learned_reward(state: TrainState) -> RewardModel:
         ()
     """
     check_is_state(state)
-    if not isinstance(known := state.reward_state.common, Discriminator):
+    if not isinstance(known := state.extensions.common.get("reward"), Discriminator):
         raise ValueError("This state was not trained with reward=GAIL(...) or reward=AIRL(...).")
     return known.model

@@ -13,14 +13,13 @@ from purejaxppo.agent.observations import Field
 from purejaxppo.agent.policy import Policy
 from purejaxppo.agent.policy_files import read_with_role, write_policy
 from purejaxppo.config import Config
-from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
+from purejaxppo.core.types import PyTree
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.rewards import Rewritten, Stage
+from purejaxppo.extensions.update import Update
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
 from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
 from purejaxppo.rewards.validation import check_layout
-from purejaxppo.util.replicas import mean_across
 from purejaxppo.util.storage import PathLike
 
 _SCORED_AT_ONCE = 256
@@ -92,7 +91,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
     def _digest(self) -> str:
         return digest_of(self)
 
-    def _stage(self, config: Config, env: EnvSpec) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> "Frozen":
         def sizes(observations: Any) -> dict[str, Any]:
             return {
                 ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields
@@ -103,7 +102,7 @@ class RewardModel(struct.PyTreeNode, eq=False):
             raise ValueError(f"The reward model reads {read}, but this environment has {offered}.")
         if self._termination_reward.ndim:
             raise ValueError("reward is a batch of models. Build the Config inside jax.vmap.")
-        return _Frozen(self)
+        return Frozen(self)
 
 
 def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
@@ -125,33 +124,30 @@ def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
     return RewardModel(Policy(**fields), paid, role["final_only"], role["positive"])
 
 
-def transitions_of(rollout: Rollout, policy: Policy) -> Transitions:
+def transitions_of(update: Update) -> Transitions:
     """Return the steps as the environment saw them, and without its rewards."""
-
-    def raw(flat: tuple[Array, ...]) -> PyTree:
-        nested = policy.observations.unflatten(tuple(jax.lax.collapse(x, 0, 2) for x in flat))
-        return jax.tree.map(lambda x: x.reshape(rollout.ended.shape + x.shape[1:]), nested)
-
-    is_kept = rollout.ended.at[-1].set(True)[..., None]
-    pairs = zip(rollout.next_obs, rollout.obs, strict=True)
     return {
-        "obs": raw(rollout.obs),
-        "action": policy.actions.to_env(rollout.action),
-        "next_obs": raw(tuple(jnp.where(is_kept, x, jnp.roll(now, -1, 0)) for x, now in pairs)),
-        "ended": rollout.ended,
-        "terminated": rollout.terminated,
+        "obs": update.obs,
+        "action": update.policy.actions.to_env(update.action),
+        "next_obs": update.next_obs,
+        "ended": update.ended,
+        "terminated": update.terminated,
     }
 
 
-class _Frozen(Stage):
+class Frozen:
+    """The extension that pays a model's rewards. Its state is the model."""
+
     def __init__(self, model: RewardModel) -> None:
         self._model = model
 
-    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
-        return StageState(self._model)
+    def init(self, update: Update) -> dict[str, Any]:
+        return {"state": self._model}
 
-    def rewrite(
-        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
-    ) -> Rewritten:
-        rewards = state.common._rewards(transitions_of(rollout, policy))
-        return rewards, state, {"learned_reward": mean_across(rewards.mean())}
+    def after_rollout(self, update: Update) -> dict[str, Any]:
+        return paid_by(update.state, update)
+
+
+def paid_by(model: RewardModel, update: Update) -> dict[str, Any]:
+    rewards = model._rewards(transitions_of(update))
+    return {"reward": rewards, "metrics": {"learned_reward": update.mean(rewards)}}

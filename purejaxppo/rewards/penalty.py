@@ -1,23 +1,22 @@
 """Fine-tuning with a KL penalty to a frozen reference (Ziegler et al., 2019)."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.families import with_distribution
 from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, traced
 from purejaxppo.core.carries import repeated, without_nan
 from purejaxppo.core.normalize import settled
-from purejaxppo.core.types import Hparams, PyTree, Rollout, StageState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.rewards import Rewritten, Stage
+from purejaxppo.extensions.update import Update
 from purejaxppo.rewards.digests import digest_of
-from purejaxppo.rewards.model import RewardModel
-from purejaxppo.util.replicas import mean_across
+from purejaxppo.rewards.model import RewardModel, paid_by
 
 _MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
 
@@ -56,7 +55,7 @@ class KLPenalty(Settings):
     def _digest(self) -> str:
         return digest_of((self.reference, self.reward_model))
 
-    def _stage(self, config: Config, env: EnvSpec) -> Stage:
+    def _stage(self, config: Config, env: EnvSpec) -> "_Penalised":
         if (
             self.reference.epsilon is not None
             or built_in_name("algorithm", config.algorithm) == "q_learning"
@@ -66,32 +65,33 @@ class KLPenalty(Settings):
             (observations, jax.tree.structure(actions))
             for observations, actions in (
                 (self.reference.observations, self.reference.actions),
-                (env.observations, env.default_actions),
+                (env.observations, with_distribution(env.default_actions, config.distribution)),
             )
         )
         if expected != offered:
             raise ValueError(
                 f"The reference has the spaces {expected}, but the config has {offered}."
             )
-        inner = Stage() if self.reward_model is None else self.reward_model._stage(config, env)
-        return _Penalised(self, config, inner)
+        if self.reward_model is not None:
+            self.reward_model._stage(config, env)  # which checks that it suits
+        return _Penalised(self, config)
 
 
 class KLState(NamedTuple):
     reference: Policy
-    inner: PyTree  # of the stage that gives the reward
+    inner: RewardModel | None  # that gives the reward
     log_factor: Array  # on `reward.beta`, which so stays a hyperparameter
 
 
-class _Penalised(Stage):
+class _Penalised:
     """Its state for each environment is the reference's carry."""
 
-    def __init__(self, settings: KLPenalty, config: Config, inner: Stage) -> None:
-        self._reference, self._inner = settings.reference, inner
+    def __init__(self, settings: KLPenalty, config: Config) -> None:
+        self._reference, self._model = settings.reference, settings.reward_model
         is_scaled_alike = (self._reference.return_moments is not None) == config.normalize_reward
         self._keeps_critic = is_scaled_alike and settings.reward_model is None
 
-    def first_policy(self) -> Policy:
+    def _first_policy(self) -> Policy:
         policy = self._reference
         if not self._keeps_critic:  # its values are of other rewards
             policy = policy.replace(network=policy.network.with_critic(False))
@@ -102,29 +102,33 @@ class _Penalised(Stage):
         moments = (x if x is None or of.is_privileged else settled(x) for of, x in pairs)
         return policy.replace(obs_moments=tuple(moments))
 
-    def init(self, key: Array, hparams: Hparams, num_envs: int) -> StageState:
-        inner = self._inner.init(key, hparams, num_envs).common
-        common = KLState(self._reference, inner, jnp.float32(0))
-        return StageState(common, repeated(self._reference.initial_carry(), num_envs))
+    def init(self, update: Update) -> dict[str, Any]:
+        return {
+            "state": KLState(self._reference, self._model, jnp.float32(0)),
+            "per_env": repeated(self._reference.initial_carry(), update.num_envs),
+            "policy": self._first_policy(),
+        }
 
-    def rewrite(
-        self, state: StageState, rollout: Rollout, policy: Policy, hparams: Hparams, key: Array
-    ) -> Rewritten:
-        (reference, inner, log_factor), carry = state
+    def after_rollout(self, update: Update) -> dict[str, Any]:
+        (reference, model, log_factor), carry = update.state, update.per_env
+        rollout, actions, hparams = update._rollout, update.policy.actions, update.hparams
         initial = reference.initial_carry()
         if rollout.counted is not None:  # every environment was reset
-            carry = repeated(initial, rollout.ended.shape[1])
+            carry = repeated(initial, update.num_envs)
         ended = rollout.ended if reference.network.recurrent else None
-        actor, _, carry = forward(reference, rollout.obs, carry, ended)
+        actor, _, carry, _ = forward(reference, rollout.obs, carry, ended)
         # The sampled term, as the exact KL doesn't depend on the action and so blames none.
-        log_ratio = rollout.log_prob - policy.actions.log_prob(actor, rollout.action)
-        rewards, _, metrics = self._inner.rewrite(StageState(inner), rollout, policy, hparams, key)
+        log_ratio = update.log_prob - actions.log_prob(actor, update.action)
+        paid: dict[str, Any] = {} if model is None else paid_by(model, update)
         beta = hparams["reward.beta"] * jnp.exp(log_factor)
 
-        kl = mean_across(policy.actions.kl(rollout.actor, actor).mean())
+        kl = update.mean(actions.kl(rollout.actor, actor))
         excess = jnp.log(jnp.maximum(kl, 1e-30) / hparams["reward.desired_kl"])
         adapts = jnp.isfinite(hparams["reward.desired_kl"]) & jnp.isfinite(kl)
         log_factor += jnp.where(adapts, hparams["reward.adaptation_rate"] * excess.clip(-1, 1), 0)
-        common = KLState(reference, inner, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
-        state = StageState(common, without_nan(carry, initial))
-        return rewards - beta * log_ratio, state, metrics | {"kl": kl, "beta": beta}
+        return {
+            "reward": paid.get("reward", update.reward) - beta * log_ratio,
+            "state": KLState(reference, model, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)),
+            "per_env": without_nan(carry, initial),
+            "metrics": {**paid.get("metrics", {}), "kl": kl, "beta": beta},
+        }

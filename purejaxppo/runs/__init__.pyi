@@ -6,8 +6,9 @@ from .outputs.recording import record
 from .outputs.rendering import render
 from .outputs.reporting import report
 from .resuming import resume
+from .saving import save
 from .store.agents import load
-from .store.folder import read_metrics
+from .store.folder import dataframe, read_metrics
 from .sweeps.ranking import SweepResult, Trial
 from .sweeps.sweeping import sweep
 
@@ -15,6 +16,7 @@ __all__ = [
     "Finding",
     "SweepResult",
     "Trial",
+    "dataframe",
     "diagnose",
     "evaluate",
     "export",
@@ -24,6 +26,7 @@ __all__ = [
     "render",
     "report",
     "resume",
+    "save",
     "sweep",
     "train",
 ]

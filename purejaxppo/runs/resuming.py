@@ -15,6 +15,7 @@ def resume(
     run: PathLike,
     *,
     config: Config | Mapping[str, Any] | None = None,
+    total_timesteps: int | None = None,
     devices: int | None = None,
     devices_per_agent: int | None = None,
     callback: Callback | None = None,
@@ -25,6 +26,8 @@ def resume(
     Args:
         run: Its folder.
         config: Your own objects, as for `load`.
+        total_timesteps: A larger budget for the whole run. From here on, its schedules are those of
+            a run that had that budget from the start.
         devices: How many devices to use. By default, as many as it began on.
         devices_per_agent: As for `train`, and by default as before.
         callback: As for `train`. It gets the rows that it hasn't had.
@@ -37,7 +40,9 @@ def resume(
     if Path(run, SWEEP).exists():
         from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib
 
+        if total_timesteps is not None:
+            raise ValueError(f"{run} is a sweep, which keeps no agents to train further.")
         if callback:
             raise ValueError(f"{run} is a sweep, which has no metrics for a callback.")
         return resume_sweep(Path(run), config, devices, devices_per_agent, progress).path
-    return resume_run(run, config, devices, devices_per_agent, callback, progress)
+    return resume_run(run, config, total_timesteps, devices, devices_per_agent, callback, progress)

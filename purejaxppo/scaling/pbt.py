@@ -25,7 +25,7 @@ class PBTResult(NamedTuple):
         state: A `TrainState` with the axis `[population]` in front.
         fitness: `[population]`, the mean return of the episodes that ended in the last round.
         metrics: `[population, updates]` for each metric.
-        schedules: `[population, updates]` for each name in the space, before `anneal_lr` acts.
+        schedules: `[population, updates]` for each name in the space, before any schedule acts.
         lineage: `[population, updates]`, the ancestor's place. It changes where a copy was made.
 
     Examples:

@@ -24,8 +24,11 @@ class Programs:
         """Say whether padding, or a second batch, would cost less than another compile."""
         return self.size / 2 <= self.trainer._devices.padded_size(count) <= self.size * 2
 
-    def start(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
-        state: TrainState = self._init(*self._placed((keys, hparams, env_params), BY_AGENT))
+    def start(
+        self, keys: Any, hparams: PyTree = None, env_params: PyTree = None, policy: PyTree = None
+    ) -> TrainState:
+        *arguments, policy = self._placed((keys, hparams, env_params, policy), BY_AGENT)
+        state: TrainState = self._init(*arguments, policy=policy)
         return state
 
     def preview(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:

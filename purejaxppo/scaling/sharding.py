@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, as_config
 from purejaxppo.core.types import (
     EpisodeLog,
     EpisodeStats,
+    ExtensionStates,
     PyTree,
-    StageState,
     TrainResult,
     TrainState,
 )
@@ -28,7 +29,7 @@ BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
 # The shapes are those of one device, so a state moves freely between meshes.
 _BY_AGENT_ALONE: dict[str, Any] = {field.name: BY_AGENT for field in dataclasses.fields(TrainState)}
 STATE_SPECS = TrainState(**_BY_AGENT_ALONE).replace(
-    reward_state=StageState(BY_AGENT, BY_ENV),
+    extensions=ExtensionStates(BY_AGENT, BY_ENV),
     envs=BY_ENV,
     carry=BY_ENV,
     episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),
@@ -62,10 +63,19 @@ class ShardedTrainer:
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
     def init(
-        self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
+        self,
+        keys: Array,
+        hparams: Mapping[str, Any] | None = None,
+        env_params: Any = None,
+        *,
+        policy: Policy | None = None,
     ) -> TrainState:
         """Return the state before the first update, as `Trainer.init` does for each of `keys`."""
-        return self._spread(self._trainer.init, BY_AGENT, STATE_SPECS, keys, hparams, env_params)
+
+        def start(key: Array, hparams: Any, env_params: Any, policy: Any) -> TrainState:
+            return self._trainer.init(key, hparams, env_params, policy=policy)
+
+        return self._spread(start, BY_AGENT, STATE_SPECS, keys, hparams, env_params, policy)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, as `Trainer.run` does."""

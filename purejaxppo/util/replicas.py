@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -48,6 +49,21 @@ def mean_across(tree: Any) -> Any:
 
 def max_across(value: Array) -> Array:
     return jax.lax.pmax(value, axis) if (axis := _AXIS.get()) else value
+
+
+def agreed(tree: Any) -> Any:
+    """Give every replica the same: the mean of floats, and the largest of whole numbers."""
+
+    def agree(value: Any) -> Array:
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(agree(jax.random.key_data(value)), dtype=value.dtype)
+        most = max_across(jax.lax.stop_gradient(value))
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return most
+        # What they already agree on stays as it is, to the last bit.
+        return jnp.asarray(most + mean_across(jnp.where(value == most, 0, value - most)))
+
+    return jax.tree.map(agree, tree) if _AXIS.get() else tree
 
 
 def replica_key(key: Array) -> Array:

@@ -38,6 +38,9 @@ class Network(Protocol):
         The rows are then time-major, and the carry starts again after each step that ended.
         """
 
+    def features(self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
+        """Return what it offers to an extension's loss, with a row for each observation."""
+
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         """Return `apply` for a loop that only acts, with the work on `params` alone done here."""
 

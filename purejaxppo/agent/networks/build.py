@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.convolution import ConvolutionShape
@@ -10,14 +11,15 @@ from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
-from purejaxppo.config import CNN, GRU, Config, check_sequences, part_settings
+from purejaxppo.config import CNN, LSTM, Config, Transformer, check_sequences, part_settings
+from purejaxppo.config.networks import Recurrent
 
 _FOR_GRIDS = CNN(channels=(16,))  # as in the MinAtar paper
 _FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 1))  # as in DQN
 
 
 def make_network(
-    config: Config, observations: Observations, actions: Actions, choice: Any = None
+    config: Config, observations: Observations, actions: AnyActions, choice: Any = None
 ) -> Network:
     """Build it, or raise `ValueError` if it doesn't suit the spaces or the config.
 
@@ -27,13 +29,14 @@ def make_network(
         observations = observations.normalized()
     outputs = actions.size, isinstance(actions, BoxActions), config._traits.has_critic
     choice = part_settings("network", config.network if choice is None else choice)
-    if choice is None or isinstance(choice, CNN | GRU):
+    if choice is None or isinstance(choice, CNN | Recurrent):
         layers = Layers(
             config.hidden_sizes,
             config.activation,
             config.layer_norm,
             _convolutions(choice, observations) if isinstance(choice, CNN) else (),
-            choice.size if isinstance(choice, GRU) else None,
+            choice.size if isinstance(choice, Recurrent) else None,
+            choice if isinstance(choice, LSTM | Transformer) else None,
         )
         return ActorCritic(observations, layers, config.shared_trunk, *outputs)
     network = CustomNetwork(as_module(choice), observations, *outputs)

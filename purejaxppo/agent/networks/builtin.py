@@ -27,7 +27,7 @@ _MAX_PADDED_OUTPUTS = 64  # with more, padding the critic would cost as much as 
 
 @dataclass(frozen=True)
 class ActorCritic:
-    """What `"mlp"`, `"cnn"` and `"gru"` name. They differ only in their `layers`."""
+    """What every built-in network is. They differ only in their `layers`."""
 
     observations: Observations = field(repr=False)
     layers: Layers
@@ -73,6 +73,13 @@ class ActorCritic:
             return self._side_by_side(_stacked(params), inputs, carry, ended)
         return self._in_turn(params, inputs, carry, ended)
 
+    def features(self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None) -> Array:
+        """They are what the actor's output layer reads."""
+        part = "shared" if self.shared_trunk else "actor"
+        tower, variables = self._towers()[part].clone(output_size=None), {"params": params[part]}
+        result: Any = tower.apply(variables, inputs, None, _carry_of(part, carry), ended)
+        return jnp.transpose(result[0])
+
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         if self._stacks_towers and self.recurrent:  # both memories move on at every step
             return partial(self._side_by_side, _stacked(params))
@@ -115,7 +122,8 @@ class ActorCritic:
         if self.layers.memory_size is None:
             return ()
         parts = ("shared",) if self.shared_trunk else self._towers()
-        return {part: jnp.zeros(self.layers.memory_size, jnp.float32) for part in parts}
+        shape = self.layers.carry_shape
+        return {part: jnp.zeros(shape, jnp.float32) for part in parts}
 
     def _towers(self) -> dict[str, Tower]:
         towers = self._all_towers()
@@ -133,7 +141,9 @@ class ActorCritic:
                 "critic": tower(tuple(fields), self.layers, 1),
             }
         linear = Layers((), self.layers.activation)
-        critic_layers = replace(self.layers, memory_size=None) if any(private) else linear
+        critic_layers = (
+            replace(self.layers, memory_size=None, cell=None) if any(private) else linear
+        )
         return {
             "shared": tower(public, self.layers, None),
             "actor": tower((None,) * len(fields), linear, self.action_size),
@@ -160,4 +170,4 @@ def _carry_of(part: str, carry: PyTree) -> Array | None:
 def _gain(part: str, layer: str) -> float:
     if layer == "output":
         return _OUTPUT_GAIN[part]
-    return _MEMORY_GAIN if layer == "memory" else _HIDDEN_GAIN
+    return {"memory": _MEMORY_GAIN, "attention": 1.0}.get(layer, _HIDDEN_GAIN)

@@ -68,6 +68,15 @@ class CustomNetwork:
         log_std = params["actor"].get("log_std", outputs.actor.log_std)
         return outputs._replace(actor=ActorOutput(outputs.actor.location, log_std))
 
+    def features(self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
+        """They are the dict that the module returns last."""
+        if (extra := self.apply(params, inputs, carry, ended).extra) is None:
+            raise ValueError(
+                f"The network {self.module} gives no features. After {self._signature}, let it "
+                "return a dict of arrays too."
+            )
+        return extra
+
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         return partial(self.apply, params)
 
@@ -108,24 +117,33 @@ class CustomNetwork:
         actor = self._call(weights, public, carry["actor"] if self.recurrent else ())
         critic = self._call(weights, inputs, carry["critic"] if self.recurrent else ())
         carry = {"actor": actor.carry, "critic": critic.carry} if self.recurrent else ()
-        return Outputs(actor.actor, critic.value, carry)
+        return Outputs(actor.actor, critic.value, carry, actor.extra)
 
     def _call(self, weights: PyTree, inputs: Flat, carry: PyTree) -> Outputs:
         with jax.default_matmul_precision("BF16_BF16_F32") if self.bfloat16 else nullcontext():
             result = self.module.apply(weights, *self._arguments(inputs, carry))
+        batch, extra = len(inputs[0]), None
+        if isinstance(result, tuple | list) and len(result) == 3 + self.recurrent:
+            if isinstance(result[-1], dict):
+                *result, extra = result
+            if any(jnp.shape(x)[:1] != (batch,) for x in jax.tree.leaves(extra)):
+                raise ContractError(
+                    f"its extra outputs must have the batch of {batch} on their first axis, but "
+                    f"they are {_describe(extra)}"
+                )
         if not isinstance(result, tuple | list) or len(result) != 2 + self.recurrent:
             raise ContractError(
                 f"it must map {self._signature}, but returned {_describe(result)}. A module "
                 "counts as recurrent if it has an initial_carry method"
             )
-        batch = len(inputs[0])
         if self.recurrent and _describe(result[2]) != _describe(carry):
             raise ContractError(
                 f"it must return a carry like the one it took, {_describe(carry)}, but returned "
                 f"{_describe(result[2])}. initial_carry() is for one episode, with no batch axis"
             )
         value = _as_rows("the value", result[1], batch, 1)[:, 0]
-        return Outputs(self._actor(result[0], batch), value, result[2] if self.recurrent else ())
+        carry = result[2] if self.recurrent else ()
+        return Outputs(self._actor(result[0], batch), value, carry, extra)
 
     def _actor(self, result: Any, batch: int) -> ActorOutput:
         size = self.action_size
@@ -175,13 +193,13 @@ def _unroll(
     initial_carry: PyTree,
 ) -> Outputs:
     def scanned(carry: PyTree, now: tuple[Flat, Array]) -> tuple[PyTree, PyTree]:
-        actor, value, carry = step(now[0], carry)
-        return reset_where(now[1], carry, initial_carry), (actor, value)
+        actor, value, carry, extra = step(now[0], carry)
+        return reset_where(now[1], carry, initial_carry), (actor, value, extra)
 
     steps = tuple(rows.reshape(*ended.shape, -1) for rows in inputs)
     carry, outputs = jax.lax.scan(scanned, carry, (steps, ended))
-    actor, value = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
-    return Outputs(actor, value, carry)
+    actor, value, extra = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
+    return Outputs(actor, value, carry, extra)
 
 
 def _as_rows(what: str, result: Any, batch: int, size: int) -> Array:

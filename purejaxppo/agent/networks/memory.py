@@ -15,6 +15,10 @@ class Memory(nn.Module):
 
     size: int
 
+    @property
+    def carry_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
     @nn.compact
     def __call__(self, x: Array, carry: Array, ended: Array | None) -> tuple[Array, Array]:
         zeros, gates = nn.initializers.zeros, 3 * self.size

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.networks.attention import Attention
 from purejaxppo.agent.networks.convolution import Convolution, ConvolutionShape
 from purejaxppo.agent.networks.dense import Dense, batch_last
+from purejaxppo.agent.networks.lstm import LongShortTermMemory
 from purejaxppo.agent.networks.memory import Memory
 from purejaxppo.agent.observations import Field
+from purejaxppo.config import LSTM, Transformer
 from purejaxppo.core.types import Flat
 
 
@@ -22,6 +25,18 @@ class Layers:
     layer_norm: bool = False
     convolutions: tuple[tuple[ConvolutionShape, ...], ...] = ()  # for each observation field
     memory_size: int | None = None
+    cell: LSTM | Transformer | None = None  # if the memory is not a GRU
+
+    @property
+    def carry_shape(self) -> tuple[int, ...]:
+        return self.memory(parent=None).carry_shape
+
+    def memory(self, **options: Any) -> Memory | LongShortTermMemory | Attention:
+        assert self.memory_size
+        if isinstance(self.cell, Transformer):
+            return Attention(self.cell, name="attention", **options)
+        kind = LongShortTermMemory if self.cell else Memory
+        return kind(self.memory_size, name="memory", **options)
 
 
 class Tower(nn.Module):
@@ -43,7 +58,7 @@ class Tower(nn.Module):
             )
         if self.layers.memory_size is not None:
             assert carry is not None
-            x, carry = Memory(self.layers.memory_size, name="memory")(x, carry, ended)
+            x, carry = self.layers.memory()(x, carry, ended)
         if self.output_size is not None:
             x = Dense(self.output_size, name="output")(x)
         return x, carry

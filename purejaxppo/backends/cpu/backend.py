@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.backends.base import PPOLoss
@@ -34,7 +35,9 @@ class CPUBackend(KernelBackend):
 
     def _suits_kernel(self, loss: PPOLoss) -> bool:
         """Replicas must exchange gradients at every step, which only XLA can do."""
-        is_known = not (getattr(loss.policy.actions, "squashed", False) or callable(self.optimizer))
+        actions = loss.policy.actions
+        is_usual = isinstance(actions, Actions) and not getattr(actions, "squashed", False)
+        is_known = is_usual and not callable(self.optimizer)
         return is_known and replica_count() == 1 and not loss_is_edited()
 
     def _optimizer(self, params: Params) -> Optimizer:
@@ -47,6 +50,8 @@ def obstacle_to_cpu(config: Config, network: Network) -> str | None:
         return f"the fused kernels are for a CPU or a GPU, and the device is a {platform.upper()}"
     if not isinstance(network, ActorCritic):
         return "the fused kernel is for the built-in networks"
+    if network.layers.cell:
+        return "the fused kernel has no LSTM or transformer"
     if network_is_edited():
         return "the built-in networks or Adam have been edited, and the kernel has the originals"
     if config.precision != "float32":

@@ -58,7 +58,7 @@ class Passes:
         return computed
 
     def _in_plain_jax(self, params: Array, data: Data) -> Computed:
-        actor, value, carry = self.network._in_turn(self.unravel(params), *data)
+        actor, value, carry, _ = self.network._in_turn(self.unravel(params), *data)
         heads = {"actor": actor.location.T, "critic": value[None]}
         outputs = jnp.concatenate([heads[head] for tower in self.towers for head in tower.heads])
         return outputs.astype(jnp.float32), self._stacked(carry, len(value))

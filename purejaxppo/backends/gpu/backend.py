@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 
-from purejaxppo.agent.distributions import Actions, MultiDiscreteActions
+from purejaxppo.agent.distributions import MultiDiscreteActions
+from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.backends.base import PPOLoss
 from purejaxppo.backends.edits import loss_is_edited, network_is_edited
 from purejaxppo.backends.gpu.plan import make_plan, size_obstacle
 from purejaxppo.backends.gpu.primitive import say_why_not, take_steps
 from purejaxppo.backends.gpu.update import Update
-from purejaxppo.backends.update import Inputs, KernelBackend, Results
+from purejaxppo.backends.update import Inputs, KernelBackend, Results, own_loss
 from purejaxppo.config import Config
 from purejaxppo.util.platforms import default_platform
 from purejaxppo.util.replicas import replica_count
@@ -39,10 +40,12 @@ class GPUBackend(KernelBackend):
         return False
 
 
-def obstacle_to_gpu(config: Config, observations: Observations, actions: Actions) -> str | None:
+def obstacle_to_gpu(config: Config, observations: Observations, actions: AnyActions) -> str | None:
     """Say why the kernel can't train `config`, as a clause that can follow "because"."""
     if not isinstance(config.algorithm, str) or config.algorithm != "ppo":
         return "the GPU kernel is for algorithm='ppo'"
+    if own := own_loss(config):
+        return f"{own}, and the GPU kernel has only PPO's loss"
     if callable(config.optimizer):
         return "the GPU kernel is for optimizer='adam'"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:

@@ -84,7 +84,7 @@ def made_up(like: Inputs, seed: int = 0) -> Inputs:
     @jax.jit
     def act(params: Any, obs: Any) -> Any:
         with jax.default_matmul_precision("highest"):
-            actor, value, _ = forward(policy.replace(params=params), obs)
+            actor, value, *_ = forward(policy.replace(params=params), obs)
         noise = policy.actions.noise(jax.random.key(seed), value.shape)
         action = policy.actions.sample(actor, noise)
         return actor, action, policy.actions.log_prob(actor, action), value

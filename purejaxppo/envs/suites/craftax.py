@@ -33,13 +33,13 @@ class CraftaxAdapter:
         self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and this remembers
 
     def step(self, key: Array, state: PyTree, action: Array, params: Any) -> PyTree:
-        obs, state, reward, done, _ = self._step_env(key, state, action, params)
+        obs, state, reward, done, info = self._step_env(key, state, action, params)
         # Its `done` includes the time limit.
         ended_anyway = self._env.is_terminal(
             state, params.replace(max_timesteps=state.timestep + 1)
         )
         truncated = done & (state.timestep >= params.max_timesteps) & ~ended_anyway
-        return obs, state, reward, done & ~truncated, truncated, {}
+        return obs, state, reward, done & ~truncated, truncated, info
 
 
 adapt = CraftaxAdapter

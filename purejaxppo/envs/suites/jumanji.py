@@ -74,7 +74,8 @@ class JumanjiAdapter:
         if self.time_limit is not None:
             truncated |= time >= self.time_limit
         obs = _select(self._obs_space, timestep.observation)
-        return obs, Timed(inner, time), timestep.reward, terminated, truncated, {}
+        info = dict(timestep.extras or {})
+        return obs, Timed(inner, time), timestep.reward, terminated, truncated, info
 
     def render(self, state: Timed, params: None) -> Any:
         """Jumanji's viewers open a window, or return nothing, unless they make an animation."""

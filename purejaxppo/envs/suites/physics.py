@@ -28,6 +28,7 @@ class PhysicsParams:
 
 class PhysicsAdapter:
     auto_reset = False
+    info_reduction = "sum"  # as in Brax's own reports, since most metrics are terms of the reward
 
     def __init__(self, env: Any, episode_length: int, action_repeat: int = 1) -> None:
         self._env, self._action_repeat = env, action_repeat
@@ -51,7 +52,8 @@ class PhysicsAdapter:
         inner, reward, terminated = self._step(state.inner, action)
         time = state.time + 1
         truncated = time >= params.max_steps_in_episode
-        return _observe(inner), Timed(inner, time), reward, terminated, truncated, {}
+        info = {**inner.info, **inner.metrics}
+        return _observe(inner), Timed(inner, time), reward, terminated, truncated, info
 
     # Physics takes seconds to trace, and `jit` remembers the trace.
     @partial(jax.jit, static_argnums=0)

@@ -1,6 +1,7 @@
 """Whole episodes with each of a run's agents."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,13 @@ from purejaxppo.util.storage import PathLike
 
 
 def evaluate(
-    run: PathLike, *, num_episodes: int = 128, greedy: bool = True, config: GivenConfig = None
+    run: PathLike,
+    *,
+    num_episodes: int = 128,
+    greedy: bool = True,
+    env_params: Any = None,
+    best: bool = False,
+    config: GivenConfig = None,
 ) -> EpisodeStats:
     """Play whole episodes with each of a run's agents. Every call gives the same ones.
 
@@ -30,6 +37,8 @@ def evaluate(
         run: Its folder.
         num_episodes: How many for each agent. Both arrays are `[seeds, num_episodes]`.
         greedy: Whether to take the likeliest actions, or sample as in training.
+        env_params: Overrides of the run's, such as `{"gravity": 3.7}`.
+        best: Whether to take the policy with the best `eval_return`, and not the last.
         config: Your own objects, as for `load`.
 
     Examples:
@@ -38,10 +47,10 @@ def evaluate(
     """
     folder = open_run(run)
     check_episodes(folder.seeds, checks.count("num_episodes", num_episodes))
-    trainer, state = open_agents(folder, config)
+    trainer, state = open_agents(folder, config, best)
 
     def play(state: TrainState, key: Array) -> EpisodeStats:
-        return trainer.evaluate(state, unused_key(key), num_episodes, greedy)
+        return trainer.evaluate(state, unused_key(key), num_episodes, greedy, env_params=env_params)
 
     # A run on several devices may not fit on one, so its agents play in the groups they trained in.
     groups = folder.metadata.get("devices", 1) // folder.metadata.get("devices_per_agent", 1)

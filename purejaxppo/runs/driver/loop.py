@@ -1,20 +1,22 @@
 """A run from its seed or its checkpoint to the end, and all that it writes on the way."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.progress import Progress, announced
 from purejaxppo.runs.driver.signals import resumable
-from purejaxppo.runs.driver.trackers import Callback, Rows, records, tensorboard_logger
+from purejaxppo.runs.driver.trackers import LOGGERS, Callback, Logger, records
 from purejaxppo.runs.driver.updates import is_milestone, train_by_updates
 from purejaxppo.runs.store.agents import seed_keys
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.history import add_checkpoint
-from purejaxppo.runs.store.metrics_file import MetricsWriter
+from purejaxppo.runs.store.metrics_file import WALL_TIME, MetricsWriter
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.programs import Programs, fetch
 from purejaxppo.scaling.sharding import ShardedTrainer
@@ -37,15 +39,17 @@ class Loop:
         steps_per_update = run.seeds * self._config.batch_size
         self._progress = Progress(self._config.num_updates, steps_per_update, show_progress)
         self._reported = 0
-        self._log_to_board: Callable[[Rows], None] | None = None
+        self._loggers: list[Logger] = []
+        self._wall_times: list[float] = []
+        self._clock = 0.0
 
-    def finish(self, state: TrainState | None) -> None:
-        """Train from `state`, or from the run's seed."""
+    def finish(self, state: TrainState | Policy | None) -> None:
+        """Train from `state`, or from the run's seed and any policies."""
         run, total, say = self._run, self._config.num_updates, self._progress.say
-        done = 0 if state is None else int(state.update_index[0])
+        done = int(state.update_index[0]) if isinstance(state, TrainState) else 0
         hosts.on_leader(partial(self._go_on_after, done))
         if done >= total:
-            say(f"{run.path} has already finished.")
+            say(f"{run.path} has already finished. A larger total_timesteps takes it further.")
             return
         with resumable(run.resume_command) as stop:
             say(f"Training in {run.path}, from update {done} of {total}.")
@@ -53,20 +57,25 @@ class Loop:
             if done < total:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")
 
-    def _train(self, stored: TrainState | None, done: int, stop: Callable[[], bool]) -> int:
+    def _train(
+        self, stored: TrainState | Policy | None, done: int, stop: Callable[[], bool]
+    ) -> int:
         run, programs = self._run, self._programs
         with announced("Compiling", self._progress.say):  # before the clock starts
-            state = programs.start(seed_keys(run)) if stored is None else programs.place(stored)
-            if stored is None:
+            if isinstance(stored, TrainState):
+                state = programs.place(stored)
+            else:
+                state = programs.start(seed_keys(run), policy=stored)
                 hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
             programs.compiled_update(state)
         with unsaved_work(), ExitStack() as stack:
 
-            def open_board() -> None:
-                if run.metadata["tensorboard"]:
-                    self._log_to_board = stack.enter_context(tensorboard_logger(run, done))
+            def open_loggers() -> None:
+                wanted = (logger for name, logger in LOGGERS.items() if run.metadata.get(name))
+                self._loggers = [stack.enter_context(logger(run, done)) for logger in wanted]
 
-            hosts.on_leader(open_board)
+            hosts.on_leader(open_loggers)
+            self._clock = time.perf_counter()
             stack.enter_context(self._progress.training(done))
             done, state = train_by_updates(
                 programs, state, run.seeds, self, run.metadata["checkpoint_seconds"], stop
@@ -78,6 +87,14 @@ class Loop:
     def _go_on_after(self, done: int) -> None:
         assert self._table
         self._reported = self._table.go_on_after(done, self._run.seeds)
+        self._wall_times = self._table.wall_times(self._run.seeds)
+
+    def _wall_time(self, done: int) -> float:
+        """An update that a killed process had written keeps its time, and so its row."""
+        before, self._clock, times = self._clock, time.perf_counter(), self._wall_times
+        if done > len(times):
+            times.append((times[-1] if times else 0) + self._clock - before)
+        return round(times[min(done, len(times)) - 1], 3)
 
     def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
         """The table comes after the callback: a row there means that the callback has had it."""
@@ -85,12 +102,13 @@ class Loop:
         seeds = np.arange(self._run.seeds)
         update, step = (np.full(len(seeds), x) for x in (done - 1, done * self._config.batch_size))
         rows = {"seed": seeds, "update": update, "step": step, **metrics}
+        rows[WALL_TIME] = np.full(len(seeds), self._wall_time(done))
         if self._callback and done > self._reported:
             for record in records(rows):
                 self._callback(record)
         self._table.write(rows)
-        if self._log_to_board:
-            self._log_to_board(rows)
+        for log in self._loggers:
+            log(rows)
         milestone = is_milestone(done, self._config.num_updates)
         self._progress.show(done, rows["episode_return"], milestone)
 

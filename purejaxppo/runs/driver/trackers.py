@@ -1,4 +1,4 @@
-"""Where each record goes besides `metrics.csv`: a user's callback, and TensorBoard."""
+"""Where each update's rows go besides `metrics.csv`: a callback, TensorBoard and W&B."""
 
 import math
 import shutil
@@ -11,9 +11,11 @@ import numpy as np
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS
 from purejaxppo.util.extras import from_extra
+from purejaxppo.util.intervals import interquartile_mean
 
 Callback = Callable[[dict[str, Any]], object]
 Rows = Mapping[str, np.ndarray]  # columns
+Logger = Callable[[Rows], None]
 
 
 def records(rows: Rows) -> Iterator[dict[str, Any]]:
@@ -22,27 +24,53 @@ def records(rows: Rows) -> Iterator[dict[str, Any]]:
         yield dict(zip(rows, row, strict=True))
 
 
-def import_tensorboard() -> Any:
-    return from_extra("tensorboardX", "tensorboard")
+def import_tracker(name: str) -> Any:
+    return from_extra({"tensorboard": "tensorboardX"}.get(name, name), name)
 
 
 @contextmanager
-def tensorboard_logger(run: RunFolder, updates: int) -> Iterator[Callable[[Rows], None]]:
+def tensorboard_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
     """It starts from the first `updates` of `metrics.csv`, since a kill loses buffered events."""
-    library, folder = import_tensorboard(), run.path / "tensorboard"
+    library, folder = import_tracker("tensorboard"), run.path / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)
     with closing(library.FileWriter(str(folder), flush_secs=5)) as writer:
 
         def log(rows: Rows) -> None:
             # An event has a fixed cost, so all seeds and metrics of an update share one.
             summary = library.summary.Summary()
-            for name in (name for name in rows if name not in INDEX_COLUMNS):
-                for seed, value in enumerate(rows[name].tolist()):
-                    if math.isfinite(value):
-                        summary.value.add(tag=f"{name}/seed_{seed}", simple_value=value)
+            for tag, value in _series(rows):
+                summary.value.add(tag=tag, simple_value=value)
             writer.add_summary(summary, int(rows["step"][0]))
 
         earlier = run.metrics(updates)
         for update in range(updates):
             log({name: column[:, update] for name, column in earlier.items()})
         yield log
+
+
+@contextmanager
+def wandb_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
+    """Log to the W&B run that the caller has begun, or else to one that a resume finds again."""
+    wandb = import_tracker("wandb")
+    settings = {"id": run.metadata["wandb_id"], "name": run.path.name, "config": dict(run.metadata)}
+    is_ours = wandb.run is None
+    tracked = wandb.init(dir=run.path, resume="allow", **settings) if is_ours else wandb.run
+    try:
+        # W&B's own step may not go back, as ours does after a kill.
+        tracked.define_metric("*", step_metric="step")
+        yield lambda rows: tracked.log({"step": int(rows["step"][0]), **dict(_series(rows))})
+    finally:
+        if is_ours:
+            tracked.finish()
+
+
+LOGGERS = {"tensorboard": tensorboard_logger, "wandb": wandb_logger}
+
+
+def _series(rows: Rows) -> Iterator[tuple[str, float]]:
+    """Name a series for each seed, and for several, one for their interquartile mean."""
+    for name in (name for name in rows if name not in INDEX_COLUMNS):
+        values = {f"seed_{seed}": value for seed, value in enumerate(rows[name].tolist())}
+        if len(values) > 1:
+            values["iqm"] = float(interquartile_mean(rows[name]))
+        yield from ((f"{name}/{tag}", x) for tag, x in values.items() if math.isfinite(x))

@@ -1,17 +1,20 @@
 """Starting a run in a folder, and picking it up again."""
 
+import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.policy import Policy
 from purejaxppo.checkpoints.folder import read_manifest, read_state
 from purejaxppo.config import Config, as_config, checks
-from purejaxppo.config.records import to_record
+from purejaxppo.config.records import from_record, to_record
 from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
-from purejaxppo.runs.driver.trackers import Callback, import_tensorboard
+from purejaxppo.runs.driver.trackers import Callback, import_tracker
 from purejaxppo.runs.driver.versions import (
     check_versions,
     warn_of_changes,
@@ -21,9 +24,11 @@ from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.runs.store.history import newest_good
 from purejaxppo.runs.store.lock import CONFIG, METRICS, check_is_free, new_folder
 from purejaxppo.runs.store.metrics_file import MetricsWriter
+from purejaxppo.runs.store.starts import first_policies
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.sharding import ShardedTrainer, sharded_on
+from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, write_json
 
 
@@ -33,10 +38,12 @@ def train(
     *,
     seeds: int = 1,
     seed: int = 0,
+    init_from: PathLike | None = None,
     devices: int | None = None,
     devices_per_agent: int = 1,
     checkpoint_seconds: float = 60,
     tensorboard: bool = False,
+    wandb: bool = False,
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
@@ -49,10 +56,12 @@ def train(
         out: A new or empty folder. By default it is `runs/ENV-DATE-TIME`.
         seeds: How many agents.
         seed: The number that all their keys derive from.
+        init_from: Another run's folder, whose policies they start from, or a policy's file.
         devices: How many devices to spread them over.
         devices_per_agent: So many of those share out each agent's environments.
         checkpoint_seconds: The time between checkpoints, or 0 for one at every 5% of the run.
         tensorboard: Whether to log to the folder's `tensorboard/` too.
+        wandb: Whether to log to Weights & Biases too, with a series for each seed.
         callback: It receives each row of `metrics.csv` as a dict of numbers.
         progress: Whether to show progress on standard error.
 
@@ -62,50 +71,66 @@ def train(
     """
     chosen = choose_devices(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))
+    trackers = {"tensorboard": tensorboard, "wandb": wandb}
     settings = to_record(config) | {
         "seeds": checks.count("seeds", seeds),
         "seed": checks.seed("seed", seed),
         **chosen.layout,
         "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
-        "tensorboard": checks.switch("tensorboard", tensorboard),
+        **{name: checks.switch(name, wanted) for name, wanted in trackers.items()},
+        "init_from": None if init_from is None else str(Path(init_from).resolve()),
     }
     hosts.check_agreement(settings)
     hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
-    if tensorboard:
-        import_tensorboard()
+    for name in filter(trackers.get, trackers):
+        import_tracker(name)
     trainer = sharded_on(chosen, config)
     check_memory(trainer, int(seeds))
+    policies = _first_policies(settings, trainer)
 
-    metadata = settings | {"action_space": _action_space(trainer)}
-    metadata["versions"], table = check_versions(trainer), None
+    metadata = settings | {"action_space": action_space(trainer._trainer)}
+    metadata["versions"] = check_versions(trainer)
+    if wandb:
+        metadata["wandb_id"] = uuid.uuid4().hex
+    table = None
     with ExitStack() as stack:
 
         def create() -> str:
             nonlocal table
             path = new_folder("runs", config.env) if out is None else Path(out)
-            path.mkdir(parents=True, exist_ok=True)
-            table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
-            check_is_free(path)  # again, now that no other process can take it
-            write_json(path / CONFIG, "run", metadata)
+            table = stack.enter_context(closing(begin_run(path, metadata)))
             return str(path)
 
         folder = RunFolder(Path(hosts.on_leader(create)), metadata)
-        Loop(folder, trainer, table, callback, progress).finish(None)
+        Loop(folder, trainer, table, callback, progress).finish(policies)
     return folder.path
+
+
+def begin_run(path: Path, metadata: Mapping[str, Any]) -> MetricsWriter:
+    """Take the folder, and write its `config.json`. Closing the result lets go of it."""
+    path.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
+        check_is_free(path)  # again, now that no other process can take it
+        write_json(path / CONFIG, "run", metadata)
+        stack.pop_all()
+    return table
 
 
 def resume_run(
     run: PathLike,
-    config: GivenConfig,
+    given: GivenConfig,
+    total_timesteps: int | None,
     devices: int | None,
     devices_per_agent: int | None,
     callback: Callback | None,
     progress: bool,
 ) -> Path:
-    folder = open_run(run)
-    chosen = choose_devices(devices, devices_per_agent, folder.metadata)
+    found = open_run(run)
+    chosen = choose_devices(devices, devices_per_agent, found.metadata)
+    folder, config = _lengthened(found, given, total_timesteps)
     hosts.check_agreement({**folder.record, **chosen.layout})
-    config, table = config_of(folder, config), None
+    table = None
     with ExitStack() as stack:
 
         def lock_folder() -> str | None:
@@ -116,16 +141,41 @@ def resume_run(
                 return newest_good(folder, config, set_aside=True)[0].name
             return None
 
-        trainer, state = sharded_on(chosen, config), None
+        trainer = sharded_on(chosen, config)
         check_memory(trainer, folder.seeds)
         if newest := hosts.on_leader(lock_folder):
             path = folder.path / CHECKPOINTS / newest
-            state = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
+            start: Any = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
+        else:
+            start = _first_policies(folder.metadata, trainer)
         warn_of_changes(folder.metadata, chosen, check_versions(trainer))
-        Loop(folder, trainer, table, callback, progress).finish(state)
+        if folder is not found:
+            hosts.on_leader(partial(write_json, folder.path / CONFIG, "run", folder.metadata))
+        Loop(folder, trainer, table, callback, progress).finish(start)
     return folder.path
 
 
-def _action_space(trainer: ShardedTrainer) -> dict[str, Any]:
-    actions = trainer._trainer._env.default_actions
+def _lengthened(run: RunFolder, given: GivenConfig, budget: int | None) -> tuple[RunFolder, Config]:
+    before = run.metadata["total_timesteps"]
+    if budget is None:
+        return run, config_of(run, given)
+    if (budget := checks.count("total_timesteps", budget)) < before:
+        raise ValueError(
+            f"total_timesteps={budget:,} is the whole run's new budget, so it can't be under the "
+            f"{before:,} that {run.path} has."
+        )
+    # A whole config may have either budget.
+    config = from_record(run.record, run.path, given).replace(total_timesteps=before)
+    config = config_of(run, config).replace(total_timesteps=budget)
+    changes = {"total_timesteps": budget, "earlier_timesteps": run.budgets}
+    return run if budget == before else RunFolder(run.path, {**run.metadata, **changes}), config
+
+
+def _first_policies(metadata: Mapping[str, Any], trainer: ShardedTrainer) -> Policy | None:
+    source = metadata.get("init_from")
+    return first_policies(Path(source), trainer._trainer, metadata["seeds"]) if source else None
+
+
+def action_space(trainer: Trainer) -> dict[str, Any]:
+    actions = trainer._env.default_actions
     return {"continuous": isinstance(actions, BoxActions), "size": actions.size}

@@ -21,6 +21,9 @@ _COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _LINES = ("-", "--", ":", "-.")
 _HEALTHY, _TROUBLE = "#009E73", "#B00020"
 _POINTS_OF_CURVE, _POINTS_OF_DIAGNOSTIC = 150, 40
+_TITLES = {"episode_return": "episode return", "eval_return": "evaluation return"}
+
+Size = tuple[float, float] | None  # in inches
 
 
 class Curves(NamedTuple):
@@ -29,12 +32,17 @@ class Curves(NamedTuple):
     label: str
     env: str
     metrics: Mapping[str, np.ndarray]  # each of shape `[seeds, updates]`
+    metric: str = "episode_return"  # the one to compare
 
     @property
-    def final_returns(self) -> np.ndarray:
+    def title(self) -> str:
+        return _TITLES.get(self.metric, self.metric)
+
+    @property
+    def finals(self) -> np.ndarray:
         """Return each seed's mean over the last twentieth of the updates."""
-        returns = self.metrics["episode_return"]
-        last = _known(returns[:, -max(returns.shape[1] // 20, 1) :])
+        values = self.metrics[self.metric]
+        last = _known(values[:, -max(values.shape[1] // 20, 1) :])
         return np.asarray(last.mean(axis=1).filled(np.nan))
 
 
@@ -56,20 +64,18 @@ _DIAGNOSTICS = (
 )
 
 
-def learning_curves(runs: Sequence[Curves]) -> Figure:
+def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
     """Draw a panel for each environment, since their returns have different scales."""
-    figure, panels = _by_env(runs, height=3.6)
-    labels = list(dict.fromkeys(run.label for run in runs))  # one colour each, in every panel
-    for run in runs:
-        index = labels.index(run.label)
-        _draw_curve(panels[run.env], run, "episode_return", index, _POINTS_OF_CURVE)
+    figure, panels = _by_env(runs, size, height=3.6)
+    for index, run in _coloured(runs):
+        _draw_curve(panels[run.env], run, run.metric, index, _POINTS_OF_CURVE)
     for axes in panels.values():
-        axes.set_ylabel("episode return")
+        axes.set_ylabel(runs[0].title)
         axes.legend(frameon=False)
     return figure
 
 
-def diagnostics(runs: Sequence[Curves]) -> Figure:
+def diagnostics(runs: Sequence[Curves], _: Size = None) -> Figure:
     figure = Figure((12, 6.4), layout="constrained")
     for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
         tidy(axes)
@@ -93,13 +99,13 @@ def diagnostics(runs: Sequence[Curves]) -> Figure:
     return figure
 
 
-def comparison(runs: Sequence[Curves]) -> Figure:
-    """Draw each run's final return: the interquartile mean, its interval, and every seed."""
-    figure, panels = _by_env(runs, height=1.3 + 0.4 * len(runs))
+def comparison(runs: Sequence[Curves], size: Size = None) -> Figure:
+    """Draw each run's final value: the interquartile mean, its interval, and every seed."""
+    figure, panels = _by_env(runs, size, height=1.3 + 0.4 * len(runs))
     for env, axes in panels.items():
-        of_env = [(index, run) for index, run in enumerate(runs) if run.env == env]
+        of_env = [(index, run) for index, run in _coloured(runs) if run.env == env]
         for row, (index, run) in enumerate(of_env):
-            colour, finals = style(index)["color"], run.final_returns
+            colour, finals = style(index)["color"], run.finals
             axes.barh(
                 row,
                 np.ptp(bootstrap_interval(finals)),
@@ -112,15 +118,21 @@ def comparison(runs: Sequence[Curves]) -> Figure:
             axes.plot(interquartile_mean(finals), row, "|", color=colour, markersize=22, mew=2.5)
         axes.set_yticks(range(len(of_env)), [run.label for _, run in of_env])
         axes.use_sticky_edges = False
-        axes.set(xlabel="final episode return", ylim=(len(of_env) - 0.5, -0.5))
+        axes.set(xlabel=f"final {runs[0].title}", ylim=(len(of_env) - 0.5, -0.5))
     return figure
 
 
-def _by_env(runs: Sequence[Curves], height: float) -> tuple[Figure, dict[str, Axes]]:
+def _coloured(runs: Sequence[Curves]) -> list[tuple[int, Curves]]:
+    """Give a label one style, in every panel."""
+    labels = list(dict.fromkeys(run.label for run in runs))
+    return [(labels.index(run.label), run) for run in runs]
+
+
+def _by_env(runs: Sequence[Curves], size: Size, height: float) -> tuple[Figure, dict[str, Axes]]:
     envs = list(dict.fromkeys(run.env for run in runs))
     columns = min(len(envs), 3)
     rows = -(-len(envs) // columns)
-    figure = Figure((2 + 4.4 * columns, height * rows), layout="constrained")
+    figure = Figure(size or (2 + 4.4 * columns, height * rows), layout="constrained")
     panels = {env: figure.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
     for env, axes in panels.items():
         tidy(axes)

@@ -20,6 +20,7 @@ def record(
     num_episodes: int = 10,
     greedy: bool = True,
     max_steps: int | None = None,
+    best: bool = False,
     config: GivenConfig = None,
 ) -> Path:
     """Write one agent's episodes as a file of demonstrations, and return its path.
@@ -31,6 +32,7 @@ def record(
         num_episodes: How many.
         greedy: Whether to take the likeliest actions.
         max_steps: Where an episode is cut off. By default it is the time limit.
+        best: Whether to take the policy with the best `eval_return`, and not the last.
         config: Your own objects, as for `load`.
 
     Examples:
@@ -38,12 +40,16 @@ def record(
         (3,)
     """
     folder = open_run(run)
-    path = folder.path / f"seed-{seed_index}-demonstrations.npz" if out is None else Path(out)
+    path = (
+        folder.path / f"seed-{seed_index}{'-best' * best}-demonstrations.npz"
+        if out is None
+        else Path(out)
+    )
     if path.suffix.lower() != ".npz":
         raise ValueError(f"out={str(out)!r} must end in .npz.")
     num_episodes = checks.count("num_episodes", num_episodes)
     max_steps = checks.optional(checks.count)("max_steps", max_steps)
-    trainer, state = open_agent(folder, seed_index, config)
+    trainer, state = open_agent(folder, seed_index, config, best)
     check_episodes(1, num_episodes, max_steps or trainer._env.time_limit or 1)
 
     def play(key: jax.Array) -> rewards.Trajectories:

@@ -28,6 +28,7 @@ def render(
     seed_index: int = 0,
     greedy: bool = True,
     max_steps: int = 500,
+    best: bool = False,
     config: GivenConfig = None,
 ) -> Path:
     """Draw one agent's episode as a GIF, and return its path.
@@ -38,6 +39,7 @@ def render(
         seed_index: Whose episode, from 0.
         greedy: Whether to take the likeliest actions.
         max_steps: Where the episode is cut off.
+        best: Whether to take the policy with the best `eval_return`, and not the last.
         config: Your own objects, as for `load`.
 
     Examples:
@@ -45,10 +47,10 @@ def render(
         runs/a/seed-0.gif
     """
     folder, max_steps = open_run(run), checks.count("max_steps", max_steps)
-    path = folder.path / f"seed-{seed_index}.gif" if out is None else Path(out)
+    path = folder.path / f"seed-{seed_index}{'-best' * best}.gif" if out is None else Path(out)
     if path.suffix.lower() != ".gif":
         raise ValueError(f"out={str(out)!r} must end in .gif.")
-    trainer, state = open_agent(folder, seed_index, config)
+    trainer, state = open_agent(folder, seed_index, config, best)
     draw, frames_per_second = drawer_for(trainer._env.env)
     env_states = _play(trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps)
     first, *rest = map(_as_image, draw(env_states, state.env_params))

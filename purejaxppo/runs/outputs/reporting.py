@@ -1,19 +1,23 @@
-"""A report on one or more runs: figures as PNG and PDF, and one HTML page that holds them all."""
+"""A report on one or more runs: figures as PNG, PDF and SVG, and an HTML page with them all."""
 
 import base64
 import io
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import matplotlib
+import numpy as np
 
+from purejaxppo.config import checks
 from purejaxppo.runs.analysis.diagnosis import verdict
 from purejaxppo.runs.driver.progress import as_text
 from purejaxppo.runs.outputs import figures
 from purejaxppo.runs.outputs.figures import Curves
-from purejaxppo.runs.store.folder import RunFolder, open_run
+from purejaxppo.runs.store.folder import RunFolder, open_runs
+from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS, WALL_TIME
+from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.util.storage import PathLike, replacing
 
@@ -25,7 +29,7 @@ _FIGURES = {
     ),
     "comparison": (
         figures.comparison,
-        "The mean training return over the last twentieth of each run. Dots are seeds, the tick is "
+        "The mean over the last twentieth of each run. Dots are seeds, the tick is "
         "their interquartile mean, and the bar is its 95% bootstrap interval.",
     ),
     "diagnostics": (figures.diagnostics, "Lines and bands are as in the learning curves."),
@@ -41,38 +45,42 @@ th, td { text-align: left; padding: 0.25rem 1.5rem 0.25rem 0; border-bottom: 1px
 
 # Names are never TeX. And many publishers refuse Matplotlib's default, Type 3 fonts.
 @matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42})
-def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Path:
-    """Draw and compare runs, as PNG, PDF and one HTML page, and return the page's path.
+def report(
+    runs: PathLike | Iterable[PathLike],
+    out: PathLike | None = None,
+    *,
+    labels: Iterable[str] | None = None,
+    metric: str = "episode_return",
+    size: tuple[float, float] | None = None,
+) -> Path:
+    """Draw and compare runs, as PNG, PDF, SVG and one HTML page, and return the page's path.
 
     Args:
         runs: One run's folder, or several.
         out: The report's folder. By default it is `report`, inside a single run or else here.
+        labels: A name for each run, by default its folder's. Runs in different environments may
+            share one, and then share a colour.
+        metric: What the curves and the comparison show: any column of `metrics.csv`.
+        size: The width and height of those two figures, in inches. Text keeps its size in points.
 
     Examples:
-        >>> print(runs.report(["runs/a"]))
+        >>> print(runs.report(["runs/a"], labels=["base"], metric="entropy", size=(3.25, 2.2)))
         runs/a/report/report.html
     """
-    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    folders = [open_run(path) for path in dict.fromkeys(map(Path, paths))]
-    if not folders:
-        raise ValueError("A report needs at least one run.")
+    names, folders = zip(*open_runs(runs, labels), strict=True)
     target = Path(out or (folders[0].path / "report" if len(folders) == 1 else "report"))
-    curves = [
-        Curves(label, run.metadata["env"], run.metrics())
-        for label, run in zip(_labels(folders), folders, strict=True)
-    ]
-    for run, curve in zip(folders, curves, strict=True):
-        if not curve.metrics["update"].size:
-            raise ValueError(f"{run.path} has no metrics yet.")
+    curves = [_curves(*pair, metric) for pair in zip(names, folders, strict=True)]
+    size = _checked_size(size)
 
     sections = [_results(folders, curves)]
     for name, (draw, caption) in _FIGURES.items():
-        figure, png = draw(curves), io.BytesIO()
+        figure, png = draw(curves, size), io.BytesIO()
         figure.savefig(png, format="png", dpi=_DPI)
         with replacing(target / f"{name}.png") as file:
             file.write(png.getvalue())
-        with replacing(target / f"{name}.pdf") as file:
-            figure.savefig(file, format="pdf")
+        for format in ("pdf", "svg"):
+            with replacing(target / f"{name}.{format}") as file:
+                figure.savefig(file, format=format)
         title, source = name.replace("-", " ").capitalize(), base64.b64encode(png.getvalue())
         sections.append(
             f'<h2>{title}</h2><figure><img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" '
@@ -92,25 +100,36 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> 
     return target / "report.html"
 
 
-def _labels(runs: Sequence[RunFolder]) -> list[str]:
-    """Return the folders' names, with as many of their parents as tell them apart."""
-    paths = [run.path.resolve() for run in runs]
-    for depth in range(1, max(len(path.parts) for path in paths) + 1):
-        labels = ["/".join(path.parts[-depth:]) for path in paths]
-        if len(set(labels)) == len(labels):
-            break
-    return labels
+def _curves(label: str, run: RunFolder, metric: str) -> Curves:
+    metrics = run.metrics()
+    if not metrics["update"].size:
+        raise ValueError(f"{run.path} has no metrics yet.")
+    if metric not in metrics:
+        with blamed_on(run.path):
+            raise unknown_name("metric", metric, (x for x in metrics if x not in INDEX_COLUMNS))
+    return Curves(label, run.metadata["env"].removeprefix("own object: "), metrics, metric)
+
+
+def _checked_size(size: Any) -> figures.Size:
+    if size is None:
+        return None
+    if np.shape(size) != (2,):
+        raise ValueError(f"size={size!r} must be a width and a height in inches, such as (5.5, 3).")
+    width, height = (checks.number(1, 50)("size", side) for side in size)
+    return width, height
 
 
 def _results(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     rows = []
     for run, curve in zip(runs, curves, strict=True):
-        finals, steps = curve.final_returns, curve.metrics["step"][0, -1]
-        interval = " to ".join(map(as_text, bootstrap_interval(finals)))
+        finals, steps = curve.finals, curve.metrics["step"][0, -1]
+        interval = " to ".join(map(as_text, bootstrap_interval(finals))) * (run.seeds > 1)
         done = f"{steps:,}" + ("" if steps >= run.planned_steps else f" of {run.planned_steps:,}")
+        seconds = as_text(curve.metrics[WALL_TIME][0, -1] if WALL_TIME in curve.metrics else np.nan)
         mean = as_text(interquartile_mean(finals))
-        rows.append([curve.label, curve.env, run.seeds, done, mean, interval * (run.seeds > 1)])
-    return _table(["run", "environment", "seeds", "steps", "final return", "95% interval"], rows)
+        rows.append([curve.label, curve.env, run.seeds, done, seconds, mean, interval])
+    headings = ["run", "environment", "seeds", "steps", "wall time (s)"]
+    return _table([*headings, f"final {curves[0].title}", "95% interval"], rows)
 
 
 def _findings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:

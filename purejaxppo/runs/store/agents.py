@@ -10,10 +10,17 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.checkpoints.folder import read_state
-from purejaxppo.config import Config
-from purejaxppo.config.records import differences, from_record, to_record, without_stage
+from purejaxppo.config import Config, checks
+from purejaxppo.config.records import (
+    ONLY_IN_TRAINING,
+    differences,
+    for_acting,
+    from_record,
+    to_record,
+)
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs.suites import canonical_name
+from purejaxppo.extensions.evaluation import at_its_best
 from purejaxppo.runs.store.folder import RunFolder, open_run
 from purejaxppo.runs.store.history import newest_good
 from purejaxppo.train import Trainer, make_trainer
@@ -29,7 +36,7 @@ def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainSta
 
     Args:
         run: Its folder. It may still be training.
-        config: Your own environment, network, objective, optimiser or reward stage, which files
+        config: Your own objects and functions, such as a network or extensions, which files
             hold by name only. It is the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
 
     Examples:
@@ -43,9 +50,11 @@ def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainSta
     return config, _newest_state(folder, config, trainer, only_to_act=False)
 
 
-def open_agents(run: RunFolder, given: GivenConfig) -> tuple[Trainer, TrainState]:
-    """Open them to act, on any machine and with no reward stage. The state is on the host."""
-    config = recorded_config(without_stage(run.record), run.path, given).replace(reward=None)
+def open_agents(run: RunFolder, given: GivenConfig, best: bool) -> tuple[Trainer, TrainState]:
+    """Open them to act, on any machine and with no extensions. The state is on the host."""
+    record = for_acting(run.record)
+    config = from_record(record, run.path, given).replace(**ONLY_IN_TRAINING)
+    config = recorded_config(record, run.path, config)
     trainer = make_trainer(config.replace(kernel=config.kernel.replace("fused", "auto")))
     state = _newest_state(run, config, trainer, only_to_act=True)
     if (done := int(state.update_index[0])) < config.num_updates:
@@ -53,15 +62,17 @@ def open_agents(run: RunFolder, given: GivenConfig) -> tuple[Trainer, TrainState
             "%s is unfinished: this is from after %d of its %d updates.",
             *(run.path, done, config.num_updates),
         )
-    return trainer, state
+    return trainer, at_its_best(state) if checks.switch("best", best) else state
 
 
-def open_agent(run: RunFolder, seed_index: int, given: GivenConfig) -> tuple[Trainer, TrainState]:
+def open_agent(
+    run: RunFolder, seed_index: int, given: GivenConfig, best: bool
+) -> tuple[Trainer, TrainState]:
     if seed_index not in range(run.seeds):
         raise ValueError(
             f"seed_index={seed_index!r} must be from 0 to {run.seeds - 1} in this run."
         )
-    trainer, states = open_agents(run, given)
+    trainer, states = open_agents(run, given, best)
     return trainer, pick_agents(states, seed_index)
 
 

@@ -1,7 +1,8 @@
 """A run's folder: where its files are, and what its `config.json` says. It needs no JAX."""
 
+import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from purejaxppo.config.mapping import is_setting
 from purejaxppo.config.records import is_factory
 from purejaxppo.runs.store.lock import CONFIG, METRICS, SWEEP
 from purejaxppo.runs.store.metrics_file import read_table
+from purejaxppo.util.extras import from_extra
 from purejaxppo.util.storage import PathLike, parse_json
 
 CHECKPOINTS = "checkpoints"
@@ -42,6 +44,11 @@ class RunFolder:
     @property
     def planned_steps(self) -> int:
         return int(self.planned_updates * self.metadata["num_envs"] * self.metadata["num_steps"])
+
+    @property
+    def budgets(self) -> list[int]:
+        """List each `total_timesteps` that the run has had, the present one last."""
+        return [*self.metadata.get("earlier_timesteps", ()), self.metadata["total_timesteps"]]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -86,6 +93,29 @@ def open_run(path: PathLike) -> RunFolder:
     return RunFolder(Path(path), metadata)
 
 
+def open_runs(runs: PathLike | Iterable[PathLike], labels: Any) -> list[tuple[str, RunFolder]]:
+    """Return each with its label, which by default is its folder's name."""
+    paths = [Path(runs)] if isinstance(runs, str | os.PathLike) else list(map(Path, runs))
+    if not paths:
+        raise ValueError("This needs at least one run.")
+    if labels is None:
+        paths = list(dict.fromkeys(paths))
+        labels = _telling_names([path.resolve() for path in paths])
+    labels = [labels] if isinstance(labels, str) else list(map(str, labels))
+    if len(labels) != len(paths):
+        raise ValueError(f"labels={labels} must have one entry for each of {len(paths)} runs.")
+    return list(zip(labels, map(open_run, paths), strict=True))
+
+
+def _telling_names(paths: list[Path]) -> list[str]:
+    """Return the folders' names, with as many of their parents as tell them apart."""
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        names = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
 def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
     """Return each column of a run's `metrics.csv`, with the shape `[seeds, updates]`.
 
@@ -97,3 +127,22 @@ def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
         [[2048, 4096], [2048, 4096]]
     """
     return open_run(run).metrics()
+
+
+def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | None = None) -> Any:
+    """Return the metrics of runs as one pandas table, with a row for each seed and update.
+
+    Args:
+        runs: One run's folder, or several.
+        labels: What the column `run` says for each. By default it is the folder's name.
+
+    Examples:
+        >>> runs.dataframe("runs/a").groupby(["run", "step"])["entropy"].mean().shape
+        (2,)
+    """
+    pandas = from_extra("pandas", "pandas")
+    tables = (
+        pandas.DataFrame({"run": label, **{name: x.ravel() for name, x in run.metrics().items()}})
+        for label, run in open_runs(runs, labels)
+    )
+    return pandas.concat(tables, ignore_index=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from purejaxppo.checkpoints.folder import read_manifest, save_checkpoint
 from purejaxppo.config import Config
-from purejaxppo.config.records import differences, without_stage
+from purejaxppo.config.records import differences, for_acting
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder
 from purejaxppo.util.storage import UNFINISHED, DamagedError, sync
@@ -36,7 +36,7 @@ def add_checkpoint(run: RunFolder, config: Config, state: TrainState, update: in
 
 
 def newest_good(
-    run: RunFolder, config: Config, *, set_aside: bool = False, only_to_act: bool = False
+    run: RunFolder, config: Config | None, *, set_aside: bool = False, only_to_act: bool = False
 ) -> tuple[Path, dict[str, Any]]:
     """Find it and its manifest. Damaged ones are named, and renamed if to be `set_aside`."""
     damaged = []
@@ -49,8 +49,12 @@ def newest_good(
             _log.warning("%s Trying the one before.", error)
             damaged.append(path)
             continue
-        record = without_stage(manifest["config"]) if only_to_act else manifest["config"]
-        if changed := differences(record, config):
+        record = for_acting(manifest["config"]) if only_to_act else manifest["config"]
+        if (
+            config and record.get("total_timesteps") in run.budgets
+        ):  # the run may have been lengthened since
+            record = record | {"total_timesteps": config.total_timesteps}
+        if config and (changed := differences(record, config)):
             raise ValueError(f"The config has changed since {path}: {'; '.join(changed)}.")
         for bad in damaged if set_aside else ():  # or they would count among those kept
             bad.rename(bad.with_name(f"damaged-{bad.name}-{uuid.uuid4().hex[:8]}"))

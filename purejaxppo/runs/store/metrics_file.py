@@ -1,8 +1,11 @@
 """`metrics.csv`: a row for each update and seed. Its writer also holds the run's lock."""
 
+import csv
 import io
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from purejaxppo.runs.store.lock import LOCK, open_locked
 
 INDEX_COLUMNS = ("seed", "update", "step")
+WALL_TIME = "wall_time"  # the last column, unless an earlier release began the file
 
 
 class MetricsWriter:
@@ -41,15 +45,25 @@ class MetricsWriter:
                     )
                 self._position += len(row)
             later_rows = file.read().count(b"\n") - (not updates)
-        self._columns = header.decode("utf-8-sig").strip().split(",") if updates else ()
+        self._columns = _names(header) if updates else ()
         return updates + max(later_rows, 0) // seeds
+
+    def wall_times(self, seeds: int) -> list[float]:
+        """Return that of each update that was ever written, as far as they can be read."""
+        times: list[float] = []
+        with self._path.open("rb") as file, suppress(ValueError):
+            if file.readline().strip().endswith(WALL_TIME.encode()):
+                for row in islice(file, 0, None, seeds):
+                    times += [float(row.rpartition(b",")[2])] if row.endswith(b"\n") else []
+        return times
 
     def write(self, rows: Mapping[str, np.ndarray]) -> None:
         """Each float has the fewest digits that give it back exactly."""
-        header = [] if self._columns else [list(rows)]
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerows([] if self._columns else [rows])
         self._columns = self._columns or list(rows)
         cells = zip(*(rows[name].astype(str) for name in self._columns), strict=True)
-        text = "".join(f"{','.join(row)}\n" for row in (*header, *cells)).encode()
+        text = (header.getvalue() + "".join(f"{','.join(row)}\n" for row in cells)).encode()
         if os.pread(self._file.fileno(), len(text), self._position) == text:
             self._position += len(text)
             return
@@ -71,7 +85,7 @@ def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, 
     if not updates:
         return {name: np.empty((seeds, 0), np.int64) for name in INDEX_COLUMNS}
     try:
-        names = header.decode("utf-8-sig").strip().split(",")
+        names = _names(header)
         table = np.loadtxt(io.BytesIO(body), delimiter=",", max_rows=updates * seeds)
         columns = dict(zip(names, table.reshape(updates, seeds, -1).T, strict=True))
         if not np.array_equal([columns["seed"], columns["update"]], np.indices((seeds, updates))):
@@ -82,3 +96,7 @@ def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, 
             f"{path} is damaged: {str(error).rstrip('.')}. If that is after the newest checkpoint, "
             "purejaxppo resume mends it."
         ) from error
+
+
+def _names(header: bytes) -> list[str]:
+    return next(csv.reader([header.decode("utf-8-sig").strip()]))

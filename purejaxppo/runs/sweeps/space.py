@@ -8,7 +8,7 @@ from typing import Any
 
 from purejaxppo.config import Config, Range, as_config, built_in_name
 from purejaxppo.config.fields import FIELDS
-from purejaxppo.config.mapping import STATIC_SETTINGS, by_field
+from purejaxppo.config.mapping import OPEN_PARTS, STATIC_SETTINGS, by_field
 from purejaxppo.config.parts import PARTS
 from purejaxppo.config.ranges import rounded_at, value_at
 from purejaxppo.envs.params import override_params
@@ -105,7 +105,7 @@ def entries(setting: Setting, prefix: str) -> dict[str, Any]:
 
 def _checked_values(name: str, values: Any) -> Range | list[Any]:
     if isinstance(values, Range):
-        is_of_a_part = name.startswith((ENV_PARAMS, "algorithm.", "reward."))
+        is_of_a_part = name.startswith((ENV_PARAMS, *OPEN_PARTS))
         is_traced = name in FIELDS and FIELDS[name].metadata["traced"]
         if not is_traced and (name in STATIC_SETTINGS or not is_of_a_part):
             raise ValueError(f"{name} is static, so each value is a compile: list its values.")

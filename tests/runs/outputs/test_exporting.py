@@ -5,8 +5,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from purejaxppo.runs.outputs.exporting import as_bytes
-from purejaxppo.runs.outputs.onnx_model import to_onnx
+from purejaxppo.agent.exporting import as_bytes
+from purejaxppo.agent.onnx_model import to_onnx
 from tests.helpers import assert_close, keys, random_policy, tiny_config
 from tests.test_contract import CASES
 

@@ -1,0 +1,72 @@
+"""The checks of `Config.extensions` and `Config.log_info` that need no JAX."""
+
+import re
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from purejaxppo.config.parts import checked_settings
+
+HOOKS = ("init", "before_update", "after_rollout", "after_advantages", "loss", "after_update")
+REDUCTIONS = ("last", "sum", "mean", "max")  # of an entry of `info` over an episode
+
+
+def check_extensions(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence | None):
+        raise ValueError(f"{name}={value!r} must be a list of objects, such as [RND()].")
+    parts = [_checked_part(extension) for extension in value or ()]
+    for part in {x for x in parts if parts.count(x) > 1}:
+        raise ValueError(
+            f"Two extensions are called {part.partition('.')[2]!r}. Give each an attribute name."
+        )
+    return tuple(value or ())
+
+
+def extension_name(extension: Any) -> str:
+    """Return its own `name`, or its class's in snake case."""
+    words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", type(extension).__name__)
+    name: str = getattr(extension, "name", None) or "_".join(words).lower()
+    return name
+
+
+def extension_part(extension: Any) -> str:
+    """Return what the names of its settings start with."""
+    return f"extensions.{extension_name(extension)}"
+
+
+def _checked_part(extension: Any) -> str:
+    kind = type(extension).__name__
+    if isinstance(extension, type):
+        raise ValueError(f"extensions has a class; pass {extension.__name__}() instead.")
+    methods = [x for x in dir(type(extension)) if callable(getattr(type(extension), x, None))]
+    for method in (x for x in methods if x not in HOOKS and not x.startswith("_")):
+        # Nothing else would ever show that it isn't called.
+        for hook in get_close_matches(method, [x for x in HOOKS if x not in methods], 1, 0.9):
+            raise ValueError(
+                f"{kind}.{method} would never be called. Did you mean {hook}? If it is a helper, "
+                "start its name with an underscore."
+            )
+    if not any(callable(getattr(extension, hook, None)) for hook in HOOKS):
+        raise ValueError(
+            f"{extension!r} is no extension, as it has none of the methods {', '.join(HOOKS)}."
+        )
+    name = extension_name(extension)
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"{kind} needs an attribute name in snake case, unlike {name!r}.")
+    checked_settings(extension_part(extension), extension)
+    return extension_part(extension)
+
+
+def check_log_info(name: str, value: Any) -> tuple[str, ...]:
+    entries = [value] if isinstance(value, str) else value or []
+    if not isinstance(entries, Sequence) or not all(isinstance(x, str) for x in entries):
+        raise ValueError(f"{name}={value!r} must be a list of names, such as ['success'].")
+    if unusable := [x for x in entries if not x or not x.isprintable()]:
+        raise ValueError(f"{name} has {unusable[0]!r}, which can't name a metric.")
+    return tuple(dict.fromkeys(entries))
+
+
+def info_entry(logged: str) -> tuple[str, str | None]:
+    """Split `"speed:mean"` into the entry's name and its reduction, if it has one."""
+    entry, _, reduction = logged.rpartition(":")
+    return (entry, reduction) if entry and reduction in REDUCTIONS else (logged, None)

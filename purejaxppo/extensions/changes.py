@@ -1,0 +1,120 @@
+"""From what an extension's method returns to the update with those changes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purejaxppo.agent.policy import Policy, forward, started_from
+from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, TrainState
+from purejaxppo.extensions import contract
+from purejaxppo.extensions.update import Snapshot, Update
+from purejaxppo.loop.batch import Targets
+from purejaxppo.util.errors import unknown_name
+
+
+def first_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check what `init` returned."""
+    count, policy = (update.num_envs,), given.get("policy")
+    return {
+        "state": contract.as_arrays("state", given.get("state")),
+        "per_env": contract.starting_with("per_env", given.get("per_env"), count, "[num_envs]"),
+        "params": contract.trainable(given.get("params")),
+        "policy": policy and started_from(policy, update.policy),
+    }
+
+
+def next_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the changes to the state, and make each whole."""
+    values = {
+        name: contract.like(name, given[name], getattr(update, name))
+        for name in ("state", "per_env", "params", "policy")
+        if name in given
+    }
+    if "hparams" in given:
+        if not isinstance(given["hparams"], Mapping):
+            raise ValueError("hparams must be a dict of those that change.")
+        for name in (name for name in given["hparams"] if name not in update.hparams):
+            raise unknown_name("hyperparameter", name, update.hparams)
+        old = dict(update.hparams)
+        values["hparams"] = contract.like("hparams", old | dict(given["hparams"]), old)
+    if "env_params" in given:
+        params = update._setup.env.params(given["env_params"], over=update.env_params)
+        values["env_params"] = contract.like("env_params", params, update.env_params)
+    return values
+
+
+def with_values(state: TrainState, part: str, values: Mapping[str, Any]) -> TrainState:
+    def with_entry(entries: dict[str, PyTree], key: str, name: str) -> dict[str, PyTree]:
+        return entries if values.get(name) is None else entries | {key: values[name]}
+
+    common, by_env = state.extensions
+    own = with_entry(state.params.get("extensions", {}), part.partition(".")[2], "params")
+    state = state.replace(
+        extensions=ExtensionStates(
+            with_entry(common, part, "state"), with_entry(by_env, part, "per_env")
+        ),
+        params=state.params | ({"extensions": own} if own else {}),
+        **{name: values[name] for name in ("hparams", "env_params") if name in values},
+    )
+    return state if values.get("policy") is None else with_policy(state, values["policy"])
+
+
+def with_policy(state: TrainState, policy: Policy) -> TrainState:
+    return state.replace(
+        params=state.params | policy.params,
+        obs_moments=policy.obs_moments,
+        return_moments=policy.return_moments,
+    )
+
+
+def with_samples(update: Update, given: Mapping[str, Any]) -> Snapshot:
+    """Apply the changes to the rollout, its targets, and the data for a loss."""
+    now = update._now
+    if now.rollout is None:
+        return now
+    if "reward" in given:
+        reward = contract.like("reward", given["reward"], update.reward)
+        now = now._replace(rollout=now.rollout._replace(reward=reward))
+    if "data" in given:
+        shape, axes = update.reward.shape, "[num_steps, num_envs]"
+        data = contract.starting_with("data", given["data"], shape, axes)
+        now = now._replace(data=now.data | {update._part: data})
+    if now.rollout is None or now.targets is None:
+        return now
+    rewritten = {name: given[name] for name in contract.OF_SAMPLES if name in given}
+    copies = [_rewritten(update, now.rollout, now.targets, rewritten)]
+    more = given.get("more_samples", [])
+    for changes in more if isinstance(more, list | tuple) else [more]:
+        if not isinstance(changes, Mapping):
+            raise ValueError("more_samples must be a dict of what differs in them, or a list.")
+        copies.append(_rewritten(update, *copies[0], changes))
+    if len(copies) == 1:
+        return now._replace(rollout=copies[0][0], targets=copies[0][1])
+    # Copies count as more environments, so that each is a whole sequence.
+    steps = ((rollout._replace(first_carry=()), targets, now.data) for rollout, targets in copies)
+    rollout, targets, data = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *steps)
+    carry = jax.tree.map(lambda x: jnp.concatenate([x] * len(copies)), now.rollout.first_carry)
+    return now._replace(rollout=rollout._replace(first_carry=carry), targets=targets, data=data)
+
+
+def _rewritten(
+    update: Update, rollout: Rollout, targets: Targets, changes: Mapping[str, Any]
+) -> tuple[Rollout, Targets]:
+    for name, value in changes.items():
+        if name in ("obs", "next_obs"):
+            flat = contract.flat_like(name, value, update.policy.observations, rollout.obs)
+            rollout = rollout._replace(**{name: flat})  # type: ignore[arg-type]
+        elif name in ("action", "log_prob"):
+            rollout = rollout._replace(**{name: contract.like(name, value, getattr(rollout, name))})
+        elif name in ("advantage", "target"):
+            targets = targets._replace(**{name: contract.like(name, value, getattr(targets, name))})
+        else:
+            raise unknown_name("key in more_samples", name, contract.OF_SAMPLES)
+    if "obs" in changes:  # an exact KL must compare both policies on the same observation
+        ended = rollout.ended if update.policy.network.recurrent else None
+        actor = forward(update.policy, rollout.obs, rollout.first_carry, ended).actor
+        actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
+        rollout = rollout._replace(actor=actor)
+    return rollout, targets

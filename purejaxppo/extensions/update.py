@@ -1,0 +1,263 @@
+"""`Update`: what an extension's methods are shown."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from purejaxppo.agent.policy import Policy, hidden_outputs
+from purejaxppo.config import Config, checks
+from purejaxppo.core.types import EpisodeStats, Hparams, Metrics, PyTree, Rollout, TrainState
+from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.batch import Targets
+from purejaxppo.loop.evaluation import evaluate_policy
+from purejaxppo.loop.rollout import collect_rollout, next_observations
+from purejaxppo.util.replicas import mean_across, replica_key, sum_across, while_loop
+
+_ON_SAMPLES = ("after_rollout", "after_advantages")  # whose keys differ from replica to replica
+
+
+class Setup(NamedTuple):
+    """What stays fixed through a run."""
+
+    config: Config
+    env: EnvSpec
+    policy: Callable[[TrainState], Policy]
+    fast_policy: Callable[[TrainState], Policy]  # which may be a kernel's
+
+
+class Snapshot(NamedTuple):
+    """An update, as far as it has got."""
+
+    state: TrainState
+    key: Array
+    metrics: Metrics
+    data: dict[str, PyTree]  # for each extension's loss
+    rollout: Rollout | None = None
+    targets: Targets | None = None
+    scheduled: Hparams | None = None  # this update's numbers, once the state has its own back
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update:
+    """An update, as an extension's methods see it. `docs/extensions.md` shows how to write one.
+
+    It is read-only: a method returns a dict of what it changes. The arrays of the rollout are
+    `[num_steps, num_envs, ...]`, and in `init` they are zeros, for their shapes.
+
+    Examples:
+        >>> class StayCentred:
+        ...     def after_rollout(self, update):
+        ...         distance = jnp.abs(update.next_obs[..., 0])
+        ...         return {"reward": update.reward - distance, "metrics": {"x": distance.mean()}}
+        >>> jax.jit(make_train(config.replace(extensions=[StayCentred()])))(key).metrics["x"].shape
+        (2,)
+    """
+
+    _setup: Setup
+    _now: Snapshot
+    _part: str
+    _hook: str
+
+    @property
+    def state(self) -> PyTree:
+        """It is the extension's own state, as its methods last returned it."""
+        return self._now.state.extensions.common.get(self._part)
+
+    @property
+    def per_env(self) -> PyTree:
+        """It is its state for each environment, with those on the first axis."""
+        return self._now.state.extensions.by_env.get(self._part)
+
+    @property
+    def params(self) -> PyTree:
+        """They are its own parameters, which its `loss` trains beside the network's."""
+        return self._now.state.params.get("extensions", {}).get(self._part.partition(".")[2])
+
+    @property
+    def hparams(self) -> Mapping[str, Array]:
+        """They are the traced numbers: as scheduled, or in `after_update`, as stored."""
+        return MappingProxyType(self._now.state.hparams)
+
+    @property
+    def env_params(self) -> PyTree:
+        """They are the environment's parameters. In `after_update` they are the stored ones."""
+        return self._now.state.env_params
+
+    @property
+    def metrics(self) -> Mapping[str, Array]:
+        """They are the update's metrics so far. All built-in ones are there in `after_update`."""
+        return MappingProxyType(self._now.metrics)
+
+    @property
+    def index(self) -> Array:
+        """It is the number of updates before this one."""
+        return self._now.state.update_index
+
+    @property
+    def progress(self) -> Array:
+        """It is `index / num_updates`, and stays at 1 past the run's end."""
+        return jnp.minimum(self.index / self._setup.config.num_updates, 1).astype(jnp.float32)
+
+    @property
+    def num_envs(self) -> int:
+        """It is the number of environments on this device."""
+        return len(self._now.state.envs.obs[0])
+
+    @cached_property
+    def key(self) -> Array:
+        """It is a random key for this call alone, which leaves the agent's draws as they were."""
+        if not self._part.startswith("extensions."):
+            return self._key
+        # A user's code may draw from distributions that accept only JAX's own keys.
+        return jax.random.wrap_key_data(jax.random.key_data(self._key), impl="threefry2x32")
+
+    @cached_property
+    def policy(self) -> Policy:
+        """It is the `Policy` that acts in this update, or in `after_update`, the new one."""
+        return self._setup.policy(self._now.state)
+
+    @cached_property
+    def obs(self) -> PyTree:
+        """They are the raw observations that were acted on, nested as the environment's."""
+        return self._setup.env.observations.unflatten(self._rollout.obs)
+
+    @cached_property
+    def next_obs(self) -> PyTree:
+        """They are what each step led to, before any reset."""
+        return self._setup.env.observations.unflatten(self._rollout.next_obs)
+
+    @property
+    def action(self) -> Array:
+        """They are the actions as sampled: a `Box`'s are flat, in units of bounds at -1 and 1."""
+        return self._rollout.action
+
+    @property
+    def log_prob(self) -> Array:
+        """It is each action's log-probability, when it was taken."""
+        return self._rollout.log_prob
+
+    @property
+    def reward(self) -> Array:
+        """They are the rewards as earlier extensions left them, and not normalised."""
+        return self._rollout.reward
+
+    @property
+    def terminated(self) -> Array:
+        """It says where the task ended."""
+        return self._rollout.terminated
+
+    @property
+    def ended(self) -> Array:
+        """It says where an episode ended, by itself or at a time limit."""
+        return self._rollout.ended
+
+    @property
+    def info(self) -> Mapping[str, Array]:
+        """They are the entries of the environment's `info` that `log_info` names."""
+        return MappingProxyType(self._rollout.info or {})
+
+    @cached_property
+    def features(self) -> PyTree:
+        """They are the actor's last hidden layer, or your own network's extra outputs."""
+        steps = self._rollout
+        return hidden_outputs(self.policy, steps.obs, steps.first_carry, steps.ended)
+
+    @property
+    def value(self) -> Array | None:
+        """They are the critic's values, in the units of the normalised rewards."""
+        return self._targets.value
+
+    @property
+    def advantage(self) -> Array:
+        """They are the advantages, normalised if `normalize_advantages` is on."""
+        return self._targets.advantage
+
+    @property
+    def target(self) -> Array:
+        """They are the critic's targets."""
+        return self._targets.target
+
+    def sum(self, values: PyTree) -> PyTree:
+        """Sum over the steps and environments, also those on the agent's other devices."""
+        return jax.tree.map(lambda x: sum_across(x.sum((0, 1))), values)
+
+    def mean(self, values: PyTree) -> PyTree:
+        """Average over the steps and environments, also those on the agent's other devices."""
+        return jax.tree.map(lambda x: mean_across(x.mean((0, 1))), values)
+
+    def evaluate(
+        self,
+        num_episodes: int = 128,
+        greedy: bool = True,
+        *,
+        env_params: Any = None,
+        when: Array | bool = True,
+    ) -> EpisodeStats:
+        """Play whole episodes with `policy`, as `Trainer.evaluate` does.
+
+        Args:
+            num_episodes: How many.
+            greedy: Whether to take the likeliest actions.
+            env_params: Overrides of the update's.
+            when: If it is false, nothing is played, also under `vmap`, and the returns are NaN.
+        """
+        count, env = checks.count("num_episodes", num_episodes), self._setup.env
+        params = env.params(env_params, over=self.env_params)
+        policy = self._setup.fast_policy(self._now.state.replace(env_params=params))
+        reads = jax.lax.stop_gradient((params, policy)), self._key
+
+        def play(_: Any) -> tuple[Array, EpisodeStats]:
+            return jnp.array(False), evaluate_policy(env, *reads[0], reads[1], count, greedy)
+
+        unplayed = EpisodeStats(jnp.full(count, jnp.nan, jnp.float32), jnp.zeros(count, jnp.int32))
+        # Under `vmap` a `cond` would run at every update, whereas a loop runs only if it must.
+        start = jnp.asarray(when, bool), unplayed
+        stats: EpisodeStats = while_loop(lambda now: now[0], play, start, reads)[1]
+        return stats
+
+    @cached_property
+    def _key(self) -> Array:
+        """No split of the update's key gives these."""
+        key = replica_key(self._now.key) if self._hook in _ON_SAMPLES else self._now.key
+        if self._part == "reward":
+            return jax.random.fold_in(key, 2**31 - 1)
+        call = zlib.crc32(f"{self._part}.{self._hook}".encode())
+        return jax.random.fold_in(jax.random.fold_in(key, 2**31 - 2), call >> 1)
+
+    @cached_property
+    def _rollout(self) -> Rollout:
+        if self._hook == "init":
+            shapes = jax.eval_shape(self._first_rollout, self._now.state, self._now.key)
+            return optax.tree.zeros_like(shapes)
+        if self._now.rollout is None:
+            remedy = "Read the minibatch" if self._hook == "loss" else "Use after_rollout"
+            raise ValueError(f"The update has no rollout in {self._hook}. {remedy} instead.")
+        return self._now.rollout
+
+    def _first_rollout(self, state: TrainState, key: Array) -> Rollout:
+        config, env, policy_of, _ = self._setup
+        return with_next_obs(
+            collect_rollout(env, state, policy_of(state), key, config.num_steps)[2]
+        )
+
+    @property
+    def _targets(self) -> Targets:
+        if self._now.targets is None:
+            raise ValueError(
+                f"The update has no values or advantages in {self._hook}. Use after_advantages, "
+                "or a minibatch's."
+            )
+        return self._now.targets
+
+
+def with_next_obs(rollout: Rollout) -> Rollout:
+    """Fill in every step's, which the trainer itself doesn't need."""
+    return rollout._replace(next_obs=next_observations(rollout))

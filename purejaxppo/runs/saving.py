@@ -1,0 +1,122 @@
+"""What was trained in Python, as a run's folder."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purejaxppo.config import Config, as_config, traced_values
+from purejaxppo.config.records import to_record
+from purejaxppo.core.types import TrainResult, TrainState
+from purejaxppo.runs.driver.training import action_space, begin_run
+from purejaxppo.runs.driver.versions import check_versions
+from purejaxppo.runs.store.agents import with_canonical_name
+from purejaxppo.runs.store.folder import RunFolder
+from purejaxppo.runs.store.history import add_checkpoint
+from purejaxppo.runs.store.lock import check_is_free
+from purejaxppo.runs.store.metrics_file import WALL_TIME
+from purejaxppo.scaling import hosts
+from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.sharding import sharded_on
+from purejaxppo.train import Trainer
+from purejaxppo.util.storage import PathLike
+
+_log = logging.getLogger(__name__)
+
+
+def save(
+    config: Config | Mapping[str, Any], result: TrainResult | Sequence[TrainResult], out: PathLike
+) -> Path:
+    """Write a result as a run's folder, which every command then takes, and return its path.
+
+    Args:
+        config: The config that it was trained with.
+        result: Of one agent or a batch, whose axes become the run's seeds. If it was trained in
+            chunks, a list of their results gives the whole history.
+        out: A new or empty folder.
+
+    Examples:
+        >>> out = jax.jit(jax.vmap(make_train(config)))(keys)
+        >>> runs.read_metrics(runs.save(config, out, "runs/mine"))["entropy"].shape
+        (4, 2)
+    """
+    config, path = with_canonical_name(as_config(config)), Path(out)
+    check_is_free(path)
+    state, metrics = _by_seed(result if isinstance(result, list) else [result])
+    trainer = sharded_on(choose_devices(1, 1), config)
+    _check_is_of(trainer._trainer, state)
+    seeds, done = len(state.update_index), int(state.update_index[0])
+    metrics = _whole_history(metrics, done)
+    metadata = to_record(config) | {
+        **{"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False},
+        **{"action_space": action_space(trainer._trainer), "versions": check_versions(trainer)},
+    }
+    with closing(begin_run(path, metadata)) as table:
+        for update in range(done):
+            step = (update + 1) * config.batch_size
+            rows: dict[str, Any] = {"seed": np.arange(seeds), "update": update, "step": step}
+            rows |= {name: values[:, update] for name, values in metrics.items()}
+            table.write(
+                {x: np.broadcast_to(y, seeds) for x, y in (rows | {WALL_TIME: np.nan}).items()}
+            )
+        table.sync()
+        add_checkpoint(RunFolder(path, metadata), config, state, done)
+    return path
+
+
+def _by_seed(results: Sequence[Any]) -> tuple[TrainState, dict[str, np.ndarray]]:
+    """Return the last state and all the metrics, on the host and with one axis for the agents."""
+    pairs = [(x.state, x.metrics) if hasattr(x, "metrics") else x for x in results]
+    for pair in pairs or [None]:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], TrainState)):
+            raise ValueError(
+                "result must be what train or Trainer.run returns, with a state and metrics, not "
+                f"{type(pair).__name__}. For a state alone, use save_checkpoint."
+            )
+    state, chunks = hosts.gathered((pairs[-1][0], [metrics for _, metrics in pairs]))
+    axes = np.shape(state.update_index)
+
+    def flattened(x: Any) -> Any:
+        return x.reshape(math.prod(axes), *x.shape[len(axes) :])
+
+    metrics = jax.tree.map(lambda *x: flattened(np.concatenate(x, axis=len(axes))), *chunks)
+    return jax.tree.map(flattened, state), metrics
+
+
+def _check_is_of(trainer: Trainer, state: TrainState) -> None:
+    """A folder whose config doesn't fit its checkpoint could never be opened."""
+    fresh = jax.eval_shape(trainer.init, jax.random.key(0))
+    expected = {jax.tree_util.keystr(k): x.shape for k, x in jax.tree.leaves_with_path(fresh)}
+    got = {jax.tree_util.keystr(k): x.shape[1:] for k, x in jax.tree.leaves_with_path(state)}
+    for name in sorted(x for x in expected | got if expected.get(x) != got.get(x)):
+        raise ValueError(
+            f"This result is not of this config: state{name} has the shape {got.get(name)}, but "
+            f"the config gives it {expected.get(name)}."
+        )
+    if len(set(state.update_index.tolist())) > 1:
+        raise ValueError("These agents have had different numbers of updates. Save them apart.")
+    values = {x: np.inf if y is None else y for x, y in traced_values(trainer.config).items()}
+    if changed := [x for x, y in values.items() if (state.hparams[x] != np.float32(y)).any()]:
+        _log.warning(
+            "The agents keep their own %s, but config.json shows the config's.", ", ".join(changed)
+        )
+
+
+def _whole_history(metrics: Mapping[str, np.ndarray], done: int) -> dict[str, np.ndarray]:
+    missing = done - metrics["episode_return"].shape[1]
+    if missing < 0:
+        raise ValueError(f"The metrics are of more updates than the last state's {done}.")
+    if not missing:
+        return dict(metrics)
+    _log.warning(
+        "The metrics of the first %d of %d updates are left as NaN. For the whole history, pass "
+        "a list of every chunk's result.",
+        *(missing, done),
+    )
+    padding = (0, 0), (missing, 0)
+    return {x: np.pad(y.astype("f"), padding, constant_values=np.nan) for x, y in metrics.items()}
