@@ -93,3 +93,10 @@ def assert_programs_agree(actual, expected):
 
 def all_finite(tree):
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def without_times(table):
+    """The text of a `metrics.csv`, less the one column that differs from run to run."""
+    lines = table.read_text().splitlines()
+    assert lines[0].endswith(",wall_time")
+    return [line.rpartition(",")[0] for line in lines]

@@ -58,6 +58,7 @@ class Probe:
         reward = params.reward + params.match_reward * (ended & matched)
         reward = jnp.where(state.total_steps == params.bad_reward_at, params.bad_value, reward)
         info = {"final_observation": self.observe(state, params)}
+        info |= {"time": state.time, "nested": {"peak, of two": -jnp.abs(state.time - 2)}}
         fresh = self.reset(key, params)[1]._replace(total_steps=state.total_steps)
         state = jax.tree.map(lambda a, b: jnp.where(ended, a, b), fresh, state)
         terminated, truncated = ended & params.terminates, ended & ~params.terminates

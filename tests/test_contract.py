@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo import A3C, CNN, GRU, make_train, make_trainer
+from purejaxppo import A3C, CNN, GRU, LSTM, Transformer, make_train, make_trainer
 from purejaxppo.agent.policy import forward
 from purejaxppo.core.carries import repeated
 from tests import modules
@@ -31,6 +31,11 @@ CASES = {
     "mlp-shared": (Everything("multi"), {"shared_trunk": True, "layer_norm": True}),
     "cnn": (Everything("box"), {"network": CNN(channels=(2,)), "squash_actions": True}),
     "gru": (Everything("masked"), {"network": GRU(size=4), "normalize_obs": True}),
+    "lstm": (Everything("box"), {"network": LSTM(size=4), "distribution": "beta"}),
+    "transformer": (
+        Everything("masked"),
+        {"network": Transformer(size=4, window=2, heads=2, layers=2), "shared_trunk": True},
+    ),
     "linen": (Everything("discrete"), {"network": modules.Linen(5), "normalize_obs": True}),
     "linen-lstm": (Everything("box", secret="open"), {"network": modules.LinenLSTM(5)}),
     "nnx": (Everything("masked"), {"network": partial(modules.NNX, INPUTS, 5)}),

@@ -69,6 +69,8 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
         raise ValueError(
             f"{source} records {' and '.join(f'{name}={x}' for name, x in named.items())} by name "
             f"only. In Python, pass config={{{', '.join(f'{name!r}: ...' for name in named)}}}."
+            + " On the command line, use --extensions."
+            * ("extensions" in named)
         )
     if is_factory(env := settings.get("env")):
         raise ValueError(

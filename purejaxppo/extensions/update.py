@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -45,7 +44,11 @@ class Snapshot(NamedTuple):
     scheduled: Hparams | None = None  # this update's numbers, once the state has its own back
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class _Info(dict[str, Array]):
+    def __missing__(self, name: str) -> Array:
+        raise ValueError(f"update.info has no {name!r}. Name it in the config's log_info.")
+
+
 class Update:
     """An update, as an extension's methods see it. `docs/extensions.md` shows how to write one.
 
@@ -65,6 +68,12 @@ class Update:
     _now: Snapshot
     _part: str
     _hook: str
+
+    def __init__(self, setup: Setup, now: Snapshot, part: str, hook: str) -> None:
+        vars(self).update(_setup=setup, _now=now, _part=part, _hook=hook)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise ValueError(f"the update is read-only. To change it, return {{{name!r}: ...}}.")
 
     @property
     def state(self) -> PyTree:
@@ -162,7 +171,7 @@ class Update:
     @property
     def info(self) -> Mapping[str, Array]:
         """They are the entries of the environment's `info` that `log_info` names."""
-        return MappingProxyType(self._rollout.info or {})
+        return MappingProxyType(_Info(self._rollout.info or {}))
 
     @cached_property
     def features(self) -> PyTree:

@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from purejaxppo import GRU, Config, Range
+from purejaxppo import GRU, AdaptiveKL, Config, Range
 from purejaxppo.cli import main
 from purejaxppo.cli.parser import parse
 from purejaxppo.cli.settings import resolve, resolve_sweep
 from purejaxppo.config.fields import FIELDS
+from purejaxppo.config.records import to_record
 
 FILES = {
     "a.json": """{"ENV_NAME": "e", "LR": 3e-4, "total_timesteps": 1e6, "anneal_lr": false,
@@ -162,3 +163,36 @@ def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
     assert (request.config(), found) == (Config(env="e", vf_coef=1), options)
     with pytest.raises(ValueError, match="for purejaxppo sweep"):
         resolved("--config s.toml")
+
+
+SCHEDULED = {
+    "b.toml": """env = "e"\nlog_info = ["a b", "c:sum"]\neval_every = 5\n[schedules]
+        ent-coef = "Linear"\nlearning_rate = { name = "adaptive", desired_kl = 0.02 }""",
+    "b.yaml": """env: e\nlog_info: a b, c:sum\neval_every: 5\nschedules:
+  ENT_COEF: linear\n  learning_rate: adaptive\n  learning_rate.desired_kl: 2e-2""",
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULED)
+def test_schedules_come_from_files_and_flags_and_survive_a_record(name, tmp_path):
+    schedules = {"ent_coef": "linear", "learning_rate": AdaptiveKL(desired_kl=0.02)}
+    expected = Config(env="e", schedules=schedules, log_info=["a b", "c:sum"], eval_every=5)
+    (tmp_path / name).write_text(SCHEDULED[name])
+    (tmp_path / "stored.json").write_text(json.dumps(to_record(expected)))
+    for file in (name, "stored.json"):
+        assert resolved(f"--config {file}")[0] == expected
+        flags = "--schedules.ent-coef none --schedules.learning-rate cosine --log-info x y"
+        changed = resolved(f"--config {file} {flags}")[0]
+        assert (changed.schedules, changed.log_info) == ({"learning_rate": "cosine"}, ("x", "y"))
+        assert resolved(f"--config {file} --schedules none")[0].schedules is None
+    flags = "--schedules.ent_coef=linear --schedules.learning-rate.desired-kl 0.02"
+    with pytest.raises(ValueError, match="to be 'adaptive'"):
+        resolved(f"--env e {flags}")
+    assert resolved(f"--env e {flags} --schedules.learning-rate adaptive")[0].schedules == schedules
+
+
+def test_a_stored_config_imports_no_extension(tmp_path):
+    record = to_record(Config(env="e")) | {"extensions": ["this:s"]}
+    (tmp_path / "stored.json").write_text(json.dumps(record))
+    with pytest.raises(ValueError, match="can't name code"):
+        resolved("--config stored.json")

@@ -63,7 +63,7 @@ def test_later_edits_of_a_mapping_do_not_reach_it():
         ({"hidden_sizes": 64}, "hidden_sizes=64.*sequence"),
         ({"hidden_sizes": (64, 0)}, r"hidden_sizes\[1\]=0"),
         ({"activation": "rleu"}, "Did you mean 'relu'"),
-        ({"network": "transformer"}, "network 'transformer'.*mlp"),
+        ({"network": "mamba"}, "network 'mamba'.*mlp"),
         ({"network": 3}, "network=3 must be one of"),
         ({"network": GRU}, r"pass GRU\(\) instead"),
         ({"network": "gru", "num_minibatches": 8}, "num_envs=4.*whole sequences.*does is 4"),

@@ -133,9 +133,9 @@ def test_it_takes_every_kind_of_space_on_several_devices():
     state, metrics = jax.jit(make_sharded_trainer(config, *[min(jax.device_count(), 2)] * 2).train)(
         keys(1)
     )
-    assert all_finite((state.reward_state, metrics["discriminator_loss"]))
+    assert all_finite((state.extensions, metrics["discriminator_loss"]))
     assert not metrics["skipped_steps"].any()
-    for leaf in jax.tree.leaves(state.reward_state):
+    for leaf in jax.tree.leaves(state.extensions):
         assert_same_bits(leaf.addressable_shards[0].data, leaf.addressable_shards[-1].data)
 
 

@@ -45,7 +45,7 @@ def test_values_and_derivatives_match_a_textbook_mlp(seed):
     params, direction = random_params(network, x, rng), random_params(network, x, rng)
 
     def ours(params):
-        actor, value, _ = network.apply(params, (x,), ())
+        actor, value, *_ = network.apply(params, (x,), ())
         return actor.location, value
 
     def derivatives(apply):

@@ -62,7 +62,7 @@ def draw(seed=0, actions="discrete", spaces=None, size=20, steps=3, **settings):
 
     @jax.jit
     def act(params):
-        actor, value, _ = forward(policy.replace(params=params), obs, carry, ended)
+        actor, value, *_ = forward(policy.replace(params=params), obs, carry, ended)
         action = policy.actions.sample(actor, policy.actions.noise(keys(1)[0], value.shape))
         return action, policy.actions.log_prob(actor, action), value
 

@@ -10,7 +10,7 @@ import pytest
 
 from purejaxppo import runs
 from purejaxppo.cli import main
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, without_times
 from tests.processes import ends, wait_for
 
 pytestmark = pytest.mark.slow
@@ -68,7 +68,7 @@ def test_one_agent_on_two_hosts_survives_the_death_of_either(launch_two, tmp_pat
 
     for process in launch_two(resume):
         ends(process, 0)
-    assert table.read_text() == (unbroken / "metrics.csv").read_text()
+    assert without_times(table) == without_times(unbroken / "metrics.csv")
     assert_same_bits(*(runs.load(path, config={"env": ENV})[1] for path in (run, unbroken)))
 
     metrics = runs.read_metrics(runs.resume(stopped, config={"env": ENV}, devices=1))

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from purejaxppo import runs
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, without_times
 from tests.processes import ends, wait_for
 
 ENV = "tests.probes:Probe"
@@ -65,7 +65,7 @@ def test_a_run_survives_everything(launch, tmp_path):
 
     errors = ends(launch("resume", run, "--env", ENV, JAX_LOG_COMPILES="1"), 0)
     assert "cache hit for 'jit_run'" in errors
-    assert table.read_text() == (unbroken / "metrics.csv").read_text()
+    assert without_times(table) == without_times(unbroken / "metrics.csv")
     assert_same_bits(
         runs.load(run, config={"env": ENV})[1], runs.load(unbroken, config={"env": ENV})[1]
     )

@@ -12,7 +12,7 @@ from PIL import Image
 from purejaxppo import load_policy, make_train, make_trainer, runs
 from purejaxppo.cli import main
 from purejaxppo.runs.store.metrics_file import MetricsWriter
-from tests.helpers import assert_same_bits, keys, tiny_config
+from tests.helpers import assert_same_bits, keys, tiny_config, without_times
 from tests.probes import Probe
 
 CONFIG = tiny_config(
@@ -48,6 +48,7 @@ def test_a_run_holds_what_the_one_call_gives(finished):
     assert_same_bits(state, expected.state)
 
     metrics = runs.read_metrics(finished)
+    del metrics["wall_time"]
     assert metrics.pop("step").tolist() == [[32, 64, 96, 128]] * 3
     np.testing.assert_array_equal([metrics.pop("seed"), metrics.pop("update")], np.indices((3, 4)))
     assert_same_bits(jax.tree.map(np.float32, metrics), expected.metrics)
@@ -79,8 +80,13 @@ def test_no_record_is_lost_or_doubled_by_a_resume(finished, tmp_path):
         runs.resume(tmp_path, config=own.replace(gamma=0.5))
     runs.resume(tmp_path, config={"env": Probe()}, callback=logged.append)
     assert [(x["update"], x["seed"]) for x in logged] == list(np.ndindex(4, 3))
-    np.testing.assert_equal(logged, LOGGED)
-    assert (tmp_path / "metrics.csv").read_text() == (finished / "metrics.csv").read_text()
+    np.testing.assert_equal(*([x | {"wall_time": 0} for x in rows] for rows in (logged, LOGGED)))
+    # Rows from before the crash keep their times, and the clock goes on from there.
+    times = runs.read_metrics(tmp_path)["wall_time"]
+    assert times.T.ravel().tolist() == [x["wall_time"] for x in logged]
+    assert (np.diff(times, prepend=0) >= 0).all()
+    assert times[0, -1] > times[0, 1] > 0
+    assert without_times(tmp_path / "metrics.csv") == without_times(finished / "metrics.csv")
     (events,) = (tmp_path / "tensorboard").iterdir()
     assert events.read_bytes().count(b"value_loss/seed_1") == 4
 
@@ -108,7 +114,7 @@ def test_resume_repairs_the_end_of_a_run(run, finished):
     with pytest.raises(ValueError, match=r"metrics\.csv is damaged.*resume"):
         runs.read_metrics(run)
     runs.resume(run, config=OWN, callback=pytest.fail)  # it has had every row before
-    assert (run / "metrics.csv").read_text() == (finished / "metrics.csv").read_text()
+    assert without_times(run / "metrics.csv") == without_times(finished / "metrics.csv")
     assert_same_bits(runs.load(run, config=OWN)[1], runs.load(finished, config=OWN)[1])
     assert [name[:9] for name in names(run / "checkpoints")] == ["2", "3", "4", "damaged-4"]
 

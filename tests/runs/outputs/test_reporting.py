@@ -8,7 +8,7 @@ from PIL import Image
 from purejaxppo import Config, runs
 from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
-from purejaxppo.runs.outputs.figures import Curves, learning_curves
+from purejaxppo.runs.outputs.figures import Curves, comparison, learning_curves
 
 
 def write_run(path, final_returns, updates=40, **settings):
@@ -38,13 +38,14 @@ def test_a_report_compares_runs_in_one_self_contained_page(tmp_path, capsys):
     for name in ("learning-curves", "comparison", "diagnostics"):
         assert Image.open(out / f"{name}.png").width > 1000
         assert (out / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert "<svg" in (out / f"{name}.svg").read_text()
 
     page = (out / "report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/png"] * 3
     rows = [re.findall(r"<td>(.*?)</td>", row) for row in page.split("<details>")[0].split("<tr>")]
-    assert [row[:5] for row in rows if row] == [
-        ["_&lt;a&gt;$^$/run", "CartPole-v1", "4", "81,920", "150.0"],
-        ["b/run", "CartPole-v1", "1", "32,768 of 81,920", "30.0"],
+    assert [row[:6] for row in rows if row] == [
+        ["_&lt;a&gt;$^$/run", "CartPole-v1", "4", "81,920", "-", "150.0"],
+        ["b/run", "CartPole-v1", "1", "32,768 of 81,920", "-", "30.0"],
         ["gamma", "0.99", "0.5"],
     ]
     assert "approx_kl stays above" in page
@@ -66,3 +67,40 @@ def test_a_run_with_one_update_and_no_episode_still_has_a_report(tmp_path):
     )
     with pytest.raises(ValueError, match="no metrics yet"):
         runs.report([write_run(tmp_path / "new", [1], updates=0)])
+
+
+def test_labels_the_metric_and_the_size_can_be_chosen(tmp_path):
+    folders = [write_run(tmp_path / name, [1, 2]) for name in "ab"]
+    flags = ["--labels", "base", "$ours$", "--metric", "approx_kl", "--size", "3.25", "2"]
+    main(["report", *folders, *flags, "--out", str(tmp_path)])
+    assert Image.open(tmp_path / "learning-curves.png").size == (650, 400)
+    page = (tmp_path / "report.html").read_text()
+    assert "<th>final approx_kl</th>" in page
+    assert re.search(r"<td>\$ours\$</td>.*?<td>0.500</td>", page)
+
+    table = runs.dataframe(folders, labels=["base", "ours"])
+    last = table[table["update"] == 39].set_index(["run", "seed"])["episode_return"]
+    assert last.to_dict() == {("base", 0): 1, ("base", 1): 2, ("ours", 0): 1, ("ours", 1): 2}
+    for options, problem in [
+        ({"labels": ["one"]}, "one entry for each of 2"),
+        ({"metric": "aprox_kl"}, "Did you mean 'approx_kl'"),
+        ({"size": 3}, "a width and a height"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            runs.report(folders, **options)
+
+
+@pytest.mark.parametrize("size", [None, (3.25, 2.2), (2, 1.6)])
+@pytest.mark.parametrize("name", ["learning-curves", "comparison"])
+def test_nothing_touches_the_edge_of_a_figure(tmp_path, name, size):
+    """The curve ends at 500, and the last step is a round number, with a tick of its own."""
+    steps = np.tile(np.arange(1, 41) * 12_500, (3, 1))
+    metrics = {"step": steps, "episode_return": np.minimum(steps / 400, 500)}
+    draw = learning_curves if name == "learning-curves" else comparison
+    figure = draw([Curves("a label of some length", "CartPole-v1", metrics)], size)
+    figure.savefig(tmp_path / "figure.png", dpi=200)
+    pixels = np.asarray(Image.open(tmp_path / "figure.png").convert("L"))
+    assert min(pixels[[0, 1, -2, -1]].min(), pixels[:, [0, 1, -2, -1]].min()) == 255
+    (axes,) = figure.axes
+    low, high = axes.get_ylim() if name == "learning-curves" else axes.get_xlim()
+    assert high > 500 + (high - low) / 50
