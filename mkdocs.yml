@@ -13,6 +13,7 @@ nav:
       - runs.md
       - own-environment.md
       - networks.md
+      - extensions.md
       - sweeps.md
       - rewards.md
       - export.md

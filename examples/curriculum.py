@@ -1,7 +1,7 @@
 """Make the task harder as the agent improves: `python examples/curriculum.py`.
 
-With a weak engine, a random policy never gets MountainCar up its hill, so PPO has nothing to learn
-from. This starts with a strong one, and weakens it whenever the agent is doing well.
+MemoryChain shows a cue, and asks for it 60 steps later. An untrained GRU has forgotten it by then,
+so no gradient leads back to it. This starts with a short delay, and lengthens it step by step.
 """
 
 import tempfile
@@ -10,32 +10,39 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from purejaxppo import Config, Update, make_train, runs
+from purejaxppo import GRU, Config, Update, make_train, runs
 
 
 @dataclass(frozen=True)
-class WeakerEngine:
-    first_boost: float = 8.0
-    good_return: float = -130.0
+class LongerDelay:
+    good_return: float = 0.8
 
     def init(self, update: Update) -> dict:
-        return {"state": self.first_boost}
+        return {"state": 2}
 
     def before_update(self, update: Update) -> dict:
         # This holds for one update, so `eval_return` is still of the real task.
-        force = update.env_params.force * update.state
-        return {"env_params": {"force": force}, "metrics": {"boost": update.state}}
+        return {"env_params": {"memory_length": update.state}, "metrics": {"delay": update.state}}
 
     def after_update(self, update: Update) -> dict:
-        is_ready = update.metrics["episode_return"] > self.good_return
-        return {"state": jnp.where(is_ready, jnp.maximum(0.95 * update.state, 1), update.state)}
+        delay = update.state + (update.metrics["episode_return"] > self.good_return)
+        return {"state": jnp.minimum(delay, update.env_params.memory_length)}
 
 
-config = Config(env="MountainCar-v0", total_timesteps=300_000, normalize_obs=True, eval_every=10)
+config = Config(
+    env="MemoryChain-bsuite",
+    env_params={"memory_length": 60},
+    network=GRU(size=32),
+    hidden_sizes=(32,),
+    total_timesteps=400_000,
+    num_minibatches=2,
+    learning_rate=3e-3,
+    eval_every=10,
+)
 keys, folder = jax.random.split(jax.random.key(0), 4), tempfile.mkdtemp()
-configs = {"plain": config, "curriculum": config.replace(extensions=[WeakerEngine()])}
+configs = {"plain": config, "curriculum": config.replace(extensions=[LongerDelay()])}
 for name, config in configs.items():
     out = jax.jit(jax.vmap(make_train(config)))(keys)
     runs.save(config, out, f"{folder}/{name}")
-    print(f"{name}: returns on the real task of {out.metrics['eval_return'][:, -1].round()}")
+    print(f"{name}: returns on the real task of {out.metrics['eval_return'][:, -1].round(1)}")
 print(runs.report([f"{folder}/{name}" for name in configs], folder, metric="eval_return"))

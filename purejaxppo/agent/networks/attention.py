@@ -8,6 +8,9 @@ from jax import Array
 
 from purejaxppo.config import Transformer
 
+# At a size of 1 each step of Adam moves the policy so far that a solved task is often unlearned.
+_NORM_SIZE = 0.4
+
 
 class Attention(nn.Module):
     """It is called as `Memory` is, and computes all steps of a sequence at once.
@@ -69,4 +72,8 @@ class Attention(nn.Module):
 
     def _norm(self, name: str, x: Array) -> Array:
         scale = self.param(f"{name}_scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-        return scale * jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=1e-5)
+        return (
+            _NORM_SIZE
+            * scale
+            * jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=1e-5)
+        )

@@ -1,12 +1,15 @@
 """The figures of a report."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter, LogFormatter
+from matplotlib.transforms import Bbox
 
 from purejaxppo.runs.analysis.diagnosis import (
     HEALTHY_CLIP_FRACTION,
@@ -21,6 +24,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _LINES = ("-", "--", ":", "-.")
 _HEALTHY, _TROUBLE = "#009E73", "#B00020"
 _POINTS_OF_CURVE, _POINTS_OF_DIAGNOSTIC = 150, 40
+_DPI = 200
 _TITLES = {"episode_return": "episode return", "eval_return": "evaluation return"}
 
 Size = tuple[float, float] | None  # in inches
@@ -33,6 +37,16 @@ class Curves(NamedTuple):
     env: str
     metrics: Mapping[str, np.ndarray]  # each of shape `[seeds, updates]`
     metric: str = "episode_return"  # the one to compare
+    every: int = 1  # updates from one of its measurements to the next, which hold it
+
+    @property
+    def measured(self) -> "Curves":
+        """Keep the updates that measured the metric. The last one does, unless it was cut off."""
+        count = self.metrics["step"].shape[1]
+        kept = sorted({*range(self.every - 1, count, self.every), count - 1})
+        return self._replace(
+            metrics={name: x[:, kept] for name, x in self.metrics.items()}, every=1
+        )
 
     @property
     def title(self) -> str:
@@ -40,8 +54,8 @@ class Curves(NamedTuple):
 
     @property
     def finals(self) -> np.ndarray:
-        """Return each seed's mean over the last twentieth of the updates."""
-        values = self.metrics[self.metric]
+        """Return each seed's mean over the last twentieth of the measurements."""
+        values = self.measured.metrics[self.metric]
         last = _known(values[:, -max(values.shape[1] // 20, 1) :])
         return np.asarray(last.mean(axis=1).filled(np.nan))
 
@@ -68,7 +82,7 @@ def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
     """Draw a panel for each environment, since their returns have different scales."""
     figure, panels = _by_env(runs, size, height=3.6)
     for index, run in _coloured(runs):
-        _draw_curve(panels[run.env], run, run.metric, index, _POINTS_OF_CURVE)
+        _draw_curve(panels[run.env], run.measured, run.metric, index, _POINTS_OF_CURVE)
     for axes in panels.values():
         axes.set_ylabel(runs[0].title)
         axes.legend(frameon=False)
@@ -76,7 +90,7 @@ def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
 
 
 def diagnostics(runs: Sequence[Curves], _: Size = None) -> Figure:
-    figure = Figure((12, 6.4), layout="constrained")
+    figure = _figure((12, 6.4))
     for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
         tidy(axes)
         axes.set_title(f"{panel.metric}\nhealthy: {panel.healthy}", loc="left", fontsize=10)
@@ -122,6 +136,19 @@ def comparison(runs: Sequence[Curves], size: Size = None) -> Figure:
     return figure
 
 
+def as_file(figure: Figure, format: str) -> bytes:
+    """If its text doesn't fit, the page grows, so that nothing is cut off."""
+    for _ in range(2):  # the layout changes the ticks, which change the layout
+        figure.draw_without_rendering()
+    page, file = Bbox.union([figure.bbox_inches, figure.get_tightbbox().padded(0.03)]), io.BytesIO()
+    figure.savefig(file, format=format, dpi=_DPI, bbox_inches=page)
+    return file.getvalue()
+
+
+def _figure(size: tuple[float, float]) -> Figure:
+    return Figure(size, layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06))
+
+
 def _coloured(runs: Sequence[Curves]) -> list[tuple[int, Curves]]:
     """Give a label one style, in every panel."""
     labels = list(dict.fromkeys(run.label for run in runs))
@@ -132,11 +159,12 @@ def _by_env(runs: Sequence[Curves], size: Size, height: float) -> tuple[Figure, 
     envs = list(dict.fromkeys(run.env for run in runs))
     columns = min(len(envs), 3)
     rows = -(-len(envs) // columns)
-    figure = Figure(size or (2 + 4.4 * columns, height * rows), layout="constrained")
+    figure = _figure(size or (2 + 4.4 * columns, height * rows))
     panels = {env: figure.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
     for env, axes in panels.items():
         tidy(axes)
         axes.set_title(env, loc="left")
+        axes.margins(0.07)
     return figure, panels
 
 

@@ -1,7 +1,6 @@
 """A report on one or more runs: figures as PNG, PDF and SVG, and an HTML page with them all."""
 
 import base64
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -21,7 +20,7 @@ from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.util.storage import PathLike, replacing
 
-_DPI = 200
+_NARROW = 4.5  # inches
 _FIGURES = {
     "learning-curves": (
         figures.learning_curves,
@@ -61,7 +60,7 @@ def report(
         labels: A name for each run, by default its folder's. Runs in different environments may
             share one, and then share a colour.
         metric: What the curves and the comparison show: any column of `metrics.csv`.
-        size: The width and height of those two figures, in inches. Text keeps its size in points.
+        size: The width and height of those two figures, in inches.
 
     Examples:
         >>> print(runs.report(["runs/a"], labels=["base"], metric="entropy", size=(3.25, 2.2)))
@@ -74,14 +73,15 @@ def report(
 
     sections = [_results(folders, curves)]
     for name, (draw, caption) in _FIGURES.items():
-        figure, png = draw(curves, size), io.BytesIO()
-        figure.savefig(png, format="png", dpi=_DPI)
-        with replacing(target / f"{name}.png") as file:
-            file.write(png.getvalue())
-        for format in ("pdf", "svg"):
+        # A figure for one column of a paper has the text of a caption.
+        is_narrow = size and size[0] < _NARROW and draw is not figures.diagnostics
+        with matplotlib.rc_context({"font.size": 8} if is_narrow else {}):
+            figure = draw(curves, size)
+            files = {format: figures.as_file(figure, format) for format in ("png", "pdf", "svg")}
+        for format, contents in files.items():
             with replacing(target / f"{name}.{format}") as file:
-                figure.savefig(file, format=format)
-        title, source = name.replace("-", " ").capitalize(), base64.b64encode(png.getvalue())
+                file.write(contents)
+        title, source = name.replace("-", " ").capitalize(), base64.b64encode(files["png"])
         sections.append(
             f'<h2>{title}</h2><figure><img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" '
             f'src="data:image/png;base64,{source.decode()}">'
@@ -107,7 +107,8 @@ def _curves(label: str, run: RunFolder, metric: str) -> Curves:
     if metric not in metrics:
         with blamed_on(run.path):
             raise unknown_name("metric", metric, (x for x in metrics if x not in INDEX_COLUMNS))
-    return Curves(label, run.metadata["env"].removeprefix("own object: "), metrics, metric)
+    every = run.metadata["eval_every"] if metric == "eval_return" else 1
+    return Curves(label, run.metadata["env"].removeprefix("own object: "), metrics, metric, every)
 
 
 def _checked_size(size: Any) -> figures.Size:

@@ -8,7 +8,7 @@ from PIL import Image
 from purejaxppo import Config, runs
 from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
-from purejaxppo.runs.outputs.figures import Curves, comparison, learning_curves
+from purejaxppo.runs.outputs.figures import Curves, as_file, comparison, learning_curves
 
 
 def write_run(path, final_returns, updates=40, **settings):
@@ -69,6 +69,18 @@ def test_a_run_with_one_update_and_no_episode_still_has_a_report(tmp_path):
         runs.report([write_run(tmp_path / "new", [1], updates=0)])
 
 
+def test_a_held_metric_is_drawn_only_where_it_was_measured():
+    metrics = {"step": np.arange(1, 8)[None], "eval_return": np.array([[np.nan, 1, 1, 2, 2, 3, 4]])}
+    run = Curves("run", "env", metrics, "eval_return", every=2)
+    assert learning_curves([run]).axes[0].lines[0].get_xydata().tolist() == [
+        [2, 1],
+        [4, 2],
+        [6, 3],
+        [7, 4],
+    ]
+    assert run.finals.tolist() == [4]
+
+
 def test_labels_the_metric_and_the_size_can_be_chosen(tmp_path):
     folders = [write_run(tmp_path / name, [1, 2]) for name in "ab"]
     flags = ["--labels", "base", "$ours$", "--metric", "approx_kl", "--size", "3.25", "2"]
@@ -98,7 +110,7 @@ def test_nothing_touches_the_edge_of_a_figure(tmp_path, name, size):
     metrics = {"step": steps, "episode_return": np.minimum(steps / 400, 500)}
     draw = learning_curves if name == "learning-curves" else comparison
     figure = draw([Curves("a label of some length", "CartPole-v1", metrics)], size)
-    figure.savefig(tmp_path / "figure.png", dpi=200)
+    (tmp_path / "figure.png").write_bytes(as_file(figure, "png"))
     pixels = np.asarray(Image.open(tmp_path / "figure.png").convert("L"))
     assert min(pixels[[0, 1, -2, -1]].min(), pixels[:, [0, 1, -2, -1]].min()) == 255
     (axes,) = figure.axes
