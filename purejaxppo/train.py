@@ -1,7 +1,6 @@
 """The trainer: `init`, one update, and `run`, which scans it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -17,7 +16,6 @@ from purejaxppo.algorithms import algorithm_of
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
 from purejaxppo.backends.choice import choose_backends
 from purejaxppo.config import Config, as_config, checks
-from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
@@ -28,7 +26,7 @@ from purejaxppo.core.types import (
     TrainResult,
     TrainState,
 )
-from purejaxppo.envs import make_env
+from purejaxppo.envs import env_of
 from purejaxppo.extensions.chain import Extensions
 from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.contract import MAY_BE_NAN
@@ -38,9 +36,11 @@ from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.hparams import resolve_hparams
 from purejaxppo.loop.rewards import prepare_rewards
+from purejaxppo.loop.rollout import resumed
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
+    check_suits_env,
     is_trained,
     static,
     warn_if_finished,
@@ -66,18 +66,12 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._env = make_env(
-            config.env,
-            config.env_params,
-            config.env_kwargs,
-            needs_final_obs=config._is_on("bootstrap_truncation"),
-            squash_actions=config.squash_actions,
-        )
-        self._env = replace(self._env, logged=tuple(info_entry(x)[0] for x in config.log_info))
+        self._env = env_of(config, needs_final_obs=config._is_on("bootstrap_truncation"))
         actions = with_distribution(self._env.default_actions, config.distribution)
         check_distribution(actions, self._env.observations, config)
         spaces = self._env.observations, actions
         self._network = make_network(config, *spaces)
+        check_suits_env(config, self._env, self._network.recurrent)
         self._backends = choose_backends(config, self._network, *spaces)
         self._extensions = Extensions(Setup(config, self._env, self.policy, self._fast_policy))
         self._algorithm = algorithm_of(config)(config, self._env, self._backends, self._extensions)
@@ -106,7 +100,7 @@ class Trainer:
         hparams = resolve_hparams(config, hparams)
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
-        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs))
+        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * self._env.agents))
         envs, observations = self._env.reset(reset_keys, env_params), self._env.observations
         obs_moments = observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
@@ -145,7 +139,7 @@ class Trainer:
             num_updates: How many more to take. It is static under `jit`.
         """
         check_one_agent(state)
-        check_fits(state, self.config)
+        check_fits(state, self.config, self._env.agents)
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         warn_if_finished(state, self.config, num_updates)
         hparams = resolve_hparams(self.config, state.hparams)
@@ -156,11 +150,13 @@ class Trainer:
         def updates(state: TrainState) -> tuple[TrainState, Metrics]:
             return scan(lambda state, _: self._update(state), state, length=num_updates)
 
-        return TrainResult(*for_each_platform(updates, state))
+        with self._env.own_errors():
+            return TrainResult(*for_each_platform(updates, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Take one update, with the extensions' changes before and after it."""
         key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
+        state = resumed(state, self._env, self._network.initial_carry())
         now = self._extensions.call("before_update", Snapshot(state, update_key, {}, {}))
         now = self._collect_and_learn(now, *map(replica_key, (rollout_key, update_key)))
         # What changed before the update, as by a schedule, held for that update alone.
@@ -202,7 +198,11 @@ class Trainer:
             raise ValueError(f"An extension's loss needs another name for {min(twice)!r}.")
         metrics = dict.fromkeys(MAY_BE_NAN, jnp.float32(jnp.nan)) | of_rewards | metrics
         metrics["spikes"] += obs_spikes
-        metrics["learning_rate"] = hparams["learning_rate"]
+        if self._env.agents > 1:
+            metrics["episodes"] //= self._env.agents
+        metrics |= {
+            name: hparams[name] for name in ("learning_rate", *(self.config.schedules or ()))
+        }
         return now._replace(state=state, metrics=now.metrics | metrics)
 
     def evaluate(
@@ -217,14 +217,16 @@ class Trainer:
         """Play one whole episode in each of `num_episodes` environments.
 
         An episode is cut off after 100,000 steps, or at `max_steps_in_episode` if that is later.
+        Its return is the mean of its agents', and a game is played against random moves.
 
         Args:
             state: The agent, and the `env_params` to play under. A `Policy` gets the config's.
             key: One random key.
             num_episodes: The length of both arrays of the result. It is static under `jit`.
             greedy: Whether to take the likeliest actions, or sample as in training. It is static.
-            env_params: Overrides of the state's.
+            env_params: Overrides of the state's. Those that it names are not randomised.
         """
+        env = self._env.for_evaluation(env_params)
         if isinstance(state, Policy):
             env_params = self._env.params(env_params)
             policy = playing_in(state, self._env.observations, self._env.actions(env_params))
@@ -237,7 +239,8 @@ class Trainer:
             policy = self._fast_policy(state.replace(env_params=env_params))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
-        return evaluate_policy(self._env, env_params, policy, as_key(key), num_episodes, greedy)
+        with env.own_errors():
+            return evaluate_policy(env, env_params, policy, as_key(key), num_episodes, greedy)
 
     def policy(self, state: TrainState, *, best: bool = False) -> Policy:
         """Return the agent in `state`, with its normalisers and action bounds.

@@ -209,6 +209,9 @@ def check_distribution(actions: AnyActions, observations: Observations, config: 
         for action in (drawn, actions.sample(actor, 0.0)):
             if action.shape[1:] != shape:
                 raise ValueError(f"its actions have the shape {action.shape[1:]}.")
+        first = actions._built(actor.location[0]).sample(seed=jax.random.key(0))
+        if not shape and jnp.issubdtype(first.dtype, jnp.floating):
+            raise ValueError("its actions are floats, and the space is Discrete.")
         needs_kl = algorithm in ("trpo", "ppo_penalty")
         return (
             actions.log_prob(actor, drawn),

@@ -93,6 +93,8 @@ class Observations:
     def flatten(self, obs: PyTree, *, needs_privileged: bool = True) -> Flat:
         """Flatten one raw observation, or a batch with any leading axes."""
         wanted = [field for field in self.fields if needs_privileged or not field.is_privileged]
+        if not isinstance(obs, Mapping) and [field.path for field in wanted] == [("obs",)]:
+            obs = {"obs": obs}  # `privileged_critic` has wrapped the environment's own
         flat = {field: _flatten(field, field.find(obs)) for field in wanted}
         batch_shapes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
         batch_shape, *others = set(batch_shapes.values())

@@ -31,10 +31,11 @@ class PPO(Algorithm):
         # After a termination nothing more is earned. After a time limit the task would go on.
         terminated = rollout.terminated if self.config.bootstrap_truncation else rollout.ended
         steps = rollout.reward, values, next_values, terminated, rollout.truncated
+        gamma = rollout.discount(hparams["gamma"])
         if self.config.advantage == "gae":
-            advantages = gae(*steps, hparams["gamma"], hparams["gae_lambda"])
+            advantages = gae(*steps, gamma, hparams["gae_lambda"])
         else:
-            advantages = other_advantages(self.config.advantage, steps, hparams["gamma"])
+            advantages = other_advantages(self.config.advantage, steps, gamma)
         targets = advantages + values
         if self.config.normalize_advantages:
             advantages = standardize(advantages)

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-LOSS_DIGEST = "172220c92cf6659e"
+LOSS_DIGEST = "6082def883e938e8"
 NETWORK_DIGEST = "068c35bacf688df7"
 
 # What only a whole update replaces, and what any of a kernel's calls does.

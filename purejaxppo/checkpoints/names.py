@@ -22,6 +22,7 @@ from purejaxppo.algorithms.reinforce import ReinforceState
 from purejaxppo.backends.adam import AdamState
 from purejaxppo.core.normalize import Moments
 from purejaxppo.core.types import EnvBatch, EpisodeLog, ExtensionStates, PyTree, TrainState
+from purejaxppo.envs.randomized import RandomizedState
 from purejaxppo.envs.suites.physics import PhysicsParams
 from purejaxppo.envs.suites.shared import Timed
 from purejaxppo.extensions.evaluation import EvaluationState
@@ -49,6 +50,7 @@ _NAMES: dict[type, dict[str, str]] = {
     Moments: _unchanged("mean var weight"),
     EnvBatch: _unchanged("obs state"),
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
+    RandomizedState: _unchanged("inner drawn"),
     Timed: _unchanged("inner time"),
     PhysicsParams: _unchanged("max_steps_in_episode"),
     PenaltyState: _unchanged("beta_factor"),

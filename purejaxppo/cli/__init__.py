@@ -27,7 +27,7 @@ def main(args: Sequence[str] | None = None) -> None:
         getattr(commands, arguments.pop("command"))(**arguments)
     except (ValueError, OSError) as error:
         message = re.sub(r"(?<![.?])$", ".", str(error))
-        notes = getattr(error, "__notes__", ())
+        notes = (x for x in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in x)
         message = " ".join(" ".join([message, *notes]).split())
         if isinstance(error, LostContactError):
             leave(1, message)

@@ -9,6 +9,7 @@ from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.store.agents import with_canonical_name
+from purejaxppo.runs.store.starts import first_policies
 from purejaxppo.runs.sweeps.groups import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.sweeping import sweep
@@ -23,6 +24,8 @@ def print_config(config: Config, options: dict[str, Any]) -> None:
         # The kernel is built only if the run would fail without it.
         trainer = sharded_on(chosen, config.replace(kernel=config.kernel.replace("auto", "xla")))
         check_memory(trainer, options.get("seeds", 1))
+        if source := options.get("init_from"):
+            first_policies(source, trainer._trainer, 1)
     print(json.dumps(to_record(config), indent=2))
 
 

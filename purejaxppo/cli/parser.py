@@ -14,6 +14,7 @@ from purejaxppo.config.mapping import SETTINGS
 from purejaxppo.config.text import NAME_FIELDS, SIZE_FIELDS, SWITCH_WORDS
 
 _SWITCHES = [name for name, field in FIELDS.items() if isinstance(field.default, bool)]
+_SWITCHES.append("randomize")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -158,9 +159,10 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
         "Each is explained in docs/config.md. The environment's preset beats the defaults shown "
         "here, and --dry-run prints the outcome. A switch takes true or false, or stands alone, or "
         "starts with --no-. Set one of an environment's parameters as --env-params.gravity 3.7, "
-        "a schedule as --schedules.ent-coef linear, and extensions as --extensions MODULE:FACTORY.",
+        "a range for one as --randomize.gravity 5:15, a schedule as --schedules.ent-coef linear, "
+        "and extensions as --extensions MODULE:FACTORY.",
     )
-    tables = (*MAPPINGS, "schedules")
+    tables = (*MAPPINGS, "schedules", "randomize")
     for name in (name for name in SETTINGS if name != "reward"):  # which only Python can give
         default = FIELDS[name].default if name in FIELDS else dataclasses.MISSING
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
@@ -184,7 +186,8 @@ def _tidied(args: Sequence[str]) -> list[str]:
             words[index] = f"{flag}=false"
         elif word in switches:
             following = "".join(words[index + 1 : index + 2]).lower()
-            words[index] += "" if following in (*SWITCH_WORDS, "0", "1") else "=true"
+            has_value = following in (*SWITCH_WORDS, "0", "1", "none") or following.startswith("{")
+            words[index] += "" if has_value else "=true"
     return words
 
 

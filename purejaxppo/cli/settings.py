@@ -145,7 +145,7 @@ def _resolve(
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """Choosing another of any part, or none for a mapping, drops the entries of the one below."""
     replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
-    replaced += [x for x in (*MAPPINGS, "schedules") if x in upper]
+    replaced += [x for x in (*MAPPINGS, "schedules", "randomize") if x in upper]
     replaced += [
         x for x in upper if x.startswith("schedules.") and upper[x] != lower.get(x, upper[x])
     ]

@@ -14,7 +14,7 @@ from purejaxppo.config.ranges import parse_range
 from purejaxppo.config.text import NAME_FIELDS, from_text, parse_word, unique
 
 MAPPINGS = ("env_params", "env_kwargs")
-WITH_ENTRIES = (*MAPPINGS, "schedules", "extensions")  # any name may follow the dot
+WITH_ENTRIES = (*MAPPINGS, "schedules", "extensions", "randomize")  # any name may follow the dot
 # What a file may hold besides the config. With these, a run's `config.json` is a config file.
 _SHARED_OPTIONS = {
     "seeds": checks.count,
@@ -68,7 +68,7 @@ def read_space(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 def from_flag(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return value if name in NAME_FIELDS and len(value) != 1 else " ".join(value)
-    if not name.startswith(MAPPINGS) and name != "schedules":
+    if not name.startswith(MAPPINGS) and name not in ("schedules", "randomize"):
         return value
     if not value.startswith(("{", "[")):
         return parse_word(value)
@@ -106,7 +106,7 @@ def _dotted(source: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in source.items():
         field, dot, entry = key.strip().replace("-", "_").partition(".")
         field = field.lower()
-        if field in (*MAPPINGS, *PARTS) and not dot and isinstance(value, Mapping):
+        if field in (*MAPPINGS, *PARTS, "randomize") and not dot and isinstance(value, Mapping):
             for entry, item in value.items():
                 yield from _dotted({f"{field}.{entry}": item})
         elif field in ("schedules", "extensions") and isinstance(value, Mapping):

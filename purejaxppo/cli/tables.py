@@ -69,7 +69,8 @@ def print_ranking(result: SweepResult) -> None:
     if result.best is None:
         print("Every agent diverged, so there is no best setting.")
     else:
-        print(f"To train it: {train_best_command(result.path, result.best.env)}")
+        again = " --extensions, as before" if result.best.extensions else ""
+        print(f"To train it: {train_best_command(result.path, result.best.env)}{again}")
     print(f"ranking.csv, scores.csv and sweep.png are in {result.path}")
 
 

@@ -161,6 +161,10 @@ ADVANTAGES: dict[str, Any] = {"gae": None, "n_step": NStep(), "td": None, "monte
 
 
 def check_algorithm(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("ippo", "mappo"):
+        raise ValueError(
+            "With several agents, algorithm='ppo' is IPPO. For MAPPO, add privileged_critic=True."
+        )
     if isinstance(value, str | type | AlgorithmSettings):
         return _name_or_settings(name, value, ALGORITHMS)
     if not callable(getattr(value, "objective", None)):

@@ -48,6 +48,12 @@ def finite(name: str, value: Any) -> float:
     return float(result)
 
 
+def any_number(name: str, value: Any) -> float:
+    if math.isnan(result := _real(name, value, "a number")):
+        raise ValueError(f"{name}={value!r} must be a number.")
+    return float(result)
+
+
 def count(name: str, value: Any) -> int:
     """Accept a whole number of 1 or more, such as `5e5`."""
     expected = "a whole number of 1 or more"
@@ -111,10 +117,11 @@ def optional(check: Check) -> Check:
 def environment(name: str, value: Any) -> Any:
     if isinstance(value, type):
         raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
-    if not isinstance(value, str) and not hasattr(value, "step"):
+    made = value[0] if type(value) is tuple and len(value) == 2 else value  # with its parameters
+    if not isinstance(value, str) and not hasattr(made, "step") and not callable(value):
         raise ValueError(
-            f"{name}={value!r} must be a name such as 'CartPole-v1', or an environment "
-            "object with reset and step methods."
+            f"{name}={value!r} must be a name such as 'CartPole-v1', an environment "
+            "object with reset and step methods, or a function that makes one."
         )
     return value
 

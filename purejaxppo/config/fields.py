@@ -18,6 +18,7 @@ from purejaxppo.config.extensions import check_extensions, check_log_info, exten
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
 from purejaxppo.config.parts import setting_fields, static, traced
+from purejaxppo.config.ranges import check_randomize
 from purejaxppo.config.schedules import AdaptiveKL, adaptive_rate, check_schedules
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
@@ -45,6 +46,7 @@ class Config:
     env: Any = static(dataclasses.MISSING, checks.environment)
     env_params: Any = static(None, checks.copied)
     env_kwargs: Mapping[str, Any] | None = static(None, checks.optional(checks.keywords))
+    randomize: Any = static(None, check_randomize)
     total_timesteps: int = static(500_000, checks.count)
 
     num_envs: int = static(16, checks.count)
@@ -70,6 +72,7 @@ class Config:
     normalize_reward: bool = static(True, checks.switch)
     bootstrap_truncation: bool = static(True, checks.switch)
     squash_actions: bool = static(False, checks.switch)
+    privileged_critic: bool = static(False, checks.switch)
 
     network: Any = static("mlp", check_network)
     hidden_sizes: tuple[int, ...] = static((64, 64), checks.counts)
@@ -107,6 +110,9 @@ class Config:
                 f"env_kwargs={self.env_kwargs!r} needs env to be a name. An environment object is "
                 "already built: pass the arguments to its constructor instead."
             )
+        if isinstance(self.randomize, Mapping) and isinstance(self.env_params, Mapping):
+            for name in self.randomize.keys() & self.env_params.keys():
+                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
         self._check_shapes()
         self._check_algorithm()
         self._check_schedules()
@@ -199,6 +205,8 @@ class Config:
 
     def _check_schedules(self) -> None:
         changeable = [name for name in self._traced if name != "initial_std"]
+        if "initial_std" in (self.schedules or {}):
+            raise ValueError("initial_std can't have a schedule, as only init reads it.")
         if unknown := [name for name in self.schedules or {} if name not in changeable]:
             error = unknown_keys("number to schedule", unknown, changeable)
             raise ValueError(f"{error} No other setting can change during a run.")

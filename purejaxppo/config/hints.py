@@ -21,6 +21,8 @@ _THEIR_NAMES = {
     "schedules": "lr_schedule learning_rate_schedule schedule",
     "schedules.learning_rate.desired_kl": "desired_kl",
     "eval_episodes": "num_eval_envs n_eval_episodes",
+    "randomize": "randomise randomization_fn domain_randomization",
+    "privileged_critic": "central_critic centralized_critic asymmetric_critic",
     "log_info": "info_keywords",
     "clip_value": "clip_vloss clip_range_vf",
     "normalize_advantages": "norm_adv normalize_advantage",

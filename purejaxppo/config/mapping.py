@@ -25,7 +25,7 @@ STATIC_SETTINGS = {
     if not field.metadata["traced"]
 }
 # What is in these brings names of its own.
-OPEN_PARTS = ("algorithm.", "reward.", "extensions.", "schedules.")
+OPEN_PARTS = ("algorithm.", "reward.", "extensions.", "schedules.", "randomize.")
 DERIVED_KEYS = ("num_updates", "minibatch_size")  # PureJaxRL writes them into its config
 SETTINGS = (*FIELDS, *sorted(_OWNERS), *dotted(AdaptiveKL.part, AdaptiveKL()))
 _FIELDS_OF_KEY: dict[str, tuple[str, ...]] = {
@@ -54,6 +54,10 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
         if changes := _take(settings, part):
             given = check_field(part, settings.get(part, getattr(Config, part)))
             settings[part] = _with_settings(part, part_settings(part, given), changes, given)
+    if ranges := {x.partition(".")[2]: y for x, y in _take(settings, "randomize").items()}:
+        if not isinstance(others := settings.get("randomize") or {}, Mapping):
+            raise ValueError(f"randomize={others!r} can't have ranges too. Keep one of them.")
+        settings["randomize"] = {**others, **ranges}
     _gather_schedules(settings)
     _gather_extensions(settings)
     result = Config(**settings)

@@ -42,8 +42,13 @@ def setting_fields(part: str, settings: Any) -> dict[str, dataclasses.Field[Any]
         return {name: field for name, field in fields.items() if "check" in field.metadata}
     inferred = {}
     for name, field in fields.items() if part.startswith(("algorithm", "extensions.")) else ():
-        if field.type in (float, "float"):
-            inferred[name] = traced(None, checks.finite)
+        is_optional = field.type in (float | None, "float | None") and part != "algorithm"
+        if field.type in (float, "float") or (
+            is_optional and getattr(settings, field.name) is not None
+        ):
+            inferred[name] = traced(
+                None, checks.finite if part == "algorithm" else checks.any_number
+            )
         elif isinstance(getattr(settings, field.name), str | int | float | None):
             inferred[name] = static(None, lambda _, value: value)
     return inferred

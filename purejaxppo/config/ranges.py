@@ -1,6 +1,7 @@
-"""Ranges of a number, for random search and population-based training."""
+"""Ranges of a number, for random search, population-based training and `randomize`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from purejaxppo.config.text import parse_word
 
 @dataclass(frozen=True)
 class Range:
-    """A range holds the numbers that a sweep or a population draws from.
+    """A range holds the numbers that a sweep, a population or `randomize` draws from.
 
     Args:
         low: The smallest.
@@ -62,3 +63,24 @@ def parse_range(name: str, text: str) -> Range:
         return Range(parse_word(ends[0]), parse_word(ends[1]), log)
     except ValueError as error:
         raise ValueError(f"{text!r} is not a range for {name}: {error}") from error
+
+
+def check_randomize(name: str, value: Any) -> Any:
+    """A range may also be its text, or a pair of numbers."""
+    if value is None or isinstance(value, bool) or callable(value):
+        return value or None
+    if not isinstance(value, Mapping):
+        raise ValueError(
+            f"{name}={value!r} must be a mapping such as {{'gravity': Range(5, 15)}}, a function "
+            "from a key and env_params to env_params, or True for the suite's own."
+        )
+    given = {key: span for key, span in value.items() if span is not None}
+    return {key: _as_range(f"{name}.{key}", span) for key, span in given.items()} or None
+
+
+def _as_range(name: str, span: Any) -> Range:
+    if isinstance(span, list | tuple) and len(span) == 2:
+        span = "{}:{}".format(*span)
+    if not isinstance(span, Range | str):
+        raise ValueError(f"{name}={span!r} must be a range, such as Range(5, 15) or 5:15.")
+    return parse_range(name, span) if isinstance(span, str) else span

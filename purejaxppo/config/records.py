@@ -19,10 +19,11 @@ _OWN = "own object: "
 _BEFORE_ADDED: dict[str, Any] = {
     **{"precision": "float32", "distribution": "gaussian", "schedules": None, "extensions": []},
     **{"eval_every": None, "eval_episodes": 128, "log_info": []},
+    **{"randomize": None, "privileged_critic": False},
 }
 _OF_A_POLICY = (
     *("network", "hidden_sizes", "activation", "shared_trunk", "layer_norm"),
-    *("distribution", "squash_actions", "normalize_obs", "normalize_reward"),
+    *("distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic"),
 )
 ONLY_IN_TRAINING: dict[str, Any] = {"reward": None, "schedules": None, "extensions": ()}
 
@@ -34,6 +35,8 @@ def to_record(config: Config) -> dict[str, Any]:
         value = getattr(config, name)
         if name in PARTS and value is not None:
             record.update(_part_record(name, value))
+        elif name == "randomize" and isinstance(value, Mapping):
+            record[name] = {field: str(span) for field, span in value.items()}
         elif name == "schedules":
             record.update(_schedules_record(value or {}))
         elif name == "extensions" and value:
@@ -119,14 +122,18 @@ def is_custom(recorded: Any) -> bool:
 
 
 def differences(record: Mapping[str, Any], config: Config) -> list[str]:
-    """List where `config` departs from `record`. A user's object may have been renamed."""
+    """List where `config` departs from `record`. A user's object may have been renamed.
+
+    An extension may not, as its name is that of its arrays.
+    """
     now = to_record(config)
     if "env" in record:  # it is a whole record, so what it lacks was off
         record = {name: None for name in now if name.startswith("schedules.")} | completed(record)
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"
         for name, before in record.items()
-        if now.get(name) != before and not (is_custom(before) and is_custom(now.get(name)))
+        if now.get(name) != before
+        and (name == "extensions" or not (is_custom(before) and is_custom(now.get(name))))
     ]
 
 

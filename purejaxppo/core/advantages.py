@@ -30,7 +30,8 @@ def gae(
         next_values: The value of the observation that each step led to, before any reset.
         terminated: Where the task ended, so that nothing more is earned.
         truncated: Where a time limit cut the episode off.
-        gamma: The discount.
+        gamma: The discount: one number, or one for each step. A negative one hands the turn to an
+            opponent, whose gains are losses.
         gae_lambda: From one-step TD at 0 to Monte Carlo at 1.
 
     Examples:
@@ -40,13 +41,14 @@ def gae(
     """
     deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
 
-    def step_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        delta, ended = step
-        advantage = delta + jnp.where(ended, 0.0, later * gamma * gae_lambda)
+    def step_back(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        delta, ended, *own = step
+        advantage = delta + jnp.where(ended, 0.0, later * (own[0] if own else gamma) * gae_lambda)
         return advantage, advantage
 
     last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
-    return short_scan(step_back, last, (deltas, ended), reverse=True)[1]
+    by_step = [jnp.broadcast_to(gamma, deltas.shape)] if jnp.ndim(gamma) == deltas.ndim else []
+    return short_scan(step_back, last, (deltas, ended, *by_step), reverse=True)[1]
 
 
 def n_step(

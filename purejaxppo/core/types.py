@@ -46,10 +46,16 @@ class Rollout(NamedTuple):
     first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
     counted: Array | None = None  # if only each environment's first episode is
     info: dict[str, Array] | None = None  # the entries that `Config.log_info` names
+    side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
+    next_side: Array | None = None  # likewise, for whoever is to move next
 
     @property
     def ended(self) -> Array:
         return self.terminated | self.truncated
+
+    def discount(self, gamma: Array) -> Array:
+        """In a game, what the opponent goes on to earn counts against the player who moved."""
+        return gamma if self.side is None else gamma * self.side * self.next_side  # type: ignore[operator]
 
 
 class EnvBatch(NamedTuple):

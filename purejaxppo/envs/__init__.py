@@ -1,6 +1,6 @@
 """Environments: found by name, checked, and shown to the trainer as one `EnvSpec`."""
 
-from purejaxppo.envs.make import make_env
+from purejaxppo.envs.make import env_of, make_env
 from purejaxppo.envs.spec import EnvSpec
 
-__all__ = ["EnvSpec", "make_env"]
+__all__ = ["EnvSpec", "env_of", "make_env"]

@@ -14,20 +14,11 @@ from purejaxppo.envs.suites.shared import inner_name, innermost, layers_of, pack
 
 EXPECTS_FIVE = "too many values to unpack (expected 5"
 STATIC_PARAMS = "Non-hashable static arguments"
-_WRITE_AN_ADAPTER = "Wrap it in a class with the methods of docs/own-environment.md"
-_ON_THE_HOST = (
-    "which steps on the host. Use its counterpart in gymnax or Brax, or write it in JAX, as "
-    "docs/own-environment.md shows"
-)
-_ONE_AGENT = "which has several agents, and the trainer has one. " + _WRITE_AN_ADAPTER
+_AS_GYMNASIUM = "Wrap it as a Gymnasium environment, or write it in JAX"
 _OTHER_LIBRARIES = {
-    "gymnasium": f"Gymnasium, {_ON_THE_HOST}",
-    "gym": f"Gym, {_ON_THE_HOST}",
-    "dm_env": f"dm_env, {_ON_THE_HOST}",
-    "pettingzoo": f"PettingZoo, {_ON_THE_HOST}",
-    "jaxmarl": f"JaxMARL, {_ONE_AGENT}, for one of them",
-    "pgx": f"pgx, which has no adapter here. {_WRITE_AN_ADAPTER}, for one player",
-    "xminigrid": f"xminigrid, which has no adapter here. {_WRITE_AN_ADAPTER}",
+    "gym": f"Gym, which Gymnasium has replaced. {_AS_GYMNASIUM}",
+    "dm_env": f"dm_env. {_AS_GYMNASIUM}",
+    "pettingzoo": "PettingZoo, which steps on the host. Use its counterpart in JaxMARL",
 }
 
 

@@ -20,6 +20,8 @@ _TRUNCATION_NAMES = ("truncated", "truncation")
 class FiveValueAdapter:
     """Only `step` differs. It never looks inside the environment, so wrappers keep their effect."""
 
+    hides_final_obs = True  # at a termination, where the trainer itself doesn't need it
+
     def __init__(self, env: Any) -> None:
         self.wrapped = env
         self.auto_reset = getattr(env, "auto_reset", not _is_craftax_without_reset(env))

@@ -1,26 +1,74 @@
 """From a name or an object to a checked `EnvSpec`."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from purejaxppo.config import Config
+from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, suites
 from purejaxppo.envs.causes import EXPECTS_FIVE, STATIC_PARAMS, explained
 from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
 from purejaxppo.envs.five_values import FiveValueAdapter
+from purejaxppo.envs.host import HostSpec
 from purejaxppo.envs.old_subclasses import readings_of, without_jit
 from purejaxppo.envs.params import as_arrays, override_params
+from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.envs.suites.shared import layers_of
+from purejaxppo.envs.teams import FirstAgent, Team, TeamSpec
 from purejaxppo.util.platforms import full_precision
 from purejaxppo.util.threefry import UNROLLED
+
+
+def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
+    """Return the environment as the config trains on it."""
+    options: dict[str, Any] = {
+        "needs_final_obs": needs_final_obs,
+        "squash_actions": config.squash_actions,
+    }
+    spec = make_env(config.env, config.env_params, config.env_kwargs, **options)
+    if config.randomize:
+        randomizer = _randomizer(config, spec)
+        env: Any = Randomized(spec.env, spec.default_params, randomizer, config.privileged_critic)
+        spec = _checked(env, spec.default_params, None, *options.values())
+    elif config.privileged_critic and isinstance(spec.env, Team):
+        spec = _checked(spec.env.with_central_critic(), None, None, *options.values())
+    elif config.privileged_critic and not spec.observations.has_privileged:
+        raise ValueError(
+            "privileged_critic=True shows the critic what randomize draws, or what other agents "
+            "see, and this config has neither."
+        )
+    return replace(spec, logged=tuple(dict.fromkeys(info_entry(x)[0] for x in config.log_info)))
+
+
+def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
+    if type(spec) is not EnvSpec or spec.is_game:
+        raise ValueError("randomize is for JAX environments with one agent and env_params.")
+    if isinstance(config.randomize, Mapping):
+        return FromRanges(config.randomize, spec.default_params)
+    if callable(config.randomize):
+        return FromFunction(config.randomize, spec.default_params)
+    suite, _, name = (
+        suites.canonical_name(config.env) if isinstance(config.env, str) else ""
+    ).partition("/")
+    if suite != "playground":
+        raise ValueError(
+            "randomize=True is for a MuJoCo Playground task, by name. For any other, give ranges, "
+            "such as {'gravity': Range(5, 15)}."
+        )
+    from purejaxppo.envs.suites.playground import ModelRandomizer
+
+    return ModelRandomizer(name, spec.env)
 
 
 def make_env(
@@ -31,8 +79,15 @@ def make_env(
     needs_final_obs: bool = True,
     squash_actions: bool = False,
 ) -> EnvSpec:
-    """Build `env` if it is a name, and raise `ValueError` if it breaks the interface."""
-    env = suites.by_name(env, env_kwargs or {}) if isinstance(env, str) else env
+    """Build `env` if it is a name or a function, and raise `ValueError` if it can't be used."""
+    make: Callable[[], Any] | None
+    if isinstance(env, str):
+        make = partial(suites.by_name, env, env_kwargs or {})
+    else:
+        make = env if callable(env) and not hasattr(env, "step") else None
+    env = make() if make else env
+    if suites.suite_of(env) == "gymnasium":
+        return _on_host(env, make or partial(copy.deepcopy, env), env_params, squash_actions)
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
     options = defaults, env_params, needs_final_obs, squash_actions
@@ -50,12 +105,36 @@ def make_env(
     return spec
 
 
+def _on_host(env: Any, make: Callable[[], Any], env_params: Any, squash_actions: bool) -> EnvSpec:
+    from purejaxppo.envs.suites.gymnasium import GymnasiumAdapter
+
+    adapter = GymnasiumAdapter(env, make)
+    observations = read_observations(adapter.observation_space(None))
+    dtypes = tuple(field.find(adapter.observation_dtypes()) for field in observations.fields)
+    with jax.ensure_compile_time_eval():
+        actions = read_actions(adapter.action_space(None), squash_actions)
+    check_mask(observations, actions)
+    spec = HostSpec(
+        env=adapter,
+        default_params=None,
+        observations=with_dtypes(observations, dtypes),
+        default_actions=actions,
+        traceable_actions=False,
+        dtypes=lambda _: EnvBatch(dtypes, None),
+        key_impl=None,
+        builds_worlds=False,
+    )
+    spec.params(env_params)
+    return spec
+
+
 def _checked(
     env: Any, defaults: Any, env_params: Any, needs_final_obs: bool, squash_actions: bool
 ) -> EnvSpec:
     # Craftax-Classic's worlds are small enough to build at every step.
     builds_worlds = any(type(x).__module__.startswith("craftax.craftax.") for x in layers_of(env))
-    env = suites.adapted(env)
+    adapted = suites.adapted(env)
+    env = FirstAgent(adapted) if isinstance(adapted, Team) else adapted
     check.check_methods(env)
     # Spaces must be concrete even when the caller builds the trainer inside `jit`.
     with jax.ensure_compile_time_eval():
@@ -92,8 +171,8 @@ def _checked(
         found = default_dtypes if as_default else trace(env, params, key_impl)
         return found._replace(obs=(jnp.dtype(jnp.uint8),)) if _is_minatar(env) else found
 
-    return EnvSpec(
-        env=env,
+    return (TeamSpec if isinstance(adapted, Team) else EnvSpec)(
+        env=adapted if isinstance(adapted, Team) else env,
         default_params=params,
         observations=with_dtypes(observations, default_dtypes.obs),
         default_actions=actions,

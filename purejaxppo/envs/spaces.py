@@ -37,7 +37,7 @@ class Discrete:
 
 
 def read_actions(space: Any, squashed: bool = False) -> Actions:
-    parts = _parts(space)
+    parts = parts_of(space)
     if _is_box(space):
         shape = _shape(space)
         if math.prod(shape) == 0:
@@ -98,7 +98,7 @@ def check_mask(observations: Observations, actions: Actions) -> None:
 
 
 def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
-    parts = _parts(space)
+    parts = parts_of(space)
     if isinstance(parts, dict):
         return {key: _nested_fields(part, (*path, key)) for key, part in parts.items()}
     if isinstance(parts, tuple):
@@ -118,7 +118,7 @@ def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
     return Field(path, shape, divisor=float(divisors.max(initial=1)))
 
 
-def _parts(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
+def parts_of(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
     """Return the spaces inside a `Dict` or `Tuple`. A plain dict or tuple of spaces serves too."""
     if _is_box(space) or _is_discrete(space):
         return None

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax import Array
 from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
-from purejaxppo.envs.check import dtypes_of, resets_itself
+from purejaxppo.envs.check import any_action, dtypes_of, resets_itself
 from purejaxppo.envs.info import info_number
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
@@ -44,6 +45,8 @@ class Outcome(NamedTuple):
     truncated: Array
     next_obs: Flat  # before any reset
     info: dict[str, Array]
+    side: Array | None = None  # as in `Rollout`, as is the next
+    next_side: Array | None = None
 
     @property
     def ended(self) -> Array:
@@ -54,7 +57,8 @@ class Outcome(NamedTuple):
 class EnvSpec:
     """A checked gymnax-style environment, stepped in batches whose types never change.
 
-    The observations that it returns are flattened.
+    The observations that it returns are flattened. They, the keys, the actions and the outcomes
+    have a row for each agent of each environment, and here an environment has one agent.
     """
 
     env: Any
@@ -66,6 +70,40 @@ class EnvSpec:
     key_impl: Any  # the kind of key that the environment receives
     builds_worlds: bool  # whether a reset is so much arithmetic that any device should skip it
     logged: tuple[str, ...] = ()  # the entries of `info` that each step keeps
+
+    @property
+    def agents(self) -> int:
+        return 1
+
+    @property
+    def is_game(self) -> bool:
+        """Say whether two players take turns, and the policy plays both."""
+        return hasattr(type(self.env), "side_to_move")
+
+    @cached_property
+    def shows_final_obs(self) -> bool:
+        """Say whether an outcome's `next_obs` is from before the reset at every kind of end."""
+        if not resets_itself(self.env) or getattr(self.env, "hides_final_obs", False):
+            return not resets_itself(self.env)
+
+        def info(key: Array, action: PyTree, params: PyTree) -> PyTree:
+            return self.env.step(key, self.env.reset(key, params)[1], action, params)[-1]
+
+        arguments = jax.random.key(0), any_action(self.default_actions), self.params(None)
+        return "final_observation" in jax.eval_shape(info, *arguments)
+
+    def for_evaluation(self, env_params: Any = None) -> "EnvSpec":
+        """A game gets a random opponent, and the `env_params` that are named aren't randomised."""
+        is_special = hasattr(type(self.env), "for_evaluation")
+        return replace(self, env=self.env.for_evaluation(env_params)) if is_special else self
+
+    def resumed(self, envs: EnvBatch) -> tuple[EnvBatch, Array | None]:
+        """Get ready to step them. If they may have had to start again, say whether they did."""
+        return envs, None
+
+    def own_errors(self) -> AbstractContextManager[None]:
+        """Raise what the environment itself raised, if the block fails because of it."""
+        return nullcontext()
 
     @property
     def time_limit(self) -> int | None:
@@ -115,7 +153,10 @@ class EnvSpec:
         )
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
-        """Start one environment for each key."""
+        """Start the environments, given a key for each row."""
+        return self._reset(keys, params)
+
+    def _reset(self, keys: Array, params: PyTree) -> EnvBatch:
         with full_precision():
             obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
         return jax.tree.map(
@@ -127,19 +168,22 @@ class EnvSpec:
     ) -> tuple[EnvBatch, Outcome]:
         """Step every environment; those that end start again, or may if not `restart`."""
 
-        def step_one(key: Array, state: PyTree, action: PyTree) -> tuple[EnvBatch, Outcome]:
+        shape = envs.obs[0].shape[1:-1]  # of an environment's agents
+
+        def step_one(key: Array, before: PyTree, action: PyTree) -> tuple[EnvBatch, Outcome]:
             obs, state, reward, terminated, truncated, info = self.env.step(
-                key, state, action, params
+                key, before, action, params
             )
             # It may be missing only where time limits are not bootstrapped.
             next_obs = info.get("final_observation", obs) if resets_itself(self.env) else obs
             obs, next_obs = map(self.observations.flatten, (obs, next_obs))
             return EnvBatch(obs, state), Outcome(
-                jnp.asarray(reward, jnp.float32).reshape(()),
-                jnp.asarray(terminated, bool).reshape(()),
-                jnp.asarray(truncated, bool).reshape(()),
+                jnp.asarray(reward, jnp.float32).reshape(shape),
+                jnp.asarray(terminated, bool).reshape(shape),
+                jnp.asarray(truncated, bool).reshape(shape),
                 jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
-                {name: info_number(info, name) for name in self.logged},
+                {name: info_number(info, name, shape) for name in self.logged},
+                *(map(self.env.side_to_move, (before, state)) if self.is_game else ()),
             )
 
         with full_precision():
@@ -147,7 +191,8 @@ class EnvSpec:
         jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
         after = jax.tree.map(_cast, after, dtypes_of(envs))
         if restart and not resets_itself(self.env):
-            after = self._restart(keys, after, outcome.ended, params)
+            ended = outcome.ended[:, 0] if shape else outcome.ended
+            after = self._restart(keys, after, ended, params)
         return after, outcome
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
@@ -179,7 +224,7 @@ class EnvSpec:
 
     def _next_starts(self, step_keys: Array, params: PyTree) -> EnvBatch:
         # No split of the step's key gives this one, as it would with a small number.
-        return self.reset(jax.vmap(jax.random.fold_in, (0, None))(step_keys, 2**31 - 1), params)
+        return self._reset(jax.vmap(jax.random.fold_in, (0, None))(step_keys, 2**31 - 1), params)
 
     @cached_property
     def _has_long_reset(self) -> bool:

@@ -61,7 +61,9 @@ class Extensions:
                 values, metrics = changes.next_values(update, given), given.get("metrics", {})
                 now = changes.with_samples(update, given)
                 if part in self._own:
-                    metrics = agreed(contract.checked_metrics(metrics, now.metrics))
+                    metrics = agreed(
+                        contract.checked_metrics(metrics, now.metrics | now.state.hparams)
+                    )
                     values |= agreed({x: y for x, y in values.items() if x != "per_env"})
                 elif taken := metrics.keys() & now.metrics.keys():
                     raise ValueError(f"An extension's metric {min(taken)!r} needs another name.")
@@ -72,13 +74,12 @@ class Extensions:
     def make_batch(self, now: Snapshot, policy: Policy) -> tuple[Snapshot, Batch]:
         """Only the batch keeps the changes to samples, so statistics are of the real rollout."""
         after, data = self.call("after_advantages", now), None
-        assert after.rollout
-        assert after.targets
+        rollout, targets, own = changes.all_samples(policy, after)
         if self.with_losses:
-            places = jnp.arange(after.rollout.reward.size).reshape(after.rollout.reward.shape)
-            data = {"next_obs": after.rollout.next_obs, "place": places, "own": after.data}
+            places = jnp.arange(rollout.reward.size).reshape(rollout.reward.shape)
+            data = {"next_obs": rollout.next_obs, "place": places, "own": own}
         now = now._replace(state=after.state, metrics=after.metrics)
-        return now, make_batch(policy, after.rollout, after.targets, data)
+        return now, make_batch(policy, rollout, targets, data)
 
     def add_losses(self, loss: Loss, state: TrainState, policy: Policy, key: Array) -> Loss:
         """Return `loss` with theirs on top, or itself if they have none."""
@@ -88,15 +89,16 @@ class Extensions:
             old = as_replayed(policy, minibatch)
             # Its samples tell one gradient step from another.
             places = old.data["place"].ravel().astype(jnp.uint32)
-            step_key = jax.random.fold_in(key, (places * (1 + jnp.cumsum(places))).sum())
+            weights = jax.random.bits(key, places.shape, jnp.uint32)
+            step_key = jax.random.fold_in(key, (places * weights).sum(dtype=jnp.uint32))
             trained = state.params | {x: params[x] for x in params if x == "extensions"}
             now = Snapshot(state.replace(params=trained), step_key, {}, {})
             fast, plain = (x.replace(params=params) for x in (policy, self._setup.policy(state)))
             for part in self._having("loss"):
                 update = Update(self._setup, now, part, "loss")
                 with self._blaming(update):
-                    given = self._result(update, Minibatch(fast, plain, old, part))
-                    added = contract.one_or_each("the loss", given.get("loss"), losses.shape)
+                    given = self._result(update, Minibatch(fast, plain, old, update))
+                    added = contract.one_or_each("the loss", given.get("loss", 0.0), losses.shape)
                     own = contract.checked_metrics(given.get("metrics", {}), metrics, losses.shape)
                 own[name := f"{part.partition('.')[2]}/loss"] = added
                 metrics |= {x: y if old.weight is None else y * old.weight for x, y in own.items()}

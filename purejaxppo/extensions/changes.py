@@ -72,49 +72,61 @@ def with_policy(state: TrainState, policy: Policy) -> TrainState:
 def with_samples(update: Update, given: Mapping[str, Any]) -> Snapshot:
     """Apply the changes to the rollout, its targets, and the data for a loss."""
     now = update._now
-    if now.rollout is None:
-        return now
     if "reward" in given:
         reward = contract.like("reward", given["reward"], update.reward)
-        now = now._replace(rollout=now.rollout._replace(reward=reward))
+        now = now._replace(rollout=update._rollout._replace(reward=reward))
     if "data" in given:
         shape, axes = update.reward.shape, "[num_steps, num_envs]"
         data = contract.starting_with("data", given["data"], shape, axes)
+        if isinstance(data, dict) and isinstance(update.data, dict):
+            data = update.data | data
         now = now._replace(data=now.data | {update._part: data})
-    if now.rollout is None or now.targets is None:
-        return now
-    rewritten = {name: given[name] for name in contract.OF_SAMPLES if name in given}
-    copies = [_rewritten(update, now.rollout, now.targets, rewritten)]
+    if rewritten := {name: given[name] for name in contract.OF_SAMPLES if name in given}:
+        rollout, targets = _rewritten(update.policy, now, rewritten)
+        now = now._replace(rollout=rollout, targets=targets)
     more = given.get("more_samples", [])
     for changes in more if isinstance(more, list | tuple) else [more]:
         if not isinstance(changes, Mapping):
             raise ValueError("more_samples must be a dict of what differs in them, or a list.")
-        copies.append(_rewritten(update, *copies[0], changes))
+        _rewritten(update.policy, now, changes)  # now, so that a mistake names its method
+        now = now._replace(more_samples=(*now.more_samples, changes))
+    return now
+
+
+def all_samples(policy: Policy, now: Snapshot) -> tuple[Rollout, Targets, PyTree]:
+    """Copies count as more environments, so that each is a whole sequence."""
+    copies = [_rewritten(policy, now, changes) for changes in ({}, *now.more_samples)]
     if len(copies) == 1:
-        return now._replace(rollout=copies[0][0], targets=copies[0][1])
-    # Copies count as more environments, so that each is a whole sequence.
+        return *copies[0], now.data
     steps = ((rollout._replace(first_carry=()), targets, now.data) for rollout, targets in copies)
     rollout, targets, data = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *steps)
-    carry = jax.tree.map(lambda x: jnp.concatenate([x] * len(copies)), now.rollout.first_carry)
-    return now._replace(rollout=rollout._replace(first_carry=carry), targets=targets, data=data)
+    carry = jax.tree.map(lambda x: jnp.concatenate([x] * len(copies)), copies[0][0].first_carry)
+    return rollout._replace(first_carry=carry), targets, data
 
 
 def _rewritten(
-    update: Update, rollout: Rollout, targets: Targets, changes: Mapping[str, Any]
+    policy: Policy, now: Snapshot, changes: Mapping[str, Any]
 ) -> tuple[Rollout, Targets]:
+    rollout, targets = now.rollout, now.targets
+    assert rollout
+    assert targets
     for name, value in changes.items():
         if name in ("obs", "next_obs"):
-            flat = contract.flat_like(name, value, update.policy.observations, rollout.obs)
-            rollout = rollout._replace(**{name: flat})  # type: ignore[arg-type]
+            flat: Any = contract.flat_like(name, value, policy.observations, rollout.obs)
+            rollout = rollout._replace(**{name: flat})
         elif name in ("action", "log_prob"):
             rollout = rollout._replace(**{name: contract.like(name, value, getattr(rollout, name))})
         elif name in ("advantage", "target"):
             targets = targets._replace(**{name: contract.like(name, value, getattr(targets, name))})
         else:
             raise unknown_name("key in more_samples", name, contract.OF_SAMPLES)
-    if "obs" in changes:  # an exact KL must compare both policies on the same observation
-        ended = rollout.ended if update.policy.network.recurrent else None
-        actor = forward(update.policy, rollout.obs, rollout.first_carry, ended).actor
+    # The ratio must start at 1, or the KL would stop the update before its first step.
+    if "obs" in changes:
+        ended = rollout.ended if policy.network.recurrent else None
+        actor, value, *_ = forward(policy, rollout.obs, rollout.first_carry, ended)
         actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
         rollout = rollout._replace(actor=actor)
+        targets = targets._replace(value=None if targets.value is None else value)
+    if changes.keys() & {"obs", "action"} and "log_prob" not in changes:
+        rollout = rollout._replace(log_prob=policy.actions.log_prob(rollout.actor, rollout.action))
     return rollout, targets

@@ -7,6 +7,7 @@ from jax import Array
 from purejaxppo.agent.policy import Policy, forward, hidden_outputs
 from purejaxppo.core.types import ActorOutput, Outputs, PyTree
 from purejaxppo.extensions.contract import flat_like
+from purejaxppo.extensions.update import Update
 from purejaxppo.loop.batch import Batch
 from purejaxppo.loop.steps import Steps
 
@@ -24,9 +25,9 @@ class Minibatch(Steps):
         >>> train = make_train(config.replace(extensions=[SmallFeatures()]))
     """
 
-    def __init__(self, policy: Policy, plain: Policy, old: Batch, part: str) -> None:
+    def __init__(self, policy: Policy, plain: Policy, old: Batch, update: Update) -> None:
         """Both policies have the parameters being trained. Only `plain` shows its insides."""
-        self._policy, self._plain, self._part = policy, plain, part
+        self._policy, self._plain, self._update = policy, plain, update
         self._actions, self._old = policy.actions, old
 
     @cached_property
@@ -37,6 +38,7 @@ class Minibatch(Steps):
     @cached_property
     def next_obs(self) -> PyTree:
         """They are what each step led to, before any reset."""
+        self._update._check_final_obs()
         return self._policy.observations.unflatten(self._old.data["next_obs"])
 
     @property
@@ -47,7 +49,7 @@ class Minibatch(Steps):
     @property
     def data(self) -> PyTree:
         """It is these samples' part of what the extension returned as `"data"` in this update."""
-        return self._old.data["own"].get(self._part)
+        return self._old.data["own"].get(self._update._part)
 
     @property
     def actor(self) -> Array:
@@ -72,7 +74,7 @@ class Minibatch(Steps):
     def with_obs(self, obs: PyTree) -> "Minibatch":
         """Return the same steps, as the network sees them with these raw observations instead."""
         flat = flat_like("obs", obs, self._policy.observations, self._old.obs)
-        return Minibatch(self._policy, self._plain, self._old._replace(obs=flat), self._part)
+        return Minibatch(self._policy, self._plain, self._old._replace(obs=flat), self._update)
 
     @property
     def _actor(self) -> ActorOutput:

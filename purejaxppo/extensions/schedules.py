@@ -42,14 +42,14 @@ class Schedules:
             # A limit that is infinite stays off, even at a factor of 0.
             is_rate = name == "learning_rate"
             hparams[name] = scaled if is_rate else jnp.where(jnp.isinf(value), value, scaled)
-        metrics = {name: value for name, value in hparams.items() if name != "learning_rate"}
-        return {"hparams": hparams, "metrics": metrics}
+        return {"hparams": hparams}
 
     def after_update(self, update: Update) -> dict[str, Any]:
         if not self._adapts:
             return {}
+        numbers = update._now.scheduled or update.hparams  # these may have schedules too
         desired, low, high = (
-            update.hparams[f"{AdaptiveKL.part}.{x}"] for x in ("desired_kl", "min_rate", "max_rate")
+            numbers[f"{AdaptiveKL.part}.{x}"] for x in ("desired_kl", "min_rate", "max_rate")
         )
         kl, rate = update.metrics["approx_kl"], update.hparams["learning_rate"]
         # With one gradient step the KL is 0, which says nothing about the rate.

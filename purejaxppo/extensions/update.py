@@ -15,10 +15,19 @@ from purejaxppo.agent.policy import Policy, hidden_outputs
 from purejaxppo.config import Config, checks
 from purejaxppo.core.types import EpisodeStats, Hparams, Metrics, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.extensions.contract import starting_with
 from purejaxppo.loop.batch import Targets
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.rollout import collect_rollout, next_observations
-from purejaxppo.util.replicas import mean_across, replica_key, sum_across, while_loop
+from purejaxppo.util.errors import warn
+from purejaxppo.util.replicas import (
+    mean_across,
+    replica_count,
+    replica_key,
+    replica_rows,
+    sum_across,
+    while_loop,
+)
 
 _ON_SAMPLES = ("after_rollout", "after_advantages")  # whose keys differ from replica to replica
 
@@ -42,11 +51,16 @@ class Snapshot(NamedTuple):
     rollout: Rollout | None = None
     targets: Targets | None = None
     scheduled: Hparams | None = None  # this update's numbers, once the state has its own back
+    more_samples: tuple[Mapping[str, Any], ...] = ()  # how each copy differs from the rollout
 
 
-class _Info(dict[str, Array]):
+class _Entries(dict[str, Array]):
+    def __init__(self, entries: Mapping[str, Array], what: str, remedy: str) -> None:
+        super().__init__(entries)
+        self._what, self._remedy = what, remedy
+
     def __missing__(self, name: str) -> Array:
-        raise ValueError(f"update.info has no {name!r}. Name it in the config's log_info.")
+        raise ValueError(f"update.{self._what} has no {name!r}. {self._remedy}")
 
 
 class Update:
@@ -103,7 +117,8 @@ class Update:
     @property
     def metrics(self) -> Mapping[str, Array]:
         """They are the update's metrics so far. All built-in ones are there in `after_update`."""
-        return MappingProxyType(self._now.metrics)
+        remedy = f"It has {sorted(self._now.metrics)}. The built-in ones come in after_update."
+        return MappingProxyType(_Entries(self._now.metrics, "metrics", remedy))
 
     @property
     def index(self) -> Array:
@@ -117,7 +132,7 @@ class Update:
 
     @property
     def num_envs(self) -> int:
-        """It is the number of environments on this device."""
+        """It is the number of environments on this device, times the agents in each."""
         return len(self._now.state.envs.obs[0])
 
     @cached_property
@@ -127,6 +142,16 @@ class Update:
             return self._key
         # A user's code may draw from distributions that accept only JAX's own keys.
         return jax.random.wrap_key_data(jax.random.key_data(self._key), impl="threefry2x32")
+
+    @property
+    def env_keys(self) -> Array:
+        """They are a key for each environment, which differ from device to device too."""
+        return replica_rows(jax.random.split(self.key, self.num_envs * replica_count()))
+
+    @property
+    def data(self) -> PyTree:
+        """It is what the extension has returned as `"data"` so far in this update."""
+        return self._now.data.get(self._part)
 
     @cached_property
     def policy(self) -> Policy:
@@ -141,6 +166,7 @@ class Update:
     @cached_property
     def next_obs(self) -> PyTree:
         """They are what each step led to, before any reset."""
+        self._check_final_obs()
         return self._setup.env.observations.unflatten(self._rollout.next_obs)
 
     @property
@@ -164,6 +190,11 @@ class Update:
         return self._rollout.terminated
 
     @property
+    def truncated(self) -> Array:
+        """It says where a time limit cut an episode off."""
+        return self._rollout.truncated
+
+    @property
     def ended(self) -> Array:
         """It says where an episode ended, by itself or at a time limit."""
         return self._rollout.ended
@@ -171,7 +202,7 @@ class Update:
     @property
     def info(self) -> Mapping[str, Array]:
         """They are the entries of the environment's `info` that `log_info` names."""
-        return MappingProxyType(_Info(self._rollout.info or {}))
+        return MappingProxyType(_Entries(self._rollout.info or {}, "info", "Name it in log_info."))
 
     @cached_property
     def features(self) -> PyTree:
@@ -196,11 +227,11 @@ class Update:
 
     def sum(self, values: PyTree) -> PyTree:
         """Sum over the steps and environments, also those on the agent's other devices."""
-        return jax.tree.map(lambda x: sum_across(x.sum((0, 1))), values)
+        return jax.tree.map(lambda x: sum_across(x.sum((0, 1))), self._of_rollout(values))
 
     def mean(self, values: PyTree) -> PyTree:
         """Average over the steps and environments, also those on the agent's other devices."""
-        return jax.tree.map(lambda x: mean_across(x.mean((0, 1))), values)
+        return jax.tree.map(lambda x: mean_across(x.mean((0, 1))), self._of_rollout(values))
 
     def evaluate(
         self,
@@ -224,13 +255,25 @@ class Update:
         reads = jax.lax.stop_gradient((params, policy)), self._key
 
         def play(_: Any) -> tuple[Array, EpisodeStats]:
-            return jnp.array(False), evaluate_policy(env, *reads[0], reads[1], count, greedy)
+            return jnp.array(False), evaluate_policy(
+                env.for_evaluation(env_params), *reads[0], reads[1], count, greedy
+            )
 
         unplayed = EpisodeStats(jnp.full(count, jnp.nan, jnp.float32), jnp.zeros(count, jnp.int32))
         # Under `vmap` a `cond` would run at every update, whereas a loop runs only if it must.
         start = jnp.asarray(when, bool), unplayed
         stats: EpisodeStats = while_loop(lambda now: now[0], play, start, reads)[1]
         return stats
+
+    def _of_rollout(self, values: PyTree) -> PyTree:
+        return starting_with("its argument", values, self.reward.shape, "[num_steps, num_envs]")
+
+    def _check_final_obs(self) -> None:
+        if self._part.startswith("extensions.") and not self._setup.env.shows_final_obs:
+            warn(
+                "This environment restarts without giving info['final_observation'], so where an "
+                "episode ends, next_obs may be the next one's first. Leave those steps out."
+            )
 
     @cached_property
     def _key(self) -> Array:

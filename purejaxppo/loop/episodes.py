@@ -26,9 +26,11 @@ def track_episodes(
         totals = (returns + reward, gamma * discounted + learned, lengths + 1)
         return tuple(jnp.where(ended, 0, total) for total in totals), totals
 
+    # A game's return is its first player's.
+    rewards = rollout.reward if rollout.side is None else rollout.reward * rollout.side
     under_way = (log.returns, log.discounted_returns, log.lengths)
     under_way, (returns, discounted, lengths) = short_scan(
-        step, under_way, (rollout.reward, learned_from, rollout.ended)
+        step, under_way, (rewards, learned_from, rollout.ended)
     )
     ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
     mean_return = mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))

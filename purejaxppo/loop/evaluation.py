@@ -31,7 +31,7 @@ def evaluate_policy(
 ) -> EpisodeStats:
     """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
     limit = jnp.maximum(getattr(env_params, "max_steps_in_episode", 0), MAX_EPISODE_STEPS)
-    act = act_with(policy)
+    act, rows = act_with(policy), num_episodes * env.agents
 
     def unfinished(progress: _Progress) -> Array:
         return jnp.any(progress.running & (progress.stats.lengths < limit))
@@ -39,8 +39,8 @@ def evaluate_policy(
     def step(progress: _Progress) -> _Progress:
         key, envs, carry, running, stats = progress
         key, action_key, env_key = jax.random.split(key, 3)
-        noise = 0.0 if greedy else policy.actions.noise(action_key, (num_episodes,))
-        keys = jax.random.split(env_key, num_episodes)
+        noise = 0.0 if greedy else policy.actions.noise(action_key, (rows,))
+        keys = jax.random.split(env_key, rows)
         envs, decision, outcome = act_and_step(act, env, env_params, envs, carry, noise, keys)
         returns = stats.returns + jnp.where(running, outcome.reward, 0)
         stats = EpisodeStats(returns, stats.lengths + running)
@@ -49,10 +49,13 @@ def evaluate_policy(
     key, reset_key = jax.random.split(key)
     start = _Progress(
         key,
-        env.reset(jax.random.split(reset_key, num_episodes), env_params),
-        repeated(policy.initial_carry(), num_episodes),
-        jnp.ones(num_episodes, bool),
-        EpisodeStats(jnp.zeros(num_episodes, jnp.float32), jnp.zeros(num_episodes, jnp.int32)),
+        env.reset(jax.random.split(reset_key, rows), env_params),
+        repeated(policy.initial_carry(), rows),
+        jnp.ones(rows, bool),
+        EpisodeStats(jnp.zeros(rows, jnp.float32), jnp.zeros(rows, jnp.int32)),
     )
     end: _Progress = while_loop(unfinished, step, start, (policy, env_params))
-    return end.stats
+    if env.agents == 1:
+        return end.stats
+    returns, lengths = (x.reshape(num_episodes, env.agents) for x in end.stats)
+    return EpisodeStats(returns.mean(1), lengths[:, 0])

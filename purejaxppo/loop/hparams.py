@@ -39,6 +39,10 @@ def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, 
     named = {key: key if key in known else names.get(str(key).lower()) for key in overrides}
     if unknown := [key for key, name in named.items() if name not in known]:
         error = unknown_keys("hyperparameter", unknown, known)
+        if str(unknown[0]).startswith("extensions."):
+            raise ValueError(
+                f"{error} An extension must be a dataclass, with a field of type float."
+            )
         raise ValueError(f"{error} Every other setting is static: set it in the Config.")
     # Another spelling is the later word, as in `{**state.hparams, "LR": rate}`.
     keys = sorted(overrides, key=lambda key: key not in known)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from purejaxppo.agent.policy import Policy, frozen_forward
@@ -9,6 +10,7 @@ from purejaxppo.core.carries import repeated, reset_where, without_nan
 from purejaxppo.core.types import ActorOutput, EnvBatch, Flat, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.acting import act_and_step, act_with
+from purejaxppo.loop.episodes import empty_log
 from purejaxppo.util.loops import rollout_scan
 
 Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
@@ -71,3 +73,16 @@ def next_observations(rollout: Rollout) -> Flat:
     is_kept = rollout.ended.at[-1].set(True)[..., None]
     pairs = zip(rollout.next_obs, rollout.obs, strict=True)
     return tuple(jnp.where(is_kept, kept, jnp.roll(obs, -1, 0)) for kept, obs in pairs)
+
+
+def resumed(state: TrainState, env: EnvSpec, initial_carry: PyTree) -> TrainState:
+    """Forget the episodes under way, if their environments lived on the host and are gone."""
+    envs, is_lost = env.resumed(state.envs)
+    if is_lost is None:
+        return state
+    log, count = state.episodes, len(envs.obs[0])
+    fresh = empty_log(count)._replace(mean_return=log.mean_return, mean_length=log.mean_length)
+    log, carry = optax.tree.where(
+        is_lost, (fresh, repeated(initial_carry, count)), (log, state.carry)
+    )
+    return state.replace(envs=envs, episodes=log, carry=carry)

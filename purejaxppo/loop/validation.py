@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config import Config, traced_checks
+from purejaxppo.config import Config, built_in_name, traced_checks
 from purejaxppo.core.types import PyTree, TrainState
+from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.params import field_named, fields_of
 from purejaxppo.util.errors import warn
 from purejaxppo.util.replicas import replica_count
@@ -35,10 +36,23 @@ def check_one_agent(state: TrainState) -> None:
         )
 
 
-def check_fits(state: TrainState, config: Config) -> None:
+def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
+    algorithm = built_in_name("algorithm", config.algorithm)
+    if algorithm == "a3c" and type(env) is not EnvSpec:
+        raise ValueError("algorithm='a3c' is for JAX environments with one agent. Use 'a2c'.")
+    if env.is_game and algorithm == "reinforce":
+        raise ValueError("algorithm='reinforce' has one baseline, so it can't play two sides.")
+    if env.is_game and recurrent:
+        raise ValueError(
+            "In self-play a recurrent network would share its memory between the players. Use "
+            "network='mlp' or 'cnn'."
+        )
+
+
+def check_fits(state: TrainState, config: Config, agents: int) -> None:
     """A state from another config would otherwise train on the wrong samples, in silence."""
     of_state = {
-        "num_envs": len(state.envs.obs[0]) * replica_count(),
+        "num_envs": len(state.envs.obs[0]) * replica_count() // agents,
         "normalize_obs": state.obs_moments is not None,
         "normalize_reward": state.return_moments is not None,
     }

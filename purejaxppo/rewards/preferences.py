@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.types import Metrics, Params
-from purejaxppo.envs import make_env
+from purejaxppo.envs import env_of
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Preferences, Trajectories, on_device, time_major
 from purejaxppo.rewards.fitting import minimise, number
@@ -61,7 +61,7 @@ def fit_reward_model(
         (20,)
     """
     config = as_config(config)
-    env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
+    env = env_of(config)
     if not isinstance(preferences, Preferences):
         raise ValueError(f"Expected Preferences, from load_preferences, not {type(preferences)}.")
     check_suits(preferences.trajectories, env)

@@ -12,7 +12,7 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Flat, PyTree
-from purejaxppo.envs import make_env
+from purejaxppo.envs import env_of
 from purejaxppo.loop.acting import Decision, act_and_step
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Trajectories
@@ -46,7 +46,9 @@ def record(
         (3, 21, 4)
     """
     config = as_config(config)
-    env = make_env(config.env, config.env_params, config.env_kwargs, needs_final_obs=False)
+    env = env_of(config)
+    if env.agents > 1 or env.is_game:
+        raise ValueError("A demonstration is of one agent, and this environment has several.")
     count = checks.count("num_episodes", static("num_episodes", num_episodes))
     greedy = checks.switch("greedy", static("greedy", greedy))
     max_steps = checks.optional(checks.count)("max_steps", static("max_steps", max_steps))

@@ -35,7 +35,7 @@ def save(
     """Write a result as a run's folder, which every command then takes, and return its path.
 
     Args:
-        config: The config that it was trained with.
+        config: The config that it was trained with. Only the arrays' shapes can be checked.
         result: Of one agent or a batch, whose axes become the run's seeds. If it was trained in
             chunks, a list of their results gives the whole history.
         out: A new or empty folder.
@@ -52,6 +52,8 @@ def save(
     _check_is_of(trainer._trainer, state)
     seeds, done = len(state.update_index), int(state.update_index[0])
     metrics = _whole_history(metrics, done)
+    if done > config.num_updates:
+        _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
     metadata = to_record(config) | {
         **{"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False},
         **{"action_space": action_space(trainer._trainer), "versions": check_versions(trainer)},
@@ -101,7 +103,9 @@ def _check_is_of(trainer: Trainer, state: TrainState) -> None:
     if len(set(state.update_index.tolist())) > 1:
         raise ValueError("These agents have had different numbers of updates. Save them apart.")
     values = {x: np.inf if y is None else y for x, y in traced_values(trainer.config).items()}
-    if changed := [x for x, y in values.items() if (state.hparams[x] != np.float32(y)).any()]:
+    changed = [x for x, y in values.items() if (state.hparams[x] != np.float32(y)).any()]
+    same = jax.tree.map(lambda x, y: np.all(x == y), state.env_params, trainer._env.params(None))
+    if changed := changed + ["env_params"] * (not jax.tree.all(same)):
         _log.warning(
             "The agents keep their own %s, but config.json shows the config's.", ", ".join(changed)
         )

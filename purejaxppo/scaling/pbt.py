@@ -73,6 +73,10 @@ def make_pbt(
         (4, 2)
     """
     trainer = make_trainer(config)
+    if trainer._env.is_game:
+        raise ValueError(
+            "Returns in self-play can't rank a population. A sweep plays a random player."
+        )
     space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
     if (population := checks.count("population", population)) < 2:
         raise ValueError("population=1 leaves nothing to select from: it must be 2 or more.")

@@ -20,6 +20,7 @@ from purejaxppo.core.types import (
     TrainResult,
     TrainState,
 )
+from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, make_mesh
 from purejaxppo.train import Trainer, whole_run
@@ -53,6 +54,10 @@ class ShardedTrainer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         self._devices, self._trainer = Devices(mesh), Trainer(config)
+        if mesh.size > 1 and isinstance(self._trainer._env, HostSpec):
+            raise ValueError(
+                "Gymnasium steps on the host, so it trains on one device. Set devices=1."
+            )
         _check_shares(config, self._devices.per_agent, self._trainer._network.recurrent)
 
     def train(

@@ -230,10 +230,16 @@ def test_its_state_is_checkpointed_and_goes_on_exactly(tmp_path):
 @pytest.mark.slow
 def test_replicas_share_its_state_and_split_that_of_each_environment():
     settings = {"eval_every": 2, "eval_episodes": 4, "log_info": ["time:sum"], "num_envs": 8}
-    trainer = make_sharded_trainer(config(Bonus(), **settings), 4, devices_per_agent=2)
+
+    class Goals:
+        def init(self, update):
+            return {"per_env": jax.vmap(jax.random.uniform)(update.env_keys)}
+
+    trainer = make_sharded_trainer(config(Bonus(), Goals(), **settings), 4, devices_per_agent=2)
     state, metrics = jax.jit(trainer.train)(keys(2))
     assert state.extensions.common["extensions.bonus"]["steps"].tolist() == [128, 128]
     assert state.extensions.by_env["extensions.bonus"].tolist() == [[16] * 8] * 2
+    assert len(np.unique(state.extensions.by_env["extensions.goals"])) == 16
     assert_close(metrics["cue"], metrics["cues"])
     assert metrics["info/time:sum"].tolist() == [[15, 15]] * 2
     for leaf in jax.tree.leaves((state.params, state.extensions.common)):
@@ -252,3 +258,42 @@ def test_a_population_searches_its_floats_and_a_meta_gradient_reaches_them():
         return out.state.params["extensions"]["bonus"][0]
 
     assert jax.jit(jax.grad(fitted))(0.1) > 0.1
+
+
+def test_changed_samples_start_at_a_ratio_of_one_and_later_extensions_see_only_the_real_ones():
+    class Noisy:
+        def after_advantages(self, update):
+            obs = update.obs + 30 * jax.random.normal(update.key, update.obs.shape)
+            return {"more_samples": [{"obs": obs}, {"action": 1 - update.action}]}
+
+    steps = Peek("after_advantages", lambda x: {"steps": x.sum(jnp.ones_like(x.advantage))})
+    metrics = trained(config(Noisy(), steps, learning_rate=0.0)).metrics
+    assert metrics["approx_kl"].max() < 1e-10
+    assert metrics["steps"].tolist() == [32] * 4
+
+
+def test_a_loss_draws_anew_in_each_epoch_and_its_data_adds_up():
+    class Draws:
+        def after_rollout(self, update):
+            return {"data": {"a": update.reward}}
+
+        def after_advantages(self, update):
+            return {"data": {"b": update.data["a"] + 1}}
+
+        def loss(self, update, minibatch):
+            draw, gap = jax.random.uniform(update.key), minibatch.data["b"] - minibatch.data["a"]
+            return {"metrics": {"draw": draw, "square": draw**2, "gap": gap}}
+
+    metrics = trained(config(Draws(), num_minibatches=1, update_epochs=8)).metrics
+    assert (metrics["square"] - metrics["draw"] ** 2 > 0.01).all()
+    assert metrics["gap"].tolist() == [1] * 4
+
+
+def test_reading_next_observations_that_the_environment_hides_gets_a_warning():
+    class Hiding(Probe):
+        def step(self, *arguments):
+            return *super().step(*arguments)[:-1], {}
+
+    peek = Peek("after_rollout", lambda update: {"x": update.next_obs.sum()})
+    with pytest.warns(UserWarning, match="may be the next one's first"):
+        make_trainer(config(peek, bootstrap_truncation=False).replace(env=Hiding()))

@@ -74,6 +74,7 @@ def test_extensions_and_schedules_resume_exactly(run, finished, capsys):
     assert "--extensions" in capsys.readouterr().err
     for changes in (
         {"extensions": [Tally()]},
+        {"extensions": [Tally(2.0), type("Other", (), {"after_update": lambda *_: None})()]},
         {"schedules": {**CONFIG.schedules, "gamma": "linear"}},
     ):
         with pytest.raises(ValueError, match="but was"):

@@ -26,6 +26,10 @@ SUITES = {
     "jumanji": "jumanji",
     "navix": "navix",
     "craftax": "craftax",
+    "jaxmarl": "jaxmarl",
+    "pgx": "pgx",
+    "xminigrid": "xminigrid",
+    "gymnasium": "gymnasium",
 }
 
 
@@ -86,8 +90,10 @@ def _in_other_suites(name: str) -> list[str]:
 
 def adapted(env: Any) -> Any:
     """Return `env` in its suite's adapter, if it belongs to one of them."""
+    suite = suite_of(env)
+    return from_extra(f"{__name__}.{suite}", suite).adapt(env) if suite else env
+
+
+def suite_of(env: Any) -> str | None:
     packages = set(map(package_of, type(env).__mro__))
-    for suite, package in SUITES.items():
-        if package in packages:
-            return from_extra(f"{__name__}.{suite}", suite).adapt(env)
-    return env
+    return next((suite for suite, package in SUITES.items() if package in packages), None)

@@ -1,5 +1,7 @@
 """Craftax."""
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -40,6 +42,17 @@ class CraftaxAdapter:
         )
         truncated = done & (state.timestep >= params.max_timesteps) & ~ended_anyway
         return obs, state, reward, done & ~truncated, truncated, info
+
+    def render(self, state: PyTree, params: Any) -> Array:
+        package = type(self._env).__module__.partition(".envs.")[0]
+        pixels: Array = _renderer(package)(state)
+        return pixels / 255
+
+
+@cache
+def _renderer(package: str) -> Any:
+    size = import_module(f"{package}.constants").BLOCK_PIXEL_SIZE_IMG
+    return jax.jit(import_module(f"{package}.renderer").make_craftax_pixel_renderer(size))
 
 
 adapt = CraftaxAdapter

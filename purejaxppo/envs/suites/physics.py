@@ -4,6 +4,7 @@ Their own wrappers for training reset to one cached first state and lose the fin
 the bare environment is used.
 """
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -18,12 +19,20 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
 from purejaxppo.envs.spaces import Box
 from purejaxppo.envs.suites.shared import Timed, raw_key
+from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import full_precision
 
 
 @struct.dataclass
 class PhysicsParams:
     max_steps_in_episode: int
+
+
+@struct.dataclass
+class ModelParams(PhysicsParams):
+    """These also have fields of Playground's model, as a randomiser has drawn them."""
+
+    model: dict[str, Array]
 
 
 class PhysicsAdapter:
@@ -45,11 +54,11 @@ class PhysicsAdapter:
         return Box(-1.0, 1.0, (self._env.action_size,))
 
     def reset(self, key: Array, params: PhysicsParams) -> tuple[PyTree, Timed]:
-        inner = self._reset(raw_key(key))
+        inner = self._reset(raw_key(key), getattr(params, "model", {}))
         return _observe(inner), Timed(inner, jnp.int32(0))
 
     def step(self, key: Array, state: Timed, action: Array, params: PhysicsParams) -> PyTree:
-        inner, reward, terminated = self._step(state.inner, action)
+        inner, reward, terminated = self._step(state.inner, action, getattr(params, "model", {}))
         time = state.time + 1
         truncated = time >= params.max_steps_in_episode
         info = {**inner.info, **inner.metrics}
@@ -57,17 +66,38 @@ class PhysicsAdapter:
 
     # Physics takes seconds to trace, and `jit` remembers the trace.
     @partial(jax.jit, static_argnums=0)
-    def _reset(self, key_data: Array) -> PyTree:
-        return _strongly_typed(self._env.reset(key_data))
+    def _reset(self, key_data: Array, model: dict[str, Array]) -> PyTree:
+        return _strongly_typed(self._with_model(model).reset(key_data))
 
     @partial(jax.jit, static_argnums=0)
-    def _step(self, inner: PyTree, action: Array) -> tuple[PyTree, Array, Array]:
+    def _step(self, inner: PyTree, action: Array, model: dict[str, Array]) -> PyTree:
         reward, terminated = jnp.float32(0), jnp.array(False)
         for _ in range(self._action_repeat):
-            inner = self._env.step(inner, action)
+            inner = self._with_model(model).step(inner, action)
             reward += jnp.where(terminated, 0, inner.reward)
             terminated |= inner.done != 0
         return _strongly_typed(inner), reward, terminated
+
+    def _with_model(self, fields: dict[str, Array]) -> Any:
+        if not fields:
+            return self._env
+        env = copy.copy(self._env)
+        env._mjx_model = env.mjx_model.tree_replace(fields)
+        return env
+
+    def draw(self, states: list[Timed]) -> Any:
+        steps = [getattr(state.inner, "pipeline_state", state.inner) for state in states]
+        try:
+            return self._env.render(steps)
+        except Exception as error:  # each way of getting OpenGL fails in its own way
+            raise ValueError(
+                f"MuJoCo can't draw here ({summarize(error)}). Without a screen, set MUJOCO_GL=egl "
+                "on a GPU, or else apt install libosmesa6 and set MUJOCO_GL=osmesa."
+            ) from error
+
+    @property
+    def frames_per_second(self) -> float:
+        return 1 / float(self._env.dt * self._action_repeat)
 
 
 def _observe(inner: PyTree) -> PyTree:

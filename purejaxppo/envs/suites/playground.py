@@ -1,11 +1,14 @@
 """MuJoCo Playground."""
 
+from operator import attrgetter
 from typing import Any
 
+import jax
+from jax import Array
 from mujoco_playground import registry
 
-from purejaxppo.envs.suites.physics import PhysicsAdapter
-from purejaxppo.envs.suites.shared import refuse_wrappers
+from purejaxppo.envs.suites.physics import ModelParams, PhysicsAdapter, PhysicsParams
+from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
 
 
 def names() -> list[str]:
@@ -29,3 +32,23 @@ def adapt(env: Any) -> PhysicsAdapter:
     return PhysicsAdapter(
         env, settings.get("episode_length", 1000), settings.get("action_repeat", 1)
     )
+
+
+class ModelRandomizer:
+    """A task's own randomiser. Playground calls it once for a run, and we do at each reset."""
+
+    def __init__(self, name: str, adapter: PhysicsAdapter) -> None:
+        self._randomize, self._model = registry.get_domain_randomizer(name), adapter._env.mjx_model
+        if self._randomize is None:
+            raise ValueError(
+                f"randomize=True can't be used: Playground has no randomiser for {name}."
+            )
+
+    def draw(self, key: Array, params: PhysicsParams) -> dict[str, Array]:
+        """It is written for a batch of keys, and says which of the model's fields got that axis."""
+        model, axes = self._randomize(self._model, raw_key(key)[None])
+        drawn = (jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(axes))
+        return {name: attrgetter(name)(model)[0] for name in drawn}
+
+    def applied(self, params: PhysicsParams, drawn: dict[str, Array]) -> ModelParams:
+        return ModelParams(params.max_steps_in_episode, drawn)

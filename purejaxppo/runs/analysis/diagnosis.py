@@ -296,7 +296,8 @@ def _returns(seed: Trends) -> Iterator[Fault]:
 
 def _fall(seed: Trends) -> tuple[int, float, float] | None:
     """Find the update, peak and trough, if half the gain is lost for a twelfth of the run."""
-    if len(seed.returns) < MIN_UPDATES or (seed["spikes"] > 0).any():  # a spike is no peak
+    has_spikes = (seed["spikes"] > 0).any()  # a spike is no peak
+    if not seed.has_returns or len(seed.returns) < MIN_UPDATES or has_spikes:
         return None
     returns = moving_mean(seed.returns, 3)
     # The best level that was held for a while, so that one lucky update is no peak.

@@ -58,6 +58,7 @@ def evaluate(
     play_group, parts = jax.jit(jax.vmap(play)), []
     for start in range(0, folder.seeds, size):
         group = np.arange(start, start + size) % folder.seeds
-        stats = play_group(pick_agents(state, group), keys[group])
-        parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
+        with trainer._env.own_errors():
+            stats = play_group(pick_agents(state, group), keys[group])
+            parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
     return EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))

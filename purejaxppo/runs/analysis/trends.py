@@ -63,8 +63,9 @@ class Trends:
 
     @property
     def has_returns(self) -> bool:
-        """Say whether there are enough of them to judge."""
-        return len(self.returns) >= MIN_UPDATES // 2
+        """Say whether there are enough to judge. In self-play they say nothing about skill."""
+        is_game = self.metadata["action_space"].get("self_play")
+        return not is_game and len(self.returns) >= MIN_UPDATES // 2
 
     @cached_property
     def smooth_returns(self) -> np.ndarray:

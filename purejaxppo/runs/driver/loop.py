@@ -51,7 +51,10 @@ class Loop:
         if done >= total:
             say(f"{run.path} has already finished. A larger total_timesteps takes it further.")
             return
-        with resumable(run.resume_command) as stop:
+        with (
+            resumable(run.resume_command) as stop,
+            self._programs.trainer._trainer._env.own_errors(),
+        ):
             say(f"Training in {run.path}, from update {done} of {total}.")
             done = self._train(state, done, stop.requested)
             if done < total:

@@ -177,5 +177,8 @@ def _first_policies(metadata: Mapping[str, Any], trainer: ShardedTrainer) -> Pol
 
 
 def action_space(trainer: Trainer) -> dict[str, Any]:
-    actions = trainer._env.default_actions
-    return {"continuous": isinstance(actions, BoxActions), "size": actions.size}
+    actions, game = (
+        trainer._env.default_actions,
+        {"self_play": True} if trainer._env.is_game else {},
+    )
+    return {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}

@@ -1,23 +1,32 @@
 """One episode of a run's agent, as a GIF."""
 
+import math
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import checks
+from purejaxppo.config.records import is_factory
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree, TrainState
 from purejaxppo.envs.check import resets_itself
-from purejaxppo.envs.drawing import drawer_for
+from purejaxppo.envs.drawing import drawer_for, import_pygame
+from purejaxppo.envs.host import HostSpec
+from purejaxppo.envs.suites import by_name
 from purejaxppo.loop.acting import act_and_step, act_with
 from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, replacing
 
+_MOST_FRAMES = 50
 _SMALLEST_SIDE = 256  # grids are enlarged to about this many pixels
 
 
@@ -51,9 +60,16 @@ def render(
     if path.suffix.lower() != ".gif":
         raise ValueError(f"out={str(out)!r} must end in .gif.")
     trainer, state = open_agent(folder, seed_index, config, best)
-    draw, frames_per_second = drawer_for(trainer._env.env)
-    env_states = _play(trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps)
-    first, *rest = map(_as_image, draw(env_states, state.env_params))
+    episode = trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps
+    if isinstance(trainer._env, HostSpec):
+        frames, frames_per_second = _play_on_host(*episode)
+    else:
+        draw, frames_per_second = drawer_for(trainer._env.env)
+        # Viewers slow a GIF down if it has more than 50 frames in a second.
+        every = math.ceil(frames_per_second / _MOST_FRAMES)
+        frames = draw(_play(*episode)[::every], state.env_params)
+        frames_per_second /= every
+    first, *rest = map(_as_image, frames)
     with replacing(path) as file:
         duration = 1000 / frames_per_second
         first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
@@ -64,20 +80,26 @@ def _play(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> list[PyTree]:
     """Return the environment's state at each step of one episode."""
-    env, policy = trainer._env, trainer.policy(state)
+    env, policy = trainer._env.for_evaluation(), trainer.policy(state)
 
     @jax.jit
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:
         action_key, env_key = jax.random.split(key)
-        noise = 0.0 if greedy else policy.actions.noise(action_key, (1,))
+        noise = 0.0 if greedy else policy.actions.noise(action_key, (env.agents,))
         envs, decision, outcome = act_and_step(
-            act_with(policy), env, state.env_params, envs, carry, noise, env_key[None]
+            act_with(policy),
+            env,
+            state.env_params,
+            envs,
+            carry,
+            noise,
+            jnp.repeat(env_key[None], env.agents),
         )
         return envs, decision.carry, outcome.ended[0]
 
     reset_key, *step_keys = jax.random.split(key, max_steps + 1)
-    envs = jax.jit(env.reset)(reset_key[None], state.env_params)
-    carry, visited = repeated(policy.initial_carry(), 1), [envs.state]
+    envs = jax.jit(env.reset)(jnp.repeat(reset_key[None], env.agents), state.env_params)
+    carry, visited = repeated(policy.initial_carry(), env.agents), [envs.state]
     for step_key in step_keys:
         envs, carry, ended = step(envs, carry, step_key)
         if not (ended and resets_itself(env.env)):  # or it is the next episode's already
@@ -85,6 +107,29 @@ def _play(
         if ended:
             break
     return [jax.tree.map(lambda x: x[0], env_state) for env_state in visited]
+
+
+def _play_on_host(
+    trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
+) -> tuple[Iterable[Any], float]:
+    """Return the frames of one episode in a Gymnasium environment, and their rate."""
+    adapter, policy, config = trainer._env.env, trainer.policy(state), trainer.config
+    import_pygame()
+    is_registered = isinstance(config.env, str) and not is_factory(config.env)
+    kwargs = {**(config.env_kwargs or {}), "render_mode": "rgb_array"}
+    with closing(by_name(config.env, kwargs) if is_registered else adapter.make()) as env:
+        if env.render_mode != "rgb_array":
+            raise ValueError(f"To draw {adapter.name}, make it with render_mode='rgb_array'.")
+        obs, carry = env.reset(seed=int(jax.random.bits(key)))[0], policy.initial_carry()
+        frames, step = [env.render()], jax.jit(Policy.step)
+        for step_key in jax.random.split(key, max_steps):
+            action, carry = step(policy, obs, carry, None if greedy else step_key)
+            batch = adapter.own_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
+            obs, _, terminated, truncated, _ = env.step(jax.tree.map(lambda x: x[0], batch))
+            frames.append(env.render())
+            if terminated or truncated:
+                break
+        return frames, min(env.metadata.get("render_fps", 25), _MOST_FRAMES)
 
 
 def _as_image(frame: Any) -> Image.Image:

@@ -1,0 +1,52 @@
+"""XLand-MiniGrid."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import xminigrid
+from jax import Array
+
+from purejaxppo.core.types import PyTree
+from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
+
+
+def names() -> list[str]:
+    return list(xminigrid.registered_environments())
+
+
+def build(name: str, **kwargs: Any) -> Any:
+    return xminigrid.make(name, **kwargs)
+
+
+class XMinigridAdapter:
+    auto_reset = False
+
+    def __init__(self, env: Any) -> None:
+        refuse_wrappers(env, "xminigrid.make")
+        self._env, self.name = env, type(env).__name__
+        self.default_params = env.default_params
+
+    def observation_space(self, params: Any) -> PyTree:
+        shapes = jax.eval_shape(self.reset, jax.random.key(0), params)[0]
+        return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape), shapes)
+
+    def action_space(self, params: Any) -> Discrete:
+        return Discrete(self._env.num_actions(params))
+
+    def reset(self, key: Array, params: Any) -> tuple[PyTree, PyTree]:
+        timestep = self._env.reset(params, raw_key(key))
+        return timestep.observation, timestep
+
+    def step(self, key: Array, timestep: PyTree, action: Array, params: Any) -> PyTree:
+        timestep = self._env.step(params, timestep, action)
+        terminated = timestep.last() & (timestep.discount == 0)
+        ends = terminated, timestep.last() & ~terminated
+        return timestep.observation, timestep, timestep.reward, *ends, {}
+
+    def render(self, timestep: PyTree, params: Any) -> Any:
+        return self._env.render(params, timestep)
+
+
+adapt = XMinigridAdapter

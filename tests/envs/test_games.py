@@ -1,0 +1,112 @@
+"""pgx and xminigrid."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pgx
+import pytest
+import xminigrid
+
+from purejaxppo import Config, NStep, Range, make_pbt, make_train, make_trainer, runs
+from purejaxppo.algorithms import ppo
+from purejaxppo.cli import main
+from purejaxppo.core.types import Rollout
+from purejaxppo.envs import env_of
+from purejaxppo.loop.episodes import empty_log, track_episodes
+from tests.helpers import assert_close, keys, tiny_config
+from tests.lowered import host_waits
+
+KEY, GAME = jax.random.key(0), "pgx/tic_tac_toe"
+
+
+def played(env, moves, count=4):
+    """The outcomes of these moves, in each of a few environments."""
+
+    def step(envs, move):
+        return env.step(keys(count), envs, jnp.full(count, move), env.default_params)
+
+    return jax.lax.scan(step, env.reset(keys(count), env.default_params), jnp.array(moves))[1]
+
+
+@pytest.mark.parametrize(
+    ("advantage", "expected"),
+    [
+        # The residuals r - V' / 2 - V are 0, 0, 0, -1/4, -3/4, 1/2 and -3/4. From the end,
+        # A = residual - A' / 4 gives -7/8 for X's last move, and -1/32 for the one before.
+        ("gae", [1 / 2048, -1 / 512, 1 / 128, -1 / 32, -7 / 8 + 0.5, 1, -0.5]),
+        ("monte_carlo", [-1 / 32, 1 / 16, -1 / 8, 1 / 4, -1 / 2, 1, -0.5]),
+        (NStep(steps=2), [0, 0, 1 / 8, 1 / 8, -1 / 2, 1, -0.5]),
+    ],
+)
+def test_advantages_change_sign_with_the_player(advantage, expected, monkeypatch):
+    """X takes 0, 1 and 8, and O wins with 3, 4 and 5. Then X opens the next game."""
+    trainer = make_trainer(tiny_config(GAME, advantage=advantage, normalize_advantages=False))
+    outcome = played(trainer._env, [0, 3, 1, 4, 8, 5, 0])
+    assert outcome.reward.T.tolist() == [[0, 0, 0, 0, 0, 1, 0]] * 4
+    assert outcome.terminated.T.tolist() == [[False] * 5 + [True, False]] * 4
+    rollout = Rollout(*[None] * 4, first_carry=(), **outcome._asdict())
+    metrics = track_episodes(empty_log(4), rollout, rollout.reward, 1.0)[2]
+    assert metrics["episode_return"] == -1  # the first player's
+
+    values = jnp.array([0.0, 0.0, 0.0, 0.0, 0.5, 0.5, 0.25, 1.0])[:, None].repeat(4, 1)
+    monkeypatch.setattr(ppo, "rollout_values", lambda *_: (values[:-1], values[1:]))
+    hparams = {"gamma": 0.5, "gae_lambda": 0.5}
+    targets = trainer._algorithm.estimate_advantages(None, None, rollout, hparams)
+    assert_close(targets.target[:, 0], np.array(expected))
+
+
+def test_evaluation_plays_either_side_against_random_moves():
+    """Two random players win 58.5% and 28.8% of games, and draw the rest."""
+    trainer = make_trainer(tiny_config(pgx.make("tic_tac_toe")))
+    returns = jax.jit(lambda key: trainer.evaluate(trainer.init(key), key, 4000, False))(
+        KEY
+    ).returns
+    assert_close(
+        np.bincount(returns.astype(int) + 1) / 4000, np.array([0.4365, 0.127, 0.4365]), atol=0.025
+    )
+
+
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
+def test_self_play_learns_to_beat_a_random_player_and_is_diagnosed_as_a_game(tmp_path):
+    main(["train", GAME, "--total-timesteps", "2e5", "--no-preset", "--out", str(tmp_path)])
+    assert runs.evaluate(tmp_path, num_episodes=512).returns.mean() > 0.5
+    assert not [x for x in runs.diagnose(tmp_path) if x.metric == "episode_return"]
+    assert runs.render(tmp_path).exists()
+    assert runs.export(tmp_path).exists()
+
+
+def test_what_self_play_cannot_do_is_refused():
+    for changes, problem in [
+        ({"network": "gru"}, "share its memory"),
+        ({"algorithm": "reinforce"}, "two sides"),
+        ({"env": "pgx/sparrow_mahjong"}, "has 3 players"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            make_trainer(tiny_config(GAME).replace(**changes))
+    with pytest.raises(ValueError, match="can't rank"):
+        make_pbt(tiny_config(GAME), {"gamma": Range(0.9, 1)})
+
+
+def test_minatars_breakout_ends_when_the_ball_is_missed():
+    env = env_of(Config(env="pgx/minatar-breakout", env_kwargs={"sticky_action_prob": 0.0}))
+    outcome = played(env, [1] * 6, count=8)  # to the left, away from every ball's path
+    assert outcome.terminated.T.tolist() == [[False] * 5 + [True]] * 8
+    assert not outcome.reward.any()
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_xminigrid_terminates_at_the_goal_and_truncates_at_its_limit(by_name):
+    name, limit = "MiniGrid-Empty-5x5", {"max_steps": 6}
+    given = {"env": f"xminigrid/{name}", "env_kwargs": limit}
+    env = env_of(Config(**given if by_name else {"env": xminigrid.make(name, **limit)}))
+    outcome = played(env, [0, 0, 1, 0, 0, *[1] * 6], count=1)
+    assert np.flatnonzero(outcome.terminated).tolist() == [4]
+    assert np.flatnonzero(outcome.truncated).tolist() == [10]
+    assert_close(outcome.reward.sum(), 1 - 0.9 * 5 / 6)
+
+
+@pytest.mark.parametrize("env", [GAME, "pgx/minatar-breakout", "xminigrid/MiniGrid-DoorKey-5x5"])
+@pytest.mark.slow
+def test_a_gpu_does_not_wait_for_them(env):
+    assert not host_waits(jax.jit(jax.vmap(make_train(tiny_config(env)))).trace(keys(2)))

@@ -1,0 +1,135 @@
+"""`Probe` pays its `reward` at each of `length` steps, and shows its `offset`."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from purejaxppo import Config, Range, load_policy, make_train, make_trainer, runs
+from purejaxppo.cli import main
+from purejaxppo.envs import env_of
+from tests.helpers import all_finite, assert_close, keys, recorded_updates, tiny_config
+from tests.lowered import host_waits
+from tests.probes import Probe
+
+KEY = jax.random.key(0)
+
+
+def doubled(key, params):
+    return params.replace(reward=params.reward * jax.random.uniform(key, minval=2, maxval=3))
+
+
+@pytest.mark.parametrize("randomize", [{"Reward": Range(2, 3)}, doubled])
+def test_each_episode_has_values_of_its_own_from_its_first_step_to_its_last(randomize):
+    config = tiny_config(
+        Probe(),
+        randomize=randomize,
+        num_steps=20,
+        normalize_reward=False,
+        num_envs=64,
+        total_timesteps=1280,
+        privileged_critic=True,
+    )
+    (update,) = recorded_updates(config, 1)
+    by_episode = update.rollout.reward.reshape(4, 5, 64)
+    assert (by_episode == by_episode[:, :1]).all()
+    assert len(np.unique(by_episode)) == 4 * 64
+    assert stats.kstest(by_episode[:, 0].ravel() - 2, "uniform").pvalue > 1e-3
+    secret = update.policy.observations.unflatten(update.rollout.obs)["privileged"]["drawn"]
+    expected = update.rollout.reward if randomize is doubled else 2 * update.rollout.reward - 5
+    assert_close(secret[..., 0], expected, atol=1e-5)
+    assert update.policy.act(jnp.zeros((2, 3))).shape == (2,)
+
+
+def test_a_reset_and_a_final_observation_are_under_the_episodes_own_values():
+    settings = {"env_params": {"terminates": False}, "num_steps": 12, "num_envs": 32}
+    randomize = {"offset": (10, 20), "length": "1:3"}
+    (update,) = recorded_updates(
+        tiny_config(Probe(), randomize=randomize, total_timesteps=384, **settings), 1
+    )
+    (obs,), (final,), ended = update.rollout.obs, update.rollout.next_obs, update.rollout.ended
+    assert (obs[..., 1] >= 10).all()
+    assert (final[..., 1] == obs[..., 1])[ended].all()
+    assert ((obs[1:, :, 1] != obs[:-1, :, 1]) == ended[:-1]).all()
+
+
+def test_evaluation_is_randomised_but_for_the_params_that_it_names():
+    trainer = make_trainer(tiny_config(Probe(), randomize={"reward": (2, 3), "length": (1, 3)}))
+    state = jax.jit(trainer.init)(KEY)
+    drawn = trainer.evaluate(state, KEY, 600)
+    assert stats.chisquare(np.bincount(drawn.lengths)[1:]).pvalue > 1e-3
+    assert (drawn.lengths.max(), len(np.unique(drawn.returns)) > 500) == (3, True)
+    held = trainer.evaluate(state, KEY, 600, env_params={"reward": 7.0})
+    assert held.returns.tolist() == (7 * drawn.lengths).tolist()
+
+
+def test_a_gpu_does_not_wait_for_it():
+    config = tiny_config("CartPole-v1", randomize={"length": Range(0.1, 1, log=True)})
+    assert not host_waits(jax.jit(jax.vmap(make_train(config))).trace(keys(2)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"randomize": {"rewards": (1, 2)}}, "Did you mean 'reward'"),
+        ({"randomize": {"reward": 2}}, "must be a range"),
+        ({"randomize": {"reward": (2, 1)}}, "must be below"),
+        ({"randomize": {"terminates": (0, 1)}}, "not a traced number"),
+        ({"randomize": {"length": (1.2, 1.8)}}, "there is none"),
+        ({"randomize": {"reward": (1, 2)}, "env_params": {"reward": 1}}, "Keep one"),
+        ({"randomize": lambda key, params: params}, "changes nothing"),
+        ({"randomize": lambda key, params: {"reward": jnp.ones(2)}}, r"reward the shape \(2,\)"),
+        ({"randomize": True}, "is for a MuJoCo Playground task"),
+        ({"privileged_critic": True}, "has neither"),
+    ],
+)
+def test_bad_settings_are_explained(changes, problem):
+    with pytest.raises(ValueError, match=problem):
+        make_trainer(tiny_config(Probe(), **changes))
+
+
+@pytest.mark.slow
+def test_it_works_from_the_command_line_to_an_export(tmp_path):
+    flags = "--randomize.g 5:15 --privileged-critic --total-timesteps 2048 --seeds 2"
+    main(["train", "Pendulum-v1", *flags.split(), "--out", str(tmp_path)])
+    assert json.loads((tmp_path / "config.json").read_text())["randomize"] == {"g": "5.0:15.0"}
+    runs.resume(tmp_path, total_timesteps=4096)
+    assert runs.render(tmp_path, max_steps=2).exists()
+    obs, exported = np.ones((1, 3), "f"), jax.export.deserialize(runs.export(tmp_path).read_bytes())
+    assert_close(
+        exported.call({"obs": obs}), load_policy(runs.export(tmp_path, format="npz")).act(obs)
+    )
+
+
+@pytest.mark.slow
+def test_a_playground_randomiser_changes_the_physics_of_each_episode(monkeypatch):
+    """The tasks that have one need a download, so this one is written as theirs are."""
+    from mujoco_playground import registry
+
+    def gears(model, rng):
+        drawn = jax.vmap(lambda key: model.actuator_gear * jax.random.uniform(key))(rng)
+        axes = jax.tree.map(lambda _: None, model).tree_replace({"actuator_gear": 0})
+        return model.tree_replace({"actuator_gear": drawn}), axes
+
+    config = Config(env="playground/CartpoleBalance", randomize=True, privileged_critic=True)
+    with pytest.raises(ValueError, match="no randomiser for CartpoleBalance"):
+        env_of(config)
+    monkeypatch.setattr(registry, "get_domain_randomizer", lambda _: gears)
+    env = env_of(config)
+
+    @jax.jit
+    def pushed(keys):
+        start, params = env.reset(keys, env.params(None)), env.params(None)
+        speeds = (
+            env.step(keys, start, jnp.full((4, 1), x), params)[0].state.inner.inner.data.qvel[:, 0]
+            for x in (1.0, 0.0)
+        )
+        return jnp.subtract(*speeds), start.state.drawn["actuator_gear"][:, 0, 0], start.obs
+
+    gained, gear, obs = pushed(keys(4))
+    assert all_finite(obs)
+    assert np.ptp(gear) > 1
+    assert_close(gained / gear, np.full(4, gained[0] / gear[0]), rtol=0.02)
