@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from purejaxppo import Config, make_trainer
 
-STEPS = {"CartPole-v1": 100_000, "Acrobot-v1": 100_000, "LunarLander-v3": 400_000}
+STEPS = {"CartPole-v1": 100_000, "Acrobot-v1": 100_000, "LunarLander-v3": 300_000}
 EPISODES = 32
 
 
@@ -26,6 +26,8 @@ class Options:
     seeds: int = 3
     share: float = 1.0
     """Of each environment's steps, for a quick look at the speed."""
+    few_steps: bool = False
+    """Take our default 32 gradient steps for each batch, and not SB3's 320."""
 
 
 def config_for(env: str, steps: int) -> Config:
@@ -61,6 +63,8 @@ def main(options: Options) -> None:
     torch.set_num_threads(1)  # which is its faster setting for so small a network
     for env in options.envs:
         config = config_for(env, int(options.share * STEPS[env]))
+        if options.few_steps:
+            config = config.replace(num_envs=16, num_steps=128, num_minibatches=8, update_epochs=4)
         trainer, rows = make_trainer(config), []
         init, evaluate = jax.jit(trainer.init), jax.jit(trainer.evaluate, static_argnums=2)
         run = jax.jit(trainer.run, static_argnums=1)

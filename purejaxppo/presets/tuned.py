@@ -1,4 +1,4 @@
-"""Settings found with `purejaxppo sweep` on seed 0. `docs/presets.md` has their results."""
+"""Settings found on seed 0. `docs/presets.md` has their results."""
 
 from typing import Any
 
@@ -7,6 +7,10 @@ _MINATAR = {
     "total_timesteps": 10_000_000,
     "num_envs": 64,
     "activation": "relu",
+}
+_GAME = {
+    **{"num_envs": 256, "num_steps": 16, "learning_rate": 0.003, "gamma": 1.0},
+    **{"activation": "relu", "hidden_sizes": (128, 128), "normalize_reward": False},
 }
 
 TUNED: dict[str, dict[str, Any]] = {
@@ -73,6 +77,26 @@ TUNED: dict[str, dict[str, Any]] = {
     # Its simulator is ten times slower than the others'.
     "Seaquest-MinAtar": _MINATAR
     | {"total_timesteps": 5_000_000, "num_steps": 64, "learning_rate": 0.005, "gae_lambda": 0.8},
+    "jaxmarl/MPE_simple_spread_v3": {
+        "total_timesteps": 8_000_000,
+        "num_envs": 64,
+        "num_steps": 32,
+        "learning_rate": 0.002,
+        "gamma": 0.95,
+        "gae_lambda": 0.9,
+        "activation": "relu",
+        "normalize_obs": True,
+    },
+    "jaxmarl/overcooked": {
+        "total_timesteps": 2_000_000,
+        "num_envs": 32,
+        "learning_rate": 0.002,
+        "ent_coef": 0.02,
+        "activation": "relu",
+    },
+    # A high entropy keeps poor moves in the games, so that it learns to answer them.
+    "pgx/tic_tac_toe": _GAME | {"total_timesteps": 2_000_000, "ent_coef": 0.3},
+    "pgx/connect_four": _GAME | {"total_timesteps": 3_000_000, "ent_coef": 0.05},
     "MemoryChain-bsuite": {
         "total_timesteps": 38_400,
         "num_envs": 32,
