@@ -17,8 +17,9 @@ from purejaxppo import Config, Range, make_train, make_trainer, preset
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
 SEED = 2031
-RANGES = {"m": Range(0.5, 2.0), "l": Range(0.6, 1.4)}
-UNSEEN = [{"m": m, "l": length} for m, length in product((0.4, 2.2), (0.5, 1.5))]  # by either agent
+RANGES = {"length": Range(0.1, 2, log=True), "force_mag": Range(3, 30, log=True)}
+# The usual physics, and then four that lie outside both ranges.
+PHYSICS = [{"length": x, "force_mag": y} for x, y in [(0.5, 10), *product((0.08, 2.5), (2.5, 35))]]
 
 
 def trained(config: Config, seeds: int, episodes: int) -> Callable[..., np.ndarray]:
@@ -35,16 +36,15 @@ def trained(config: Config, seeds: int, episodes: int) -> Callable[..., np.ndarr
 
 
 def randomised() -> None:
-    plain, scores = preset("Pendulum-v1"), {}
-    for name, config in {"plain": plain, "randomised": plain.replace(randomize=RANGES)}.items():
+    plain, scores = preset("CartPole-v1").replace(total_timesteps=200_000, learning_rate=0.004), []
+    for config in (plain, plain.replace(randomize=RANGES)):
         returns = trained(config, 16, 128)
-        scores[name] = np.array([returns(x).mean(1) for x in ({"m": 1.0, "l": 1.0}, *UNSEEN)]).T
-        print(name, "on the usual physics and", UNSEEN, interquartile_mean(scores[name]).round())
-    gain = (scores["randomised"] - scores["plain"])[:, 1:].mean(1)
+        scores += [np.array([returns(jax.tree.map(float, x)).mean(1) for x in PHYSICS]).T]
+    for physics, *means in zip(PHYSICS, *map(interquartile_mean, scores), strict=True):
+        print(physics, "plain and randomised:", np.round(means))
+    gain = (scores[1] - scores[0])[:, 1:].mean(1)
     interval = np.round(bootstrap_interval(gain))
-    print(
-        f"gain on unseen physics {interquartile_mean(gain):.0f} {interval}; ahead on {(gain > 0).sum()} of 16"
-    )
+    print(f"It gains {interquartile_mean(gain):.0f} {interval}, and leads on {(gain > 0).sum()}.")
 
 
 def spread(privileged_critic: bool) -> None:

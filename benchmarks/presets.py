@@ -37,7 +37,7 @@ def summary(run: Path) -> dict[str, Any]:
 
 
 def main(
-    envs: tuple[str, ...] = tuple(TUNED),
+    envs: tuple[str, ...] = tuple(name for name in TUNED if "/" not in name),
     seed: int = 2028,
     out: Path = machine.OUTPUT_FOLDER / "presets.json",
 ) -> None:

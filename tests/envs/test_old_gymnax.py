@@ -4,7 +4,6 @@ import warnings
 from functools import partial
 
 import chex
-import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -275,8 +274,7 @@ class Keeping(Flattening):
     [
         (lambda: Flattening(gymnax.make("CartPole-v1")[0]), "Put .*LegacyStepAPIWrapper between"),
         (lambda: Keeping(Walk(Goal())), r"keeps the step.*Call self._env.step at each"),
-        (lambda: gymnasium.make("CartPole-v1"), "of Gymnasium, which steps on the host"),
-        (type("Go", (), {"__module__": "pgx.go", "step": print}), "Go is an environment of pgx"),
+        (type("Go", (), {"__module__": "gym.go", "step": print}), "Go is an environment of Gym"),
         (lambda: "walker2d", "needs its suite's prefix: brax/walker2d"),
         (lambda: "Navix-Empty-5x5-v0", "prefix: navix/Navix-Empty-5x5-v0"),
         (lambda: "brax/swimmer", "Swimmer fails inside brax, under jax"),

@@ -49,6 +49,11 @@ class JaxMARLAdapter(Team):
                 f"env is wrapped in {type(env).__name__}, but the trainer batches, logs and resets "
                 "episodes itself. Pass the bare environment, from jaxmarl.make."
             )
+        if not all(isinstance(name, str) for name in env.agents):
+            raise ValueError(
+                f"{type(env).__name__} numbers its agents, and doesn't give each an entry in a "
+                "dict, as JaxMARL's interface says."
+            )
         self._env, self._names, self.size = env, list(env.agents), len(env.agents)
         self.name, self.time_limit = type(env).__name__, getattr(env, "max_steps", None)
         self._spaces = [env.action_space(name) for name in self._names]
