@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.spec import EnvSpec, Outcome
@@ -48,7 +49,7 @@ class _Pool:
 
     def for_each_agent(self, method: Callable[..., Any], *arguments: PyTree) -> PyTree:
         """Under `vmap` the ticket, which comes first, has the agents' axes in front."""
-        arguments = jax.tree.map(np.asarray, arguments)
+        arguments = jax.tree.map(lambda x: np.asarray(x).copy(), arguments)  # it may keep them
         try:
             with self._interrupts.heeded():
                 return self._mapped(method, arguments)
@@ -180,5 +181,14 @@ class HostSpec(EnvSpec):
         obs = [jax.ShapeDtypeStruct((count, x.size), x.dtype) for x in self.observations.fields]
         types = (jax.ShapeDtypeStruct((4,), jnp.uint32), *results(obs))
         function = partial(self._pool.for_each_agent, partial(method, count))
-        # The tickets order the calls, and JAX can't map an `io_callback` inside a while loop.
-        return jax.pure_callback(function, types, *arguments, vmap_method="broadcast_all")
+
+        def in_place(_: Any, outputs: PyTree, *arguments: PyTree) -> None:
+            jax.tree.map(np.copyto, jax.tree.map(np.asarray, outputs), function(*arguments))
+
+        # The tickets order the calls, and JAX can't map an `io_callback` inside a while loop. A
+        # CPU shares its buffers, which is much quicker than copying them.
+        return jax.lax.platform_dependent(
+            *arguments,
+            cpu=buffer_callback(in_place, types, vmap_method="broadcast_all"),
+            default=partial(jax.pure_callback, function, types, vmap_method="broadcast_all"),
+        )

@@ -177,3 +177,10 @@ def test_it_works_from_the_command_line_to_an_export(tmp_path, caplog):
     assert runs.render(tmp_path, max_steps=2).exists()
     exported = jax.export.deserialize(runs.export(tmp_path).read_bytes())
     assert exported.call(np.ones((4, 3), "f")).shape == (4, 1)
+
+
+def test_an_accelerators_program_and_callback_give_the_same_run(monkeypatch):
+    config = tiny_config(Counter(), kernel="xla")
+    expected = jax.jit(make_train(config))(KEY).metrics
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    assert_close(jax.jit(make_train(config))(KEY).metrics, expected, atol=1e-5)
