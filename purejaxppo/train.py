@@ -98,6 +98,7 @@ class Trainer:
         """
         config = self.config
         hparams = resolve_hparams(config, hparams)
+        config._check_not_randomised(env_params)
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
         reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * self._env.agents))
@@ -163,18 +164,13 @@ class Trainer:
         stored = now.state.replace(hparams=state.hparams, env_params=state.env_params)
         now = now._replace(state=stored, scheduled=now.state.hparams)
         state, _, metrics, *_ = self._extensions.call("after_update", now)
-        state = state.replace(
-            key_data=jax.random.key_data(key), update_index=state.update_index + 1
-        )
-        return state, metrics
+        done = state.update_index + 1
+        return state.replace(key_data=jax.random.key_data(key), update_index=done), metrics
 
     def _collect_and_learn(self, now: Snapshot, rollout_key: Array, key: Array) -> Snapshot:
         """Collect a rollout, estimate its advantages, and learn from it."""
-        algorithm, policy, hparams = (
-            self._algorithm,
-            self._fast_policy(now.state),
-            now.state.hparams,
-        )
+        algorithm, hparams = self._algorithm, now.state.hparams
+        policy = self._fast_policy(now.state)
         if self.config.precision == "bfloat16":
             policy = policy.replace(network=self._network.in_bfloat16())
 
@@ -200,9 +196,8 @@ class Trainer:
         metrics["spikes"] += obs_spikes
         if self._env.agents > 1:
             metrics["episodes"] //= self._env.agents
-        metrics |= {
-            name: hparams[name] for name in ("learning_rate", *(self.config.schedules or ()))
-        }
+        for name in ("learning_rate", *(self.config.schedules or ())):
+            metrics[name] = hparams[name]
         return now._replace(state=state, metrics=now.metrics | metrics)
 
     def evaluate(

@@ -110,9 +110,7 @@ class Config:
                 f"env_kwargs={self.env_kwargs!r} needs env to be a name. An environment object is "
                 "already built: pass the arguments to its constructor instead."
             )
-        if isinstance(self.randomize, Mapping) and isinstance(self.env_params, Mapping):
-            for name in self.randomize.keys() & self.env_params.keys():
-                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
+        self._check_not_randomised(self.env_params)
         self._check_shapes()
         self._check_algorithm()
         self._check_schedules()
@@ -202,6 +200,12 @@ class Config:
                 "normalize_advantages=True makes every advantage 0 when a batch is one step. Set "
                 "it to False, or raise num_steps to 2 or more."
             )
+
+    def _check_not_randomised(self, env_params: Any) -> None:
+        """A range would take the place of the value, in silence."""
+        if isinstance(self.randomize, Mapping) and isinstance(env_params, dict):
+            for name in self.randomize.keys() & env_params.keys():
+                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
 
     def _check_schedules(self) -> None:
         changeable = [name for name in self._traced if name != "initial_std"]

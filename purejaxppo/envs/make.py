@@ -32,17 +32,14 @@ from purejaxppo.util.threefry import UNROLLED
 
 def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
     """Return the environment as the config trains on it."""
-    options: dict[str, Any] = {
-        "needs_final_obs": needs_final_obs,
-        "squash_actions": config.squash_actions,
-    }
-    spec = make_env(config.env, config.env_params, config.env_kwargs, **options)
+    given, squashed = (config.env, config.env_params, config.env_kwargs), config.squash_actions
+    spec = make_env(*given, needs_final_obs=needs_final_obs, squash_actions=squashed)
     if config.randomize:
         randomizer = _randomizer(config, spec)
         env: Any = Randomized(spec.env, spec.default_params, randomizer, config.privileged_critic)
-        spec = _checked(env, spec.default_params, None, *options.values())
+        spec = _checked(env, spec.default_params, None, needs_final_obs, squashed)
     elif config.privileged_critic and isinstance(spec.env, Team):
-        spec = _checked(spec.env.with_central_critic(), None, None, *options.values())
+        spec = _checked(spec.env.with_central_critic(), None, None, needs_final_obs, squashed)
     elif config.privileged_critic and not spec.observations.has_privileged:
         raise ValueError(
             "privileged_critic=True shows the critic what randomize draws, or what other agents "
@@ -58,9 +55,8 @@ def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
         return FromRanges(config.randomize, spec.default_params)
     if callable(config.randomize):
         return FromFunction(config.randomize, spec.default_params)
-    suite, _, name = (
-        suites.canonical_name(config.env) if isinstance(config.env, str) else ""
-    ).partition("/")
+    full_name = suites.canonical_name(config.env) if isinstance(config.env, str) else ""
+    suite, _, name = full_name.partition("/")
     if suite != "playground":
         raise ValueError(
             "randomize=True is for a MuJoCo Playground task, by name. For any other, give ranges, "

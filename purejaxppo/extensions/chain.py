@@ -61,9 +61,8 @@ class Extensions:
                 values, metrics = changes.next_values(update, given), given.get("metrics", {})
                 now = changes.with_samples(update, given)
                 if part in self._own:
-                    metrics = agreed(
-                        contract.checked_metrics(metrics, now.metrics | now.state.hparams)
-                    )
+                    known = now.metrics | now.state.hparams
+                    metrics = agreed(contract.checked_metrics(metrics, known))
                     values |= agreed({x: y for x, y in values.items() if x != "per_env"})
                 elif taken := metrics.keys() & now.metrics.keys():
                     raise ValueError(f"An extension's metric {min(taken)!r} needs another name.")

@@ -62,6 +62,12 @@ def check_fits(state: TrainState, config: Config, agents: int) -> None:
                 f"This state has {name}={value}, but the config has {getattr(config, name)}. To go "
                 "on under other settings, start from its policy: init(key, policy=...)."
             )
+    for part, name in {"evaluation": "eval_every", "info": "log_info"}.items():
+        if getattr(config, name) and part not in state.extensions.common:
+            raise ValueError(
+                f"This state began without {name}. To go on with it, start from its policy: "
+                "init(key, policy=...)."
+            )
     if missing := [name for name in traced_checks(config) if name not in state.hparams]:
         raise ValueError(
             f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "

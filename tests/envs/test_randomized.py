@@ -59,6 +59,8 @@ def test_a_reset_and_a_final_observation_are_under_the_episodes_own_values():
 def test_evaluation_is_randomised_but_for_the_params_that_it_names():
     trainer = make_trainer(tiny_config(Probe(), randomize={"reward": (2, 3), "length": (1, 3)}))
     state = jax.jit(trainer.init)(KEY)
+    with pytest.raises(ValueError, match="Keep one"):
+        trainer.init(KEY, env_params={"reward": 7.0})
     drawn = trainer.evaluate(state, KEY, 600)
     assert stats.chisquare(np.bincount(drawn.lengths)[1:]).pvalue > 1e-3
     assert (drawn.lengths.max(), len(np.unique(drawn.returns)) > 500) == (3, True)

@@ -126,6 +126,8 @@ def test_the_best_policy_is_that_of_the_best_evaluation():
     plain = make_trainer(CONFIG)
     with pytest.raises(ValueError, match="without eval_every"):
         plain.policy(jax.eval_shape(plain.init, KEY), best=True)
+    with pytest.raises(ValueError, match="began without eval_every"):
+        make_trainer(CONFIG.replace(eval_every=1)).run(jax.jit(plain.init)(KEY), 1)
 
 
 @pytest.mark.parametrize(("num_steps", "algorithm"), [(3, "ppo"), (8, "reinforce")])
