@@ -124,7 +124,8 @@ def test_an_exception_reaches_the_user_as_itself(error, tmp_path):
     for attempt in (
         lambda: make_train(config)(KEY),
         lambda: trainer.evaluate(trainer.init(KEY), KEY),
-        lambda: runs.train(config, tmp_path),
+        lambda: runs.train(config, tmp_path / "run"),
+        lambda: runs.sweep(config, {"gamma": [0.9]}, tmp_path / "sweep", seeds=1),
     ):
         with pytest.raises(type(error)) as raised:
             attempt()

@@ -63,7 +63,8 @@ class Executor:
                 hosts.on_leader(batch.tidy)
                 self._skip(batch, self._config.num_updates)
             else:
-                self._train_batch(batch, agents[start:stop])
+                with self._group._env.own_errors():
+                    self._train_batch(batch, agents[start:stop])
             batches.append(batch)
             start = stop
         return batches
