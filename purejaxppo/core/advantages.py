@@ -41,14 +41,14 @@ def gae(
     """
     deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
 
-    def step_back(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
-        delta, ended, *own = step
-        advantage = delta + jnp.where(ended, 0.0, later * (own[0] if own else gamma) * gae_lambda)
+    def step_back(later: Array, delta: Array, ended: Array, gamma: ArrayLike = gamma) -> tuple:
+        advantage = delta + jnp.where(ended, 0.0, later * gamma * gae_lambda)
         return advantage, advantage
 
     last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
     by_step = [jnp.broadcast_to(gamma, deltas.shape)] if jnp.ndim(gamma) == deltas.ndim else []
-    return short_scan(step_back, last, (deltas, ended, *by_step), reverse=True)[1]
+    steps = deltas, ended, *by_step
+    return short_scan(lambda later, step: step_back(later, *step), last, steps, reverse=True)[1]
 
 
 def n_step(

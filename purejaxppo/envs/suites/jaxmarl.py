@@ -2,13 +2,13 @@
 
 import copy
 import math
+import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jaxmarl
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -19,6 +19,10 @@ from purejaxppo.envs.check import call
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import raw_key
 from purejaxppo.envs.teams import Team
+
+# Its import prints, and then resets both streams, which would cut a notebook off from them.
+with redirect_stdout(None), redirect_stderr(sys.stderr):
+    import jaxmarl
 
 
 def names() -> list[str]:
