@@ -1,5 +1,6 @@
 """Each preset's score and learning curve: `python -m benchmarks.presets`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -27,39 +28,46 @@ def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:
 
 
 def summary(run: Path) -> dict[str, Any]:
-    scores = np.asarray(runs.evaluate(run).returns.mean(axis=1))
-    return {
-        "steps": open_run(run).planned_steps,
-        "score": float(interquartile_mean(scores)),
-        "interval": list(map(float, bootstrap_interval(scores))),
-        "scores": scores.tolist(),
-    }
+    """It is kept beside the run, as playing the episodes takes minutes for some tasks."""
+    if not (kept := run / "scores.json").exists():
+        found: dict[str, Any] = {"steps": open_run(run).planned_steps}
+        for actions in ("greedy", "sampled"):
+            returns = runs.evaluate(run, greedy=actions == "greedy").returns
+            found[actions] = np.asarray(returns.mean(axis=1)).tolist()
+        kept.write_text(json.dumps(found))
+    return dict(json.loads(kept.read_text()))
+
+
+def seeds_for(env: str) -> int:
+    if env.startswith(("brax/", "craftax/")):
+        return 3
+    return 5 if "MinAtar" in env or "/" in env else 16
+
+
+def cells(scores: list[float]) -> tuple[str, str]:
+    mean, (low, high) = interquartile_mean(np.array(scores)), bootstrap_interval(np.array(scores))
+    return f"{mean:.1f} ({low:.1f} to {high:.1f})", f"{min(scores):.1f}"
 
 
 def main(
-    envs: tuple[str, ...] = tuple(name for name in TUNED if "/" not in name),
+    envs: tuple[str, ...] = tuple(x for x in TUNED if not x.startswith(("jaxmarl/", "pgx/"))),
     seed: int = 2028,
     out: Path = machine.OUTPUT_FOLDER / "presets.json",
 ) -> None:
-    """Train 16 seeds of each, or 3 of MinAtar. The presets were tuned on seed 0."""
-    folders = {
-        env: trained(
-            preset(env), 3 if "MinAtar" in env else 16, seed, out.with_suffix("") / f"{env}-{seed}"
-        )
-        for env in envs
+    """The presets were tuned on other seeds. Teams and games are in `benchmarks.environments`."""
+    folders = {env: out.with_suffix("") / f"{env.replace('/', '-')}-{seed}" for env in envs}
+    rows = {
+        env: summary(trained(preset(env), seeds_for(env), seed, run))
+        for env, run in folders.items()
     }
-    rows = {env: summary(run) for env, run in folders.items()}
     machine.write_json(out, {"seed": seed, "envs": rows})
     curves = [Curves("preset", env, runs.read_metrics(run)) for env, run in folders.items()]
     learning_curves(curves).savefig(out.with_suffix(".png"), dpi=70)
 
-    table = Table("env", "steps", "score", "95% interval", "worst seed", caption=machine.caption())
+    table = Table("env", "steps", "greedy", "worst", "sampled", "worst", caption=machine.caption())
     for env, row in rows.items():
-        interval = "{:.1f} to {:.1f}".format(*row["interval"])
-        table.add_row(
-            env, f"{row['steps']:,}", f"{row['score']:.1f}", interval, f"{min(row['scores']):.1f}"
-        )
-    Console(width=100).print(table)
+        table.add_row(env, f"{row['steps']:,}", *cells(row["greedy"]), *cells(row["sampled"]))
+    Console(width=140).print(table)
 
 
 if __name__ == "__main__":

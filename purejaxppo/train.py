@@ -37,6 +37,7 @@ from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.hparams import resolve_hparams
 from purejaxppo.loop.rewards import prepare_rewards
 from purejaxppo.loop.rollout import resumed
+from purejaxppo.loop.stagger import staggered
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
@@ -174,7 +175,11 @@ class Trainer:
         if self.config.precision == "bfloat16":
             policy = policy.replace(network=self._network.in_bfloat16())
 
-        envs, carry, rollout = algorithm.collect(now.state, policy, rollout_key)
+        collected = algorithm.collect(now.state, policy, rollout_key)
+        if self.config._is_on("stagger_resets"):
+            first = policy.initial_carry()
+            collected = staggered(self.config, self._env, now.state, collected, first, rollout_key)
+        envs, carry, rollout = collected
         now = self._extensions.call("after_rollout", now._replace(rollout=rollout))
         assert now.rollout
         state, rollout, of_rewards = prepare_rewards(now.state, rollout, now.rollout.reward)

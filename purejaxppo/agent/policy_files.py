@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -205,6 +205,7 @@ def _describe_network(network: Any) -> dict[str, Any]:
     return {
         "shared_trunk": network.shared_trunk,
         "hidden_sizes": network.layers.hidden_sizes,
+        "critic_hidden_sizes": network.critic_sizes,
         "activation": network.layers.activation,
         "layer_norm": network.layers.layer_norm,
         "convolutions": network.layers.convolutions,
@@ -236,7 +237,9 @@ def _read_network(
         entry["memory_size"],
         _read_cell(**entry["cell"]) if entry.get("cell") else None,
     )
-    return ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)
+    built = ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)
+    critic = entry.get("critic_hidden_sizes")
+    return built if critic is None else replace(built, critic_sizes=tuple(critic))
 
 
 def _read_cell(name: str, **settings: Any) -> Any:

@@ -12,8 +12,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-LOSS_DIGEST = "6082def883e938e8"
-NETWORK_DIGEST = "068c35bacf688df7"
+LOSS_DIGEST = "b5d88efc929fb0d3"
+NETWORK_DIGEST = "3d93020ea26ba3cc"
 
 # What only a whole update replaces, and what any of a kernel's calls does.
 _OF_LOSS = (

@@ -19,12 +19,25 @@ _THREADED = 20_000
 _EVEN_SPLIT = 840  # a multiple of 1 to 8
 
 
+def muon(rate: Array) -> optax.GradientTransformation:
+    """Orthogonalise each matrix's step (Jordan et al., 2024), at the size of Adam's steps.
+
+    Adam trains the biases and the other vectors.
+    """
+    return optax.contrib.muon(rate, consistent_rms=0.2, adam_learning_rate=rate)
+
+
+def _from_optax(choice: str | Callable[[Any], Any]) -> Callable[[Any], Any] | None:
+    """Return None for our own Adam."""
+    return choice if callable(choice) else {"adam": None, "muon": muon}[choice]
+
+
 def init_optimizer(choice: str | Callable[[Any], Any], params: Params, rate: Array) -> PyTree:
     """Return the first state, or raise `ValueError` if the user's optimiser can't take a step."""
-    if not callable(choice):
+    if (optimizer := _from_optax(choice)) is None:
         return init_adam(params, ravel_pytree(params)[0])
-    _check(choice, params, rate)
-    return choice(rate).init(params)
+    _check(optimizer, params, rate)
+    return optimizer(rate).init(params)
 
 
 class FlatState(NamedTuple):
@@ -43,10 +56,10 @@ class Optimizer:
     def __init__(
         self, choice: str | Callable[[Any], Any], params: Params, adam_pass: AdamPass = plain_adam
     ) -> None:
-        self._from_user, self._adam_pass = choice if callable(choice) else None, adam_pass
+        self._from_optax, self._adam_pass = _from_optax(choice), adam_pass
         self._flat_params, self._unflatten = ravel_pytree(params)
         self._size = len(self._flat_params)
-        is_threaded = adam_pass is plain_adam and not (self._from_user or on_accelerator())
+        is_threaded = adam_pass is plain_adam and not (self._from_optax or on_accelerator())
         self._padding = -self._size % _EVEN_SPLIT if is_threaded and self._size > _THREADED else 0
 
     def start(self, opt_state: PyTree) -> FlatState:
@@ -76,7 +89,7 @@ class Optimizer:
         norm, rate = jnp.linalg.norm(grads), hparams["learning_rate"]
         scale = 1 / jnp.maximum(norm / hparams["max_grad_norm"], 1)
         finite = jnp.isfinite(norm) & jnp.isfinite(scale) & jnp.isfinite(rate)
-        if self._from_user is None:
+        if self._from_optax is None:
             # Adam's step is bounded by the rate, so its result needs no check.
             stepped = adam_step(
                 self._adam_pass,
@@ -88,8 +101,8 @@ class Optimizer:
             )
             return FlatState(*stepped), norm, finite
 
-        # A user's optimiser may treat layers differently, so it is shown the tree.
-        updates, opt_state = self._from_user(rate).update(
+        # Another optimiser may treat layers differently, so it is shown the tree.
+        updates, opt_state = self._from_optax(rate).update(
             self.unflatten(scale * grads), state.opt_state, self.unflatten(state.flat_params)
         )
         after = FlatState(state.flat_params + ravel_pytree(updates)[0], opt_state)

@@ -35,7 +35,14 @@ _SWEEP_OPTIONS = _SHARED_OPTIONS | {
     "greedy": checks.switch,
 }
 OPTIONS = TRAIN_OPTIONS | _SWEEP_OPTIONS
-_OF_A_RUN = ("format_version", "versions", "action_space", "earlier_timesteps", "wandb_id")
+_OF_A_RUN = (
+    "format_version",
+    "versions",
+    "action_space",
+    "time_limit",
+    "earlier_timesteps",
+    "wandb_id",
+)
 
 
 def flag_of(name: str) -> str:

@@ -106,6 +106,7 @@ class REINFORCE(AlgorithmSettings):
 
     has_critic = False
     ignores = (*A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation")
+    ignores += ("stagger_resets",)
 
 
 @dataclass(frozen=True, kw_only=True)

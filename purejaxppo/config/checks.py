@@ -17,7 +17,7 @@ _LIMITS = {
     **dict.fromkeys(("update_epochs", "extra_critic_steps"), 1_000_000),
     **dict.fromkeys(("cg_steps", "line_search_steps"), 1_000_000),
     **dict.fromkeys(("hidden_sizes", "size", "channels", "kernel_sizes", "strides"), 1_000_000),
-    **dict.fromkeys(("window", "heads"), 1_000_000),
+    **dict.fromkeys(("critic_hidden_sizes", "window", "heads"), 1_000_000),
     "layers": 100,
 }
 _ANY_COUNT = 2**31 - 1
@@ -144,10 +144,10 @@ def optimizer(name: str, value: Any) -> Any:
             "annealing and its sweeps. Pass a function of the learning rate instead, such as "
             "optax.rmsprop or lambda rate: optax.sgd(rate, momentum=0.9)."
         )
-    if not callable(value) and value != "adam":
+    if not callable(value) and value not in ("adam", "muon"):
         raise ValueError(
-            f"{name}={value!r} must be 'adam', or a function from a learning rate to an optax "
-            "transformation, such as optax.rmsprop."
+            f"{name}={value!r} must be 'adam', 'muon', or a function from a learning rate to an "
+            "optax transformation, such as optax.rmsprop."
         )
     return value
 

@@ -71,11 +71,13 @@ class Config:
     normalize_obs: bool = static(False, checks.switch)
     normalize_reward: bool = static(True, checks.switch)
     bootstrap_truncation: bool = static(True, checks.switch)
+    stagger_resets: bool = static(False, checks.switch)
     squash_actions: bool = static(False, checks.switch)
     privileged_critic: bool = static(False, checks.switch)
 
     network: Any = static("mlp", check_network)
     hidden_sizes: tuple[int, ...] = static((64, 64), checks.counts)
+    critic_hidden_sizes: tuple[int, ...] | None = static(None, checks.optional(checks.counts))
     activation: str = static("tanh", checks.choice(*ACTIVATIONS))
     shared_trunk: bool = static(False, checks.switch)
     layer_norm: bool = static(False, checks.switch)

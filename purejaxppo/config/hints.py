@@ -29,6 +29,7 @@ _THEIR_NAMES = {
     "normalize_obs": "normalize_observations norm_obs",
     "normalize_reward": "normalize_rewards norm_reward reward_scaling",
     "hidden_sizes": "hidden_layer_sizes net_arch hidden_size fc_dim_size layer_size hidden_dim",
+    "critic_hidden_sizes": "value_hidden_layer_sizes critic_hidden_dims",
     "activation": "activation_fn",
     "network": "policy",
     "network.size": "gru_hidden_dim",

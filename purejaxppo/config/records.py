@@ -19,10 +19,11 @@ _OWN = "own object: "
 _BEFORE_ADDED: dict[str, Any] = {
     **{"precision": "float32", "distribution": "gaussian", "schedules": None, "extensions": []},
     **{"eval_every": None, "eval_episodes": 128, "log_info": []},
-    **{"randomize": None, "privileged_critic": False},
+    **{"randomize": None, "privileged_critic": False, "critic_hidden_sizes": None},
+    "stagger_resets": False,
 }
 _OF_A_POLICY = (
-    *("network", "hidden_sizes", "activation", "shared_trunk", "layer_norm"),
+    *("network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm"),
     *("distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic"),
 )
 ONLY_IN_TRAINING: dict[str, Any] = {"reward": None, "schedules": None, "extensions": ()}

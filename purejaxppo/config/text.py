@@ -6,7 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-SIZE_FIELDS = ("hidden_sizes", "network.channels", "network.kernel_sizes", "network.strides")
+SIZE_FIELDS = (
+    *("hidden_sizes", "critic_hidden_sizes"),
+    *("network.channels", "network.kernel_sizes", "network.strides"),
+)
 NAME_FIELDS = ("log_info", "extensions")  # lists of names
 _CHOICE_FIELDS = (
     *("network", "activation", "algorithm", "algorithm.returns"),

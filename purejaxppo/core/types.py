@@ -48,10 +48,17 @@ class Rollout(NamedTuple):
     info: dict[str, Array] | None = None  # the entries that `Config.log_info` names
     side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
     next_side: Array | None = None  # likewise, for whoever is to move next
+    cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
 
     @property
     def ended(self) -> Array:
         return self.terminated | self.truncated
+
+    @property
+    def completed(self) -> Array:
+        """Mark the ends of the episodes that the metrics count."""
+        ended = self.ended if self.counted is None else self.ended & self.counted
+        return ended if self.cut is None else ended & ~self.cut
 
     def discount(self, gamma: Array) -> Array:
         """In a game, what the opponent goes on to earn counts against the player who moved."""

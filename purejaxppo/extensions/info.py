@@ -41,8 +41,7 @@ class InfoMetrics:
             return {"lengths": jnp.where(ended, 0, lengths), "totals": totals}, totals
 
         under_way, totals = short_scan(step, update.per_env, (dict(update.info), update.ended))
-        counted = update._rollout.counted
-        ended = update.ended if counted is None else update.ended & counted
+        ended = update._rollout.completed
         means = {x: mean_or(update.state[x], y, ended & jnp.isfinite(y)) for x, y in totals.items()}
         metrics = {f"info/{name}": mean for name, mean in means.items()}
         return {"state": means, "per_env": under_way, "metrics": metrics}

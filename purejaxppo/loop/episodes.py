@@ -32,7 +32,7 @@ def track_episodes(
     under_way, (returns, discounted, lengths) = short_scan(
         step, under_way, (rewards, learned_from, rollout.ended)
     )
-    ended = rollout.ended if rollout.counted is None else rollout.ended & rollout.counted
+    ended = rollout.completed
     mean_return = mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))
     mean_length = mean_or(log.mean_length, lengths, ended)
     metrics = {

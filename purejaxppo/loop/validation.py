@@ -8,6 +8,7 @@ import numpy as np
 from purejaxppo.config import Config, built_in_name, traced_checks
 from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.host import HostSpec
 from purejaxppo.envs.params import field_named, fields_of
 from purejaxppo.util.errors import warn
 from purejaxppo.util.replicas import replica_count
@@ -40,6 +41,11 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
     algorithm = built_in_name("algorithm", config.algorithm)
     if algorithm == "a3c" and type(env) is not EnvSpec:
         raise ValueError("algorithm='a3c' is for JAX environments with one agent. Use 'a2c'.")
+    if config._is_on("stagger_resets") and (isinstance(env, HostSpec) or not env.time_limit):
+        raise ValueError(
+            "stagger_resets=True is for JAX environments with a time limit, such as "
+            "max_steps_in_episode. Set it to False."
+        )
     if env.is_game and algorithm == "reinforce":
         raise ValueError("algorithm='reinforce' has one baseline, so it can't play two sides.")
     if env.is_game and recurrent:

@@ -1,4 +1,4 @@
-"""Settings to start from: tuned for some environments, and chosen by their spaces for the rest."""
+"""Settings to start from: tuned here, translated from a suite's own, or chosen by the spaces."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -9,7 +9,8 @@ from purejaxppo.envs import make_env
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.presets.family import TUNED_FAMILY
-from purejaxppo.presets.tuned import TUNED
+from purejaxppo.presets.translated import published_settings
+from purejaxppo.presets.tuned import BORROWED, TUNED
 from purejaxppo.presets.untuned import settings_for_algorithm, settings_for_spaces
 
 # gymnax flags every time limit as a truncation, but in these it is the task's own end.
@@ -26,10 +27,11 @@ _END_AT_THE_LIMIT = (
 class Preset(NamedTuple):
     settings: dict[str, Any]  # where they differ from `Config`'s defaults
     untuned_kind: str | None  # the spaces that they were chosen by, unless they are tuned
+    is_translated: bool = False
 
 
 def preset(env_name: str, algorithm: Any = "ppo") -> Config:
-    """Return a `Config` that is tuned for an environment, or else chosen from its spaces.
+    """Return a `Config` that is tuned for an environment, by us or its suite, or suits its spaces.
 
     Args:
         env_name: A name, as for `Config.env`.
@@ -47,6 +49,8 @@ def find_preset(
     env_params: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     algorithm: Any = "ppo",
+    *,
+    by_spaces: bool = False,
 ) -> Preset:
     """It builds the environment only if it must, as that is slow and starts JAX."""
     if not isinstance(env, str):
@@ -58,8 +62,11 @@ def find_preset(
     name = built_in_name("algorithm", algorithm) or "ppo"
     spec = cache(lambda: make_env(env, env_params, env_kwargs, needs_final_obs=False))
     env_name, kind = env if isinstance(env, str) else "", None
-    settings = TUNED.get(env_name) if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
-    if settings is None:
+    for_ppo = (TUNED | BORROWED).get(env_name)
+    settings = for_ppo if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
+    published = published_settings(env_name) if settings is None and name == "ppo" else None
+    settings = settings or published
+    if settings is None or by_spaces:
         kind, settings = settings_for_spaces(spec().observations, spec().default_actions)
         settings |= settings_for_algorithm(name)
     if has_own_settings:
@@ -67,4 +74,4 @@ def find_preset(
     if name == "reinforce":
         settings = settings | {"num_steps": spec().time_limit or LONG_EPISODE}
     task = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
-    return Preset(task | settings | {"algorithm": algorithm}, kind)
+    return Preset(task | settings | {"algorithm": algorithm}, kind, bool(published) and not kind)

@@ -8,10 +8,35 @@ _MINATAR = {
     "num_envs": 64,
     "activation": "relu",
 }
+_WITH_MUON = _MINATAR | {
+    **{"num_envs": 128, "num_steps": 64, "update_epochs": 2, "num_minibatches": 4},
+    **{"optimizer": "muon", "learning_rate": 0.012, "hidden_sizes": (128, 64), "layer_norm": True},
+}
 _GAME = {
     **{"num_envs": 256, "num_steps": 16, "learning_rate": 0.003, "gamma": 1.0},
     **{"activation": "relu", "hidden_sizes": (128, 128), "normalize_reward": False},
 }
+_CONTROL = {
+    **{"total_timesteps": 6_000_000, "num_envs": 256, "num_steps": 32, "learning_rate": 0.003},
+    **{"gamma": 0.995, "ent_coef": 0.003, "normalize_obs": True, "stagger_resets": True},
+}
+_ANT = {
+    **{"total_timesteps": 3_000_000, "num_envs": 128, "num_steps": 16, "update_epochs": 5},
+    **{"learning_rate": 0.0006, "gamma": 0.97, "gae_lambda": 0.9, "ent_coef": 0.002},
+    **{"initial_std": 0.4, "hidden_sizes": (128, 128), "normalize_obs": True},
+    "stagger_resets": True,
+}
+_CRAFTAX = {
+    **{"total_timesteps": 1_000_000, "num_envs": 64, "num_steps": 32, "update_epochs": 2},
+    **{"num_minibatches": 4, "optimizer": "muon", "learning_rate": 0.004, "ent_coef": 0.02},
+    **{"gamma": 0.925, "gae_lambda": 0.625, "normalize_obs": True, "hidden_sizes": (256, 128)},
+    **{"activation": "relu", "layer_norm": True, "shared_trunk": True},
+}
+
+# Brax publishes no PPO settings for these.
+BORROWED = dict.fromkeys(
+    ("brax/fast", "brax/hopper", "brax/swimmer", "brax/walker2d"), _ANT | {"gamma": 0.995}
+)
 
 TUNED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {
@@ -55,17 +80,18 @@ TUNED: dict[str, dict[str, Any]] = {
         "ent_coef": 0.005,
         "initial_std": 1.5,
     },
+    # Unnormalised advantages vanish where every action loses the ball, so there the entropy wins.
     "Breakout-MinAtar": _MINATAR
     | {
-        "total_timesteps": 8_000_000,
-        "learning_rate": 0.005,
-        "ent_coef": 0.03,
-        "hidden_sizes": (256, 32),
+        "learning_rate": 0.003,
+        "gae_lambda": 0.8,
+        "ent_coef": 0.025,
+        "normalize_advantages": False,
+        "hidden_sizes": (128, 32),
+        "layer_norm": True,
     },
-    "SpaceInvaders-MinAtar": _MINATAR
-    | {"num_steps": 64, "update_epochs": 2, "learning_rate": 0.004, "gae_lambda": 0.8},
-    "Asterix-MinAtar": _MINATAR
-    | {"num_steps": 64, "update_epochs": 2, "learning_rate": 0.003, "gae_lambda": 0.8},
+    "SpaceInvaders-MinAtar": _WITH_MUON | {"gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.03},
+    "Asterix-MinAtar": _WITH_MUON | {"gae_lambda": 0.85, "ent_coef": 0.02},
     "Freeway-MinAtar": _MINATAR
     | {
         "update_epochs": 3,
@@ -73,10 +99,15 @@ TUNED: dict[str, dict[str, Any]] = {
         "gamma": 0.995,
         "gae_lambda": 0.85,
         "hidden_sizes": (256, 32),
+        "stagger_resets": True,
     },
     # Its simulator is ten times slower than the others'.
     "Seaquest-MinAtar": _MINATAR
     | {"total_timesteps": 5_000_000, "num_steps": 64, "learning_rate": 0.005, "gae_lambda": 0.8},
+    "playground/CartpoleSwingup": _CONTROL,
+    "playground/PendulumSwingup": _CONTROL,
+    "brax/ant": _ANT,
+    "craftax/Craftax-Classic-Symbolic-v1": _CRAFTAX,
     "jaxmarl/MPE_simple_spread_v3": {
         "total_timesteps": 8_000_000,
         "num_envs": 64,

@@ -13,7 +13,7 @@ import numpy as np
 from purejaxppo.config import Config, as_config, traced_values
 from purejaxppo.config.records import to_record
 from purejaxppo.core.types import TrainResult, TrainState
-from purejaxppo.runs.driver.training import action_space, begin_run
+from purejaxppo.runs.driver.training import begin_run, task_record
 from purejaxppo.runs.driver.versions import check_versions
 from purejaxppo.runs.store.agents import with_canonical_name
 from purejaxppo.runs.store.folder import RunFolder
@@ -56,7 +56,7 @@ def save(
         _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
     metadata = to_record(config) | {
         **{"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False},
-        **{"action_space": action_space(trainer._trainer), "versions": check_versions(trainer)},
+        **{**task_record(trainer._trainer), "versions": check_versions(trainer)},
     }
     with closing(begin_run(path, metadata)) as table:
         for update in range(done):

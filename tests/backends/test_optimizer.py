@@ -100,3 +100,14 @@ def test_the_users_optimiser_sees_the_tree_and_follows_sweeps():
 def test_an_unusable_optimiser_is_refused(optimizer, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(make_trainer(tiny_config(Probe(), optimizer=optimizer)).init, keys(1)[0])
+
+
+def test_muon_evens_out_a_matrixs_step_and_gives_vectors_to_adam():
+    params = {"kernel": jnp.zeros((4, 4)), "bias": jnp.zeros(2)}
+    grads = {"kernel": jnp.diag(jnp.array([10.0, -3, 1, 0.2])), "bias": jnp.array([5.0, -0.1])}
+    optimizer, hparams = Optimizer("muon", params), {"learning_rate": 0.5, "max_grad_norm": np.inf}
+    start = optimizer.start(init_optimizer("muon", params, 0.5))
+    moved, _ = optimizer.finish(optimizer.step(start, optimizer.flatten(grads), hparams, True)[0])
+    # Singular values become about 1, and the step's root mean square a fifth of the rate.
+    np.testing.assert_allclose(moved["kernel"], np.diag([-0.2, 0.2, -0.2, -0.2]), rtol=0.35)
+    assert_close(moved["bias"] / moved["bias"][1], np.array([-1.0, 1.0]), 1e-4)

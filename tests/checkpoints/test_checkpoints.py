@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from purejaxppo import CNN, Config, load_checkpoint, make_trainer, save_checkpoint
+from purejaxppo.checkpoints.names import by_stored_name
 from purejaxppo.config.records import from_record, to_record
 from tests.helpers import assert_same_bits, keys, tiny_config
 from tests.probes import Probe
@@ -92,3 +93,21 @@ def test_a_params_object_is_recorded_field_by_field():
     params = gymnax.make("Acrobot-v1")[1].replace(dt=0.5)
     config = from_record(to_record(Config(env="Acrobot-v1", env_params=params)), "")
     assert_same_bits(make_trainer(config)._env.default_params, params)
+
+
+def test_muon_goes_on_from_a_checkpoint_under_names_that_stay(tmp_path):
+    config = tiny_config("Pendulum-v1", optimizer="muon")
+    trainer = make_trainer(config)
+    update = jax.jit(lambda state: trainer.run(state, 1).state)
+    state = update(jax.jit(trainer.init)(keys(1)[0]))
+    save_checkpoint(tmp_path / "a", config, state)
+    loaded_config, loaded = load_checkpoint(tmp_path / "a")
+    assert loaded_config == config
+    assert_same_bits(update(loaded), update(state))
+    # They are Optax's. If it changes them, stored runs need a migration.
+    names = [name for name in by_stored_name(state) if name.startswith("optimizer/")]
+    assert {name.partition("/actor")[0].partition("/critic")[0] for name in names} == {
+        f"optimizer/inner_states/{part}/inner_state/0/{name}"
+        for part, own in (("adam", "nu"), ("muon", "ns_coeffs"))
+        for name in ("count", "mu", own)
+    }

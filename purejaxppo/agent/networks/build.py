@@ -38,7 +38,8 @@ def make_network(
             choice.size if isinstance(choice, Recurrent) else None,
             choice if isinstance(choice, LSTM | Transformer) else None,
         )
-        return ActorCritic(observations, layers, config.shared_trunk, *outputs)
+        critic = config.critic_hidden_sizes
+        return ActorCritic(observations, layers, config.shared_trunk, *outputs, critic_sizes=critic)
     network = CustomNetwork(as_module(choice), observations, *outputs)
     network.check()
     if network.recurrent:

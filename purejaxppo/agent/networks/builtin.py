@@ -36,10 +36,16 @@ class ActorCritic:
     continuous: bool
     has_critic: bool = True
     dtype: Any = field(default=None, repr=False)  # of the large products, if not float32
+    critic_sizes: tuple[int, ...] | None = None  # its hidden layers, if they are not the actor's
 
     @property
     def recurrent(self) -> bool:
         return self.layers.memory_size is not None
+
+    @property
+    def has_own_critic(self) -> bool:
+        """Say whether the critic's inputs or layers differ from the actor's."""
+        return self.observations.has_privileged or self.critic_sizes is not None
 
     def with_critic(self, has_critic: bool) -> "ActorCritic":
         return replace(self, has_critic=has_critic)
@@ -115,7 +121,7 @@ class ActorCritic:
 
     @property
     def _stacks_towers(self) -> bool:
-        are_twins = self.has_critic and not (self.shared_trunk or self.observations.has_privileged)
+        are_twins = self.has_critic and not (self.shared_trunk or self.has_own_critic)
         return on_accelerator() and are_twins and self.action_size <= _MAX_PADDED_OUTPUTS
 
     def initial_carry(self) -> PyTree:
@@ -135,19 +141,20 @@ class ActorCritic:
         public = tuple(None if field and field.is_privileged else field for field in fields)
         private = tuple(field if field and field.is_privileged else None for field in fields)
         tower = partial(Tower, dtype=self.dtype)
+        critic = self.layers
+        if self.critic_sizes is not None:
+            critic = replace(critic, hidden_sizes=self.critic_sizes)
         if not self.shared_trunk:
             return {
                 "actor": tower(public, self.layers, self.action_size),
-                "critic": tower(tuple(fields), self.layers, 1),
+                "critic": tower(tuple(fields), critic, 1),
             }
         linear = Layers((), self.layers.activation)
-        critic_layers = (
-            replace(self.layers, memory_size=None, cell=None) if any(private) else linear
-        )
+        critic = replace(critic, memory_size=None, cell=None) if self.has_own_critic else linear
         return {
             "shared": tower(public, self.layers, None),
             "actor": tower((None,) * len(fields), linear, self.action_size),
-            "critic": tower(private, critic_layers, 1),
+            "critic": tower(private, critic, 1),
         }
 
 

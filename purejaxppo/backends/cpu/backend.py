@@ -37,7 +37,7 @@ class CPUBackend(KernelBackend):
         """Replicas must exchange gradients at every step, which only XLA can do."""
         actions = loss.policy.actions
         is_usual = isinstance(actions, Actions) and not getattr(actions, "squashed", False)
-        is_known = is_usual and not callable(self.optimizer)
+        is_known = is_usual and self.optimizer == "adam"
         return is_known and replica_count() == 1 and not loss_is_edited()
 
     def _optimizer(self, params: Params) -> Optimizer:
@@ -56,11 +56,13 @@ def obstacle_to_cpu(config: Config, network: Network) -> str | None:
         return "the built-in networks or Adam have been edited, and the kernel has the originals"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
-    if config.shared_trunk and network.observations.has_privileged:
-        return "the fused kernel has no shared trunk beside privileged observations"
+    if config.shared_trunk and network.has_own_critic:
+        return "the fused kernel has no privileged observations or critic's layers beside a trunk"
     if config._traits.needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
-    widest = max([*config.hidden_sizes, network.layers.memory_size or 0])
+    widest = max(
+        [*config.hidden_sizes, *(network.critic_sizes or ()), network.layers.memory_size or 0]
+    )
     if config.kernel == "auto" and widest > MAX_AUTO_WIDTH:
         return f"the fused kernel falls behind for layers wider than {MAX_AUTO_WIDTH}"
     return None

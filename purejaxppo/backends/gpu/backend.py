@@ -46,7 +46,7 @@ def obstacle_to_gpu(config: Config, observations: Observations, actions: AnyActi
         return "the GPU kernel is for algorithm='ppo'"
     if own := own_loss(config):
         return f"{own}, and the GPU kernel has only PPO's loss"
-    if callable(config.optimizer):
+    if config.optimizer != "adam":
         return "the GPU kernel is for optimizer='adam'"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
         return "the GPU kernel is for network='mlp' without layer_norm"
@@ -54,6 +54,8 @@ def obstacle_to_gpu(config: Config, observations: Observations, actions: AnyActi
         return f"the GPU kernel has tanh and relu, not {config.activation}"
     if config.precision != "float32":
         return "the GPU kernel is for precision='float32'"
+    if config.critic_hidden_sizes is not None:
+        return "the GPU kernel gives actor and critic the same hidden_sizes"
     if observations.has_privileged:
         return "the GPU kernel gives actor and critic one input, and some of it is privileged"
     if isinstance(actions, MultiDiscreteActions) or getattr(actions, "squashed", False):

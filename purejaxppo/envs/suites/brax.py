@@ -4,6 +4,7 @@ from typing import Any
 
 import brax.envs
 
+from purejaxppo.config import checks
 from purejaxppo.envs.suites.physics import PhysicsAdapter
 from purejaxppo.envs.suites.shared import refuse_wrappers
 
@@ -14,10 +15,12 @@ def names() -> list[str]:
     return list(brax.envs._envs)
 
 
-def build(name: str, **kwargs: Any) -> Any:
+def build(name: str, action_repeat: int = 1, **kwargs: Any) -> Any:
     if "episode_length" in kwargs:
         raise ValueError("set the time limit with env_params={'max_steps_in_episode': ...}.")
-    return brax.envs.get_environment(name, **kwargs)
+    env = brax.envs.get_environment(name, **kwargs)
+    repeat = checks.count("action_repeat", action_repeat)
+    return env if repeat == 1 else PhysicsAdapter(env, _EPISODE_LENGTH, repeat)
 
 
 def adapt(env: Any) -> PhysicsAdapter:

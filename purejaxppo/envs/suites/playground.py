@@ -1,5 +1,7 @@
 """MuJoCo Playground."""
 
+from contextlib import redirect_stdout
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -32,6 +34,26 @@ def adapt(env: Any) -> PhysicsAdapter:
     return PhysicsAdapter(
         env, settings.get("episode_length", 1000), settings.get("action_repeat", 1)
     )
+
+
+def ppo_arguments(name: str) -> dict[str, Any] | None:
+    """Return what Playground gives Brax's PPO for this task, unless a user has registered it."""
+    groups = ("dm_control_suite", "locomotion", "manipulation")
+    group = next(x for x in groups if name in getattr(registry, x).ALL_ENVS)
+    settings = import_module(f"mujoco_playground.config.{group}_params")
+    try:
+        return dict(settings.brax_ppo_config(name).to_dict())
+    except (ValueError, AttributeError):
+        return None
+
+
+def action_repeat(name: str) -> int:
+    return int(registry.get_default_config(name).get("action_repeat", 1))
+
+
+def has_randomizer(name: str) -> bool:
+    with redirect_stdout(None):  # it prints if there is none
+        return registry.get_domain_randomizer(name) is not None
 
 
 class ModelRandomizer:

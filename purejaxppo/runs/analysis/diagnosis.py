@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.runs.analysis.trends import MIN_UPDATES, Trends, moving_mean
+from purejaxppo.runs.analysis.returns import fall_of, return_faults
+from purejaxppo.runs.analysis.trends import MIN_UPDATES, Fault, Trends, moving_mean
 from purejaxppo.runs.store.folder import RunFolder, open_run
 from purejaxppo.runs.store.lock import METRICS
 from purejaxppo.util.storage import PathLike
@@ -19,8 +20,6 @@ _HIGH_RATE = 0.02  # for PPO with Adam; every preset's is lower
 _USUAL_CLIP = 0.2
 _HUGE_VALUE_LOSS = 1e5
 _KL_THAT_CLIPS = 0.003  # at the usual clip_eps
-
-Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
 
 
 @dataclass(frozen=True)
@@ -91,14 +90,14 @@ def find_faults(metrics: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) 
         Trends({name: values[index] for name, values in metrics.items()}, metadata)
         for index in range(len(metrics["update"]))
     ]
-    best = np.nan_to_num([seed.smooth_returns[-1] for seed in seeds], nan=-np.inf).max()
+    best = max(seeds, key=lambda seed: np.nan_to_num(seed.smooth_returns[-1], nan=-np.inf))
     findings = []
     for index, seed in enumerate(seeds):
         faults = [*_skipped_steps(seed), *_spikes(seed), *_idle_critic(seed)]
         if seed.updates >= MIN_UPDATES:
-            rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance, _returns)
+            rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance)
             faults += [fault for rule in rules for fault in rule(seed)]
-            faults += _lagging(seed, best)
+            faults += return_faults(seed, best)
         findings += [Finding(index, *fault) for fault in faults]
     return findings
 
@@ -225,7 +224,7 @@ def _entropy(seed: Trends) -> Iterator[Fault]:
 def _is_premature(seed: Trends, collapse: int) -> bool:
     """A policy that has learned its task may well be certain."""
     rise = seed.smooth_returns[-1] - seed.first_return
-    has_learned = rise > 0.4 * abs(seed.first_return) and not _fall(seed)
+    has_learned = rise > 0.4 * abs(seed.first_return) and not fall_of(seed)
     return seed.stalled or collapse < (seed.window if has_learned else seed.updates / 2)
 
 
@@ -270,52 +269,4 @@ def _explained_variance(seed: Trends) -> Iterator[Fault]:
             "Lower learning_rate, and set normalize_obs and layer_norm."
             if "algorithm.epsilon_end" in seed.metadata  # Q-values are all that there is to train
             else "Train the critic more, with extra_critic_steps, and set normalize_obs.",
-        )
-
-
-def _returns(seed: Trends) -> Iterator[Fault]:
-    if (seed["episodes"] == 0).all():
-        remedy = "Train for longer, or give the environment a time limit."
-        yield "episode_return", 0, "No episode has ended, so episode_return is unknown.", remedy
-    if fall := _fall(seed):
-        yield (
-            "episode_return",
-            fall[0],
-            f"episode_return swings from {fall[1]:.4g} down to {fall[2]:.4g}.",
-            f"Lower {seed.step_size}, use a larger batch, and keep any gae_lambda near 0.95.",
-        )
-    elif seed.stalled:
-        first, last = seed.first_return, seed.smooth_returns[-1]
-        yield (
-            "episode_return",
-            0,
-            f"episode_return shows no clear rise, from {first:.4g} to {last:.4g}.",
-            "If nothing else is wrong, check the reward, train for longer, or use a larger batch.",
-        )
-
-
-def _fall(seed: Trends) -> tuple[int, float, float] | None:
-    """Find the update, peak and trough, if half the gain is lost for a twelfth of the run."""
-    has_spikes = (seed["spikes"] > 0).any()  # a spike is no peak
-    if not seed.has_returns or len(seed.returns) < MIN_UPDATES or has_spikes:
-        return None
-    returns = moving_mean(seed.returns, 3)
-    # The best level that was held for a while, so that one lucky update is no peak.
-    peak = np.minimum(np.maximum.accumulate(returns), np.quantile(returns, 0.9))
-    gain = peak - seed.first_return
-    fallen = (gain > 2 * seed.least_change) & (gain > gain[-1] / 2) & (peak - returns > gain / 2)
-    if fallen.mean() < 1 / 12:
-        return None
-    worst = np.argmax(np.where(fallen, peak - returns, 0))
-    return int(seed.ended_at[np.argmax(fallen) + 1]), peak[worst], returns[worst]
-
-
-def _lagging(seed: Trends, best: float) -> Iterator[Fault]:
-    final, first = seed.smooth_returns[-1], seed.first_return
-    if seed.has_returns and final - first < (best - first) / 3 and not any(_returns(seed)):
-        yield (
-            "episode_return",
-            seed.updates - seed.window,
-            f"episode_return ends at {final:.4g}, while the best seed reaches {best:.4g}.",
-            "Don't judge by one good curve: run more seeds, and use a larger batch.",
         )

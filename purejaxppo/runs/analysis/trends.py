@@ -11,6 +11,8 @@ MIN_UPDATES = 10  # fewer show no trend
 _COLLAPSED_ENTROPY = 0.05
 _COLLAPSED_BOX_ENTROPY = -2.5  # for each dimension: a deviation of 0.02
 
+Fault = tuple[str, int, str, str]  # a `Finding`, without its seed
+
 
 @dataclass(frozen=True)
 class Trends:

@@ -88,7 +88,7 @@ def train(
     check_memory(trainer, int(seeds))
     policies = _first_policies(settings, trainer)
 
-    metadata = settings | {"action_space": action_space(trainer._trainer)}
+    metadata = settings | task_record(trainer._trainer)
     metadata["versions"] = check_versions(trainer)
     if wandb:
         metadata["wandb_id"] = uuid.uuid4().hex
@@ -176,9 +176,9 @@ def _first_policies(metadata: Mapping[str, Any], trainer: ShardedTrainer) -> Pol
     return first_policies(Path(source), trainer._trainer, metadata["seeds"]) if source else None
 
 
-def action_space(trainer: Trainer) -> dict[str, Any]:
-    actions, game = (
-        trainer._env.default_actions,
-        {"self_play": True} if trainer._env.is_game else {},
-    )
-    return {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}
+def task_record(trainer: Trainer) -> dict[str, Any]:
+    """Return what the diagnosis must know about the environment."""
+    env, actions = trainer._env, trainer._env.default_actions
+    game = {"self_play": True} if env.is_game else {}
+    space = {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}
+    return {"action_space": space, "time_limit": env.time_limit}

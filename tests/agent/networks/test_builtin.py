@@ -4,12 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo import CNN, make_trainer
+from purejaxppo import CNN, load_policy, make_trainer
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_observations
-from tests.helpers import assert_close, tiny_config
+from purejaxppo.util.platforms import shaped_for
+from tests.helpers import assert_close, random_policy, tiny_config
 from tests.probes import Everything, Probe, Target, box
 
 
@@ -139,3 +140,18 @@ def test_the_initial_deviation_can_be_swept():
     init = jax.vmap(make_trainer(tiny_config(Target())).init, (None, 0))
     swept = jax.jit(init)(jax.random.key(0), {"initial_std": jnp.array([0.1, 2.0])})
     assert_close(np.exp(swept.params["actor"]["log_std"]), np.repeat([[0.1], [2.0]], 4, axis=1))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_critic_can_have_layers_of_its_own(shared, tmp_path):
+    config = tiny_config("Pendulum-v1", critic_hidden_sizes=(5, 6), shared_trunk=shared)
+    policy, x = random_policy(config), np.random.default_rng(0).normal(size=(4, 3)).astype("f")
+    shapes = {name: layer["kernel"].shape for name, layer in policy.params["critic"].items()}
+    assert shapes == {"hidden_0": (8 if shared else 3, 5), "hidden_1": (5, 6), "output": (6, 1)}
+    assert policy.params["actor"]["output"]["kernel"].shape == (8, 1)
+    for platform in ("cpu", "cuda"):
+        with shaped_for(platform):
+            actor, value, *_ = policy.network.apply(policy.params, (x,), ())
+        assert_close((actor.location, value), textbook_mlp(policy.params, x, "tanh"))
+    policy.save(tmp_path / "policy.npz")
+    assert_close(load_policy(tmp_path / "policy.npz").value(x), policy.value(x))

@@ -48,6 +48,7 @@ def random_settings(seed, kind):
         # The norm of fewer numbers is so nearly a step that rounding decides its gradient.
         "layer_norm": bool(rng.integers(2)) and min(hidden, default=3) > 2,
         "shared_trunk": shared,
+        "critic_hidden_sizes": None if shared or seed % 2 else (70, 9),
     }
 
 

@@ -221,6 +221,7 @@ print(*{hashlib.sha256(b"".join(x.tobytes() for x in run)).hexdigest() for run i
         ({"network": "gru", "activation": "gelu", "layer_norm": True}, UPDATE),
         ({"algorithm": "ppo_penalty"}, BACKWARD),
         ({"optimizer": optax.sgd}, BACKWARD),
+        ({"optimizer": "muon"}, BACKWARD),
         ({"env": Target(), "squash_actions": True}, BACKWARD),
     ],
 )

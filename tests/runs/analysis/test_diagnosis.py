@@ -197,3 +197,28 @@ def test_missing_metrics_are_never_called_healthy(tmp_path, capsys):
     assert "cut short, at 20 of 40" in runs.diagnose(run)[0].problem
     table.unlink()
     assert "metrics.csv is missing" in runs.diagnose(run)[0].problem
+
+
+def test_a_local_optimum_is_found_in_breakout():
+    """With little entropy it learns to break a few bricks, and then always misses the ball."""
+    settings = {"num_envs": 32, "num_steps": 64, "update_epochs": 2, "activation": "relu"}
+    settings |= {"learning_rate": 0.003, "gae_lambda": 0.7, "gamma": 0.95, "ent_coef": 0.005}
+    config = Config(env="Breakout-MinAtar", total_timesteps=600_000, **settings)
+    found = jax.jit(jax.vmap(make_train(config)))(keys(2)).metrics
+    found = {**jax.tree.map(np.array, found), "update": np.indices(found["entropy"].shape)[1]}
+
+    def stuck(limit):
+        findings = find_faults(found, METADATA | to_record(config) | {"time_limit": limit})
+        return [x.seed for x in findings if "local optimum" in x.problem]
+
+    assert stuck(1000) == [0, 1]
+    assert stuck(100) == []  # there they would last for most of the episode
+
+
+def test_swings_of_environments_in_step_call_for_staggering(metrics):
+    swinging = of(metrics, [0])
+    swinging["episode_return"][0] = np.repeat([20, 200, 500, 500, 500, 100], 10)[:58]
+    assert "stagger" not in find_faults(swinging, METADATA)[0].remedy
+    swinging["episodes"][0] = CONFIG.num_envs * (np.arange(58) % 4 == 3)
+    swinging["episode_return"][0, 40:] = 100
+    assert "stagger_resets" in find_faults(swinging, METADATA)[0].remedy

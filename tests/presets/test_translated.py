@@ -1,0 +1,105 @@
+"""Brax's settings in our terms, against Brax's own code and counts worked out by hand."""
+
+import inspect
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from brax.training.agents.ppo import losses, networks, train
+from brax.training.types import Transition
+from mujoco_playground import registry
+from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
+
+from purejaxppo import preset
+from purejaxppo.cli import main
+from purejaxppo.envs import env_of
+from purejaxppo.envs.suites import brax
+from purejaxppo.presets import find_preset
+from purejaxppo.presets.translated import BRAX_DEFAULTS, BRAX_NETWORKS, from_brax
+
+THEIRS = {
+    **{"num_timesteps": 10**6, "num_envs": 8, "batch_size": 12, "num_minibatches": 2},
+    **{"unroll_length": 5, "num_updates_per_batch": 7, "normalize_observations": False},
+    **{"learning_rate": 0.1, "discounting": 0.2, "entropy_cost": 0.4},
+}
+
+
+def test_every_task_has_a_preset():
+    names = [f"playground/{x}" for x in registry.ALL_ENVS] + [f"brax/{x}" for x in brax.names()]
+    for name in names:
+        assert find_preset(name).untuned_kind is None
+        assert preset(name).num_updates >= 10
+
+
+def test_the_defaults_are_braxs():
+    for ours, function in (BRAX_DEFAULTS, train.train), (BRAX_NETWORKS, networks.make_ppo_networks):
+        parameters = inspect.signature(function).parameters
+        assert ours == {name: parameters[name].default for name in ours}
+    assert parameters["activation"].default is jax.nn.swish
+    assert parameters["distribution_type"].default == "tanh_normal"
+
+
+def test_each_setting_is_translated():
+    given = {"gae_lambda": 0.5, "clipping_epsilon": 0.6, "max_grad_norm": 0.7, "action_repeat": 4}
+    sizes = {"policy_hidden_layer_sizes": [3], "value_hidden_layer_sizes": [9, 9]}
+    assert from_brax(THEIRS | given | {"network_factory": sizes}) == {
+        **{"total_timesteps": 250_000, "env_kwargs": {"action_repeat": 4}},
+        # Two minibatches of 12 sequences are three sequences from each of 8 environments.
+        **{"num_envs": 8, "num_steps": 15, "num_minibatches": 2, "update_epochs": 7},
+        **{"learning_rate": 0.1, "gamma": 0.2, "ent_coef": 0.4, "gae_lambda": 0.5},
+        **{"clip_eps": 0.6, "max_grad_norm": 0.7, "vf_coef": 0.25, "anneal_lr": False},
+        **{"normalize_obs": False, "normalize_reward": True, "normalize_advantages": True},
+        **{"hidden_sizes": (3,), "critic_hidden_sizes": (9, 9), "activation": "swish"},
+        **{"squash_actions": True, "initial_std": math.log(2), "stagger_resets": True},
+    }
+    assert from_brax(THEIRS)["max_grad_norm"] == math.inf
+    assert "env_kwargs" not in from_brax(THEIRS | given, own_repeat=4)
+
+
+def test_the_value_loss_and_the_first_deviation_are_braxs():
+    """With weights of 0 the critic says 0, so the error of a last step is its reward."""
+    nets, key, one = networks.make_ppo_networks(1, 1), jax.random.key(0), jnp.ones((1, 1))
+    shapes = (jax.eval_shape(x.init, key) for x in (nets.policy_network, nets.value_network))
+    params = losses.PPONetworkParams(*jax.tree.map(jnp.zeros_like, tuple(shapes)))
+    acted = {"raw_action": one[None], "log_prob": one, "distribution_params": jnp.ones((1, 1, 2))}
+    extras = {"state_extras": {"truncation": 0 * one}, "policy_extras": acted}
+    step = Transition(one[None], one[None], 3 * one, 0 * one, one[None], extras)
+    _, theirs = jax.jit(lambda: losses.compute_ppo_loss(params, None, step, key, nets))()
+    ours = from_brax(THEIRS)
+    assert theirs["v_loss"] == pytest.approx(ours["vf_coef"] * 3**2)
+    assert theirs["policy_dist_mean_std"] == pytest.approx(ours["initial_std"], abs=0.002)
+
+
+def test_playground_has_no_setting_that_is_overlooked():
+    needless = {"num_evals", "num_eval_envs", "num_resets_per_eval", "reward_scaling"}
+    known = {*THEIRS, *BRAX_DEFAULTS, *needless, "episode_length", "network_factory"}
+    for params, group in [
+        (dm_control_suite_params, registry.dm_control_suite),
+        (locomotion_params, registry.locomotion),
+        (manipulation_params, registry.manipulation),
+    ]:
+        for task in group.ALL_ENVS:
+            theirs = params.brax_ppo_config(task).to_dict()
+            assert theirs.keys() <= known
+            assert theirs["episode_length"] == registry.get_default_config(task).episode_length
+            factory = theirs.get("network_factory", {})
+            assert factory.keys() <= {*BRAX_NETWORKS, "policy_obs_key", "value_obs_key"}
+            assert factory.get("policy_obs_key", "state") == "state"
+
+
+def test_a_robot_gets_its_randomiser_and_a_control_task_none(capsys):
+    robot, control = preset("playground/go1joystickflatterrain"), preset("playground/FingerSpin")
+    assert (robot.randomize, robot.batch_size, robot.gamma) == (True, 256 * 32 * 20, 0.97)
+    assert (control.randomize, control.batch_size, control.gamma) == (None, 1024 * 32 * 30, 0.95)
+    assert capsys.readouterr().out == ""
+
+
+def test_a_repeated_action_shortens_a_brax_episode():
+    assert env_of(preset("brax/reacher")).time_limit == 250
+
+
+@pytest.mark.parametrize(("steps", "notice"), [("1e7", "for a GPU"), ("1e4", "untuned settings")])
+def test_a_run_too_short_for_the_suites_batch_gets_untuned_settings(steps, notice, capsys):
+    main(["train", "playground/CartpoleBalance", "--total-timesteps", steps, "--dry-run"])
+    assert notice in capsys.readouterr().err
