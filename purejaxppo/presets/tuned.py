@@ -102,8 +102,14 @@ TUNED: dict[str, dict[str, Any]] = {
         "stagger_resets": True,
     },
     # Its simulator is ten times slower than the others'.
-    "Seaquest-MinAtar": _MINATAR
-    | {"total_timesteps": 5_000_000, "num_steps": 64, "learning_rate": 0.005, "gae_lambda": 0.8},
+    "Seaquest-MinAtar": _WITH_MUON
+    | {
+        "total_timesteps": 6_000_000,
+        "learning_rate": 0.004,
+        "gamma": 0.997,
+        "gae_lambda": 0.8,
+        "ent_coef": 0.03,
+    },
     "playground/CartpoleSwingup": _CONTROL,
     "playground/PendulumSwingup": _CONTROL,
     "brax/ant": _ANT,
