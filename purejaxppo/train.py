@@ -175,11 +175,11 @@ class Trainer:
         if self.config.precision == "bfloat16":
             policy = policy.replace(network=self._network.in_bfloat16())
 
-        collected = algorithm.collect(now.state, policy, rollout_key)
+        envs, carry, rollout = algorithm.collect(now.state, policy, rollout_key)
         if self.config._is_on("stagger_resets"):
-            first = policy.initial_carry()
-            collected = staggered(self.config, self._env, now.state, collected, first, rollout_key)
-        envs, carry, rollout = collected
+            envs, carry, rollout = staggered(
+                self.config, self._env, now.state, policy, (envs, carry, rollout), rollout_key
+            )
         now = self._extensions.call("after_rollout", now._replace(rollout=rollout))
         assert now.rollout
         state, rollout, of_rewards = prepare_rewards(now.state, rollout, now.rollout.reward)

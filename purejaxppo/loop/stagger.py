@@ -10,9 +10,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config
 from purejaxppo.core.carries import reset_where
-from purejaxppo.core.types import EnvBatch, PyTree, TrainState
+from purejaxppo.core.types import EnvBatch, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.rollout import Collected
 from purejaxppo.util.replicas import replica_rows
@@ -22,8 +23,8 @@ def staggered(
     config: Config,
     env: EnvSpec,
     state: TrainState,
+    policy: Policy,
     collected: Collected,
-    initial_carry: PyTree,
     key: Array,
 ) -> Collected:
     """Truncate and reset the environments whose turn it is. Each has one turn at most."""
@@ -40,4 +41,4 @@ def staggered(
     envs = EnvBatch(choose(rows, fresh.obs, envs.obs), choose(is_due, fresh.state, envs.state))
     cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
     rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
-    return envs, reset_where(rows, carry, initial_carry), rollout
+    return envs, reset_where(rows, carry, policy.initial_carry()), rollout

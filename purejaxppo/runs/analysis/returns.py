@@ -76,7 +76,7 @@ def _local_optimum(seed: Trends, best: Trends) -> Iterator[Fault]:
             start,
             f"episode_return has settled at {returns[-1]:.4g}, in episodes of {length:.0f} steps "
             f"where {possible:.0f} are possible: the policy may be in a local optimum.",
-            "Raise ent_coef three to ten times, and gae_lambda to 0.95.",
+            "Raise ent_coef three to ten times, or try layer_norm and a larger batch.",
         )
 
 
