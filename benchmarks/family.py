@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import machine
-from benchmarks.presets import summary, trained
+from benchmarks.presets import cells, summary, trained
 from purejaxppo import preset, runs
 from purejaxppo.presets.family import TUNED_FAMILY
 from purejaxppo.runs.outputs.figures import Curves, learning_curves
@@ -17,7 +17,7 @@ def main(
     seeds: int = 8, seed: int = 2030, out: Path = machine.OUTPUT_FOLDER / "family.json"
 ) -> None:
     """The presets were tuned on seed 0."""
-    table = Table("env", "algorithm", "steps", "score", "95% interval", "worst seed")
+    table = Table("env", "algorithm", "steps", "greedy", "worst seed")
     rows, curves = {}, []
     for env, others in TUNED_FAMILY.items():
         for algorithm in ("ppo", *others):
@@ -25,10 +25,7 @@ def main(
             run = trained(preset(env, algorithm), seeds, seed, folder)
             row = rows[f"{env} {algorithm}"] = summary(run)
             curves.append(Curves(algorithm, env, runs.read_metrics(run)))
-            interval, worst = "{:.1f} to {:.1f}".format(*row["interval"]), min(row["scores"])
-            table.add_row(
-                env, algorithm, f"{row['steps']:,}", f"{row['score']:.1f}", interval, f"{worst:.1f}"
-            )
+            table.add_row(env, algorithm, f"{row['steps']:,}", *cells(row["greedy"]))
     machine.write_json(out, {"seed": seed, "rows": rows})
     figure = learning_curves(curves)
     figure.axes[0].set_xscale("log")

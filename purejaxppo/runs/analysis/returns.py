@@ -6,8 +6,6 @@ import numpy as np
 
 from purejaxppo.runs.analysis.trends import MIN_UPDATES, Fault, Trends, moving_mean
 
-_STAGGER = "The environments all end together, so each batch is narrow: set stagger_resets."
-
 
 def return_faults(seed: Trends, best: Trends) -> list[Fault]:
     """Return the most specific kind of fault that there is. `best` is the run's best seed."""
@@ -19,22 +17,17 @@ def _course(seed: Trends) -> Iterator[Fault]:
         remedy = "Train for longer, or give the environment a time limit."
         yield "episode_return", 0, "No episode has ended, so episode_return is unknown.", remedy
     if fall := fall_of(seed):
-        yield (
-            "episode_return",
-            fall[0],
-            f"episode_return swings from {fall[1]:.4g} down to {fall[2]:.4g}.",
-            _STAGGER
-            if _are_in_step(seed)
-            else f"Lower {seed.step_size}, use a larger batch, and keep any gae_lambda near 0.95.",
-        )
+        start, problem = fall[0], f"swings from {fall[1]:.4g} down to {fall[2]:.4g}"
+        remedy = f"Lower {seed.step_size}, use a larger batch, and keep any gae_lambda near 0.95."
     elif seed.stalled:
         first, last = seed.first_return, seed.smooth_returns[-1]
-        yield (
-            "episode_return",
-            0,
-            f"episode_return shows no clear rise, from {first:.4g} to {last:.4g}.",
-            "If nothing else is wrong, check the reward, train for longer, or use a larger batch.",
+        start, problem = 0, f"shows no clear rise, from {first:.4g} to {last:.4g}"
+        remedy = (
+            "If nothing else is wrong, check the reward, train for longer, or use a larger batch."
         )
+    else:
+        return
+    yield "episode_return", start, f"episode_return {problem}.", remedy + _stagger(seed)
 
 
 def fall_of(seed: Trends) -> tuple[int, float, float] | None:
@@ -53,10 +46,11 @@ def fall_of(seed: Trends) -> tuple[int, float, float] | None:
     return int(seed.ended_at[np.argmax(fallen) + 1]), peak[worst], returns[worst]
 
 
-def _are_in_step(seed: Trends) -> bool:
-    """Say whether all episodes end in the same updates, with several rollouts between them."""
+def _stagger(seed: Trends) -> str:
+    """Advise it if all episodes end in the same updates, with several rollouts between them."""
     ends = seed["episodes"][seed.ended_at]
-    return len(ends) <= seed.updates / 4 and bool((ends >= seed.metadata["num_envs"]).all())
+    in_step = len(ends) <= seed.updates / 4 and (ends >= seed.metadata["num_envs"]).all()
+    return " The environments all end together, so try stagger_resets." if in_step else ""
 
 
 def _local_optimum(seed: Trends, best: Trends) -> Iterator[Fault]:
