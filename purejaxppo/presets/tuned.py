@@ -80,15 +80,12 @@ TUNED: dict[str, dict[str, Any]] = {
         "ent_coef": 0.005,
         "initial_std": 1.5,
     },
-    # Unnormalised advantages vanish where every action loses the ball, so there the entropy wins.
     "Breakout-MinAtar": _MINATAR
     | {
-        "learning_rate": 0.003,
-        "gae_lambda": 0.8,
-        "ent_coef": 0.025,
-        "normalize_advantages": False,
-        "hidden_sizes": (128, 32),
-        "layer_norm": True,
+        "total_timesteps": 8_000_000,
+        "learning_rate": 0.005,
+        "ent_coef": 0.03,
+        "hidden_sizes": (256, 32),
     },
     "SpaceInvaders-MinAtar": _WITH_MUON | {"gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.03},
     "Asterix-MinAtar": _WITH_MUON | {"gae_lambda": 0.85, "ent_coef": 0.02},
@@ -99,7 +96,6 @@ TUNED: dict[str, dict[str, Any]] = {
         "gamma": 0.995,
         "gae_lambda": 0.85,
         "hidden_sizes": (256, 32),
-        "stagger_resets": True,
     },
     # Its simulator is ten times slower than the others'.
     "Seaquest-MinAtar": _WITH_MUON
