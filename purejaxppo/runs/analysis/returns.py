@@ -58,7 +58,9 @@ def _local_optimum(seed: Trends, best: Trends) -> Iterator[Fault]:
     if not seed.has_returns or seed.first_return < 0:
         return
     returns, length = seed.smooth_returns, seed.level("episode_length", -seed.window)
-    possible = seed.metadata.get("time_limit") or best.level("episode_length", -best.window)
+    possible = seed.metadata.get("recorded_time_limit") or best.level(
+        "episode_length", -best.window
+    )
     is_near_final = returns >= returns[-1] - 0.15 * (returns[-1] - seed.first_return)
     start = int(seed.ended_at[np.argmax(is_near_final)])
     # A critic that predicts nearly everything shows that nothing new happens.

@@ -181,4 +181,4 @@ def task_record(trainer: Trainer) -> dict[str, Any]:
     env, actions = trainer._env, trainer._env.default_actions
     game = {"self_play": True} if env.is_game else {}
     space = {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}
-    return {"action_space": space, "time_limit": env.time_limit}
+    return {"action_space": space, "recorded_time_limit": env.time_limit}

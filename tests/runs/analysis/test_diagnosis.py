@@ -208,7 +208,7 @@ def test_a_local_optimum_is_found_in_breakout():
     found = {**jax.tree.map(np.array, found), "update": np.indices(found["entropy"].shape)[1]}
 
     def stuck(limit):
-        findings = find_faults(found, METADATA | to_record(config) | {"time_limit": limit})
+        findings = find_faults(found, METADATA | to_record(config) | {"recorded_time_limit": limit})
         return [x.seed for x in findings if "local optimum" in x.problem]
 
     assert stuck(1000) == [0, 1]
