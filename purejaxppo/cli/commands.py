@@ -11,6 +11,7 @@ from purejaxppo.cli.constructor import build_extensions, look_in_working_folder
 from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
 from purejaxppo.cli.spelling import MAPPINGS, flat, from_flag, nested_settings
 from purejaxppo.config import Config, checks
+from purejaxppo.config.fields import fitted
 from purejaxppo.config.records import is_factory
 from purejaxppo.config.text import from_text, parse_word
 from purejaxppo.util.errors import blamed_on
@@ -181,35 +182,27 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
     if found is None:
         yield request.config()
         return
-    env, remedy = found.settings["env"], "--dry-run shows it, and --no-preset leaves it out"
-    lack = f"no preset for {found.settings['algorithm']}"
-    if "/" in env and not found.untuned_kind and (clash := _clash(request, found.settings)):
-        with redirect_stdout(sys.stderr):
-            found = find_preset(**wanted, by_spaces=True)
-        lack = f"a preset that your settings don't fit ({clash.removesuffix('.')})"
+    env, algorithm = found.settings["env"], found.settings["algorithm"]
+    given = {name for name, value in request.settings.items() if value is not None}
     try:
-        config = request.config(found.settings)
+        config = fitted(lambda sizes: request.config(found.settings | sizes), found.loose - given)
     except ValueError as error:
         raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
-    if (kind := found.untuned_kind) and is_leader():
-        print(f"{env} has {lack}, so it gets untuned settings for {kind}.", file=sys.stderr)
-    elif found.is_translated and is_leader():
-        print(f"{env} gets its suite's own settings, which are sized for a GPU.", file=sys.stderr)
+    notice = {
+        "untuned": f"has no preset for {algorithm}, so it gets untuned settings for {found.spaces}",
+        "translated": "gets its suite's own settings, which are sized for a GPU",
+        "borrowed": "gets settings that were tuned on another task of its suite",
+    }.get(found.source)
+    if notice and is_leader():
+        print(f"{env} {notice}.", file=sys.stderr)
     yield config
     # The rest of a preset may no longer suit. This goes with the results, and not with an error.
-    given = {name for name, value in request.settings.items() if value is not None}
-    if not kind and (is_varied or given - {"env", "algorithm"}) and is_leader():
-        notice = f"What you didn't set is from the preset tuned for plain {env}: {remedy}."
-        print(notice, file=sys.stderr)
-
-
-def _clash(request: Request, preset: dict[str, Any]) -> str | None:
-    """Say why the two make no config, as when a short run is less than one of a GPU's batches."""
-    try:
-        request.config(preset)
-    except ValueError as error:
-        return str(error)
-    return None
+    if found.source == "tuned" and (is_varied or given - {"env", "algorithm"}) and is_leader():
+        print(
+            f"What you didn't set is from the preset tuned for plain {env}: --dry-run shows it, "
+            "and --no-preset leaves it out.",
+            file=sys.stderr,
+        )
 
 
 def _conclude(run: Path, custom: dict[str, str]) -> None:

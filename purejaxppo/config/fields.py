@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from purejaxppo.config import checks
 from purejaxppo.config.algorithms import (
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "reward": {},
 }
 _INT32_MAX = 2**31 - 1
+C = TypeVar("C", bound="Config")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,8 @@ class Config:
     eval_episodes: int = static(128, checks.count)
     log_info: Sequence[str] = static((), check_log_info)
 
+    _loose: ClassVar[frozenset[str]] = frozenset()  # the sizes that a preset chose, not the user
+
     if not TYPE_CHECKING:
 
         def __new__(cls, *args: Any, **settings: Any) -> Self:
@@ -131,7 +135,8 @@ class Config:
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with these fields changed."""
-        return dataclasses.replace(self, **changes)
+        loose = self._loose - changes.keys()
+        return fitted(lambda sizes: dataclasses.replace(self, **sizes, **changes), loose)
 
     @property
     def _traits(self) -> AlgorithmSettings:
@@ -246,6 +251,28 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def fitted(build: Callable[[dict[str, Any]], C], loose: Collection[str]) -> C:
+    """Build a config. If a preset's `loose` sizes don't fit the rest, the defaults replace them.
+
+    A preset's batch may grow from one release to the next, and a short run must still work.
+    """
+    try:
+        config = build({})
+    except ValueError as error:
+        try:
+            config = build({name: FIELDS[name].default for name in loose})
+        except ValueError:
+            raise error from None
+        sizes = ", ".join(f"{name}={getattr(config, name)}" for name in FIELDS if name in loose)
+        warnings.warn(
+            f"The preset's batch doesn't fit your settings: {error} It gives way to {sizes}, "
+            "which the rest of the preset is not tuned for.",
+            stacklevel=3,
+        )
+    object.__setattr__(config, "_loose", frozenset(loose))
+    return config
 
 
 def part_settings(part: str, value: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from purejaxppo.config import Config, as_config, built_in_name, check_field
+from purejaxppo.config.fields import fitted
 from purejaxppo.envs import make_env
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
@@ -22,12 +23,19 @@ _END_AT_THE_LIMIT = (
     "MetaMaze-misc",
     "PointRobot-misc",
 )
+_BATCH_SIZES = frozenset({"num_envs", "num_steps", "num_minibatches"})
 
 
 class Preset(NamedTuple):
     settings: dict[str, Any]  # where they differ from `Config`'s defaults
-    untuned_kind: str | None  # the spaces that they were chosen by, unless they are tuned
-    is_translated: bool = False
+    source: Literal["tuned", "borrowed", "translated", "untuned"]
+    spaces: str = ""  # in words, if the settings were chosen by them
+
+    @property
+    def loose(self) -> frozenset[str]:
+        """Return the sizes that may give way. Other algorithms depend on theirs."""
+        is_ppo = self.settings["algorithm"] == "ppo"
+        return _BATCH_SIZES if is_ppo and self.source != "untuned" else frozenset()
 
 
 def preset(env_name: str, algorithm: Any = "ppo") -> Config:
@@ -41,7 +49,8 @@ def preset(env_name: str, algorithm: Any = "ppo") -> Config:
         >>> preset("CartPole-v1").replace(num_envs=32).hidden_sizes
         (32, 32)
     """
-    return as_config(find_preset(env_name, algorithm=algorithm).settings)
+    found = find_preset(env_name, algorithm=algorithm)
+    return fitted(lambda sizes: as_config(found.settings | sizes), found.loose)
 
 
 def find_preset(
@@ -49,8 +58,6 @@ def find_preset(
     env_params: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     algorithm: Any = "ppo",
-    *,
-    by_spaces: bool = False,
 ) -> Preset:
     """It builds the environment only if it must, as that is slow and starts JAX."""
     if not isinstance(env, str):
@@ -61,17 +68,26 @@ def find_preset(
     algorithm = check_field("algorithm", algorithm)
     name = built_in_name("algorithm", algorithm) or "ppo"
     spec = cache(lambda: make_env(env, env_params, env_kwargs, needs_final_obs=False))
-    env_name, kind = env if isinstance(env, str) else "", None
-    for_ppo = (TUNED | BORROWED).get(env_name)
-    settings = for_ppo if name == "ppo" else TUNED_FAMILY.get(env_name, {}).get(name)
-    published = published_settings(env_name) if settings is None and name == "ppo" else None
-    settings = settings or published
-    if settings is None or by_spaces:
-        kind, settings = settings_for_spaces(spec().observations, spec().default_actions)
-        settings |= settings_for_algorithm(name)
+    found = _by_name(env, name) if isinstance(env, str) else None
+    if found is None:
+        spaces, settings = settings_for_spaces(spec().observations, spec().default_actions)
+        found = Preset(settings | settings_for_algorithm(name), "untuned", spaces)
+
+    settings = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT} | found.settings
     if has_own_settings:
         settings = {x: value for x, value in settings.items() if not x.startswith("algorithm.")}
     if name == "reinforce":
-        settings = settings | {"num_steps": spec().time_limit or LONG_EPISODE}
-    task = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT}
-    return Preset(task | settings | {"algorithm": algorithm}, kind, bool(published) and not kind)
+        settings["num_steps"] = spec().time_limit or LONG_EPISODE
+    return found._replace(settings=settings | {"algorithm": algorithm})
+
+
+def _by_name(env: str, algorithm: str) -> Preset | None:
+    if algorithm != "ppo":
+        settings = TUNED_FAMILY.get(env, {}).get(algorithm)
+        return Preset(settings, "tuned") if settings else None
+    if env in TUNED:
+        return Preset(TUNED[env], "tuned")
+    if env in BORROWED:
+        return Preset(BORROWED[env], "borrowed")
+    settings = published_settings(env)
+    return Preset(settings, "translated") if settings else None

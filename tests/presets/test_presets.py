@@ -78,7 +78,7 @@ class Camera(Probe):
 def test_untuned_settings_follow_the_spaces(env, kind, network, normalized):
     found = find_preset(env)
     config = make_trainer(found.settings | {"kernel": "xla"}).config
-    assert found.untuned_kind == f"{kind} actions"
+    assert found.spaces == f"{kind} actions"
     assert (config.network, config.normalize_obs) == (network, normalized)
 
 

@@ -1,6 +1,7 @@
 """Brax's settings in our terms, against Brax's own code and counts worked out by hand."""
 
 import inspect
+import json
 import math
 
 import jax
@@ -11,7 +12,7 @@ from brax.training.types import Transition
 from mujoco_playground import registry
 from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
-from purejaxppo import preset
+from purejaxppo import Config, preset
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import brax
@@ -28,7 +29,7 @@ THEIRS = {
 def test_every_task_has_a_preset():
     names = [f"playground/{x}" for x in registry.ALL_ENVS] + [f"brax/{x}" for x in brax.names()]
     for name in names:
-        assert find_preset(name).untuned_kind is None
+        assert find_preset(name).source != "untuned"
         assert preset(name).num_updates >= 10
 
 
@@ -99,7 +100,24 @@ def test_a_repeated_action_shortens_a_brax_episode():
     assert env_of(preset("brax/reacher")).time_limit == 250
 
 
-@pytest.mark.parametrize(("steps", "notice"), [("1e7", "for a GPU"), ("1e4", "untuned settings")])
-def test_a_run_too_short_for_the_suites_batch_gets_untuned_settings(steps, notice, capsys):
-    main(["train", "playground/CartpoleBalance", "--total-timesteps", steps, "--dry-run"])
-    assert notice in capsys.readouterr().err
+def test_the_suites_batch_gives_way_to_a_short_run():
+    whole = preset("playground/CartpoleBalance").replace(gamma=0.5)
+    with pytest.warns(UserWarning, match="gives way to num_steps=128, num_minibatches=8,"):
+        short = whole.replace(num_envs=64).replace(total_timesteps=10_000)
+    assert short == whole.replace(
+        num_envs=64, num_steps=128, num_minibatches=8, total_timesteps=10_000
+    )
+    with pytest.raises(
+        ValueError, match="2048 \\* 480"
+    ):  # no batch fits, so the first error stands
+        whole.replace(total_timesteps=10)
+    with pytest.raises(ValueError, match="out of range"):  # a user's own sizes never give way
+        Config(env="CartPole-v1", num_envs=1024).replace(total_timesteps=10_000)
+
+
+def test_the_command_line_does_the_same(capsys):
+    with pytest.warns(UserWarning, match="gives way to num_envs=16"):
+        main(["train", "playground/CartpoleBalance", "--total-timesteps", "1e4", "--dry-run"])
+    output = capsys.readouterr()
+    assert json.loads(output.out)["activation"] == "swish"
+    assert "sized for a GPU" in output.err
