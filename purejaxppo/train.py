@@ -32,6 +32,7 @@ from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.contract import MAY_BE_NAN
 from purejaxppo.extensions.evaluation import at_its_best
 from purejaxppo.extensions.update import Setup, Snapshot
+from purejaxppo.loop.decay import decayed
 from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.hparams import resolve_hparams
@@ -189,6 +190,9 @@ class Trainer:
         if self.config.extra_critic_steps:
             state, skipped = extra_critic_steps(algorithm, state, policy, batch, hparams, key)
             metrics["skipped_steps"] += skipped
+        if self.config._is_on("weight_decay"):
+            rate = hparams["learning_rate"]
+            state = state.replace(params=decayed(self.config, state.params, rate))
 
         # These moments change last, so that the loss saw observations just as the rollout did.
         obs_moments, obs_spikes = updated_obs_moments(state.obs_moments, rollout.obs)

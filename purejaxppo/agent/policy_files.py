@@ -209,6 +209,7 @@ def _describe_network(network: Any) -> dict[str, Any]:
         "activation": network.layers.activation,
         "layer_norm": network.layers.layer_norm,
         "convolutions": network.layers.convolutions,
+        "image_shape": network.layers.image_shape,
         "memory_size": network.layers.memory_size,
         "cell": cell and {"name": built_in_name("network", cell), **asdict(cell)},
     }
@@ -236,6 +237,7 @@ def _read_network(
         tuple(tuple(map(ConvolutionShape._make, stack)) for stack in entry["convolutions"]),
         entry["memory_size"],
         _read_cell(**entry["cell"]) if entry.get("cell") else None,
+        tuple(entry["image_shape"]) if entry.get("image_shape") else None,
     )
     built = ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)
     critic = entry.get("critic_hidden_sizes")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 LOSS_DIGEST = "b5d88efc929fb0d3"
-NETWORK_DIGEST = "3d93020ea26ba3cc"
+NETWORK_DIGEST = "6912ffd1101c8931"
 
 # What only a whole update replaces, and what any of a kernel's calls does.
 _OF_LOSS = (

@@ -62,7 +62,7 @@ class TRPO(AlgorithmSettings):
     line_search_steps: int = static(10, checks.count)
 
     needs_higher_derivatives = True
-    ignores = ("clip_eps", "clip_value", "vf_coef", "target_kl")
+    ignores = ("clip_eps", "clip_value", "vf_coef", "target_kl", "weight_decay")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class A3C(AlgorithmSettings):
 
     workers: int = static(4, checks.count)
 
-    ignores = A2C.ignores
+    ignores = (*A2C.ignores, "weight_decay")
 
 
 @dataclass(frozen=True, kw_only=True)

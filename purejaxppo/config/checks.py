@@ -17,6 +17,7 @@ _LIMITS = {
     **dict.fromkeys(("update_epochs", "extra_critic_steps"), 1_000_000),
     **dict.fromkeys(("cg_steps", "line_search_steps"), 1_000_000),
     **dict.fromkeys(("hidden_sizes", "size", "channels", "kernel_sizes", "strides"), 1_000_000),
+    "image_shape": 1_000_000,
     **dict.fromkeys(("critic_hidden_sizes", "window", "heads"), 1_000_000),
     "layers": 100,
 }

@@ -90,6 +90,7 @@ class Config:
     advantage: Any = static("gae", check_advantage)
     reward: Any = static(None, checks.optional(checks.reward_stage))
     optimizer: str | Callable[[Any], Any] = static("adam", checks.optimizer)
+    weight_decay: float = static(0.0, checks.number(0))
     kernel: str = static("auto", checks.choice("auto", "xla", "fused"))
 
     schedules: Mapping[str, Any] | None = static(None, check_schedules)
@@ -178,11 +179,16 @@ class Config:
 
     def _is_on(self, switch: str) -> bool:
         """Say whether this switch is set, and the algorithm reads it."""
-        return getattr(self, switch) and switch not in self._ignored
+        return bool(getattr(self, switch)) and switch not in self._ignored
 
     @property
     def _minibatches(self) -> int:
         return 1 if "num_minibatches" in self._ignored else self.num_minibatches
+
+    @property
+    def _gradient_steps(self) -> int:
+        """One update takes so many."""
+        return self._minibatches * (1 if "update_epochs" in self._ignored else self.update_epochs)
 
     def _check_algorithm(self) -> None:
         traits, algorithm = self._traits, f"algorithm={self.algorithm!r}"

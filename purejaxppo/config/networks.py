@@ -18,6 +18,7 @@ class CNN(Settings):
         channels: The outputs of each layer. Without them, the image's size chooses the layers.
         kernel_sizes: The side of each layer's kernel, by default 3.
         strides: The stride of each layer, by default 1.
+        image_shape: The height, width and channels of an image that a flat observation starts with.
 
     Examples:
         >>> config = Config(env="Breakout-MinAtar", network=CNN(channels=(16, 32)))
@@ -28,9 +29,14 @@ class CNN(Settings):
     channels: tuple[int, ...] | None = static(None, _SIZES)
     kernel_sizes: tuple[int, ...] | None = static(None, _SIZES)
     strides: tuple[int, ...] | None = static(None, _SIZES)
+    image_shape: tuple[int, ...] | None = static(None, _SIZES)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.image_shape is not None and len(self.image_shape) != 3:
+            raise ValueError(
+                f"network.image_shape={self.image_shape} must be a height, a width and channels."
+            )
         for name in ("channels", "kernel_sizes", "strides"):
             sizes = getattr(self, name)
             if sizes is not None and not 0 < len(sizes) == len(self.channels or ()):

@@ -20,7 +20,7 @@ _BEFORE_ADDED: dict[str, Any] = {
     **{"precision": "float32", "distribution": "gaussian", "schedules": None, "extensions": []},
     **{"eval_every": None, "eval_episodes": 128, "log_info": []},
     **{"randomize": None, "privileged_critic": False, "critic_hidden_sizes": None},
-    "stagger_resets": False,
+    **{"stagger_resets": False, "weight_decay": 0.0},
 }
 _OF_A_POLICY = (
     *("network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm"),

@@ -8,7 +8,7 @@ from typing import Any
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SIZE_FIELDS = (
     *("hidden_sizes", "critic_hidden_sizes"),
-    *("network.channels", "network.kernel_sizes", "network.strides"),
+    *("network.channels", "network.kernel_sizes", "network.strides", "network.image_shape"),
 )
 NAME_FIELDS = ("log_info", "extensions")  # lists of names
 _CHOICE_FIELDS = (

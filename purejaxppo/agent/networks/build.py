@@ -1,5 +1,7 @@
 """The network that a config names, fitted to an environment's spaces."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from purejaxppo.agent.distributions import BoxActions
@@ -37,6 +39,7 @@ def make_network(
             _convolutions(choice, observations) if isinstance(choice, CNN) else (),
             choice.size if isinstance(choice, Recurrent) else None,
             choice if isinstance(choice, LSTM | Transformer) else None,
+            choice.image_shape if isinstance(choice, CNN) else None,
         )
         critic = config.critic_hidden_sizes
         return ActorCritic(observations, layers, config.shared_trunk, *outputs, critic_sizes=critic)
@@ -57,18 +60,30 @@ def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[Convoluti
             )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
     stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
-    fitting = tuple(
-        next((stack for stack in stacks if _fits(stack, field)), ())
-        for field in observations.fields
-    )
+    fields = _unflattened(observations, cnn.image_shape) if cnn.image_shape else observations.fields
+    fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
     if not any(fitting):
-        shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in observations.fields)
+        shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)
         side = _smallest_side(stacks[-1])
         raise ValueError(
             "A CNN needs an image of shape [height, width] or [height, width, channels], at least "
-            f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors."
+            f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors, "
+            "or CNN(image_shape=...) for one that starts with an image."
         )
     return fitting
+
+
+def _unflattened(observations: Observations, shape: tuple[int, ...]) -> tuple[Field, ...]:
+    """Return the fields, with the shape of the image in the vector that holds it."""
+    fields, size = observations.fields, math.prod(shape)
+    holders = [x for x in fields if x.is_quantity and not x.is_privileged and x.size >= size]
+    if len(holders) != 1 or any(len(x.shape) > 1 for x in fields if x.is_quantity):
+        shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)
+        raise ValueError(
+            f"network.image_shape={shape} needs flat observations, just one of them with {size} "
+            f"numbers or more, but {shapes}."
+        )
+    return tuple(replace(x, shape=shape) if x is holders[0] else x for x in fields)
 
 
 def _fits(stack: tuple[ConvolutionShape, ...], field: Field) -> bool:

@@ -1,5 +1,6 @@
 """One stack of layers: convolutions, hidden layers, a memory and an output, each optional."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ class Layers:
     convolutions: tuple[tuple[ConvolutionShape, ...], ...] = ()  # for each observation field
     memory_size: int | None = None
     cell: LSTM | Transformer | None = None  # if the memory is not a GRU
+    image_shape: tuple[int, ...] | None = None  # if the one field with convolutions is flat
 
     @property
     def carry_shape(self) -> tuple[int, ...]:
@@ -64,18 +66,23 @@ class Tower(nn.Module):
         return x, carry
 
     def _read(self, inputs: Flat, trunk: Array | None) -> Array:
-        vectors, pieces = [], []
+        vectors: list[Array] = []
+        pieces = []
         for index, (field, rows) in enumerate(zip(self.fields, inputs, strict=True)):
             if field and self.layers.convolutions and self.layers.convolutions[index]:
-                pieces.append(self._convolve(index, field, field.features(rows)))
+                shape, image = self.layers.image_shape or field.shape, field.features(rows)
+                if (size := math.prod(shape)) < field.size:
+                    vectors.insert(0, image[:, size:])
+                    image = image[:, :size]
+                pieces.append(self._convolve(index, shape, image))
             elif field:
                 vectors.append(field.features(rows))
         if vectors:
             pieces.append(batch_last(jnp.concatenate(vectors, axis=1)))
         return jnp.concatenate(pieces if trunk is None else [trunk, *pieces])
 
-    def _convolve(self, index: int, field: Field, rows: Array) -> Array:
-        x = rows.T.reshape(*field.shape[:2], -1, len(rows))
+    def _convolve(self, index: int, image_shape: tuple[int, ...], rows: Array) -> Array:
+        x = rows.T.reshape(*image_shape[:2], -1, len(rows))
         for depth, shape in enumerate(self.layers.convolutions[index]):
             name = f"image_{index}_{depth}"
             x = self._activate(Convolution(shape, self.dtype, name=name)(x), name)

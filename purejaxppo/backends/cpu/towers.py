@@ -86,8 +86,10 @@ class _Planner:
             if not self._stacks[index]:
                 vector += field.size * (field.categories or 1)
                 continue
-            yield Layer("input", math.prod(field.shape[2:]), column, *field.shape[:2])
-            column += field.size
+            image = self._layers.image_shape or field.shape
+            yield Layer("input", math.prod(image[2:]), column, *image[:2])
+            column += math.prod(image)
+            vector += field.size - math.prod(image)
             for depth, shape in enumerate(self._stacks[index]):
                 yield Layer("patches", shape.kernel_size, stride=shape.stride)
                 yield from self._activated(f"image_{index}_{depth}")

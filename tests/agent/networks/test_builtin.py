@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import CNN, load_policy, make_trainer
+from purejaxppo.agent.networks.build import make_network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.config.fields import ACTIVATIONS
@@ -155,3 +156,28 @@ def test_the_critic_can_have_layers_of_its_own(shared, tmp_path):
         assert_close((actor.location, value), textbook_mlp(policy.params, x, "tanh"))
     policy.save(tmp_path / "policy.npz")
     assert_close(load_policy(tmp_path / "policy.npz").value(x), policy.value(x))
+
+
+def test_a_flat_image_gives_what_the_image_and_the_rest_give_apart(tmp_path):
+    config = tiny_config(seeing((29,), 1, "float32"), normalize_reward=False)
+    flat = random_policy(config.replace(network=CNN(channels=(3,), image_shape=(3, 4, 2))))
+    spaces = read_observations({"a": box(0, 1, (3, 4, 2)), "b": box(0, 1, (5,))})
+    apart = make_network(config, spaces, flat.actions, CNN(channels=(3,)))
+    x = np.random.default_rng(0).normal(size=(6, 29)).astype("f")
+    flat.save(tmp_path / "policy.npz")
+    expected = apart.apply(flat.params, (x[:, :24], x[:, 24:]), ()).value
+    assert_close(load_policy(tmp_path / "policy.npz").value(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "image", "message"),
+    [
+        ((23,), (3, 4, 2), r"with 24 numbers or more, but obs has shape \(23,\)"),
+        ((3, 4, 2), (3, 4, 2), "needs flat observations"),
+        ((24,), (2, 6, 2), "at least 3 by 3"),
+        ((24,), (4, 6), "a height, a width and channels"),
+    ],
+)
+def test_a_flat_image_must_fit(shape, image, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(tiny_config(seeing(shape, 1, "float32"), network=CNN(image_shape=image)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from purejaxppo import CNN
 from purejaxppo.backends.cpu.calls import call
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, instruction_sets
 from purejaxppo.backends.cpu.passes import Data
@@ -26,6 +27,7 @@ from tests.backends.cpu.cases import (
     random_settings,
 )
 from tests.helpers import assert_close, assert_same_bits
+from tests.probes import box
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
@@ -72,6 +74,14 @@ def test_odd_shapes(seed, kind):
     sparse = tuple(x * (rng.random(x.shape) < 0.1) for x in data.inputs)
     inputs = [data.inputs, sparse, tuple(0 * x for x in sparse)]
     check_against_plain(passes, [(params, data._replace(inputs=x), slopes) for x in inputs])
+
+
+@pytest.mark.parametrize("length", [24, 29])
+def test_an_image_at_the_start_of_a_vector(length):
+    spaces = {"a": box(0, 1, (3,)), "b": box(0, 1, (length,)), "privileged": box(0, 1, (40,))}
+    network = network_for(spaces, network=CNN(channels=(5,), image_shape=(3, 4, 2)))
+    passes, case = draw(network, np.random.default_rng(0), 17)
+    check_against_plain(passes, [case])
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8"])
