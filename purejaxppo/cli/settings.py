@@ -42,7 +42,9 @@ class Request:
     wants_preset: bool
 
     def config(self, preset: Mapping[str, Any] | None = None) -> Config:
-        return as_config(_over(preset or {}, self.declared_settings))
+        preset, settings = preset or {}, self.declared_settings
+        kwargs = preset.get("env_kwargs", {}) | (settings["env_kwargs"] or {})
+        return as_config(_over(preset, settings | {"env_kwargs": kwargs or None}))
 
     @cached_property
     def declared_settings(self) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
         raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
     # The base must make a config, though its value of a varied field is never used.
     needed = (name for name in space if name in _SHAPES or name.startswith("env_kwargs."))
-    firsts = {x: space[x][0] for x in needed if isinstance(space[x], list) and space[x]}
+    firsts = {x: _tightest(x, space[x]) for x in needed if isinstance(space[x], list) and space[x]}
     if "algorithm" in space:
         _log.warning(
             "Every algorithm gets the same settings, and those from a preset are tuned for one. "
@@ -105,6 +107,13 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
         if options.pop(name, None):
             raise ValueError(f"{name} is for purejaxppo train. Remove it.")
     return request, options | {"space": space}
+
+
+def _tightest(name: str, values: list[Any]) -> Any:
+    """Return the value that leaves a preset's batch the least room, so that all trials fit it."""
+    if name not in _SHAPES or not all(isinstance(x, int | float) for x in values):
+        return values[0]
+    return min(values) if name == "total_timesteps" else max(values)
 
 
 def _resolve(

@@ -187,8 +187,8 @@ class Config:
 
     @property
     def _gradient_steps(self) -> int:
-        """One update takes so many."""
-        return self._minibatches * (1 if "update_epochs" in self._ignored else self.update_epochs)
+        """The policy takes so many in one update."""
+        return 1 if "update_epochs" in self._ignored else self.update_epochs * self._minibatches
 
     def _check_algorithm(self) -> None:
         traits, algorithm = self._traits, f"algorithm={self.algorithm!r}"

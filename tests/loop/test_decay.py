@@ -20,6 +20,7 @@ def test_matrices_shrink_as_under_adamw_at_the_annealed_rate(algorithm, steps):
         optimizer=lambda rate: optax.set_to_zero(),
         learning_rate=0.002,
         weight_decay=3,
+        extra_critic_steps=int(algorithm == "a2c"),  # which must not count
     )
     trainer = make_trainer(config)
     start = jax.jit(trainer.init)(jax.random.key(0))

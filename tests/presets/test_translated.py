@@ -121,3 +121,17 @@ def test_the_command_line_does_the_same(capsys):
     output = capsys.readouterr()
     assert json.loads(output.out)["activation"] == "swish"
     assert "sized for a GPU" in output.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--env-kwargs.backend", "spring"]])
+def test_the_command_line_keeps_the_presets_action_repeat(flags, capsys):
+    main(["train", "brax/reacher", *flags, "--dry-run"])
+    expected = {"action_repeat": 4} | ({"backend": "spring"} if flags else {})
+    assert json.loads(capsys.readouterr().out)["env_kwargs"] == expected
+
+
+@pytest.mark.parametrize("vary", ["total_timesteps=1e6,8192", "num_steps=32,128"])
+def test_a_sweep_takes_a_batch_that_all_its_trials_fit(vary):
+    budget = [] if "total" in vary else ["--total-timesteps", "8192"]
+    with pytest.warns(UserWarning, match="gives way to num_envs=16"):
+        main(["sweep", "brax/inverted_pendulum", "--vary", vary, *budget, "--dry-run"])

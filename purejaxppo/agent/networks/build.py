@@ -62,6 +62,12 @@ def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[Convoluti
     stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
     fields = _unflattened(observations, cnn.image_shape) if cnn.image_shape else observations.fields
     fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
+    if cnn.image_shape and not any(fitting):
+        side = _smallest_side(stacks[-1])
+        raise ValueError(
+            f"network.image_shape={cnn.image_shape} is too small: these kernels need at least "
+            f"{side} by {side}."
+        )
     if not any(fitting):
         shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)
         side = _smallest_side(stacks[-1])
