@@ -21,6 +21,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "stagger_resets": {"stagger_resets": True},
     "muon": {"optimizer": "muon", "learning_rate": 0.009},
     "adam at muon's rate": {"learning_rate": 0.009},
+    "weight_decay": {"weight_decay": 0.1},
     "layer_norm": {"layer_norm": True},
     "short horizon": {"gamma": 0.97, "gae_lambda": 0.8},
     "adaptive rate": {"schedules": {"learning_rate": "adaptive"}},
@@ -37,15 +38,20 @@ def scores(config: Config, keys: jax.Array) -> np.ndarray:
     return np.array([score(key) for key in keys])
 
 
-def main(envs: tuple[str, ...] = tuple(TASKS), seeds: int = 6, seed: int = 2033) -> None:
+def main(
+    envs: tuple[str, ...] = tuple(TASKS),
+    changes: tuple[str, ...] = tuple(CHANGES),
+    seeds: int = 6,
+    seed: int = 2033,
+) -> None:
     """Print the gain in greedy return: its interquartile mean over seeds, and a 95% interval."""
     keys = jax.random.split(jax.random.key(seed), seeds)
     for env in envs:
         config = Config(env=env, **_SHAPE | TASKS[env])
         plain = scores(config, keys)
         print(f"{env}: {interquartile_mean(plain):.0f}", flush=True)
-        for name, change in CHANGES.items():
-            gain = scores(config.replace(**change), keys) - plain
+        for name in changes:
+            gain = scores(config.replace(**CHANGES[name]), keys) - plain
             low, high = bootstrap_interval(gain)
             print(
                 f"  {name}: {interquartile_mean(gain):+.0f} ({low:.0f} to {high:.0f})", flush=True

@@ -23,7 +23,7 @@ def main(
         for algorithm in ("ppo", *others):
             folder = out.with_suffix("") / f"{env}-{algorithm}-{seed}"
             run = trained(preset(env, algorithm), seeds, seed, folder)
-            row = rows[f"{env} {algorithm}"] = summary(run)
+            row = rows[f"{env} {algorithm}"] = summary(run, ("greedy",))
             curves.append(Curves(algorithm, env, runs.read_metrics(run)))
             table.add_row(env, algorithm, f"{row['steps']:,}", *cells(row["greedy"]))
     machine.write_json(out, {"seed": seed, "rows": rows})

@@ -17,6 +17,12 @@ from purejaxppo.runs.outputs.figures import Curves, learning_curves
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
+SEED = 2028
+
+
+def run_folder(parent: Path, env: str, seed: int) -> Path:
+    return parent / f"{env.replace('/', '-')}-{seed}"
+
 
 def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:
     """A run that is already there is finished, so that this can be stopped and started again."""
@@ -27,11 +33,11 @@ def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:
     return runs.resume(run, progress=True)
 
 
-def summary(run: Path) -> dict[str, Any]:
+def summary(run: Path, kinds: tuple[str, ...] = ("greedy", "sampled")) -> dict[str, Any]:
     """It is kept beside the run, as playing the episodes takes minutes for some tasks."""
     if not (kept := run / "scores.json").exists():
         found: dict[str, Any] = {"steps": open_run(run).planned_steps}
-        for actions in ("greedy", "sampled"):
+        for actions in kinds:
             returns = runs.evaluate(run, greedy=actions == "greedy").returns
             found[actions] = np.asarray(returns.mean(axis=1)).tolist()
         kept.write_text(json.dumps(found))
@@ -51,11 +57,11 @@ def cells(scores: list[float]) -> tuple[str, str]:
 
 def main(
     envs: tuple[str, ...] = tuple(x for x in TUNED if not x.startswith(("jaxmarl/", "pgx/"))),
-    seed: int = 2028,
+    seed: int = SEED,
     out: Path = machine.OUTPUT_FOLDER / "presets.json",
 ) -> None:
     """The presets were tuned on other seeds. Teams and games are in `benchmarks.environments`."""
-    folders = {env: out.with_suffix("") / f"{env.replace('/', '-')}-{seed}" for env in envs}
+    folders = {env: run_folder(out.with_suffix(""), env, seed) for env in envs}
     rows = {
         env: summary(trained(preset(env), seeds_for(env), seed, run))
         for env, run in folders.items()

@@ -191,7 +191,10 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
         given = given.replace(params=params, return_moments=fresh.return_moments)
     for (name, got), expected in zip(traits(given).items(), traits(fresh).values(), strict=True):
         if got != expected:
-            raise ValueError(f"policy has {name} {got}, but this config has {expected}.")
+            raise ValueError(
+                f"policy has {name} {got}, but this config has {expected}. Use the settings that "
+                "it was trained with."
+            )
     return given
 
 

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-LOSS_DIGEST = "b5d88efc929fb0d3"
+LOSS_DIGEST = "d0557ec1a87dfed0"
 NETWORK_DIGEST = "6912ffd1101c8931"
 
 # What only a whole update replaces, and what any of a kernel's calls does.

@@ -27,9 +27,11 @@ _ANT = {
     "stagger_resets": True,
 }
 _CRAFTAX = {
-    **{"total_timesteps": 1_000_000, "num_envs": 64, "num_steps": 32, "update_epochs": 2},
-    **{"num_minibatches": 4, "optimizer": "muon", "learning_rate": 0.004, "ent_coef": 0.02},
-    **{"gamma": 0.925, "gae_lambda": 0.625, "normalize_obs": True, "hidden_sizes": (256, 128)},
+    **{"total_timesteps": 1_000_000, "num_envs": 64, "num_steps": 32, "update_epochs": 3},
+    **{"num_minibatches": 4, "optimizer": "muon", "learning_rate": 0.004, "weight_decay": 0.1},
+    **{"gamma": 0.96, "gae_lambda": 0.6, "ent_coef": 0.015, "vf_coef": 1.0, "normalize_obs": True},
+    **{"network": "cnn", "network.image_shape": (7, 9, 21)},
+    **{"network.channels": (16, 16), "network.kernel_sizes": (1, 3), "hidden_sizes": (128, 128)},
     **{"activation": "relu", "layer_norm": True, "shared_trunk": True},
 }
 
@@ -82,20 +84,19 @@ TUNED: dict[str, dict[str, Any]] = {
     },
     "Breakout-MinAtar": _MINATAR
     | {
-        "total_timesteps": 8_000_000,
-        "learning_rate": 0.005,
-        "ent_coef": 0.03,
+        "learning_rate": 0.004,
+        "weight_decay": 0.04,
+        "gae_lambda": 0.93,
+        "ent_coef": 0.02,
         "hidden_sizes": (256, 32),
     },
     "SpaceInvaders-MinAtar": _WITH_MUON | {"gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0.03},
     "Asterix-MinAtar": _WITH_MUON | {"gae_lambda": 0.85, "ent_coef": 0.02},
     "Freeway-MinAtar": _MINATAR
     | {
-        "update_epochs": 3,
-        "learning_rate": 0.004,
-        "gamma": 0.995,
-        "gae_lambda": 0.85,
-        "hidden_sizes": (256, 32),
+        **{"num_envs": 128, "num_steps": 64, "update_epochs": 3, "num_minibatches": 4},
+        **{"learning_rate": 0.0025, "weight_decay": 0.15, "gamma": 0.995, "gae_lambda": 0.7},
+        **{"hidden_sizes": (256, 32), "stagger_resets": True},
     },
     # Its simulator is ten times slower than the others'.
     "Seaquest-MinAtar": _WITH_MUON
@@ -110,6 +111,14 @@ TUNED: dict[str, dict[str, Any]] = {
     "playground/PendulumSwingup": _CONTROL,
     "brax/ant": _ANT,
     "craftax/Craftax-Classic-Symbolic-v1": _CRAFTAX,
+    "xminigrid/MiniGrid-DoorKey-6x6": {
+        **{"total_timesteps": 1_000_000, "num_envs": 64, "num_steps": 32, "num_minibatches": 4},
+        **{"learning_rate": 0.002, "gae_lambda": 0.9, "activation": "relu", "normalize_obs": True},
+    },
+    "gymnasium/LunarLander-v3": {
+        **{"total_timesteps": 400_000, "num_steps": 64, "learning_rate": 0.003, "gamma": 0.995},
+        **{"gae_lambda": 0.97, "normalize_obs": True},
+    },
     "jaxmarl/MPE_simple_spread_v3": {
         "total_timesteps": 8_000_000,
         "num_envs": 64,

@@ -72,7 +72,7 @@ def _local_optimum(seed: Trends, best: Trends) -> Iterator[Fault]:
             start,
             f"episode_return has settled at {returns[-1]:.4g}, in episodes of {length:.0f} steps "
             f"where {possible:.0f} are possible: the policy may be in a local optimum.",
-            "Raise ent_coef three to ten times, or try layer_norm and a larger batch.",
+            "Raise ent_coef three to ten times, and try a weight_decay of about 0.04.",
         )
 
 
