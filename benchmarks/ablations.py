@@ -10,32 +10,28 @@ from benchmarks import machine
 from benchmarks.presets import SEED, cells, run_folder, seeds_for, summary, trained
 from purejaxppo import preset
 
-ABLATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "muon": ("SpaceInvaders-MinAtar", {"optimizer": "adam", "learning_rate": 0.004}),
-    "weight_decay": ("Breakout-MinAtar", {"weight_decay": 0.0}),
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "muon": {"optimizer": "adam", "learning_rate": 0.004},
+    "weight_decay": {"weight_decay": 0.0},
 }
+CASES = (
+    ("SpaceInvaders-MinAtar", "muon"),
+    ("Breakout-MinAtar", "weight_decay"),
+    ("craftax/Craftax-Classic-Symbolic-v1", "weight_decay"),
+)
 
 
-def main(
-    names: tuple[str, ...] = tuple(ABLATIONS),
-    seed: int = SEED,
-    presets: Path = machine.OUTPUT_FOLDER / "presets",
-) -> None:
+def main(seed: int = SEED, presets: Path = machine.OUTPUT_FOLDER / "presets") -> None:
     """It shares the runs of `benchmarks.presets`, and pairs each seed with its own."""
-    for name in names:
-        env, changes = ABLATIONS[name]
-        run = run_folder(presets, env, seed)
-        whole, without = (
-            np.array(summary(trained(config, seeds_for(env), seed, folder))["greedy"])
-            for config, folder in (
-                (preset(env), run),
-                (preset(env).replace(**changes), run.with_name(f"{run.name}-without-{name}")),
-            )
-        )
-        print(f"{name} in {env}")
-        for label, scores in {"with": whole, "without": without, "gain": whole - without}.items():
-            score, worst = cells(scores.tolist())
-            print(f"  {label}: {score}, and at worst {worst}", flush=True)
+    for env, name in CASES:
+        config, seeds, run = preset(env), seeds_for(env), run_folder(presets, env, seed)
+        whole = summary(trained(config, seeds, seed, run))
+        other = run.with_name(f"{run.name}-without-{name}")
+        without = summary(trained(config.replace(**ABLATIONS[name]), seeds, seed, other))
+        for actions in ("greedy", "sampled"):
+            score, worst = cells(without[actions])
+            gain, _ = cells(np.subtract(whole[actions], without[actions]).tolist())
+            print(f"{env} without {name}, {actions}: {score}, worst {worst}; it gains {gain}")
 
 
 if __name__ == "__main__":

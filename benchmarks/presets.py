@@ -52,7 +52,8 @@ def seeds_for(env: str) -> int:
 
 def cells(scores: list[float]) -> tuple[str, str]:
     mean, (low, high) = interquartile_mean(np.array(scores)), bootstrap_interval(np.array(scores))
-    return f"{mean:.1f} ({low:.1f} to {high:.1f})", f"{min(scores):.1f}"
+    digits = 1 if max(map(abs, scores)) > 1 else 2
+    return f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})", f"{min(scores):.{digits}f}"
 
 
 def main(
