@@ -111,9 +111,9 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
 
 def _tightest(name: str, values: list[Any]) -> Any:
     """Return the value that leaves a preset's batch the least room, so that all trials fit it."""
-    if name not in _SHAPES or not all(isinstance(x, int | float) for x in values):
-        return values[0]
-    return min(values) if name == "total_timesteps" else max(values)
+    choose = {"total_timesteps": min, "num_envs": max, "num_steps": max}.get(name)
+    are_numbers = all(isinstance(x, int | float) for x in values)
+    return choose(values) if choose and are_numbers else values[0]
 
 
 def _resolve(
