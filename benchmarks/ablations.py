@@ -17,6 +17,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 CASES = (
     ("SpaceInvaders-MinAtar", "muon"),
     ("Breakout-MinAtar", "weight_decay"),
+    ("Freeway-MinAtar", "weight_decay"),
     ("craftax/Craftax-Classic-Symbolic-v1", "weight_decay"),
 )
 
