@@ -94,15 +94,15 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
     space = {name: x for name, x in from_file.items() if name not in flags} | from_flags
     if not space:
         raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
-    # The base must make a config, though its value of a varied field is never used.
+    # The base must make a config, and its sizes decide whether a preset's batch gives way.
     needed = (name for name in space if name in _SHAPES or name.startswith("env_kwargs."))
-    firsts = {x: _tightest(x, space[x]) for x in needed if isinstance(space[x], list) and space[x]}
+    fixed = {x: _tightest(x, space[x]) for x in needed if isinstance(space[x], list) and space[x]}
     if "algorithm" in space:
         _log.warning(
             "Every algorithm gets the same settings, and those from a preset are tuned for one. "
             "For a fair comparison, sweep each with --algorithm."
         )
-    request, options = _resolve(flags, contents, **firsts)
+    request, options = _resolve(flags, contents, **fixed)
     for name in ONLY_FOR_TRAIN:
         if options.pop(name, None):
             raise ValueError(f"{name} is for purejaxppo train. Remove it.")

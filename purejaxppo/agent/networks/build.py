@@ -62,21 +62,20 @@ def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[Convoluti
     stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
     fields = _unflattened(observations, cnn.image_shape) if cnn.image_shape else observations.fields
     fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
-    if cnn.image_shape and not any(fitting):
-        side = _smallest_side(stacks[-1])
+    if any(fitting):
+        return fitting
+    side = _smallest_side(stacks[-1])
+    if cnn.image_shape:
         raise ValueError(
             f"network.image_shape={cnn.image_shape} is too small: these kernels need at least "
             f"{side} by {side}."
         )
-    if not any(fitting):
-        shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)
-        side = _smallest_side(stacks[-1])
-        raise ValueError(
-            "A CNN needs an image of shape [height, width] or [height, width, channels], at least "
-            f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors, "
-            "or CNN(image_shape=...) for one that starts with an image."
-        )
-    return fitting
+    shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)
+    raise ValueError(
+        "A CNN needs an image of shape [height, width] or [height, width, channels], at least "
+        f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors, "
+        "or CNN(image_shape=...) for one that starts with an image."
+    )
 
 
 def _unflattened(observations: Observations, shape: tuple[int, ...]) -> tuple[Field, ...]:
