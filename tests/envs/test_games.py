@@ -12,6 +12,7 @@ from purejaxppo.algorithms import ppo
 from purejaxppo.cli import main
 from purejaxppo.core.types import Rollout
 from purejaxppo.envs import env_of
+from purejaxppo.envs.suites import adapted, by_name
 from purejaxppo.loop.episodes import empty_log, track_episodes
 from tests.helpers import assert_close, keys, tiny_config
 from tests.lowered import host_waits
@@ -86,6 +87,19 @@ def test_what_self_play_cannot_do_is_refused():
             make_trainer(tiny_config(GAME).replace(**changes))
     with pytest.raises(ValueError, match="can't rank"):
         make_pbt(tiny_config(GAME), {"gamma": Range(0.9, 1)})
+
+
+def test_only_poker_and_a_users_own_game_may_hide_information():
+    class Own(type(pgx.make("tic_tac_toe"))):
+        pass
+
+    games = [*map(pgx.make, ["kuhn_poker", "leduc_holdem", "tic_tac_toe", "hex"]), Own()]
+    assert [adapted(x).hides_information for x in games] == [True, True, False, False, True]
+
+
+def test_env_kwargs_add_to_what_a_name_means():
+    go = by_name("pgx/go_9x9", {"komi": 6.5})
+    assert (go.id, go._game.komi) == ("go_9x9", 6.5)
 
 
 def test_minatars_breakout_ends_when_the_ball_is_missed():

@@ -12,8 +12,10 @@ from jax import Array
 from purejaxppo.agent.observations import MASK
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import raw_key
+from purejaxppo.envs.suites.shared import package_of, raw_key
 from purejaxppo.util.extras import from_extra
+
+_CARD_GAMES = ("kuhn_poker", "leduc_holdem")
 
 
 def names() -> list[str]:
@@ -21,8 +23,8 @@ def names() -> list[str]:
 
 
 def build(name: str, **kwargs: Any) -> Any:
-    env = pgx.make(name)
-    return type(env)(**kwargs) if kwargs else env
+    named = {"go_9x9": {"size": 9}, "go_19x19": {"size": 19}}.get(name, {})
+    return type(pgx.make(name))(**named | kwargs)
 
 
 class GameState(NamedTuple):
@@ -77,6 +79,11 @@ class OnePlayer:
 
 class SelfPlay(OnePlayer):
     """Each observation and reward is that of the player to move. The games are zero-sum."""
+
+    @property
+    def hides_information(self) -> bool:
+        """Say whether a player may know what the other doesn't, as in any game not pgx's own."""
+        return package_of(type(self._env)) != "pgx" or self._env.id in _CARD_GAMES
 
     def step(self, key: Array, state: GameState, action: Array, params: None) -> PyTree:
         return self._play(key, state, action, paid=state.inner.current_player)
