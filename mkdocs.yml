@@ -23,6 +23,7 @@ nav:
       - api.md
       - config.md
       - environments.md
+      - gymnasium.md
       - algorithms.md
       - metrics.md
       - presets.md

@@ -3,6 +3,7 @@
 A state holds only a *ticket*: which vector environment is its own, and how far that has got.
 """
 
+import copy
 import logging
 import secrets
 import weakref
@@ -21,6 +22,7 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from purejaxppo.core.types import EnvBatch, PyTree
+from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec, Outcome
 from purejaxppo.util.interrupts import Interrupts
 
@@ -192,3 +194,29 @@ class HostSpec(EnvSpec):
             cpu=buffer_callback(in_place, types, vmap_method="broadcast_all"),
             default=partial(jax.pure_callback, function, types, vmap_method="broadcast_all"),
         )
+
+
+def on_host(
+    env: Any, make: Callable[[], Any] | None, env_params: Any, squash_actions: bool
+) -> HostSpec:
+    """Return a Gymnasium environment's spec. Without `make` to build more, `env` is copied."""
+    from purejaxppo.envs.suites.gymnasium import GymnasiumAdapter
+
+    adapter = GymnasiumAdapter(env, make or partial(copy.deepcopy, env))
+    observations = read_observations(adapter.observation_space(None))
+    dtypes = tuple(field.find(adapter.observation_dtypes()) for field in observations.fields)
+    with jax.ensure_compile_time_eval():
+        actions = read_actions(adapter.action_space(None), squash_actions)
+    check_mask(observations, actions)
+    spec = HostSpec(
+        env=adapter,
+        default_params=None,
+        observations=with_dtypes(observations, dtypes),
+        default_actions=actions,
+        traceable_actions=False,
+        dtypes=lambda _: EnvBatch(dtypes, None),
+        key_impl=None,
+        builds_worlds=False,
+    )
+    spec.params(env_params)
+    return spec

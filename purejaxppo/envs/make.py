@@ -1,6 +1,5 @@
 """From a name or an object to a checked `EnvSpec`."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +17,7 @@ from purejaxppo.envs import check, suites
 from purejaxppo.envs.causes import EXPECTS_FIVE, STATIC_PARAMS, explained
 from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
 from purejaxppo.envs.five_values import FiveValueAdapter
-from purejaxppo.envs.host import HostSpec
+from purejaxppo.envs.host import on_host
 from purejaxppo.envs.old_subclasses import readings_of, without_jit
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
@@ -83,7 +82,7 @@ def make_env(
         make = env if callable(env) and not hasattr(env, "step") else None
     env = make() if make else env
     if suites.suite_of(env) == "gymnasium":
-        return _on_host(env, make or partial(copy.deepcopy, env), env_params, squash_actions)
+        return on_host(env, make, env_params, squash_actions)
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
     options = defaults, env_params, needs_final_obs, squash_actions
@@ -98,29 +97,6 @@ def make_env(
         raise ValueError(explained(error, env, partial(_checked, env, *options))) from error
     is_old = isinstance(spec.env, FiveValueAdapter) and not hasattr(env, "auto_reset")
     warn_of_wrong_episodes(spec, env, may_not_reset=is_old)
-    return spec
-
-
-def _on_host(env: Any, make: Callable[[], Any], env_params: Any, squash_actions: bool) -> EnvSpec:
-    from purejaxppo.envs.suites.gymnasium import GymnasiumAdapter
-
-    adapter = GymnasiumAdapter(env, make)
-    observations = read_observations(adapter.observation_space(None))
-    dtypes = tuple(field.find(adapter.observation_dtypes()) for field in observations.fields)
-    with jax.ensure_compile_time_eval():
-        actions = read_actions(adapter.action_space(None), squash_actions)
-    check_mask(observations, actions)
-    spec = HostSpec(
-        env=adapter,
-        default_params=None,
-        observations=with_dtypes(observations, dtypes),
-        default_actions=actions,
-        traceable_actions=False,
-        dtypes=lambda _: EnvBatch(dtypes, None),
-        key_impl=None,
-        builds_worlds=False,
-    )
-    spec.params(env_params)
     return spec
 
 
