@@ -20,6 +20,7 @@ from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.types import (
+    Configured,
     EpisodeStats,
     ExtensionStates,
     Metrics,
@@ -32,6 +33,7 @@ from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.contract import MAY_BE_NAN
 from purejaxppo.extensions.evaluation import at_its_best
 from purejaxppo.extensions.update import Setup, Snapshot
+from purejaxppo.loop.configured import meaning_of_params, with_changes
 from purejaxppo.loop.decay import decayed
 from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
@@ -43,10 +45,8 @@ from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
     check_suits_env,
-    is_trained,
     static,
     warn_if_finished,
-    warn_if_other_params,
 )
 from purejaxppo.util.keys import as_key, from_key_data
 from purejaxppo.util.platforms import for_each_platform, shaped_for
@@ -75,7 +75,8 @@ class Trainer:
         self._network = make_network(config, *spaces)
         check_suits_env(config, self._env, self._network.recurrent)
         self._backends = choose_backends(config, self._network, *spaces)
-        self._extensions = Extensions(Setup(config, self._env, self.policy, self._fast_policy))
+        self._meaning = meaning_of_params(config)
+        self._extensions = Extensions(Setup(config, self._env, self._policy, self._fast_policy))
         self._algorithm = algorithm_of(config)(config, self._env, self._backends, self._extensions)
         if config.extensions or config.log_info:  # whose mistakes show only in an update
             with shaped_for("cpu"):
@@ -123,11 +124,12 @@ class Trainer:
             critic_opt_state=None,
             algorithm_state=None,
             extensions=ExtensionStates({}, {}),
+            configured=self._configured(),
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
         )
         if policy is not None:
-            state = with_policy(state, started_from(policy, self.policy(state)))
+            state = with_policy(state, started_from(policy, self._policy(state)))
         state = self._extensions.init(state, params_key, keeps_policy=policy is not None)
         state = self._algorithm.init(state)
         if config.extra_critic_steps:
@@ -138,18 +140,27 @@ class Trainer:
         """Train on, and return the new state with metrics of shape `[num_updates]`.
 
         Args:
-            state: From `init`, `run` or a checkpoint.
+            state: From `init`, `run` or a checkpoint. If it began under another config, the
+                numbers and `env_params` that differ between the two configs become this one's.
             num_updates: How many more to take. It is static under `jit`.
         """
         check_one_agent(state)
         check_fits(state, self.config, self._env.agents)
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         warn_if_finished(state, self.config, num_updates)
-        hparams = resolve_hparams(self.config, state.hparams)
-        state = state.replace(hparams=hparams, env_params=self._env.tidied(state.env_params))
-        if is_trained(state):  # a new one has just been given its parameters, on purpose
-            warn_if_other_params(state.env_params, self.config, self._env.default_params)
+        state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
+        return self._run(self._under_config(state), num_updates)
 
+    def _configured(self) -> Configured:
+        return Configured(resolve_hparams(self.config, None), self._env.params(None), self._meaning)
+
+    def _under_config(self, state: TrainState) -> TrainState:
+        """Check a caller's state, and apply what this config changes."""
+        check_one_agent(state)
+        state = state.replace(env_params=self._env.tidied(state.env_params))
+        return with_changes(state, self._configured())
+
+    def _run(self, state: TrainState, num_updates: int) -> TrainResult:
         def updates(state: TrainState) -> tuple[TrainState, Metrics]:
             return scan(lambda state, _: self._update(state), state, length=num_updates)
 
@@ -235,11 +246,8 @@ class Trainer:
             env_params = self._env.params(env_params)
             policy = playing_in(state, self._env.observations, self._env.actions(env_params))
         else:
-            check_one_agent(state)
-            stored = self._env.tidied(state.env_params)
-            if env_params is None:
-                warn_if_other_params(stored, self.config, self._env.default_params)
-            env_params = self._env.params(env_params, over=stored)
+            state = self._under_config(state)
+            env_params = self._env.params(env_params, over=state.env_params)
             policy = self._fast_policy(state.replace(env_params=env_params))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
@@ -253,9 +261,11 @@ class Trainer:
             state: One agent's.
             best: Whether to take the policy with the best `eval_return`, and not the last.
         """
-        check_one_agent(state)
-        state = at_its_best(state) if best else state
-        actions = self._env.actions(self._env.tidied(state.env_params))
+        state = self._under_config(state)
+        return self._policy(at_its_best(state) if best else state)
+
+    def _policy(self, state: TrainState) -> Policy:
+        actions = self._env.actions(state.env_params)
         return Policy(
             params={part: x for part, x in state.params.items() if part != "extensions"},
             obs_moments=state.obs_moments,
@@ -268,7 +278,7 @@ class Trainer:
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        return self.policy(state).replace(network=self._backends.current.network(self._network))
+        return self._policy(state).replace(network=self._backends.current.network(self._network))
 
 
 class TrainFunction(Protocol):
@@ -324,4 +334,4 @@ def whole_run(
     # for each seed, so here they are tied to the key. And the barrier stops constant folding.
     always = state.key_data[0] == state.key_data[0]
     state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
-    return trainer.run(jax.lax.optimization_barrier(state), trainer.config.num_updates)
+    return trainer._run(jax.lax.optimization_barrier(state), trainer.config.num_updates)

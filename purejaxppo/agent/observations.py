@@ -16,6 +16,7 @@ from jax import Array
 from purejaxppo.core.normalize import (
     Moments,
     finite_moments,
+    for_observations,
     initial_moments,
     normalize_obs,
     update_moments,
@@ -119,9 +120,10 @@ class Observations:
 
     def moments(self, first_obs: Flat) -> ObsMoments:
         """Guess the moments of each field that is normalised, from the first observations."""
+        guesses = (initial_moments(finite_moments(rows).mean) for rows in first_obs)
         return tuple(
-            initial_moments(finite_moments(rows).mean) if field.is_quantity else None
-            for field, rows in zip(self.fields, first_obs, strict=True)
+            for_observations(guess) if field.is_quantity else None
+            for field, guess in zip(self.fields, guesses, strict=True)
         )
 
     def normalized(self) -> "Observations":

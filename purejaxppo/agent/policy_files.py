@@ -26,7 +26,7 @@ from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
 from purejaxppo.config import LSTM, Transformer, built_in_name, check_field
-from purejaxppo.core.normalize import Moments
+from purejaxppo.core.normalize import EARLIER_OBS_CLIP, Moments
 from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import name_of, summarize
 from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, replacing
@@ -110,6 +110,8 @@ def _fields(
     params, obs_moments, return_moments = (
         _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
     )
+    if obs_moments and description["format_version"] < 2:
+        obs_moments = tuple(x and (*x, jnp.float32(EARLIER_OBS_CLIP)) for x in obs_moments)
     inputs = observations if obs_moments is None else observations.normalized()
     network = _read_network(description["network"], custom, inputs, actions)
     network = network.with_critic(bool(description.get("has_critic", True)))

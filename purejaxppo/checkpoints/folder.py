@@ -18,8 +18,11 @@ import numpy as np
 from purejaxppo.checkpoints.migrations import migrated
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
-from purejaxppo.config.records import from_record, to_record
+from purejaxppo.config.records import from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
+from purejaxppo.envs import env_of
+from purejaxppo.loop.configured import check_same_meaning, meaning_of_params
+from purejaxppo.loop.hparams import resolve_hparams
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.train import Trainer, make_trainer
@@ -45,6 +48,7 @@ def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: T
     """
     check_is_state(state)
     config = as_config(config)
+    check_same_meaning(state.configured.policy_settings, meaning_of_params(config))
     if hosts.is_spread(state):
         whole = hosts.gathered(state)
         hosts.on_leader(lambda: _write_checkpoint(path, config, whole))
@@ -142,7 +146,10 @@ def read_state(
     what only training needs is left out. The arrays are NumPy's if `on_host`, or if they would
     crowd a device.
     """
+    check_same_meaning(meaning_of_params(manifest["config"]), meaning_of_params(trainer.config))
     arrays = read_arrays(path, manifest)
+    if manifest["format_version"] < 3:
+        arrays |= _configured_arrays(manifest["config"], trainer, arrays["updates"].shape)
     on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
     batch_shape = arrays["updates"].shape
 
@@ -177,6 +184,23 @@ def read_state(
 
     state: TrainState = jax.tree.map(restore, from_stored_names(arrays, template), template)
     return state
+
+
+def _configured_arrays(
+    record: Mapping[str, Any], trainer: Trainer, batch_shape: tuple[int, ...]
+) -> dict[str, np.ndarray]:
+    """Work out what the recorded config said, which older checkpoints don't store."""
+    configured = trainer._configured()
+    numbers = {x: read_values([record[x]])[0] for x in configured.hparams if x in record}
+    configured = configured.replace(hparams=resolve_hparams(trainer.config, numbers))
+    (recorded,) = read_values([record["env_params"]])
+    if not is_custom(recorded) and record["env_params"] != to_record(trainer.config)["env_params"]:
+        env = env_of(trainer.config.replace(env_params=recorded))
+        configured = configured.replace(env_params=env.params(None))
+    return {
+        f"configured/{name}": np.broadcast_to(array, batch_shape + array.shape)
+        for name, array in by_stored_name(jax.tree.map(_as_numbers, configured)).items()
+    }
 
 
 def _device_bytes() -> float:

@@ -3,18 +3,32 @@
 A step knows only stored names, so nothing here changes when the source does.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from purejaxppo.checkpoints.names import as_name, split_vector
+from purejaxppo.core.normalize import EARLIER_OBS_CLIP
 
 Arrays = dict[str, np.ndarray]
 
 
 def migrated(arrays: Arrays, manifest: Mapping[str, Any]) -> Arrays:
-    return _from_version_1(arrays, manifest["config"]) if manifest["format_version"] < 2 else arrays
+    if manifest["format_version"] < 2:
+        arrays = _from_version_1(arrays, manifest["config"])
+    return _from_version_2(arrays) if manifest["format_version"] < 3 else arrays
+
+
+def _from_version_2(arrays: Arrays) -> Arrays:
+    """Version 2 doesn't store the clip of normalised observations, which was always the same.
+
+    It also lacks `configured/`, which needs the environment, so `read_state` adds that.
+    """
+    clip = np.full(arrays["updates"].shape, EARLIER_OBS_CLIP, np.float32)
+    normalisers = (re.fullmatch(r"((?:.*/)?obs_moments/\d+)/mean", name) for name in arrays)
+    return arrays | {f"{found[1]}/clip": clip for found in normalisers if found}
 
 
 def _from_version_1(stored: Arrays, config: Mapping[str, Any]) -> Arrays:

@@ -21,7 +21,14 @@ from purejaxppo.algorithms.penalty import PenaltyState
 from purejaxppo.algorithms.reinforce import ReinforceState
 from purejaxppo.backends.adam import AdamState
 from purejaxppo.core.normalize import Moments
-from purejaxppo.core.types import EnvBatch, EpisodeLog, ExtensionStates, PyTree, TrainState
+from purejaxppo.core.types import (
+    Configured,
+    EnvBatch,
+    EpisodeLog,
+    ExtensionStates,
+    PyTree,
+    TrainState,
+)
 from purejaxppo.envs.randomized import RandomizedState
 from purejaxppo.envs.suites.physics import PhysicsParams
 from purejaxppo.envs.suites.shared import Timed
@@ -43,11 +50,13 @@ _NAMES: dict[type, dict[str, str]] = {
         "critic_opt_state": "critic_optimizer",
         "algorithm_state": "algorithm",
         "extensions": "extensions",
+        "configured": "configured",
         "key_data": "key",
         "update_index": "updates",
     },
+    Configured: _unchanged("hparams env_params"),
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
-    Moments: _unchanged("mean var weight"),
+    Moments: _unchanged("mean var weight clip"),
     EnvBatch: _unchanged("obs state"),
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
     RandomizedState: _unchanged("inner drawn"),
@@ -74,7 +83,7 @@ Tree = TypeVar("Tree", TrainState, Policy)
 Pieces = dict[str, tuple[int, ...]]  # of a vector: the name and shape of each parameter in it
 
 
-def by_stored_name(state: TrainState | Policy) -> dict[str, Any]:
+def by_stored_name(state: TrainState | Policy | Configured) -> dict[str, Any]:
     """Name every array. Adam's moments, one vector in memory, get an array for each parameter."""
     arrays: dict[str, Any] = {}
     for name, leaf, pieces in _leaves(state):

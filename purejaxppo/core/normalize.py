@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from purejaxppo.util.replicas import sum_across
 
 EPSILON = 1e-8
-OBS_CLIP = 10.0
+_LINEAR_RANGE = 10.0  # standard deviations
+_NO_CLIP = 1e30
+EARLIER_OBS_CLIP = 10.0  # of the agents in files that don't store their own
 _TINIEST = 1e-30
 
 
@@ -23,11 +26,18 @@ class Moments(NamedTuple):
     mean: Array
     var: Array
     weight: Array
+    # For observations: the most standard deviations that `normalize_obs` tells apart. This is
+    # as good as infinite, except in agents from older files, which were trained with a clip.
+    clip: Array | None = None
 
 
 def initial_moments(mean: Array) -> Moments:
     """Return a guess with unit variance and no weight, which the first batch replaces."""
     return Moments(mean, jnp.ones_like(mean), jnp.zeros_like(mean))
+
+
+def for_observations(moments: Moments) -> Moments:
+    return moments._replace(clip=jnp.float32(_NO_CLIP))
 
 
 def settled(moments: Moments) -> Moments:
@@ -58,16 +68,25 @@ def update_moments(old: Moments, samples: Array) -> Moments:
     var = (1 - share) * (old.var + share * jnp.square(shift)) + share * batch.var
     # Finite samples can still overflow when squared.
     usable = jnp.isfinite(mean) & jnp.isfinite(var)
-    return jax.tree.map(lambda a, b: jnp.where(usable, a, b), Moments(mean, var, count), old)
+    mean, var, count = optax.tree.where(usable, (mean, var, count), (old.mean, old.var, old.weight))
+    return Moments(mean, var, count, old.clip)
 
 
 def normalize_obs(features: Array, moments: Moments | None) -> Array:
-    """Standardise each feature and clip it to `OBS_CLIP` deviations."""
+    """Standardise each feature. Beyond 10 standard deviations, it grows as a logarithm.
+
+    So an outlier can't swamp the network, and yet two rare values don't become one, as they would
+    under a clip.
+    """
     if moments is None:
         return features
+    assert moments.clip is not None
     features = features.astype(jnp.float32)
     scaled = (features - moments.mean) * jax.lax.rsqrt(moments.var + EPSILON)
-    return jnp.where(jnp.isfinite(features), jnp.clip(scaled, -OBS_CLIP, OBS_CLIP), jnp.nan)
+    scaled = jnp.clip(scaled, -moments.clip, moments.clip)
+    linear = jnp.clip(scaled, -_LINEAR_RANGE, _LINEAR_RANGE)
+    tail = jnp.sign(scaled) * jnp.log(1 + jnp.abs(scaled - linear))
+    return jnp.where(jnp.isfinite(features), linear + tail, jnp.nan)
 
 
 def reward_scale(return_moments: Moments | None) -> Array | float:

@@ -89,6 +89,15 @@ class ExtensionStates(NamedTuple):
     by_env: Any  # with the environments on the first axis
 
 
+class Configured(struct.PyTreeNode):
+    """What a state's config said, so that a later config's changes can be told from overrides."""
+
+    hparams: Hparams
+    env_params: PyTree
+    # The settings that decide what the parameters mean, as pairs of a name and its value in JSON.
+    policy_settings: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
+
+
 class TrainState(struct.PyTreeNode):
     """A state is a pytree of all that a run carries between updates. Change it with `.replace`.
 
@@ -118,6 +127,7 @@ class TrainState(struct.PyTreeNode):
     critic_opt_state: PyTree  # for `extra_critic_steps`
     algorithm_state: PyTree  # whatever else the algorithm keeps
     extensions: ExtensionStates
+    configured: Configured
     key_data: Array
     update_index: Array  # updates, not steps: int32 ends at 2.1e9
 

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Config, built_in_name, traced_checks
-from purejaxppo.core.types import PyTree, TrainState
+from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.host import HostSpec
-from purejaxppo.envs.params import field_named, fields_of
 from purejaxppo.util.errors import warn
 from purejaxppo.util.replicas import replica_count
 
@@ -57,17 +56,11 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
 
 def check_fits(state: TrainState, config: Config, agents: int) -> None:
     """A state from another config would otherwise train on the wrong samples, in silence."""
-    of_state = {
-        "num_envs": len(state.envs.obs[0]) * replica_count() // agents,
-        "normalize_obs": state.obs_moments is not None,
-        "normalize_reward": state.return_moments is not None,
-    }
-    for name, value in of_state.items():
-        if value != getattr(config, name):
-            raise ValueError(
-                f"This state has {name}={value}, but the config has {getattr(config, name)}. To go "
-                "on under other settings, start from its policy: init(key, policy=...)."
-            )
+    if (count := len(state.envs.obs[0]) * replica_count() // agents) != config.num_envs:
+        raise ValueError(
+            f"This state has num_envs={count}, but the config has {config.num_envs}. To go on "
+            "under other settings, start from its policy: init(key, policy=...)."
+        )
     for part, name in {"evaluation": "eval_every", "info": "log_info"}.items():
         if getattr(config, name) and part not in state.extensions.common:
             raise ValueError(
@@ -94,25 +87,6 @@ def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> Non
             f"{min(past, num_updates)} of these {num_updates} will learn nothing. Raise "
             f"total_timesteps, {remedy}, or start again with init(key, policy=...)."
         )
-
-
-def is_trained(state: TrainState) -> bool:
-    done = _known(state.update_index)
-    return done is not None and bool(done.any())
-
-
-def warn_if_other_params(params: PyTree, config: Config, of_config: PyTree) -> None:
-    """The state's parameters win, which surprises whoever has set others in the config."""
-    mine, theirs = fields_of(params), fields_of(of_config)
-    for name in (field_named(x, theirs) for x in fields_of(config.env_params)):
-        pairs = zip(*(jax.tree.leaves(x.get(name)) for x in (mine, theirs)), strict=False)
-        known = [(_known(a), _known(b)) for a, b in pairs]
-        if any(a is not None and b is not None and not np.allclose(a, b, atol=0) for a, b in known):
-            warn(
-                f"The config's env_params set {name}={theirs[name]}, but the state has another "
-                f"value, and that is used. Pass evaluate(..., env_params={{{name!r}: ...}}), or "
-                "change state.env_params."
-            )
 
 
 def _known(value: Any) -> np.ndarray | None:

@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.agent.observations import Observations
 from purejaxppo.config import checks
-from purejaxppo.core.normalize import finite_moments, initial_moments
+from purejaxppo.core.normalize import finite_moments, for_observations, initial_moments
 from purejaxppo.core.types import ObsMoments, Params, PyTree
 from purejaxppo.loop.validation import static
 from purejaxppo.util import replicas
@@ -25,7 +25,7 @@ def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMomen
         with replicas.along(None):  # every replica has all of this data
             known = finite_moments(rows)
         known = initial_moments(known.mean) if field.is_privileged else known
-        moments.append(known if field.is_quantity else None)
+        moments.append(for_observations(known) if field.is_quantity else None)
     return tuple(moments)
 
 

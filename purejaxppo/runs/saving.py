@@ -13,6 +13,7 @@ import numpy as np
 from purejaxppo.config import Config, as_config, traced_values
 from purejaxppo.config.records import to_record
 from purejaxppo.core.types import TrainResult, TrainState
+from purejaxppo.loop.configured import check_same_meaning
 from purejaxppo.runs.driver.training import begin_run, task_record
 from purejaxppo.runs.driver.versions import check_versions
 from purejaxppo.runs.store.agents import with_canonical_name
@@ -93,6 +94,7 @@ def _by_seed(results: Sequence[Any]) -> tuple[TrainState, dict[str, np.ndarray]]
 def _check_is_of(trainer: Trainer, state: TrainState) -> None:
     """A folder whose config doesn't fit its checkpoint could never be opened."""
     fresh = jax.eval_shape(trainer.init, jax.random.key(0))
+    check_same_meaning(state.configured.policy_settings, fresh.configured.policy_settings)
     expected = {jax.tree_util.keystr(k): x.shape for k, x in jax.tree.leaves_with_path(fresh)}
     got = {jax.tree_util.keystr(k): x.shape[1:] for k, x in jax.tree.leaves_with_path(state)}
     for name in sorted(x for x in expected | got if expected.get(x) != got.get(x)):

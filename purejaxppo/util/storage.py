@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from purejaxppo.util.errors import summarize
 
-FORMAT_VERSIONS = {"run": 1, "checkpoint": 2, "policy": 1, "sweep": 1, "trajectories": 1}
+FORMAT_VERSIONS = {"run": 1, "checkpoint": 3, "policy": 2, "sweep": 1, "trajectories": 1}
 UNFINISHED = ".unfinished"  # starts the name of whatever is still being written
 
 UNSAVED = threading.Event()  # it is set while ending the process at once would lose work

@@ -21,7 +21,10 @@ class NumpyPPO:
         if self.config.normalize_obs:
             seen = np.concatenate(self.seen_obs) if self.seen_obs else None
             mean, std = (self.first_obs.mean(0), 1) if seen is None else (seen.mean(0), seen.std(0))
-            obs = np.clip((obs - mean) / std, -10, 10)
+            obs = (obs - mean) / std
+            obs = np.where(
+                abs(obs) > 10, np.sign(obs) * (10 + np.log(np.maximum(abs(obs) - 9, 1))), obs
+            )
 
         def through(part, x):
             for name, layer in sorted(self.params[part].items()):

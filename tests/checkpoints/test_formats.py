@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from purejaxppo.checkpoints.names import as_name, by_stored_name
 from tests.helpers import assert_close, assert_same_bits
 
 DATA = Path(__file__).parents[1] / "data"
-FIRST = DATA / "format-1"  # only checkpoints have a second version
+FIRST = DATA / "format-1"
 
 
 def test_stored_policies_act_as_they_did():
@@ -79,13 +80,33 @@ def listed_arrays(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_version_1_opens_whole_and_is_written_as_version_2(kind, tmp_path):
+def test_versions_1_and_2_open_whole_and_alike(kind, tmp_path):
     (first, config, state), (second, _, expected) = stored(kind, 1), stored(kind, 2)
     assert_same_bits(state, expected)
     sizes = sorted(math.prod(shape) for _, _, shape in listed_arrays(first))
-    assert sorted(x.size for x in jax.tree.leaves(state)) == sizes
     save_checkpoint(tmp_path, config, state)
-    assert sorted(listed_arrays(tmp_path)) == sorted(listed_arrays(second))
+    kept = [x for x in listed_arrays(tmp_path) if not re.search("^configured/|/clip$", x[0])]
+    assert sorted(kept) == sorted(listed_arrays(second))
+    assert sum(math.prod(shape) for _, _, shape in kept) == sum(sizes)
+
+
+def test_an_older_agent_keeps_the_clip_that_it_was_trained_with(tmp_path):
+    config, state = runs.load(DATA / "format-2/run")
+    save_checkpoint(tmp_path / "again", config, state)
+    load_policy(FIRST / "pendulum.npz").save(tmp_path / "again.npz")
+    state = jax.tree.map(lambda x: x[1], load_checkpoint(tmp_path / "again")[1])
+    for policy in (make_trainer(config).policy(state), load_policy(tmp_path / "again.npz")):
+        far, further = policy.value(np.float32([[0, 0, 1e3], [0, 0, 1e6]]))
+        assert far == further
+
+
+def test_a_changed_config_holds_over_an_older_checkpoint():
+    path = DATA / "format-2/run/checkpoints/2"
+    config, state = load_checkpoint(path, {"gamma": 0.5, "env_params": {"g": 3.0}})
+    state = jax.tree.map(lambda x: x[0], state)
+    state = state.replace(hparams=state.hparams | {"clip_eps": 0.25})  # as a sweep's would be
+    after = jax.jit(partial(make_trainer(config).run, num_updates=1))(state).state
+    assert (after.hparams["gamma"], after.hparams["clip_eps"], after.env_params.g) == (0.5, 0.25, 3)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -28,10 +28,11 @@ def test_an_unusable_batch_changes_nothing(bad):
     assert update_moments(before, jnp.array(bad)) == before
 
 
-def test_observations_are_clipped_but_infinity_is_not_hidden():
-    moments = Moments(jnp.float32(10), jnp.float32(4), jnp.float32(1))
-    scaled = normalize.normalize_obs(jnp.array([14, -1e6, np.inf]), moments)
-    np.testing.assert_allclose(scaled, [2, -10, np.nan], 1e-6)
+def test_outliers_are_compressed_but_stay_apart_and_infinity_is_not_hidden():
+    moments = normalize.for_observations(Moments(jnp.float32(10), jnp.float32(4), jnp.float32(1)))
+    scaled = normalize.normalize_obs(jnp.array([14, 30, 50, -1e6, 3e38, np.inf]), moments)
+    tails = [10 + np.log(11), -10 - np.log(499_996), 10 + np.log(1e30)]
+    np.testing.assert_allclose(scaled, [2, 10, *tails, np.nan], 1e-6)
 
 
 def test_constant_returns_are_not_blown_up():
