@@ -23,8 +23,8 @@ from rich.table import Table
 from benchmarks import counts, machine
 from benchmarks.workloads import GPU, WORKLOADS, Workload
 from purejaxppo import make_trainer
+from purejaxppo.backends.choice import obstacle_to_gpu
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.backend import obstacle_to_gpu
 from purejaxppo.backends.gpu.primitive import pays
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import compiler_options, shaped_for
@@ -194,10 +194,11 @@ def _builders(workload: Workload, precision: str) -> dict[str, Any]:
 
 def _obstacle_to_kernel(workload: Workload, precision: str) -> str | None:
     config = workload.config().replace(kernel="xla", precision=precision)
-    env = make_trainer(config)._env
+    trainer = make_trainer(config)
     if not pays(workload.seeds, config.num_envs * config.num_steps // config.num_minibatches):
         return "there are too few agents for such large minibatches"
-    return obstacle_to_gpu(config, env.observations, env.default_actions) or launch.obstacle()
+    parts = trainer._network, trainer._env.default_actions
+    return obstacle_to_gpu(config.replace(kernel="fused"), *parts) or launch.obstacle()
 
 
 def _check_arguments(

@@ -14,7 +14,7 @@ from purejaxppo.agent.observations import network_inputs, updated_obs_moments
 from purejaxppo.agent.policy import Policy, playing_in, started_from
 from purejaxppo.algorithms import algorithm_of
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
-from purejaxppo.backends.choice import choose_backends
+from purejaxppo.backends.choice import Backend
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
@@ -74,10 +74,10 @@ class Trainer:
         spaces = self._env.observations, actions
         self._network = make_network(config, *spaces)
         check_suits_env(config, self._env, self._network.recurrent)
-        self._backends = choose_backends(config, self._network, *spaces)
+        self._backend = Backend(config, self._network, actions)
         self._meaning = meaning_of_params(config)
         self._extensions = Extensions(Setup(config, self._env, self._policy, self._fast_policy))
-        self._algorithm = algorithm_of(config)(config, self._env, self._backends, self._extensions)
+        self._algorithm = algorithm_of(config)(config, self._env, self._backend, self._extensions)
         if config.extensions or config.log_info:  # whose mistakes show only in an update
             with shaped_for("cpu"):
                 jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
@@ -278,7 +278,7 @@ class Trainer:
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        return self._policy(state).replace(network=self._backends.current.network(self._network))
+        return self._backend.fastest(self._policy(state))
 
 
 class TrainFunction(Protocol):

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.backends.base import Backend
-from purejaxppo.backends.choice import Backends
+from purejaxppo.backends.choice import Backend
 from purejaxppo.backends.optimizer import init_optimizer
 from purejaxppo.config import Config, part_settings
 from purejaxppo.core.types import Hparams, Metrics, Rollout, TrainState
@@ -20,16 +19,12 @@ class Algorithm(ABC):
     """It owns the state's `params`, `opt_state` and `algorithm_state`."""
 
     def __init__(
-        self, config: Config, env: EnvSpec, backends: Backends, extensions: Extensions
+        self, config: Config, env: EnvSpec, backend: Backend, extensions: Extensions
     ) -> None:
         self.config = config.replace(clip_value=config._is_on("clip_value"))
         self.settings = part_settings("algorithm", config.algorithm)
-        self.env, self._backends, self.extensions = env, backends, extensions
+        self.env, self.backend, self.extensions = env, backend, extensions
         self.check(env)
-
-    @property
-    def backend(self) -> Backend:
-        return self._backends.current
 
     def check(self, env: EnvSpec) -> None:  # noqa: B027 (most suit any environment)
         """Raise `ValueError` if the algorithm makes no sense on this environment."""

@@ -11,8 +11,8 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.backends.base import Optimized
 from purejaxppo.backends.optimizer import init_optimizer
+from purejaxppo.backends.xla import Optimized
 from purejaxppo.config import Config
 from purejaxppo.core.shuffle import minibatch_indices
 from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState

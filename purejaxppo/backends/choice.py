@@ -1,72 +1,220 @@
-"""What `Config.kernel` comes to on this machine: a back end for each platform, and why."""
+"""What `Config.kernel` comes to: a plan for each platform, and the calls that follow it."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
+import jax
+from jax import Array
+
+from purejaxppo.agent.distributions import MultiDiscreteActions
 from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.networks import Network
-from purejaxppo.agent.observations import Observations
-from purejaxppo.backends.base import Backend
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.policy import Policy
+from purejaxppo.backends.agreement import layers_agree, update_agrees
 from purejaxppo.backends.cpu import library
-from purejaxppo.backends.cpu.backend import CPUBackend, obstacle_to_cpu
 from purejaxppo.backends.cpu.build import KernelUnavailableError
+from purejaxppo.backends.cpu.network import fused_network
+from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.backend import GPUBackend, obstacle_to_gpu
-from purejaxppo.backends.gpu.primitive import say_why_not
-from purejaxppo.backends.update import own_loss
-from purejaxppo.backends.xla import XLABackend
-from purejaxppo.config import Config
+from purejaxppo.backends.gpu.plan import size_obstacle
+from purejaxppo.backends.gpu.primitive import say_why_not, take_steps
+from purejaxppo.backends.update import Inputs, PPOLoss
+from purejaxppo.backends.xla import Loss, Optimized, XLABackend
+from purejaxppo.config import Config, built_in_name
+from purejaxppo.config.extensions import extension_name
+from purejaxppo.core.types import Hparams, Params, PyTree
 from purejaxppo.util.platforms import default_platform, on_accelerator
+from purejaxppo.util.replicas import replica_count, shardable
+
+# Wider layers outgrow the cache, and XLA's blocked products catch up.
+MAX_AUTO_WIDTH = 512
 
 
-class Backends(NamedTuple):
-    cpu: Backend
-    accelerator: Backend
-    description: str  # of what runs on the default device
-    kernel: str | None = None  # which build of a kernel that is, as runs record it
-    unavailable: bool = False  # whether a kernel would run, had it been built
+class Plan(NamedTuple):
+    """How much a kernel computes: all of PPO's steps, a network's passes, or nothing."""
+
+    level: Literal["update", "layers", "none"]
+    reason: str | None = None  # why not more, as a clause that can follow "because"
+    kernel: str | None = None  # "triton", or the C++ kernel's instruction set
+    is_unbuilt: bool = False  # whether a kernel would run, had it been built
+
+    def __str__(self) -> str:
+        if self.level == "none":
+            return f"plain JAX, because {self.reason}"
+        if self.level == "layers":
+            layers = f"only the network's layers in C++, with {self.kernel} instructions"
+            return f"plain JAX for the loss, and {layers}, because {self.reason}"
+        if self.kernel == "triton":
+            return "the GPU kernel, where there are enough agents"
+        return f"the fused kernel, with {self.kernel} instructions"
+
+
+class Backend:
+    """A backend acts and takes gradient steps, with a kernel wherever its plan allows one.
+
+    The config sets the most that a kernel may do. Code can be patched at any time, so each trace
+    compares it with the kernel, and lowers the plan if they differ.
+    """
+
+    def __init__(self, config: Config, network: Network, actions: AnyActions) -> None:
+        self._config, self._platform = config, "gpu" if default_platform() == "gpu" else "cpu"
+        self._plans = {
+            "cpu": _plan_for_cpu(config, network, actions),
+            "gpu": _plan_for_gpu(config, network, actions),
+        }
+        if self._platform == "gpu" and self.plan.kernel and (obstacle := launch.obstacle()):
+            raise _refusal(obstacle)
+        self._adopt(self._platform, self.plan)
+        if config.kernel == "fused" and self._plans["cpu"].kernel:  # so that a refusal comes now
+            assert isinstance(network, ActorCritic)
+            inputs = [
+                jax.ShapeDtypeStruct((1, x.size), x.dtype) for x in network.observations.fields
+            ]
+            self._check_layers(network, jax.eval_shape(network.init, jax.random.key(0), inputs))
 
     @property
-    def current(self) -> Backend:
-        """Return the one for the shape being traced. Lowering keeps only its platform's shape."""
-        return self.accelerator if on_accelerator() else self.cpu
+    def plan(self) -> Plan:
+        """Return the default device's. An edit shows in it once an update has been traced."""
+        return self._plans[self._platform]
+
+    def fastest(self, policy: Policy) -> Policy:
+        """Return `policy`, or one with the same outputs whose layers are the kernel's."""
+        if on_accelerator() or not self._check_layers(policy.network, policy.params):
+            return policy
+        return policy.replace(network=fused_network(policy.network))
+
+    def minibatch_steps(
+        self,
+        loss: Loss,
+        params: Params,
+        opt_state: PyTree,
+        batch: PyTree,
+        minibatches: Array | None,
+        hparams: Hparams,
+        *,
+        described_by: PPOLoss | None = None,
+        gradient_at: Params | None = None,
+    ) -> Optimized:
+        """Do as `XLABackend.minibatch_steps`. A kernel may compute what `described_by` names."""
+        platform = "gpu" if on_accelerator() else "cpu"
+        if described_by and minibatches is not None and self._plans[platform].level == "update":
+            policy = described_by.policy.replace(params={})
+            inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
+            if self._check_update(described_by, inputs, platform):
+                whole = take_steps if platform == "gpu" else fused_update
+                steps = partial(whole, described_by.function, described_by.clip_value)
+                optimized: Optimized = shardable(steps)(inputs).optimized()
+                return optimized
+        plain = XLABackend(self._config.optimizer)
+        if (plan := self._plans[platform]).level != "none" and platform == "cpu":
+            plain = XLABackend(self._config.optimizer, partial(fused_adam, plan.kernel))
+        return plain.minibatch_steps(
+            loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
+        )
+
+    def _check_layers(self, network: Network, params: Params) -> bool:
+        if self._plans["cpu"].kernel and not layers_agree(fused_network(network), params):
+            reason = "the network or Adam has been edited, and the kernel has the original"
+            self._adopt("cpu", Plan("none", reason))
+        return self._plans["cpu"].level != "none"
+
+    def _check_update(self, loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
+        if replica_count() > 1:
+            reason = "only XLA can average one agent's gradients across devices"
+        elif not update_agrees(loss, inputs, platform):
+            reason = "PPO's update has been edited, and the kernel has the original"
+        else:
+            return True
+        layers = self._plans["cpu"]._replace(level="layers", reason=reason)
+        self._adopt(platform, layers if platform == "cpu" else Plan("none", reason))
+        return False
+
+    def _adopt(self, platform: str, plan: Plan) -> None:
+        if self._config.kernel == "fused" and platform == self._platform and plan.level == "none":
+            if platform == "cpu":
+                raise _refusal(plan.reason)
+            say_why_not(plan.reason)
+        self._plans[platform] = plan
 
 
-def choose_backends(
-    config: Config, network: Network, observations: Observations, actions: AnyActions
-) -> Backends:
-    """Build a kernel if one applies, or raise `ValueError` if `kernel="fused"` can't be had."""
-    plain = XLABackend(config.optimizer)
+def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan:
+    if reason := _obstacle_to_cpu(config, network):
+        return Plan("none", reason)
+    try:
+        kernel = library.instruction_sets()[0]
+    except KernelUnavailableError as error:
+        return Plan("none", f"the fused kernel is not built: {error}", is_unbuilt=True)
+    reason = _unlike_ppo(config, actions)
+    return Plan("layers" if reason else "update", reason, kernel)
+
+
+def _plan_for_gpu(config: Config, network: Network, actions: AnyActions) -> Plan:
+    if reason := obstacle_to_gpu(config, network, actions):
+        return Plan("none", reason)
+    try:
+        library.instruction_sets()
+        jax.local_devices(backend="cpu")
+    except (KernelUnavailableError, RuntimeError) as error:
+        return Plan("none", f"the GPU kernel is checked through the CPU's, but {error}")
+    return Plan("update", None, "triton")
+
+
+def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
+    """Say why the update is not the one that both kernels hold."""
+    if built_in_name("algorithm", config.algorithm) != "ppo":
+        return "the kernel's loss is for algorithm='ppo'"
+    if losses := [extension_name(x) for x in config.extensions if hasattr(x, "loss")]:
+        return f"the extension {losses[0]} adds a loss"
+    if config.distribution != "gaussian":
+        return "the distribution is not the usual one"
+    if getattr(actions, "squashed", False):
+        return "the kernel's loss has no squash_actions"
+    return None if config.optimizer == "adam" else "the kernel's update is for optimizer='adam'"
+
+
+def _obstacle_to_cpu(config: Config, network: Network) -> str | None:
     if config.kernel == "xla":
-        return Backends(plain, plain, "plain JAX, because kernel='xla'")
-    obstacle = obstacle_to_gpu(config, observations, actions)
-    accelerator = GPUBackend() if config.kernel == "fused" and not obstacle else plain
-    if default_platform() != "gpu":
-        return _beside_cpu_kernel(config, network, Backends(plain, accelerator, ""))
-    if config.kernel == "auto":
-        return Backends(plain, plain, "plain JAX, because the GPU kernel needs kernel='fused'")
-    if obstacle:
-        say_why_not(obstacle)
-        return Backends(plain, plain, f"plain JAX, because {obstacle}")
-    if obstacle := launch.obstacle():
-        raise _refusal(obstacle)
-    return Backends(plain, accelerator, "the GPU kernel, where there are enough agents", "triton")
+        return "kernel='xla'"
+    if (platform := default_platform()) != "cpu":
+        return f"the fused kernels are for a CPU or a GPU, and the device is a {platform.upper()}"
+    if not isinstance(network, ActorCritic):
+        return "the fused kernel is for the built-in networks"
+    if network.layers.cell:
+        return "the fused kernel has no LSTM or transformer"
+    if config.precision != "float32":
+        return "the fused kernel multiplies in float32"
+    if config.shared_trunk and network.has_own_critic:
+        return "the fused kernel has no privileged observations or critic's layers beside a trunk"
+    if config._traits.needs_higher_derivatives:
+        return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
+    widest = max(
+        [*config.hidden_sizes, *(network.critic_sizes or ()), network.layers.memory_size or 0]
+    )
+    if config.kernel == "auto" and widest > MAX_AUTO_WIDTH:
+        return f"the fused kernel falls behind for layers wider than {MAX_AUTO_WIDTH}"
+    return None
 
 
-def _beside_cpu_kernel(config: Config, network: Network, others: Backends) -> Backends:
-    obstacle, unavailable = obstacle_to_cpu(config, network), False
-    if obstacle is None:
-        try:
-            fused = CPUBackend(config.optimizer, library.instruction_sets()[0])
-            description = f"the fused kernel, with {fused.instruction_set} instructions"
-            if own := own_loss(config):
-                description += f", for the network and Adam; the loss is plain JAX, because {own}"
-            return Backends(fused, others.accelerator, description, fused.instruction_set)
-        except KernelUnavailableError as error:
-            obstacle, unavailable = f"the fused kernel is not built: {error}", True
-    if config.kernel == "fused":
-        raise _refusal(obstacle)
-    return others._replace(description=f"plain JAX, because {obstacle}", unavailable=unavailable)
+def obstacle_to_gpu(config: Config, network: Network, actions: AnyActions) -> str | None:
+    if config.kernel != "fused":
+        return "kernel='xla'" if config.kernel == "xla" else "the GPU kernel needs kernel='fused'"
+    if reason := _unlike_ppo(config, actions):
+        return reason
+    if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
+        return "the GPU kernel is for network='mlp' without layer_norm"
+    if config.activation not in ("tanh", "relu"):
+        return f"the GPU kernel has tanh and relu, not {config.activation}"
+    if config.precision != "float32":
+        return "the GPU kernel is for precision='float32'"
+    assert isinstance(network, ActorCritic)
+    if network.has_own_critic:
+        return "the GPU kernel has no privileged observations or critic_hidden_sizes"
+    if isinstance(actions, MultiDiscreteActions):
+        return "the GPU kernel has no multi-discrete actions"
+    inputs = sum(x.categories or x.size for x in network.observations.fields if not x.is_mask)
+    return size_obstacle(inputs, config.hidden_sizes, actions.size)
 
 
-def _refusal(obstacle: str) -> ValueError:
+def _refusal(obstacle: str | None) -> ValueError:
     return ValueError(f"kernel='fused' can't be used, because {obstacle}. Set kernel='xla'.")

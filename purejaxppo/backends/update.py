@@ -1,6 +1,5 @@
 """A PPO update as a function of arrays alone, which is how both kernels take it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,15 +11,23 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.adam import AdamState, bias_corrected
-from purejaxppo.backends.base import Loss, Optimized, PPOLoss, StepMetrics
-from purejaxppo.backends.xla import XLABackend
-from purejaxppo.config import Config
-from purejaxppo.config.extensions import extension_name
-from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.backends.xla import Optimized, StepMetrics, XLABackend
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 
 # The kernels read and write these in this order.
 HPARAMS = ("clip_eps", "vf_coef", "ent_coef", "max_grad_norm", "target_kl")
 METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "grad_norm")
+
+
+class PPOLoss(NamedTuple):
+    """A record that a loss is `PPO.loss`, and that its batch is a `Batch`.
+
+    A kernel can't call a Python function, but with this record and `hparams` it needn't.
+    """
+
+    policy: Policy  # for its network, action distribution, masks and observation moments
+    clip_value: bool
+    function: Callable[..., tuple[Array, Metrics]]  # `PPO.loss`, to check a kernel against
 
 
 class Inputs(NamedTuple):
@@ -42,54 +49,14 @@ class Results(NamedTuple):
         return Optimized(self.params, self.adam, metrics)
 
 
-class KernelBackend(XLABackend, ABC):
-    """It gives PPO's own update to a kernel, and any other to XLA's loop."""
-
-    def minibatch_steps(
-        self,
-        loss: Loss,
-        params: Params,
-        opt_state: PyTree,
-        batch: PyTree,
-        minibatches: Array | None,
-        hparams: Hparams,
-        *,
-        described_by: PPOLoss | None = None,
-        gradient_at: Params | None = None,
-    ) -> Optimized:
-        if (
-            described_by
-            and minibatches is not None
-            and gradient_at is None
-            and self._suits_kernel(described_by)
-        ):
-            policy = described_by.policy.replace(params={})
-            inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
-            return self._take_whole(described_by, inputs).optimized()
-        return super().minibatch_steps(
-            loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
-        )
-
-    @abstractmethod
-    def _suits_kernel(self, loss: PPOLoss) -> bool: ...
-
-    @abstractmethod
-    def _take_whole(self, loss: PPOLoss, inputs: Inputs) -> Results: ...
-
-
-def own_loss(config: Config) -> str | None:
-    """Say how an extension or a distribution changes PPO's loss, as a clause."""
-    for extension in (x for x in config.extensions if hasattr(x, "loss")):
-        return f"the extension {extension_name(extension)} adds a loss"
-    return None if config.distribution == "gaussian" else "the distribution is not the usual one"
-
-
 def plain_update(loss: Callable[..., Any], inputs: Inputs) -> Results:
     """Compute in plain JAX what a kernel does. `loss` is as in `PPOLoss`."""
     params, adam, minibatches, hparams, policy, batch = inputs
     params, adam, (names, rows, taken, skipped) = XLABackend().minibatch_steps(
         partial(loss, policy, hparams), params, adam, batch, minibatches, hparams
     )
+    if set(names) != set(METRICS):
+        raise ValueError(f"The loss has the metrics {names}, and the kernels have {METRICS}.")
     columns = [rows[:, names.index(name)] for name in METRICS]
     return Results(params, adam, jnp.stack([*columns, taken, skipped], axis=1))
 

@@ -2,25 +2,46 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.networks import Network
-from purejaxppo.backends.base import Loss, Optimized, PPOLoss, StepMetrics
+from purejaxppo.backends.adam import AdamPass, plain_adam
 from purejaxppo.backends.optimizer import FlatState, Optimizer
-from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 from purejaxppo.util.replicas import mean_across, scan
+
+# From parameters and a minibatch to the loss and the metrics of each sample.
+Loss = Callable[[Params, PyTree], tuple[Array, Metrics]]
+
+
+class StepMetrics(NamedTuple):
+    """What each gradient step measured, before it was taken."""
+
+    names: tuple[str, ...]  # those of the loss, and "grad_norm"
+    rows: Array  # `[steps, names]`, of means over each minibatch
+    taken: Array  # `[steps]`
+    skipped: Array  # `[steps]`, of those that were dropped because they were not finite
+
+    def summary(self) -> Metrics:
+        """Average each metric over the steps that were taken, and count those that were skipped."""
+        means = self.rows.mean(axis=0, where=self.taken[:, None] > 0)
+        skipped = self.skipped.sum().astype(jnp.int32)
+        return dict(zip(self.names, means, strict=True)) | {"skipped_steps": skipped}
+
+
+class Optimized(NamedTuple):
+    params: Params
+    opt_state: PyTree
+    metrics: StepMetrics
 
 
 @dataclass(frozen=True)
 class XLABackend:
     optimizer: str | Callable[[Any], Any] = "adam"  # as in `Config`
-
-    def network(self, network: Network) -> Network:
-        return network
+    adam_pass: AdamPass = plain_adam
 
     def minibatch_steps(
         self,
@@ -31,11 +52,24 @@ class XLABackend:
         minibatches: Array | None,
         hparams: Hparams,
         *,
-        described_by: PPOLoss | None = None,
         gradient_at: Params | None = None,
     ) -> Optimized:
-        """Dropped steps are computed and then discarded, as under `vmap` they would be anyway."""
-        optimizer = self._optimizer(params)
+        """Take all of an update's gradient steps on the mean of `loss`.
+
+        Each step clips the gradient to `max_grad_norm`, and applies the optimiser. A step that is
+        not finite is dropped. Once a loss's `approx_kl` passes `target_kl`, so are its step and
+        all later ones. Replicas average their gradients and metrics first, so they decide alike.
+
+        Args:
+            loss: What to minimise.
+            params: Where to start.
+            opt_state: From `init_optimizer`, or from the last call.
+            batch: Arrays with the samples on their first axis.
+            minibatches: `[steps, size]` indices of samples, or None for one step on all of them.
+            hparams: The update's numbers, with `learning_rate` already annealed.
+            gradient_at: Stale parameters to differentiate at, in place of the current ones.
+        """
+        optimizer = Optimizer(self.optimizer, params, self.adam_pass)
         names: list[str] = []
 
         def mean_loss(flat_params: Array, minibatch: PyTree) -> tuple[Array, Array]:
@@ -62,9 +96,6 @@ class XLABackend:
         (state, _), rows = scan(step, start, minibatches, 1 if minibatches is None else None)
         metrics = StepMetrics((*names, "grad_norm"), rows[:, :-2], rows[:, -2], rows[:, -1])
         return Optimized(*optimizer.finish(state), metrics)
-
-    def _optimizer(self, params: Params) -> Optimizer:
-        return Optimizer(self.optimizer, params)
 
 
 def _take(batch: PyTree, indices: Array | None) -> PyTree:

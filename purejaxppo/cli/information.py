@@ -9,17 +9,16 @@ import jax
 from purejaxppo.backends.gpu import launch
 from purejaxppo.config import Config
 from purejaxppo.runs.driver.versions import PACKAGES
-from purejaxppo.train import make_trainer
+from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import sharded_on
 
 
 def print_information(config: Config) -> None:
     kinds = Counter(device.device_kind for device in jax.devices())
-    backends = make_trainer(config)._backends
-    is_explained = not backends.kernel or "because" in backends.description
-    reason = "" if is_explained else ", because it applies to this network"
     rows = {
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-        "path": backends.description + reason,
+        "path": Programs(sharded_on(choose_devices(1, 1), config), 1).plan(),
         "gpu kernel": _gpu_kernel(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),

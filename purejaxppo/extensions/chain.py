@@ -11,7 +11,7 @@ from jax import Array
 
 from purejaxppo.agent.networks.initialize import never_batched_on_cpu
 from purejaxppo.agent.policy import Policy
-from purejaxppo.backends.base import Loss
+from purejaxppo.backends.xla import Loss
 from purejaxppo.config.extensions import extension_part
 from purejaxppo.config.parts import with_numbers
 from purejaxppo.core.types import Metrics, Params, TrainState

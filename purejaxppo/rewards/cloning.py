@@ -65,7 +65,7 @@ def clone(
         every, real = time_major(data)
         policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
 
-    network = trainer._backends.current.network(policy.network)
+    network = trainer._backend.fastest(policy).network
 
     def loss(params: Params, key: Array) -> Array:
         fitted = policy.replace(params=params, network=network)

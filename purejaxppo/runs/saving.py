@@ -23,6 +23,7 @@ from purejaxppo.runs.store.lock import check_is_free
 from purejaxppo.runs.store.metrics_file import WALL_TIME
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.programs import Programs
 from purejaxppo.scaling.sharding import sharded_on
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike
@@ -57,7 +58,7 @@ def save(
         _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
     metadata = to_record(config) | {
         **{"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False},
-        **{**task_record(trainer._trainer), "versions": check_versions(trainer)},
+        **{**task_record(trainer._trainer), "versions": check_versions(Programs(trainer, 1))},
     }
     with closing(begin_run(path, metadata)) as table:
         for update in range(done):

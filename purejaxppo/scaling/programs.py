@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from purejaxppo.backends.choice import Plan
 from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.sharding import BY_AGENT, RESULT_SPECS, STATE_SPECS, ShardedTrainer, padded
@@ -17,6 +18,8 @@ class Programs:
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
         self.trainer, self.size = trainer, trainer._devices.padded_size(capacity)
         self._init = jax.jit(trainer.init, out_shardings=self._shardings(STATE_SPECS))
+        run = partial(trainer.run, num_updates=1)
+        self._run = jax.jit(run, out_shardings=self._shardings(RESULT_SPECS))
         self._evaluate: Any = None
         self._update: Any = None
 
@@ -33,7 +36,16 @@ class Programs:
 
     def preview(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
         """Return the shapes of what `start` returns. They take no memory, and serve to compile."""
-        return self._init.eval_shape(*self._placed((keys, hparams, env_params), BY_AGENT))
+        arguments = self._placed((keys, hparams, env_params), BY_AGENT)
+        return self._init.eval_shape(*arguments, policy=None)
+
+    def plan(self) -> Plan:
+        """Say what a kernel computes. Compiling later reuses the trace that this takes."""
+        backend = self.trainer._trainer._backend
+        if backend.plan.kernel:
+            with shaped_for(self.trainer._devices.platform):
+                self._run.trace(self.preview(jax.random.split(jax.random.key(0), self.size)))
+        return backend.plan
 
     def place(self, state: TrainState) -> TrainState:
         """Put a state from a checkpoint on this mesh."""
@@ -41,11 +53,9 @@ class Programs:
 
     def compiled_update(self, state: TrainState) -> Any:
         if self._update is None:
-            run = partial(self.trainer.run, num_updates=1)
-            jitted = jax.jit(run, out_shardings=self._shardings(RESULT_SPECS))
             platform = self.trainer._devices.platform
             with shaped_for(platform):  # which saves tracing the other shape
-                self._update = jitted.lower(state).compile(compiler_options(platform))
+                self._update = self._run.lower(state).compile(compiler_options(platform))
         return self._update
 
     def evaluator(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> Any:

@@ -1,13 +1,16 @@
+import json
+
 import flax.linen as nn
 import jax
 import pytest
 
-from purejaxppo import make_train, make_trainer
+from purejaxppo import make_sharded_trainer, make_train, runs
+from purejaxppo.backends.choice import MAX_AUTO_WIDTH
 from purejaxppo.backends.cpu import library
-from purejaxppo.backends.cpu.backend import MAX_AUTO_WIDTH
 from purejaxppo.backends.cpu.build import KernelUnavailableError
 from purejaxppo.backends.cpu.library import FORWARD
 from purejaxppo.cli import main
+from purejaxppo.scaling.programs import Programs
 from tests.helpers import tiny_config
 from tests.probes import Everything, Probe
 
@@ -28,10 +31,14 @@ def test_the_setting_decides_what_the_program_calls(setting, used):
     assert (FORWARD in program.as_text()) == used
 
 
+def plan_of(config):
+    return Programs(make_sharded_trainer(config, 1), 1).plan()
+
+
 def assert_plain_because(reason, config=CONFIG):
-    backends = make_trainer(config)._backends
-    assert backends.kernel is None
-    assert reason in backends.description
+    plan = plan_of(config)
+    assert (plan.level, plan.kernel) == ("none", None)
+    assert reason in plan.reason
     with pytest.raises(ValueError, match=f"kernel='fused'.*{reason}.*kernel='xla'"):
         make_train(config.replace(kernel="fused"))
 
@@ -41,8 +48,8 @@ def test_a_users_network_takes_the_plain_path():
 
 
 def test_an_edited_network_takes_the_plain_path(monkeypatch):
-    monkeypatch.setattr("purejaxppo.backends.edits.NETWORK_DIGEST", "of another source")
-    assert_plain_because("have been edited")
+    monkeypatch.setattr("flax.linen.tanh", jax.numpy.sin)
+    assert_plain_because("has been edited")
 
 
 def test_privileged_observations_beside_a_shared_trunk_take_the_plain_path():
@@ -68,8 +75,8 @@ def test_a_failed_build_takes_the_plain_path(monkeypatch):
 
 def test_very_wide_layers_are_fused_only_on_request():
     config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
-    assert not make_trainer(config)._backends.kernel
-    assert make_trainer(config.replace(kernel="fused"))._backends.kernel
+    assert not plan_of(config).kernel
+    assert plan_of(config.replace(kernel="fused")).kernel
 
 
 def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys):
@@ -81,3 +88,22 @@ def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys
     with pytest.raises(SystemExit, match="2"):
         main(["train", "CartPole-v1", "--dry-run", "--kernel", "fused"])
     assert "no C++ compiler was found" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [(["--optimizer", "muon"], "optimizer='adam'"), (["--squash-actions"], "squash_actions")],
+)
+def test_info_says_when_only_the_layers_are_the_kernels(flags, reason, capsys):
+    main(["info", "Pendulum-v1", "--hidden-sizes", "8", *flags])
+    (path,) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("path"))
+    assert "plain JAX for the loss" in path
+    assert reason in path
+
+
+def test_the_log_and_the_record_show_an_edited_loss(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("purejaxppo.algorithms.ppo.approx_kl", lambda log_ratio: -log_ratio)
+    run = runs.train(CONFIG, tmp_path, progress=True)
+    path = json.loads((run / "config.json").read_text())["versions"]["path"]
+    assert "PPO's update has been edited" in path
+    assert path in " ".join(capsys.readouterr().err.split())

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.passes import Computed, Data, Passes
 from purejaxppo.backends.cpu.towers import plan_towers
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
@@ -35,10 +37,13 @@ class FusedNetwork(ActorCritic):
 
         return apply
 
+    @property
+    def plain(self) -> ActorCritic:
+        return ActorCritic(**{x.name: getattr(self, x.name) for x in fields(ActorCritic)})
+
     def passes(self, params: Params) -> tuple[Passes, Array]:
         """The vector is in the optimiser's own order, so XLA passes that on without a copy."""
-        plain = ActorCritic(**{x.name: getattr(self, x.name) for x in fields(ActorCritic)})
-        vector, unravel = ravel_pytree(params)
+        plain, (vector, unravel) = self.plain, ravel_pytree(params)
         return Passes(plain, plan_towers(plain, params), unravel, self.instruction_set), vector
 
     def _outputs(self, params: Params, calls: list[Computed]) -> Outputs:
@@ -49,3 +54,8 @@ class FusedNetwork(ActorCritic):
             last if self.has_critic else jnp.zeros_like(last),
             dict(zip(self.initial_carry(), carries, strict=True)) if self.recurrent else (),
         )
+
+
+def fused_network(network: Network) -> FusedNetwork:
+    """Return a built-in network as the kernel computes it, with the widest instructions."""
+    return FusedNetwork(**vars(network) | {"instruction_set": library.instruction_sets()[0]})

@@ -1,4 +1,4 @@
-"""All of a PPO update's gradient steps in one foreign call."""
+"""All of a PPO update's gradient steps in one foreign call, and Adam's pass for other losses."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.observations import network_inputs
-from purejaxppo.backends.adam import B1, B2
+from purejaxppo.backends.adam import B1, B2, AdamStep, Vectors, plain_adam
 from purejaxppo.backends.cpu.calls import call, on_cpu
-from purejaxppo.backends.cpu.library import UPDATE
+from purejaxppo.backends.cpu.library import ADAM, UPDATE
 from purejaxppo.backends.cpu.passes import Data
 from purejaxppo.backends.update import (
     METRICS,
@@ -40,7 +41,7 @@ def _fused_update_jvp(loss: Callable[..., Any], _: bool, primals: tuple, tangent
 
 def _plain(loss: Callable[..., Any], inputs: Inputs) -> Results:
     network: Any = inputs.policy.network
-    policy = inputs.policy.replace(network=network.passes(inputs.params)[0].network)
+    policy = inputs.policy.replace(network=network.plain)
     return plain_update(loss, inputs._replace(policy=policy))
 
 
@@ -77,3 +78,20 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
         **passes.settings(),
     )
     return results_from(inputs, *results)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
+    """Take Adam's pass over the parameters in place. Plain JAX takes three passes."""
+
+    def kernel(vectors: Vectors, grads: Array, step: AdamStep) -> tuple[Array, ...]:
+        arguments, shapes = (*vectors, grads, jnp.array(step, jnp.float32)), [grads.shape] * 3
+        return tuple(call(ADAM, shapes, arguments, (0, 1, 2), instruction_set=instruction_set))
+
+    stepped: Vectors = on_cpu(kernel, plain_adam, vectors, grads, step)
+    return stepped
+
+
+@fused_adam.defjvp
+def _fused_adam_jvp(_: str, primals: tuple, tangents: tuple) -> tuple[Vectors, Vectors]:
+    return jax.jvp(plain_adam, primals, tangents)

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.agent.policy import forward
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.update import Launch, Update
+from purejaxppo.backends.samples import made_up
 from purejaxppo.backends.update import METRICS, Inputs, Results
 
 _COPIES = 256  # enough to keep every multiprocessor busy, so that a race can show
 # TF32 moves a result by about 0.1%, but it can also switch a relu on or off.
 TOLERANCES = {"tanh": 0.02, "relu": 0.1}
-_HPARAMS = {"clip_eps": 0.2, "vf_coef": 0.7, "ent_coef": 0.3, "max_grad_norm": 0.5}
 
 
 @cache
@@ -56,48 +55,6 @@ def differences(update: Update, launch: Launch, like: Inputs, copies: int) -> di
     # Every program does the same sums in the same order, so only a race can tell them apart.
     alike = all(np.array_equal(x[1:], x[:-1], equal_nan=True) for x in jax.tree.leaves(results))
     return shares | {"copies of one agent": 0.0 if alike else 1.0}
-
-
-def made_up(like: Inputs, seed: int = 0) -> Inputs:
-    """Fill the shapes of `like`. Some samples are clipped, and none is near to it."""
-    random = np.random.default_rng(seed)
-
-    def normal(x: Any, scale: float = 1.0) -> np.ndarray:
-        return (scale * random.standard_normal(x.shape)).astype(x.dtype)
-
-    def bits(x: Any) -> np.ndarray:
-        return (random.random(x.shape) < 0.7).astype(x.dtype)
-
-    def moved(x: np.ndarray) -> np.ndarray:
-        return x + random.choice([-0.6, 0, 0, 0.6], x.shape).astype(x.dtype)
-
-    params, adam, minibatches, hparams, policy, batch = jax.tree.map(
-        lambda x: np.zeros(x.shape, x.dtype), like
-    )
-    params = jax.tree.map(lambda x: normal(x, len(x) ** -0.5 if x.ndim == 2 else 0.1), params)
-    obs = tuple(
-        normal(x) if field.is_quantity and x.dtype.kind == "f" else bits(x)
-        for field, x in zip(policy.observations.fields, batch.obs, strict=True)
-    )
-    policy = policy.replace(obs_moments=None)
-
-    @jax.jit
-    def act(params: Any, obs: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            actor, value, *_ = forward(policy.replace(params=params), obs)
-        noise = policy.actions.noise(jax.random.key(seed), value.shape)
-        action = policy.actions.sample(actor, noise)
-        return actor, action, policy.actions.log_prob(actor, action), value
-
-    actor, action, log_prob, value = jax.device_get(act(params, obs))
-    batch = batch._replace(obs=obs, actor=actor, action=action, log_prob=moved(log_prob))
-    batch = batch._replace(advantage=1 + normal(value), target=value + 1 + normal(value))
-    # With a mean square that is already large, a step is in proportion to its gradient.
-    adam = adam.replace(steps=adam.steps + 100, mean_square=adam.mean_square + 1e-4)
-    numbers = _HPARAMS | {"target_kl": np.inf, "learning_rate": 3e-3 / len(minibatches)}
-    hparams = {name: np.float32(numbers.get(name, 1)) for name in hparams}
-    minibatches = random.integers(0, len(value), minibatches.shape, minibatches.dtype)
-    return Inputs(params, adam, minibatches, hparams, policy, batch._replace(value=moved(value)))
 
 
 def _changes(before: Inputs, after: Results) -> dict[str, np.ndarray]:

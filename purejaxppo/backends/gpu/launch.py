@@ -38,7 +38,7 @@ def compiler_options(capability: int) -> dict[str, Any]:
         "num_stages": 1,  # more would move loads ahead, and cost registers
         "enable_fp_fusion": True,
         # Triton's own version of PTX is newer than the assemblers that JAX installs.
-        "ptx_version": 80 if capability <= 90 else 88,
+        "ptx_version": 90 if capability == 110 else 80 if capability <= 90 else 88,
     }
 
 

@@ -17,9 +17,9 @@ from jax.interpreters import ad, batching, mlir
 
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.check import check_on_card
+from purejaxppo.backends.gpu.plan import make_plan
 from purejaxppo.backends.gpu.update import Update
 from purejaxppo.backends.update import METRICS, Inputs, Results
-from purejaxppo.util.replicas import shardable
 
 # `docs/gpu.md` derives both.
 _ROWS_IN_LAUNCH_TIME = 256  # one multiprocessor takes as long over them as XLA's launches take
@@ -30,9 +30,13 @@ update_p = Primitive("ppo_update")
 update_p.multiple_results = True
 
 
-def take_steps(update: Update, inputs: Inputs) -> Results:
+def take_steps(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
+    """The first two arguments are as in `PPOLoss`."""
+    network: Any = inputs.policy.network
+    precision = jax.config.jax_default_matmul_precision
+    update = Update(make_plan(network, inputs.params, clip_value, precision), loss, precision)
     leaves, structure = jax.tree.flatten(inputs)
-    flat = shardable(partial(update_p.bind, update=update, structure=structure))(*leaves)
+    flat = update_p.bind(*leaves, update=update, structure=structure)
     results: Results = jax.tree.unflatten(jax.tree.structure(Results(*inputs[:3])), flat)
     return results
 

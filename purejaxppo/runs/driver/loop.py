@@ -19,7 +19,6 @@ from purejaxppo.runs.store.history import add_checkpoint
 from purejaxppo.runs.store.metrics_file import WALL_TIME, MetricsWriter
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.programs import Programs, fetch
-from purejaxppo.scaling.sharding import ShardedTrainer
 from purejaxppo.util.storage import unsaved_work
 
 
@@ -29,13 +28,13 @@ class Loop:
     def __init__(
         self,
         run: RunFolder,
-        trainer: ShardedTrainer,
+        programs: Programs,
         table: MetricsWriter | None,
         callback: Callback | None,
         show_progress: bool,
     ) -> None:
-        self._run, self._config, self._table, self._callback = run, trainer.config, table, callback
-        self._programs = Programs(trainer, run.seeds)
+        self._run, self._programs, self._table, self._callback = run, programs, table, callback
+        self._config = programs.trainer.config
         steps_per_update = run.seeds * self._config.batch_size
         self._progress = Progress(self._config.num_updates, steps_per_update, show_progress)
         self._reported = 0
@@ -56,6 +55,7 @@ class Loop:
             self._programs.trainer._trainer._env.own_errors(),
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
+            say(f"It runs on {self._programs.trainer._trainer._backend.plan}.")
             done = self._train(state, done, stop.requested)
             if done < total:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")

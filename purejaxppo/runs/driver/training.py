@@ -27,6 +27,7 @@ from purejaxppo.runs.store.metrics_file import MetricsWriter
 from purejaxppo.runs.store.starts import first_policies
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
+from purejaxppo.scaling.programs import Programs
 from purejaxppo.scaling.sharding import ShardedTrainer, sharded_on
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, write_json
@@ -89,7 +90,8 @@ def train(
     policies = _first_policies(settings, trainer)
 
     metadata = settings | task_record(trainer._trainer)
-    metadata["versions"] = check_versions(trainer)
+    programs = Programs(trainer, int(seeds))
+    metadata["versions"] = check_versions(programs)
     if wandb:
         metadata["wandb_id"] = uuid.uuid4().hex
     table = None
@@ -102,7 +104,7 @@ def train(
             return str(path)
 
         folder = RunFolder(Path(hosts.on_leader(create)), metadata)
-        Loop(folder, trainer, table, callback, progress).finish(policies)
+        Loop(folder, programs, table, callback, progress).finish(policies)
     return folder.path
 
 
@@ -148,10 +150,11 @@ def resume_run(
             start: Any = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
         else:
             start = _first_policies(folder.metadata, trainer)
-        warn_of_changes(folder.metadata, chosen, check_versions(trainer))
+        programs = Programs(trainer, folder.seeds)
+        warn_of_changes(folder.metadata, chosen, check_versions(programs))
         if folder is not found:
             hosts.on_leader(partial(write_json, folder.path / CONFIG, "run", folder.metadata))
-        Loop(folder, trainer, table, callback, progress).finish(start)
+        Loop(folder, programs, table, callback, progress).finish(start)
     return folder.path
 
 

@@ -10,7 +10,7 @@ import jax
 
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.programs import Programs
 from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
@@ -18,16 +18,17 @@ PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
 _log = logging.getLogger(__name__)
 
 
-def check_versions(trainer: ShardedTrainer) -> dict[str, Any]:
+def check_versions(programs: Programs) -> dict[str, Any]:
     """Return the versions to record. Replicas that rounded differently would drift apart."""
-    if (backends := trainer._trainer._backends).unavailable:
-        _log.warning("Training is slower than it could be: it runs on %s.", backends.description)
+    if (plan := programs.plan()).is_unbuilt:
+        _log.warning("Training is slower than it could be: it runs on %s.", plan)
     versions = {
         **{name: version(name) for name in PACKAGES},
         "device": jax.local_devices()[0].device_kind,
-        "kernel": backends.kernel,
+        "kernel": plan.kernel,
+        "path": str(plan),
     }
-    if trainer._devices.per_agent > 1:
+    if programs.trainer._devices.per_agent > 1:
         hosts.check_agreement(versions)
     return {"python": platform.python_version(), **versions}
 

@@ -37,6 +37,7 @@ from purejaxppo.runs.sweeps.plan import (
 from purejaxppo.runs.sweeps.ranking import SweepResult
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices, choose_devices
+from purejaxppo.scaling.programs import Programs
 from purejaxppo.util.storage import PathLike, replacing, write_json
 
 BATCHES = "batches"
@@ -117,7 +118,7 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
     hosts.check_agreement(metadata)
     hosts.on_leader(lambda: _check_folder(plan, out) if out else None)
     groups = group_settings(plan.config, plan.settings, chosen)
-    versions = check_versions(groups[0].trainer)
+    versions = check_versions(Programs(groups[0].trainer, 1))
     with ExitStack() as stack:
 
         def lock_folder() -> str:

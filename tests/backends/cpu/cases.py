@@ -5,8 +5,8 @@ import numpy as np
 
 from purejaxppo import CNN, GRU, Config
 from purejaxppo.agent.networks.build import make_network
-from purejaxppo.backends.cpu.backend import CPUBackend
 from purejaxppo.backends.cpu.library import instruction_sets
+from purejaxppo.backends.cpu.network import FusedNetwork
 from purejaxppo.backends.cpu.passes import Data
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_actions, read_observations
@@ -53,7 +53,7 @@ def random_settings(seed, kind):
 
 
 def fused(network, instruction_set=None):
-    return CPUBackend("adam", instruction_set or instruction_sets()[0]).network(network)
+    return FusedNetwork(**vars(network), instruction_set=instruction_set or instruction_sets()[0])
 
 
 def draw_data(network, rng, batch, steps=3):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo import make_trainer
-from purejaxppo.backends.gpu.backend import GPUBackend
-from purejaxppo.backends.gpu.primitive import take_steps
+from purejaxppo.backends.choice import Plan
+from purejaxppo.backends.gpu.primitive import update_p
 from purejaxppo.util.platforms import shaped_for
 from tests.helpers import tiny_config
 from tests.probes import box, discrete
@@ -41,17 +41,17 @@ class Sized:
 def kernel_trainer(config):
     """It has the GPU's back end, whatever this machine's compilers and devices are."""
     trainer = make_trainer(config.replace(kernel="xla"))
-    trainer._backends = trainer._backends._replace(accelerator=GPUBackend())
-    trainer._algorithm._backends = trainer._backends
+    trainer._backend._plans["gpu"] = Plan("update", None, "triton")
     return trainer
 
 
 def traced_update(env, **changes):
     """Return the `Update`, and the shapes of its `Inputs`."""
     trainer = kernel_trainer(tiny_config(env, total_timesteps=10**6, **changes))
-    with patch("purejaxppo.backends.gpu.backend.take_steps", wraps=take_steps) as spy:
+    with patch.object(update_p, "bind", wraps=update_p.bind) as spy:
         jax.eval_shape(
             shaped_for("gpu")(lambda x: trainer.run(trainer.init(x), 1)), jax.random.key(0)
         )
-    update, inputs = spy.call_args.args
+    update, structure = (spy.call_args.kwargs[x] for x in ("update", "structure"))
+    inputs = structure.unflatten(spy.call_args.args)
     return update, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)

@@ -70,15 +70,14 @@ def test_it_is_for_cuda_and_on_request(setting, platform, triton):
 @pytest.mark.every_python
 def test_outside_what_it_covers_it_says_why_once(changes, reason, caplog):
     for _ in range(2):
-        backends = make_trainer(CONFIG.replace(**changes))._backends
-    assert backends.kernel is None
-    assert backends.accelerator is backends.cpu
-    assert reason in backends.description
+        plan = make_trainer(CONFIG.replace(**changes))._backend.plan
+    assert (plan.level, plan.kernel) == ("none", None)
+    assert reason in plan.reason
     assert caplog.text.count(reason) == 1
 
 
 def test_runs_record_the_kernel(triton):
-    assert make_trainer(CONFIG)._backends.kernel == "triton"
+    assert make_trainer(CONFIG)._backend.plan.kernel == "triton"
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -92,3 +91,9 @@ def test_other_cards_are_refused(version, triton, monkeypatch):
     monkeypatch.setattr(launch, "card", lambda: SimpleNamespace(compute_capability=version))
     with pytest.raises(ValueError, match="an NVIDIA card of compute capability 8"):
         make_trainer(CONFIG)
+
+
+@pytest.mark.parametrize(("capability", "first"), [(80, 70), (90, 80), (110, 90), (121, 88)])
+def test_the_version_of_ptx_is_one_that_knows_the_card(capability, first):
+    """CUDA 12's assembler stops at 8.8, so only a card that needs a later version gets one."""
+    assert first <= launch.compiler_options(capability)["ptx_version"] <= max(first, 88)

@@ -1,0 +1,183 @@
+"""Whether the kernels compute what the JAX code does, which a user may have edited or patched.
+
+The JAX code is traced each time. The first time that a jaxpr is met, it runs beside the C++ kernel
+on made-up inputs, ordinary and extreme, and agreement is noted beside the library. The GPU kernel
+holds the same update as the C++, which therefore judges for both.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.backends.adam import AdamPass, AdamStep, plain_adam
+from purejaxppo.backends.cpu.build import cached_path
+from purejaxppo.backends.cpu.network import FusedNetwork, fused_network
+from purejaxppo.backends.cpu.update import fused_adam, fused_update
+from purejaxppo.backends.samples import Corner, made_up, made_up_network
+from purejaxppo.backends.update import Inputs, PPOLoss, Results, plain_update
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.types import Flat, Params, PyTree
+from purejaxppo.util.digests import digest
+from purejaxppo.util.platforms import shaped_for
+
+_CORNERS_OF_LAYERS = (
+    Corner(),
+    *(Corner(params=x) for x in (1e-3, 30)),
+    *(Corner(obs=x) for x in (1e4, np.nan)),
+)
+_CORNERS_OF_UPDATE = (
+    *_CORNERS_OF_LAYERS,
+    *(Corner(log_std=x, learning_rate=0) for x in (-25, -6, 10)),
+    *(Corner(log_ratio=24, advantage=x) for x in (-1, 1)),
+    *(Corner(advantage=x) for x in (-1e6, 1e6, 0, np.nan)),
+    *(Corner(value_error=x) for x in (-1e6, 1e6, np.nan)),
+    *(Corner(adam_steps=0, max_grad_norm=x) for x in (1e-6, np.inf)),
+    *(Corner(target_kl=x) for x in (0.09, 0.095)),  # the first step's `approx_kl` is between them
+    Corner(adam_steps=1e6, learning_rate=30),
+)
+_STEPS, _SIZE = 3, 8
+_DRAWS = 3  # rounding can switch a relu on or off in one of them, but an edit shows in all
+_ROUNDING = 1e-6
+_VERDICTS: dict[str, bool] = {}
+_log = logging.getLogger(__name__)
+
+
+def layers_agree(fused: FusedNetwork, params: Params) -> bool:
+    """Judge the kernel's acting, its two passes through the network, and its pass of Adam."""
+    fields = fused.observations.fields
+    obs = tuple(jax.ShapeDtypeStruct((_STEPS * _SIZE, x.size), x.dtype) for x in fields)
+    like = _shapes(params), obs
+    return _agree(
+        partial(_use_layers, fused.plain, plain_adam),
+        partial(_use_layers, fused, partial(fused_adam, fused.instruction_set)),
+        like,
+        [partial(made_up_network, fields, *like, corner=x) for x in _CORNERS_OF_LAYERS],
+        repr(fused),
+    )
+
+
+def update_agrees(loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
+    """Judge all of PPO's gradient steps, in the variant that `platform` gets."""
+    fused, like = fused_network(inputs.policy.network), _shapes(inputs)
+    like = like._replace(
+        minibatches=jax.ShapeDtypeStruct((_STEPS, _SIZE), jnp.int32),
+        policy=like.policy.replace(network=fused),
+        batch=jax.tree.map(lambda x: x.update(shape=(_STEPS * _SIZE, *x.shape[1:])), like.batch),
+    )
+
+    @shaped_for(platform)
+    def plain(inputs: Inputs) -> list[Array]:
+        inputs = inputs._replace(policy=inputs.policy.replace(network=fused.plain))
+        return _changes(inputs, plain_update(loss.function, inputs))
+
+    def kernel(inputs: Inputs) -> list[Array]:
+        return _changes(inputs, fused_update(loss.function, loss.clip_value, inputs))
+
+    cases = [partial(made_up, like, corner=x) for x in _CORNERS_OF_UPDATE]
+    return _agree(plain, kernel, like, cases, repr((fused, loss.clip_value)))
+
+
+def _use_layers(
+    network: ActorCritic, adam_pass: AdamPass, arguments: tuple[Params, Flat]
+) -> list[Array]:
+    params, inputs = arguments
+    ended = (jnp.arange(_STEPS * _SIZE) % 3 == 0).reshape(_STEPS, _SIZE)
+    first = repeated(network.initial_carry(), _STEPS * _SIZE)
+    acted = network.freeze(params)(inputs, jax.tree.map(lambda x: x + 0.5, first))
+
+    def replay(params: Params) -> Array:
+        outputs = network.apply(params, inputs, repeated(network.initial_carry(), _SIZE), ended)
+        return ravel_pytree(outputs)[0]
+
+    outputs, pull_back = jax.vjp(replay, params)
+    gradient = ravel_pytree(pull_back(jnp.cos(jnp.arange(len(outputs), dtype=outputs.dtype))))[0]
+    sizes = jnp.asarray(np.logspace(-9, 9, 19), jnp.float32)
+    step = AdamStep(taken=1, grad_scale=-0.7, mean_weight=0.3, square_weight=0.2, rate=30, eps=1e-5)
+    moved, mean, square = adam_pass((0 * sizes, sizes, sizes**2), sizes, step)
+    return [ravel_pytree(acted)[0], outputs, gradient, moved, mean / sizes, square / sizes**2]
+
+
+def _changes(before: Inputs, after: Results) -> list[Array]:
+    vectors = [ravel_pytree(x.params)[0] for x in (after, before)]
+    # A metric near 0 is a difference of numbers near 1. Only the steps that were taken count.
+    metrics = jnp.where(after.rows[:, -2:-1] > 0, after.rows[:, :-2], 0).T
+    return [
+        *(vectors[0] - vectors[1], after.adam.mean, after.adam.mean_square),
+        *(after.adam.steps - before.adam.steps, after.rows[:, -2:]),
+        *(jnp.append(x, 1) for x in metrics),
+    ]
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), tree)
+
+
+def _agree(plain: Any, kernel: Any, like: PyTree, cases: list[Any], settings: str) -> bool:
+    """Each of the `cases` turns a seed into arguments. `settings` is what the kernel is told."""
+
+    def judge() -> bool:
+        traced = jax.jit(plain).trace(like)
+        if traced.jaxpr.effects:  # such as a print, which the kernel would leave out
+            return False
+        key = digest(traced.jaxpr, settings, repr(_CORNERS_OF_UPDATE))
+        file = cached_path().with_suffix(".agreed") / key
+        if os.path.exists(file):
+            return True
+        if key not in _VERDICTS:
+            quickly = {"xla_backend_optimization_level": 0}
+            both = [x.lower().compile(quickly) for x in (traced, jax.jit(kernel).trace(like))]
+            _VERDICTS[key] = all(
+                any(_are_close(both[0], both[1], case(seed)) for seed in range(_DRAWS))
+                for case in cases
+            )
+        if _VERDICTS[key]:
+            with suppress(OSError):  # the cache may be read-only
+                file.parent.mkdir(exist_ok=True)
+                file.touch()
+        return _VERDICTS[key]
+
+    def on_the_cpu(x64: bool) -> bool:
+        with (
+            jax.default_device(jax.local_devices(backend="cpu")[0]),
+            jax.enable_x64(x64),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+        ):
+            return judge()
+
+    # A new thread has none of the caller's traces or meshes.
+    with ThreadPoolExecutor(1) as pool:
+        verdict = pool.submit(on_the_cpu, jax.config.jax_enable_x64)
+        if error := verdict.exception():
+            _log.debug("The JAX code can't be run as the kernel is.", exc_info=error)
+        return not error and verdict.result()
+
+
+def _are_close(plain: Callable[..., Any], kernel: Callable[..., Any], arguments: PyTree) -> bool:
+    """Allow ten times the change that plain JAX shows when its inputs are rounded otherwise."""
+    random = np.random.default_rng(0)
+
+    def rounded(x: np.ndarray) -> np.ndarray:
+        noise = _ROUNDING * random.standard_normal(x.shape, np.float32)
+        return x * (1 + noise) if x.dtype.kind == "f" else x
+
+    results = plain(arguments), kernel(arguments), plain(jax.tree.map(rounded, arguments))
+    for arrays in zip(*results, strict=True):
+        expected, found, moved = (np.where(np.isfinite(x), np.float64(x), 1e39) for x in arrays)
+        allowed = _ROUNDING * np.linalg.norm(expected) + np.linalg.norm(moved - expected)
+        if np.linalg.norm(found - expected) > 10 * allowed:
+            return False
+    return True
