@@ -11,6 +11,7 @@ from jaxmarl.wrappers.baselines import LogWrapper
 from purejaxppo import GRU, Config, make_sharded_trainer, make_train, make_trainer, rewards, runs
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
+from purejaxppo.envs.suites import by_name
 from tests.helpers import all_finite, assert_close, keys, recorded_updates, tiny_config
 from tests.lowered import host_waits
 
@@ -88,28 +89,181 @@ def test_an_environments_agents_stay_on_one_device():
     assert all_finite((state.params, metrics["episode_return"]))
 
 
-@pytest.mark.parametrize("action_type", ["Discrete", "Continuous"])
-def test_mpe_agents_whose_spaces_differ_step_as_in_jaxmarl(action_type):
-    own = jaxmarl.make("MPE_simple_speaker_listener_v4", action_type=action_type)
+def played(env, actions):
+    """The outcomes of these rows of actions, from a reset."""
+    rows = env.agents
+
+    def step(envs, action):
+        return env.step(keys(rows), envs, action, None)
+
+    return jax.jit(lambda: jax.lax.scan(step, env.reset(keys(rows), None), actions)[1])()
+
+
+class Race(jaxmarl.environments.MultiAgentEnv):
+    """An agent is done once it has played 1. `prize` is paid at the limit."""
+
+    def __init__(self, prize=0.0):
+        super().__init__(2)
+        self.max_steps, self.prize = 2, prize
+        self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(2))
+
+    def reset(self, key):
+        return dict.fromkeys(self.agents, jnp.ones(1)), (jnp.int32(0), jnp.zeros(2, bool))
+
+    def step_env(self, key, state, actions):
+        time, home = state[0] + 1, state[1] | (jnp.array([*actions.values()]) == 1)
+        is_late = time >= self.max_steps
+        dones = dict(zip(self.agents, home | is_late, strict=True))
+        paid = dict.fromkeys(self.agents, self.prize * is_late)
+        dones["__all__"] = home.all() | is_late
+        return self.reset(key)[0], (time, home), paid, dones, {}
+
+
+@pytest.mark.parametrize(
+    ("prize", "last_actions", "end", "final_obs"),
+    [
+        (0.0, [0, 0], "truncated", [1, 1]),
+        (0.0, [1, 0], "truncated", [0, 1]),  # the first has nothing more to gain
+        (0.0, [1, 1], "terminated", [1, 1]),
+        (5.0, [0, 0], "terminated", [1, 1]),
+    ],
+)
+def test_only_the_time_limit_truncates_on_the_last_step(prize, last_actions, end, final_obs):
+    env = env_of(Config(env=Race(prize)))
+    outcome = played(env, jnp.array([[0, 0], last_actions]))
+    assert getattr(outcome, end).tolist() == outcome.ended.tolist() == [[False] * 2, [True] * 2]
+    assert not (outcome.terminated & outcome.truncated).any()
+    assert env.observations.unflatten(outcome.next_obs)["obs"][1, :, 0].tolist() == final_obs
+
+
+@pytest.mark.parametrize("flag", ["truncation", "truncated"])
+def test_a_team_can_flag_its_time_limit(flag):
+    class Flagged(Relay):
+        def step_env(self, key, time, actions):
+            *outcome, dones, _ = super().step_env(key, time, actions)
+            return *outcome, dones, {flag: {"short": False, "long": dones["__all__"]}}
+
+    env = env_of(Config(env=Flagged(length=3, max_steps=None)))
+    outcome = played(env, jnp.zeros((3, 2), int))
+    assert outcome.truncated[:, 1].tolist() == [False, False, True]
+    assert not outcome.terminated.any()
+    final_obs = env.observations.unflatten(outcome.next_obs)["obs"]
+    assert final_obs[2].tolist() == [[0, 0], [-4, 7]]
+
+
+@pytest.mark.filterwarnings("ignore:MABrax")
+def test_mabrax_is_truncated_with_its_final_observation():
+    """Brax's `fast` has no physics: a push adds 0.02 to the speed, its second feature."""
+    speed, push = ({"a": jnp.array([x]), "b": jnp.array([x])} for x in (1, 0))
+    own = jaxmarl.environments.mabrax.MABraxEnv(
+        "fast", 3, agent_obs_mapping=speed, agent_action_mapping=push
+    )
     env = env_of(Config(env=own))
-    envs = env.reset(keys(2), None)
-    if action_type == "Discrete":
-        actions, theirs = jnp.array([2, 4]), (2, 4)
-    else:
-        actions = jnp.linspace(-1, 1, 10).reshape(2, 5)
-        theirs = (actions[0, :3] + 1) / 2, (actions[1] + 1) / 2
-    inner = jax.tree.map(lambda x: x[0], envs.state.inner)
-    obs, _, paid, *_ = own.step_env(KEY, inner, dict(zip(own.agents, theirs, strict=True)))
-    envs, outcome = env.step(keys(2), envs, actions, None)
-    speaker, listener = env.observations.unflatten(envs.obs)["obs"]
-    assert_close([speaker[:3], listener], [obs[name] for name in own.agents])
-    assert not speaker[3:].any()
-    assert_close(list(outcome.reward), [paid[name] for name in own.agents])
+    outcome = played(env, jnp.ones((6, 2, 1)))
+    assert env.time_limit == 3
+    assert not outcome.terminated.any()
+    assert outcome.truncated[:, 0].tolist() == [False, False, True] * 2
+    final_obs = env.observations.unflatten(outcome.next_obs)["obs"]
+    assert_close(final_obs[:, 0, 0], np.array([0.02, 0.04, 0.06] * 2))
+
+
+class Echo:
+    """This has JaxMARL's interface without its base class. Each agent sees its last action."""
+
+    def __init__(self, *action_spaces, mask=None, listed=None):
+        self.agents, self.mask = ["a", "b"], mask
+        self.action_space = dict(zip(self.agents, action_spaces, strict=True)).get
+        if listed is not None:
+            self.get_avail_actions = lambda state: dict.fromkeys(self.agents, listed)
+
+    def reset(self, key):
+        actions = {name: jnp.zeros(self.action_space(name).shape) for name in self.agents}
+        return self.step_env(key, jnp.int32(0), actions)[:2]
+
+    def step(self, key, state, actions):
+        raise AssertionError("a copied base class resets here, which the trainer does itself")
+
+    def step_env(self, key, state, actions):
+        obs = {name: jnp.ravel(action).astype(float) for name, action in actions.items()}
+        if self.mask is not None:
+            obs = {name: {"action": x, "action_mask": self.mask} for name, x in obs.items()}
+        dones = dict.fromkeys([*self.agents, "__all__"], False)
+        return obs, state, dict.fromkeys(self.agents, 0.0), dones, {}
+
+
+def policy_and_echo(env):
+    """An untrained policy's actions, and what each agent was given: `[100, agents, ...]`."""
+    trainer = make_trainer(tiny_config(env, kernel="xla"))
+    spec = trainer._env
+
+    def act(key):
+        envs = spec.reset(keys(200), None)
+        policy = trainer.policy(trainer.init(key))
+        actions = policy.act(spec.observations.unflatten(envs.obs), key)
+        envs, _ = spec.step(keys(200), envs, actions, None)
+        return actions, spec.observations.unflatten(envs.obs)["obs"]
+
+    return jax.tree.map(lambda x: np.reshape(x, (100, 2, -1)), jax.jit(act)(KEY))
+
+
+@pytest.mark.parametrize(
+    ("space", "masks", "legal"),
+    [
+        (spaces.Discrete(3), {"mask": np.array([1, 0, 1])}, {(0,), (2,)}),
+        (spaces.MultiDiscrete([3, 2]), {"mask": np.array([1, 0, 1, 0, 1])}, {(0, 1), (2, 1)}),
+        (spaces.MultiDiscrete([2, 2]), {"listed": np.array([[0, 1], [1, 1]])}, {(1, 0), (1, 1)}),
+        (spaces.MultiDiscrete([3, 2]), {"listed": (np.eye(3)[2], np.ones(2))}, {(2, 0), (2, 1)}),
+    ],
+)
+def test_a_policy_takes_the_legal_actions_and_no_others(space, masks, legal):
+    _, given = policy_and_echo(Echo(space, space, **masks))
+    parts = len(next(iter(legal)))
+    assert set(map(tuple, given[..., :parts].reshape(-1, parts).tolist())) == legal
+
+
+@pytest.mark.parametrize("bounds", [(2.0, 6.0), (-np.inf, np.inf), (0.0, np.inf)])
+def test_box_actions_that_differ_only_in_size_are_usable_as_they_are(bounds):
+    actions, given = policy_and_echo(Echo(spaces.Box(*bounds, (1,)), spaces.Box(*bounds, (3,))))
+    assert np.isfinite(given).all()
+    assert bounds[0] <= actions.min() < actions.max() <= bounds[1]
+    assert_close((given[:, 0, 0], given[:, 1]), (actions[:, 0, 0], actions[:, 1]))
+
+
+@pytest.mark.parametrize(("high", "centre", "scale"), [(20.0, 10, 10), (np.inf, 0, 1)])
+def test_each_agent_rescales_box_actions_whose_bounds_differ(high, centre, scale):
+    actions, given = policy_and_echo(Echo(spaces.Box(2, 6, (1,)), spaces.Box(0, high, (3,))))
+    assert_close(given[:, 0, 0], np.clip(4 + 2 * actions[:, 0, 0], 2, 6))
+    assert_close(given[:, 1], np.clip(centre + scale * actions[:, 1], 0, high), atol=1e-5)
+    assert (actions.max() > 1) == (high == np.inf)
+
+
+def test_a_map_or_a_layout_goes_by_its_name():
+    for argument in ("scenario", "map_name"):
+        assert by_name("jaxmarl/SMAX", {argument: "5m_vs_6m"}).num_enemies == 6
+    with pytest.raises(ValueError, match="Did you mean '2s3z'"):
+        by_name("jaxmarl/SMAX", {"scenario": "2s3"})
+    with pytest.raises(ValueError, match="Did you mean 'cramped_room'"):
+        by_name("jaxmarl/overcooked", {"layout": "cramped"})
+
+
+@pytest.mark.slow
+def test_discrete_jaxnav_has_no_mask():
+    kwargs = {"num_agents": 2, "act_type": "Discrete"}
+    env = env_of(Config(env="jaxmarl/jaxnav", env_kwargs=kwargs))
+    assert env.default_actions.size == 15
+    assert not any(field.is_mask for field in env.observations.fields)
 
 
 def test_what_it_cannot_do_is_refused():
     with pytest.raises(ValueError, match="wrapped in LogWrapper"):
         make_trainer(tiny_config(LogWrapper(Relay())))
+
+    class Shaped(Relay):
+        def step(self, *arguments):
+            raise AssertionError("the trainer would never call it")
+
+    with pytest.raises(ValueError, match="whole task in step_env"):
+        make_trainer(tiny_config(Shaped()))
     for changes, problem in [
         ({"algorithm": "a3c"}, "with one agent"),
         ({"algorithm": "MAPPO"}, "privileged_critic=True"),

@@ -95,5 +95,8 @@ def adapted(env: Any) -> Any:
 
 
 def suite_of(env: Any) -> str | None:
+    # Projects often copy JaxMARL's base class. gymnax's has a `step_env` too, with a `reset_env`.
+    if hasattr(env, "agents") and hasattr(type(env), "step_env") and not hasattr(env, "reset_env"):
+        return "jaxmarl"
     packages = set(map(package_of, type(env).__mro__))
     return next((suite for suite, package in SUITES.items() if package in packages), None)

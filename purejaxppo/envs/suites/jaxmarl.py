@@ -1,7 +1,6 @@
 """JaxMARL. All agents share one network, so their spaces are padded to the largest."""
 
 import copy
-import math
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -13,16 +12,23 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.observations import MASK, PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
-from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.envs.spaces import Box, Discrete, read_actions
 from purejaxppo.envs.suites.shared import raw_key
 from purejaxppo.envs.teams import Team
+from purejaxppo.util.errors import unknown_name
 
 # Its import prints, and then resets both streams, which would cut a notebook off from them.
 with redirect_stdout(None), redirect_stderr(sys.stderr):
     import jaxmarl
+    from jaxmarl import environments as games
+    from jaxmarl.environments.smax.heuristic_enemy_smax_env import EnemySMAX
+    from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
+
+_MABRAX = games.mabrax.MABraxEnv if games.MABRAX_AVAILABLE else ()
 
 
 def names() -> list[str]:
@@ -30,12 +36,23 @@ def names() -> list[str]:
 
 
 def build(name: str, **kwargs: Any) -> Any:
-    if name == "overcooked" and isinstance(layout := kwargs.get("layout"), str):
-        kwargs["layout"] = jaxmarl.environments.overcooked.overcooked_layouts[layout]
+    if name == "overcooked":
+        _look_up(kwargs, "layout", games.overcooked_layouts)
+    if name.endswith("SMAX"):
+        if "map_name" in kwargs:  # as JaxMARL's configs call it
+            kwargs["scenario"] = kwargs.pop("map_name")
+        _look_up(kwargs, "scenario", MAP_NAME_TO_SCENARIO)
     try:
         return jaxmarl.make(name, **kwargs)
     except ImportError as error:
         raise ValueError(str(error)) from error
+
+
+def _look_up(kwargs: dict[str, Any], argument: str, by_name: Mapping[str, Any]) -> None:
+    if isinstance(name := kwargs.get(argument), str):
+        if name not in by_name:
+            raise unknown_name(argument, name, by_name)
+        kwargs[argument] = by_name[name]
 
 
 class TeamState(NamedTuple):
@@ -48,24 +65,25 @@ class JaxMARLAdapter(Team):
     """An agent that is done early sees zeros until all are, and keeps what it is paid meanwhile."""
 
     def __init__(self, env: Any) -> None:
-        if not hasattr(type(env), "step_env"):
-            raise ValueError(
-                f"env is wrapped in {type(env).__name__}, but the trainer batches, logs and resets "
-                "episodes itself. Pass the bare environment, from jaxmarl.make."
-            )
         if not all(isinstance(name, str) for name in env.agents):
             raise ValueError(
                 f"{type(env).__name__} numbers its agents, and doesn't give each an entry in a "
                 "dict, as JaxMARL's interface says."
             )
+        if not _plays_by_step_env(env):
+            raise ValueError(
+                f"env is wrapped in {type(env).__name__}, or that class overrides step. The "
+                "trainer calls step_env, and batches, logs and resets episodes itself. Pass the "
+                "bare environment, from jaxmarl.make, with the whole task in step_env."
+            )
         self._env, self._names, self.size = env, list(env.agents), len(env.agents)
-        self.name, self.time_limit = type(env).__name__, getattr(env, "max_steps", None)
+        self.name, self.time_limit = type(env).__name__, _longest_episode(env)
         self._spaces = [env.action_space(name) for name in self._names]
-        self._space, self._is_central, self._has_mask = _shared_space(self._spaces), False, False
+        with jax.ensure_compile_time_eval():
+            self._space, self._rescales = _shared_space(self._spaces)
+        self._is_central, self._step_env = False, _without_resets(env).step_env
         state = call(env, "reset", jax.eval_shape, env.reset, jax.random.PRNGKey(0))[1]
-        with suppress(NotImplementedError):
-            jax.eval_shape(env.get_avail_actions, state)
-            self._has_mask = isinstance(self._space, Discrete)
+        self._longer = _with_later_limit(env, state)
 
     def with_central_critic(self) -> "JaxMARLAdapter":
         central = copy.copy(self)
@@ -88,23 +106,39 @@ class JaxMARLAdapter(Team):
 
     def step(self, key: Array, state: TeamState, actions: PyTree, params: None) -> PyTree:
         own = {name: self._own_action(index, actions) for index, name in enumerate(self._names)}
-        obs, inner, rewards, dones, info = self._env.step_env(raw_key(key), state.inner, own)
-        over, done, time = jnp.ravel(dones["__all__"])[0], self._stacked(dones), state.time + 1
-        at_limit = time >= (self.time_limit or np.inf)
-        state = TeamState(inner, time, state.out | (done & ~over))
-        ends = (jnp.full(self.size, over & flag) for flag in (~at_limit, at_limit))
-        paid = {name: rewards[name] for name in self._names}
-        info = {name: self._by_agent(value) for name, value in info.items()} | {"reward": paid}
-        return self._observe(obs, state), state, self._stacked(rewards), *ends, info
+        arguments, time = (raw_key(key), state.inner, own), state.time + 1
+        obs, inner, rewards, dones, info = self._step_env(*arguments)
+        info = {name: self._by_agent(value) for name, value in info.items()}
+        reward, over = self._stacked(rewards), jnp.any(dones["__all__"])
+
+        # `finished` has the agents that are done for another reason than the time limit.
+        if (flag := info.get("truncation", info.get("truncated"))) is not None:
+            is_cut = jnp.ravel(flag) != 0
+            truncated, finished = over & is_cut.any(), self._stacked(dones) & ~is_cut
+        elif self._longer is not None:
+            # An end is the task's own if a later limit would end it too, or would pay otherwise.
+            _, _, later_rewards, later_dones, _ = self._longer.step_env(*arguments)
+            pays_alike = jnp.allclose(reward, self._stacked(later_rewards))
+            truncated = over & ~jnp.any(later_dones["__all__"]) & pays_alike
+            finished = self._stacked(later_dones)
+        else:
+            truncated = over & (time >= (self.time_limit or np.inf))
+            finished = self._stacked(dones) & ~truncated
+        terminated = over & ~truncated
+
+        state = TeamState(inner, time, state.out | (finished & ~terminated))
+        ends = jnp.full(self.size, terminated), jnp.full(self.size, truncated)
+        info["reward"] = {name: rewards[name] for name in self._names}
+        return self._observe(obs, state), state, reward, *ends, info
 
     def draw(self, states: list[TeamState]) -> Any:
         inner = [state.inner for state in states]
-        if isinstance(self._env, jaxmarl.environments.SimpleMPE):
+        if isinstance(self._env, games.SimpleMPE):
             from jaxmarl.environments.mpe.mpe_visualizer import MPEVisualizer
 
             visualizer = MPEVisualizer(self._env, inner)
             return (visualizer.update(frame) or visualizer.fig for frame in range(len(inner)))
-        if isinstance(self._env, jaxmarl.environments.Overcooked):
+        if isinstance(self._env, games.Overcooked):
             from jaxmarl.viz.overcooked_visualizer import OvercookedVisualizer
 
             pad, picture = self._env.agent_view_size - 2, OvercookedVisualizer._render_grid
@@ -125,24 +159,33 @@ class JaxMARLAdapter(Team):
             "obs": jnp.where(is_out, jnp.zeros_like(seen), seen),
             "agent": jnp.arange(self.size),
         }
-        sizes = [getattr(space, "n", 0) for space in self._spaces]
-        if self._has_mask:
-            legal = self._env.get_avail_actions(state.inner)
-            found[MASK] = _padded([legal[name] for name in self._names]).astype(bool)
-        elif len(set(sizes)) > 1:
-            found[MASK] = jnp.arange(max(sizes)) < jnp.array(sizes)[:, None]
+        if not hasattr(self._space, "low") and (mask := self._mask(obs, state.inner)) is not None:
+            found[MASK] = mask
         if self._is_central:
             found[PRIVILEGED] = jnp.tile(found["obs"].ravel(), (self.size, 1))
         return found
 
+    def _mask(self, obs: Mapping[str, PyTree], inner: PyTree) -> PyTree:
+        """Return the legal actions, or None if all agents can always take all of them."""
+        legal = _listed_actions(self._env, inner) | {
+            name: obs[name][MASK]
+            for name in self._names
+            if isinstance(obs[name], Mapping) and MASK in obs[name]
+        }
+        size_of_all = read_actions(self._space).size
+        sizes = [int(getattr(space, "n", size_of_all)) for space in self._spaces]
+        if not legal and min(sizes) == size_of_all:
+            return None
+        masks = [legal.get(x, np.ones(size)) for x, size in zip(self._names, sizes, strict=True)]
+        return jax.tree.map(lambda *of_agents: _padded([*of_agents]).astype(bool), *masks)
+
     def _own_action(self, index: int, actions: PyTree) -> Array:
-        space = self._spaces[index]
         if isinstance(actions, tuple):
             return jnp.stack([part[index] for part in actions])
-        if not hasattr(space, "low") or self._space is self._spaces[0]:
+        if not isinstance(box := read_actions(self._spaces[index]), BoxActions):
             return jnp.asarray(actions[index])
-        share = (actions[index, : math.prod(space.shape)].reshape(space.shape) + 1) / 2
-        return jnp.asarray(space.low + share * (space.high - space.low))
+        action = jnp.ravel(actions[index])[: box.size]
+        return box.to_env(action) if self._rescales else action.reshape(box.shape)
 
     def _stacked(self, by_name: Mapping[str, Any]) -> Array:
         return jnp.stack([jnp.squeeze(by_name[name]) for name in self._names])
@@ -160,18 +203,83 @@ def _padded(values: list[PyTree]) -> Array:
     return jnp.stack([jnp.pad(x, (0, max(map(len, vectors)) - len(x))) for x in vectors])
 
 
-def _shared_space(spaces: list[Any]) -> Any:
-    are_alike = len({repr(vars(space)) for space in spaces}) == 1
+def _shared_space(spaces: list[Any]) -> tuple[Any, bool]:
+    """Return the space that the policy acts in, and whether each agent must rescale its action."""
     if all(hasattr(space, "n") for space in spaces):
-        return Discrete(max(int(space.n) for space in spaces))
+        return Discrete(max(int(space.n) for space in spaces)), False
     if all(hasattr(space, "low") for space in spaces):
-        return spaces[0] if are_alike else Box(-1, 1, (max(math.prod(x.shape) for x in spaces),))
-    if are_alike and hasattr(spaces[0], "num_categories"):
-        return tuple(Discrete(int(size)) for size in spaces[0].num_categories)
+        return _shared_box(spaces)
+    sizes = {tuple(map(int, getattr(space, "num_categories", ()))) for space in spaces}
+    if len(sizes) == 1 and () not in sizes:
+        return tuple(map(Discrete, sizes.pop())), False
     raise ValueError(
         "The agents share one network, so their actions must be all Discrete, all Box, or the same "
         f"MultiDiscrete, not {', '.join(type(space).__name__ for space in spaces)}."
     )
+
+
+def _shared_box(spaces: list[Any]) -> tuple[Any, bool]:
+    boxes: list[Any] = [read_actions(space) for space in spaces]
+    bounds = [np.array([box.low, box.high]).reshape(2, -1) for box in boxes]
+    longest = max(bounds, key=np.size)
+    shape = longest.shape[1:]
+    if not all(np.array_equal(x, longest[:, : x.shape[1]]) for x in bounds):
+        bound = 1 if all(box.bounded.all() for box in boxes) else np.inf
+        return Box(-bound, bound, shape), True
+    is_one_shape = len({box.shape for box in boxes}) == 1
+    return spaces[0] if is_one_shape else Box(longest[0], longest[1], shape), False
+
+
+def _plays_by_step_env(env: Any) -> bool:
+    """Say whether no wrapper or subclass has put a `step` of its own over `step_env`."""
+    methods = (vars(kind).keys() & {"step", "step_env"} for kind in type(env).__mro__)
+    return "step_env" in next(filter(None, methods), ())
+
+
+def _listed_actions(env: Any, state: PyTree) -> dict[str, PyTree]:
+    """Return each agent's legal actions, if one of JaxMARL's two methods gives them."""
+    if not isinstance(env, games.JaxNav):  # whose method is a stub
+        for method in ("get_avail_actions", "get_legal_moves"):
+            with suppress(NotImplementedError):
+                if hasattr(env, method):
+                    return dict(getattr(env, method)(state))
+    return {}
+
+
+def _longest_episode(env: Any) -> int | None:
+    if isinstance(env, _MABRAX):
+        return int(-(-env.episode_length // env.action_repeat))
+    if isinstance(env, games.CoinGame):
+        return int(env.num_inner_steps * env.num_outer_steps)
+    if isinstance(env, games.SimpleMPE | games.SMAX | EnemySMAX):
+        return int(env.max_steps + 1)  # they look at the clock before they advance it
+    return getattr(env, "max_steps", None)
+
+
+def _without_resets(env: Any) -> Any:
+    """MABrax resets inside `step_env`, which loses the final observation."""
+    return _copy(env, env=env.env.env) if isinstance(env, _MABRAX) and env.auto_reset else env
+
+
+def _with_later_limit(env: Any, state: PyTree) -> Any:
+    """Return a copy with one more of `max_steps`, or None if its step would not notice."""
+    with suppress(AttributeError, TypeError, ValueError):  # it has none, or that decides a shape
+        later = {"max_steps": env.max_steps + 1}
+        later = {"_env": _copy(env._env, **later)} if isinstance(env, EnemySMAX) else later
+        longer, key = _copy(env, **later), jax.random.PRNGKey(0)
+        spaces = {name: env.action_space(name) for name in env.agents}
+        actions = {name: jnp.zeros(space.shape, space.dtype) for name, space in spaces.items()}
+        steps = {str(jax.make_jaxpr(x.step_env)(key, state, actions)) for x in (env, longer)}
+        if len(steps) == 2:
+            return longer
+    return None
+
+
+def _copy(original: Any, **changes: Any) -> Any:
+    # `copy.copy` would recurse for ever through a wrapper's `__getattr__`.
+    other = object.__new__(type(original))
+    vars(other).update(vars(original), **changes)
+    return other
 
 
 adapt = JaxMARLAdapter
