@@ -23,6 +23,7 @@ from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec
+from purejaxppo.envs.suites.physics import models_on_this_host
 from purejaxppo.envs.suites.shared import layers_of
 from purejaxppo.envs.teams import FirstAgent, Team, TeamSpec
 from purejaxppo.util.platforms import full_precision
@@ -80,7 +81,8 @@ def make_env(
         make = partial(suites.by_name, env, env_kwargs or {})
     else:
         make = env if callable(env) and not hasattr(env, "step") else None
-    env = make() if make else env
+    with models_on_this_host():
+        env = make() if make else env
     if suites.suite_of(env) == "gymnasium":
         return on_host(env, make, env_params, squash_actions)
     # A factory may return the parameters too, as `gymnax.make` does.

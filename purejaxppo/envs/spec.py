@@ -108,6 +108,8 @@ class EnvSpec:
     @property
     def time_limit(self) -> int | None:
         """Return the most steps in an episode, if the parameters or the environment say."""
+        if hasattr(type(self.env), "time_limit_under"):  # a suite that keeps it in its params
+            return int(self.env.time_limit_under(self.default_params))
         limits = time_limits(self.default_params)
         if has_placeholder_limit(self.default_params):
             del limits[GYMNAX_LIMIT]

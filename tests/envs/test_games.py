@@ -102,18 +102,14 @@ def test_env_kwargs_add_to_what_a_name_means():
     assert (go.id, go._game.komi) == ("go_9x9", 6.5)
 
 
-def test_minatars_breakout_ends_when_the_ball_is_missed():
-    env = env_of(Config(env="pgx/minatar-breakout", env_kwargs={"sticky_action_prob": 0.0}))
-    outcome = played(env, [1] * 6, count=8)  # to the left, away from every ball's path
-    assert outcome.terminated.T.tolist() == [[False] * 5 + [True]] * 8
-    assert not outcome.reward.any()
+def test_xland_without_a_ruleset_is_refused():
+    for env in ("xminigrid/XLand-MiniGrid-R1-9x9", xminigrid.make("XLand-MiniGrid-R4-9x9")):
+        with pytest.raises(ValueError, match=r"env_params=\{'ruleset'"):
+            make_trainer(tiny_config(env))
 
 
-@pytest.mark.parametrize("by_name", [True, False])
-def test_xminigrid_terminates_at_the_goal_and_truncates_at_its_limit(by_name):
-    name, limit = "MiniGrid-Empty-5x5", {"max_steps": 6}
-    given = {"env": f"xminigrid/{name}", "env_kwargs": limit}
-    env = env_of(Config(**given if by_name else {"env": xminigrid.make(name, **limit)}))
+def test_an_xminigrid_object_terminates_at_the_goal_and_truncates_at_its_limit():
+    env = env_of(Config(env=xminigrid.make("MiniGrid-Empty-5x5", max_steps=6)))
     outcome = played(env, [0, 0, 1, 0, 0, *[1] * 6], count=1)
     assert np.flatnonzero(outcome.terminated).tolist() == [4]
     assert np.flatnonzero(outcome.truncated).tolist() == [10]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jumanji
 import numpy as np
 from jax import Array
-from jumanji import specs, wrappers
+from jumanji import specs
 from matplotlib import pyplot
 from PIL import Image
 
@@ -28,6 +28,8 @@ def build(name: str, **kwargs: Any) -> Any:
 
 
 class JumanjiAdapter:
+    """Its ends are Jumanji's, which makes most time limits a part of the task: a termination."""
+
     auto_reset = False
 
     def __init__(self, env: Any) -> None:
@@ -38,10 +40,8 @@ class JumanjiAdapter:
                 "one. Wrap it in jumanji.wrappers.MultiToSingleWrapper for their sum."
             )
         self._obs_space = _read_space(env.observation_spec)
-        self._action_spec = env.action_spec
+        self._env, self._action_spec = env, env.action_spec
         self.time_limit = getattr(env, "time_limit", None)
-        # Jumanji reports its time limits as termination, so ours comes one step sooner.
-        self._env = env if self.time_limit is None else _with_time_limit(env, self.time_limit + 1)
 
         mask = self._obs_space.get(MASK) if isinstance(self._obs_space, dict) else None
         self._sizes = _action_sizes(self._action_spec, mask)
@@ -68,14 +68,11 @@ class JumanjiAdapter:
         spec = self._action_spec
         action = jnp.asarray(action).reshape(spec.shape) + (spec.minimum if self._sizes else 0)
         inner, timestep = self._env.step(state.inner, action.astype(spec.dtype))
-        time = state.time + 1
         terminated = timestep.last() & (timestep.discount == 0)
-        truncated = timestep.last() & ~terminated
-        if self.time_limit is not None:
-            truncated |= time >= self.time_limit
+        ends = terminated, timestep.last() & ~terminated
         obs = _select(self._obs_space, timestep.observation)
         info = dict(timestep.extras or {})
-        return obs, Timed(inner, time), timestep.reward, terminated, truncated, info
+        return obs, Timed(inner, state.time + 1), timestep.reward, *ends, info
 
     def render(self, state: Timed, params: None) -> Any:
         """Jumanji's viewers open a window, or return nothing, unless they make an animation."""
@@ -87,17 +84,6 @@ class JumanjiAdapter:
 
 
 adapt = JumanjiAdapter
-
-
-def _with_time_limit(env: Any, limit: int) -> Any:
-    # `copy.copy` would recurse for ever through a wrapper's `__getattr__`.
-    other = object.__new__(type(env))
-    vars(other).update(vars(env))
-    if isinstance(env, wrappers.Wrapper):
-        other._env = _with_time_limit(env._env, limit)
-    else:
-        other.time_limit = limit
-    return other
 
 
 def _read_space(spec: Any, name: str = "") -> PyTree:

@@ -6,6 +6,7 @@ the bare environment is used.
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,12 @@ class PhysicsAdapter:
     info_reduction = "sum"  # as in Brax's own reports, since most metrics are terms of the reward
 
     def __init__(self, env: Any, episode_length: int, action_repeat: int = 1) -> None:
+        model = jax.tree.leaves([getattr(env, name, None) for name in ("sys", "mjx_model")])
+        if not all(getattr(x, "is_fully_addressable", True) for x in model):
+            raise ValueError(
+                "MJX has put this environment's model on a device of process 0. On several hosts, "
+                "give env as a name, or as a function that makes it."
+            )
         self._env, self._action_repeat = env, action_repeat
         self.name = type(env).__name__
         self.default_params = PhysicsParams(-(-episode_length // action_repeat))
@@ -71,12 +78,11 @@ class PhysicsAdapter:
 
     @partial(jax.jit, static_argnums=0)
     def _step(self, inner: PyTree, action: Array, model: dict[str, Array]) -> PyTree:
-        reward, terminated = jnp.float32(0), jnp.array(False)
-        for _ in range(self._action_repeat):
+        reward = jnp.float32(0)
+        for _ in range(self._action_repeat):  # as in Brax's EpisodeWrapper, the last `done` counts
             inner = self._with_model(model).step(inner, action)
-            reward += jnp.where(terminated, 0, inner.reward)
-            terminated |= inner.done != 0
-        return _strongly_typed(inner), reward, terminated
+            reward += inner.reward
+        return _strongly_typed(inner), reward, inner.done != 0
 
     def _with_model(self, fields: dict[str, Array]) -> Any:
         if not fields:
@@ -98,6 +104,19 @@ class PhysicsAdapter:
     @property
     def frames_per_second(self) -> float:
         return 1 / float(self._env.dt * self._action_repeat)
+
+
+def models_on_this_host() -> AbstractContextManager[Any]:
+    """Make MJX put new models on a device of this process. Its default belongs to process 0."""
+    if jax.process_index() > 0:
+        with suppress(ImportError):
+            from unittest.mock import patch
+
+            from mujoco import mjx
+
+            put_model = partial(mjx.put_model, device=jax.local_devices()[0])
+            return patch.object(mjx, "put_model", put_model)
+    return nullcontext()
 
 
 def _observe(inner: PyTree) -> PyTree:

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import xminigrid
 from jax import Array
+from xminigrid.envs.xland import XLandEnvParams, XLandMiniGrid
 
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
+from purejaxppo.envs.suites.shared import innermost, raw_key, refuse_wrappers
 
 
 def names() -> list[str]:
@@ -29,8 +30,16 @@ class XMinigridAdapter:
         self.default_params = env.default_params
 
     def observation_space(self, params: Any) -> PyTree:
+        if type(innermost(self._env)) is XLandMiniGrid and params.ruleset is XLandEnvParams.ruleset:
+            raise ValueError(
+                "XLand has no goal without a ruleset, and never pays. Give it one: env_params="
+                "{'ruleset': xminigrid.load_benchmark('trivial-21k').get_ruleset(0)}."
+            )
         shapes = jax.eval_shape(self.reset, jax.random.key(0), params)[0]
         return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape), shapes)
+
+    def time_limit_under(self, params: Any) -> int:
+        return int(params.max_steps)
 
     def action_space(self, params: Any) -> Discrete:
         return Discrete(self._env.num_actions(params))

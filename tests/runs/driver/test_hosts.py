@@ -76,6 +76,14 @@ def test_one_agent_on_two_hosts_survives_the_death_of_either(launch_two, tmp_pat
     assert metrics["episode_return"][:, -10:].mean() > 5.7
 
 
+def test_a_physics_task_trains_on_two_hosts(launch_two, tmp_path):
+    line = "train playground/PendulumSwingup --no-preset --kernel xla --num-envs 4 --num-steps 4"
+    line += f" --total-timesteps 32 --devices-per-agent 2 --out {tmp_path}"
+    for process in launch_two(line):
+        ends(process, 0)
+    assert runs.read_metrics(tmp_path)["update"].shape == (1, 2)
+
+
 def test_a_sweep_on_two_hosts_is_killed_and_goes_on(launch_two, tmp_path):
     folder = tmp_path / "sweep"
     line = f"sweep {SETTINGS} --total-timesteps 1280 --vary env_params.reward=1,10,100 --seeds 1"
