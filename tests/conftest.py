@@ -23,6 +23,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--default-compiler", action="store_true", help="use XLA's default code generator: slower"
     )
+    parser.addoption(
+        "--all-names", action="store_true", help="compare every environment with its suite"
+    )
 
 
 def pytest_configure(config):

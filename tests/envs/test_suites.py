@@ -1,4 +1,4 @@
-"""Each adapter against its real package. `benchmarks/tasks.py` has the runs that learn."""
+"""What `test_conformance.py` leaves: the suites in the trainer, users' own objects and refusals."""
 
 import subprocess
 import sys
@@ -12,76 +12,46 @@ from purejaxppo import make_trainer
 from purejaxppo.envs import make_env
 from purejaxppo.envs.five_values import FiveValueAdapter
 from purejaxppo.envs.suites.physics import PhysicsAdapter
-from tests.helpers import all_finite, assert_close, keys, pick, recording_trainer, tiny_config
+from tests.helpers import all_finite, keys, recorded_updates, tiny_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")]
 
-LIMIT, STEPS, ENVS = 3, 15, 2
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "brax/inverted_pendulum",
+        "playground/PendulumSwingup",
+        "jumanji/Snake-v1",
+        pytest.param("navix/Navix-DoorKey-5x5-v0", marks=pytest.mark.every_python),
+        "craftax/Craftax-Classic-Symbolic-v1",
+    ],
+)
+def test_an_update_keeps_the_states_types_and_so_compiles_once(name):
+    trainer = make_trainer(tiny_config(name, kernel="xla"))
+    start = jax.eval_shape(trainer.init, jax.random.key(0))
+    end, _ = jax.eval_shape(lambda state: trainer.run(state, 1), start)
+    assert jax.tree.leaves(start) == jax.tree.leaves(end)
 
 
-def trained(env, **settings):
-    """A function from `env_params` to the first state and the rollout of one real update."""
-    trainer = recording_trainer(tiny_config(env, num_envs=ENVS, num_steps=STEPS, **settings))
-
-    init, update = jax.jit(trainer.init), jax.jit(lambda state: trainer.run(state, 1))
-
-    def checked(env_params=None, hparams=None, edit=lambda env_state: env_state):
-        start = init(jax.random.key(0), hparams, env_params)
-        start = start.replace(envs=start.envs._replace(state=edit(start.envs.state)))
-        end, metrics = update(start)
-        assert all_finite(end.params)
-        assert not metrics["skipped_steps"].any()
-        assert list(map(jax.typeof, jax.tree.leaves(start))) == list(
-            map(jax.typeof, jax.tree.leaves(end))
-        )
-        return start, pick(metrics["rollout"], 0)
-
-    return checked
+def test_every_episode_has_a_new_start_where_braxs_wrappers_would_reuse_the_first():
+    kwargs, limit = {"backend": "spring"}, {"max_steps_in_episode": 2}
+    config = tiny_config("brax/inverted_pendulum", env_kwargs=kwargs, env_params=limit)
+    (update,) = recorded_updates(config, 1)
+    assert all_finite(update.state.params)
+    assert len(np.unique(update.rollout.obs[0][::2, :, 0])) == 4 * 4
 
 
-def assert_ten_cut_off_episodes(rollout):
-    assert not rollout.terminated.any()
-    assert np.flatnonzero(rollout.truncated.all(1)).tolist() == list(range(LIMIT - 1, STEPS, LIMIT))
-    assert rollout.truncated.sum() == 10
-    starts = np.concatenate(rollout.obs, axis=-1)[::LIMIT].reshape(10, -1)
-    assert len(np.unique(starts, axis=0)) == 10
+def test_a_death_on_craftaxs_last_step_is_a_termination():
+    env = make_env("craftax/Craftax-Classic-Symbolic-v1", {"max_timesteps": 1})
 
+    def step():
+        envs = env.reset(keys(2), params := env.params(None))
+        envs = envs._replace(state=envs.state.replace(player_health=jax.numpy.array([0, 9])))
+        return env.step(keys(2), envs, np.zeros(2, np.int32), params, restart=False)[1]
 
-def assert_final_observation_is_kept(short, long):
-    """The same run with a later time limit shows what the last step really led to."""
-    assert not long.ended[:LIMIT].any()
-    assert_close(pick(short.next_obs, LIMIT - 1), pick(long.obs, LIMIT))
-    assert not np.allclose(short.next_obs[0][LIMIT - 1], short.obs[0][LIMIT])
-
-
-def test_brax():
-    update = trained("brax/inverted_pendulum", env_kwargs={"backend": "spring"})
-    gentle = {"initial_std": 0.01}
-    short, long = (update({"max_steps_in_episode": n}, gentle)[1] for n in (LIMIT, 99))
-    assert_ten_cut_off_episodes(short)
-    assert_final_observation_is_kept(short, long)
-
-    _, wild = update({"max_steps_in_episode": 99}, {"initial_std": 9.0})
-    assert wild.terminated.any()
-    np.testing.assert_array_equal(wild.terminated, abs(wild.next_obs[0][..., 1]) > 0.2)
-
-
-def test_playground():
-    update = trained("playground/CartpoleBalance")
-    short, long = (update({"max_steps_in_episode": n})[1] for n in (LIMIT, 99))
-    assert_ten_cut_off_episodes(short)
-    assert_final_observation_is_kept(short, long)
-
-
-def test_craftax():
-    update = trained("craftax/Craftax-Classic-Symbolic-v1")
-    short, long = (update({"max_timesteps": n})[1] for n in (LIMIT, 99))
-    assert_ten_cut_off_episodes(short)
-    assert_final_observation_is_kept(short, long)
-
-    _, dying = update({"max_timesteps": 1}, edit=lambda s: s.replace(player_health=0 * s.timestep))
-    assert dying.terminated.tolist() == [[True] * ENVS] + [[False] * ENVS] * (STEPS - 1)
-    assert dying.truncated[1:].all()
+    outcome = jax.jit(step)()
+    assert (outcome.terminated.tolist(), outcome.ended.tolist()) == ([True, False], [True, True])
 
 
 def test_a_users_brax_environment_with_privileged_state():
@@ -102,8 +72,9 @@ def test_a_users_brax_environment_with_privileged_state():
     assert make_env(Counter()).observations.has_privileged
     repeating = PhysicsAdapter(Counter(), episode_length=9, action_repeat=3)
     key, params = jax.random.key(0), repeating.default_params
-    _, _, reward, terminated, *_ = repeating.step(key, repeating.reset(key, params)[1], 0, params)
-    assert (params.max_steps_in_episode, reward, terminated) == (3, 1 + 2, True)
+    _, _, reward, *_ = repeating.step(key, repeating.reset(key, params)[1], 0, params)
+    own = envs.training.EpisodeWrapper(Counter(), 9, 3)
+    assert (params.max_steps_in_episode, reward) == (3, own.step(own.reset(key), 0).reward)
     with pytest.raises(ValueError, match=r"EpisodeWrapper.*bare environment"):
         make_env(envs.training.EpisodeWrapper(Counter(), 9, 1))
 
@@ -117,69 +88,27 @@ def test_a_wrapped_craftax_that_does_not_reset_is_reset_for_it():
         assert FiveValueAdapter(wrapper).auto_reset == auto_reset
 
 
-def test_jumanji():
-    import jumanji
+def test_jumanji_pays_a_reward_that_reads_its_time_limit():
+    from jumanji.environments import Maze
 
-    start, rollout = trained("jumanji/Snake-v1", env_kwargs={"time_limit": LIMIT})()
-    assert_ten_cut_off_episodes(rollout)
-    assert np.take_along_axis(rollout.obs[0], rollout.action[..., None], -1).all(), (
-        "an illegal move"
-    )
+    class PaidAtTheEnd(Maze):
+        def step(self, state, action):
+            state, timestep = super().step(state, action)
+            return state, timestep.replace(reward=7.0 * (state.step_count == self.time_limit))
 
-    step, state = jax.jit(jumanji.make("Snake-v1").step), pick(start.envs.state.inner, 0)
-    for action in rollout.action[:LIMIT, 0]:
-        state, timestep = step(state, action)
-    assert_close(rollout.next_obs[1][LIMIT - 1, 0], timestep.observation.grid.ravel())
-
-
-def test_jumanji_terminates_even_at_the_time_limit_and_unravels_joint_actions():
-    import jumanji
-
-    snake = make_env(jumanji.make("Snake-v1", num_rows=1, num_cols=4, time_limit=1))
+    env = make_env(PaidAtTheEnd(time_limit=1))
     up = np.zeros(2, np.int32)
-    _, outcome = jax.jit(lambda: snake.step(keys(2), snake.reset(keys(2), None), up, None))()
-    assert outcome.terminated.all()
-
-    mines = make_env("jumanji/Minesweeper-v0")
-    assert mines.default_actions.size == 100
-    cells = np.array([7, 93], np.int32)
-    _, outcome = jax.jit(lambda: mines.step(keys(2), mines.reset(keys(2), None), cells, None))()
-    assert np.nonzero(~outcome.next_obs[0])[1].tolist() == [7, 93]
-
-
-@pytest.mark.every_python  # each has its own version of NAVIX
-def test_navix():
-    import navix
-
-    name = "Navix-FourRooms-v0"
-    start, rollout = trained(f"navix/{name}", env_kwargs={"max_steps": LIMIT})()
-    assert_ten_cut_off_episodes(rollout)
-
-    step, timestep = jax.jit(navix.make(name).step), pick(start.envs.state, 0)
-    for action in rollout.action[:LIMIT, 0]:
-        timestep = step(timestep, action)
-    np.testing.assert_array_equal(rollout.next_obs[0][LIMIT - 1, 0], timestep.observation.ravel())
-
-
-def test_navix_terminates_at_the_goal():
-    env = make_env("navix/Navix-Empty-5x5-v0")
-
-    def step(envs, action):
-        return env.step(keys(1), envs, action[None], None, restart=False)
-
-    path = np.array([2, 2, 1, 2, 2])  # forward, and one turn to the right
-    _, outcome = jax.jit(lambda: jax.lax.scan(step, env.reset(keys(1), None), path))()
-    assert outcome.terminated.ravel().tolist() == [False] * 4 + [True]
-    assert not outcome.truncated.any()
+    _, outcome = jax.jit(lambda: env.step(keys(2), env.reset(keys(2), None), up, None))()
+    assert (outcome.reward.tolist(), outcome.terminated.tolist()) == ([7, 7], [True, True])
 
 
 @pytest.mark.parametrize(
     ("env", "limit"),
-    [("jumanji/Snake-v1", "time_limit"), ("navix/Navix-Empty-5x5-v0", "max_steps")],
+    [("jumanji/Snake-v1", "time_limit"), ("xminigrid/MiniGrid-Empty-5x5", "max_steps")],
 )
 def test_reinforce_knows_a_time_limit_that_is_not_among_the_params(env, limit):
     with pytest.raises(ValueError, match="Set num_steps=9"):
-        recording_trainer(tiny_config(env, env_kwargs={limit: 9}, algorithm="reinforce"))
+        make_trainer(tiny_config(env, env_kwargs={limit: 9}, algorithm="reinforce"))
 
 
 def test_a_wrapper_that_would_hide_the_final_observation_is_refused():
