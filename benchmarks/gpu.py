@@ -25,7 +25,7 @@ from benchmarks.workloads import GPU, WORKLOADS, Workload
 from purejaxppo import make_trainer
 from purejaxppo.backends.choice import obstacle_to_gpu
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.primitive import pays
+from purejaxppo.backends.gpu.steps import pays
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import compiler_options, shaped_for
 

@@ -3,8 +3,7 @@ import os
 import jax
 import pytest
 
-from purejaxppo.backends.cpu.build import KernelUnavailableError
-from purejaxppo.backends.cpu.library import instruction_sets
+from purejaxppo.backends.cpu.library import KernelUnavailableError, instruction_sets
 from purejaxppo.util.platforms import DETERMINISTIC
 from tests.processes import QUICK_COMPILER
 

@@ -21,7 +21,7 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.backends.adam import AdamPass, AdamStep, plain_adam
-from purejaxppo.backends.cpu.build import cached_path
+from purejaxppo.backends.cpu.library import cached_path
 from purejaxppo.backends.cpu.network import FusedNetwork, fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.samples import Corner, made_up, made_up_network
@@ -38,7 +38,8 @@ _CORNERS_OF_LAYERS = (
 )
 _CORNERS_OF_UPDATE = (
     *_CORNERS_OF_LAYERS,
-    *(Corner(log_std=x, learning_rate=0) for x in (-25, -6, 10)),
+    *(Corner(log_std=x, learning_rate=0) for x in (-6, 10)),
+    Corner(log_std=-25, params=1e-15, learning_rate=0),  # rounding a larger mean would swamp it
     *(Corner(log_ratio=24, advantage=x) for x in (-1, 1)),
     *(Corner(advantage=x) for x in (-1e6, 1e6, 0, np.nan)),
     *(Corner(value_error=x) for x in (-1e6, 1e6, np.nan)),

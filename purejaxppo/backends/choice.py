@@ -13,19 +13,19 @@ from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.agreement import layers_agree, update_agrees
 from purejaxppo.backends.cpu import library
-from purejaxppo.backends.cpu.build import KernelUnavailableError
+from purejaxppo.backends.cpu.library import KernelUnavailableError
 from purejaxppo.backends.cpu.network import fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.plan import size_obstacle
-from purejaxppo.backends.gpu.primitive import say_why_not, take_steps
+from purejaxppo.backends.gpu.steps import say_why_not, take_steps
 from purejaxppo.backends.update import Inputs, PPOLoss
 from purejaxppo.backends.xla import Loss, Optimized, XLABackend
 from purejaxppo.config import Config, built_in_name
 from purejaxppo.config.extensions import extension_name
 from purejaxppo.core.types import Hparams, Params, PyTree
 from purejaxppo.util.platforms import default_platform, on_accelerator
-from purejaxppo.util.replicas import replica_count, shardable
+from purejaxppo.util.replicas import replica_count
 
 # Wider layers outgrow the cache, and XLA's blocked products catch up.
 MAX_AUTO_WIDTH = 512
@@ -103,9 +103,7 @@ class Backend:
             inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
             if self._check_update(described_by, inputs, platform):
                 whole = take_steps if platform == "gpu" else fused_update
-                steps = partial(whole, described_by.function, described_by.clip_value)
-                optimized: Optimized = shardable(steps)(inputs).optimized()
-                return optimized
+                return whole(described_by.function, described_by.clip_value, inputs).optimized()
         plain = XLABackend(self._config.optimizer)
         if (plan := self._plans[platform]).level != "none" and platform == "cpu":
             plain = XLABackend(self._config.optimizer, partial(fused_adam, plan.kernel))

@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 
 from purejaxppo.cli import commands
-from purejaxppo.cli.interrupts import leave, watch_for_signals
 from purejaxppo.cli.parser import parse
 from purejaxppo.util.errors import LostContactError
+from purejaxppo.util.signals import leave, watch_for_signals
 
 
 def main(args: Sequence[str] | None = None) -> None:

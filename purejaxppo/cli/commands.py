@@ -68,7 +68,7 @@ def resume(
     total_timesteps: str | None = None,
     **flags: Any,
 ) -> None:
-    from purejaxppo.runs.store.lock import SWEEP
+    from purejaxppo.runs.store.folder import SWEEP
 
     cluster = _take_cluster_flags(flags)
     options, custom = device_options(flags), _prepare(env, cache=not cluster)
@@ -139,8 +139,7 @@ def _named_again(run: Path, extensions: list[str] | None) -> dict[str, Any]:
     """Build the extensions, with the settings that the run or the sweep recorded for them."""
     if not extensions:
         return {}
-    from purejaxppo.runs.store.folder import open_run
-    from purejaxppo.runs.store.lock import SWEEP
+    from purejaxppo.runs.store.folder import SWEEP, open_run
     from purejaxppo.runs.sweeps.plan import read_metadata
 
     record = read_metadata(run)["config"] if (run / SWEEP).exists() else open_run(run).record

@@ -10,11 +10,12 @@ from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.store.agents import with_canonical_name
 from purejaxppo.runs.store.starts import first_policies
-from purejaxppo.runs.sweeps.groups import group_settings
+from purejaxppo.runs.sweeps.execution import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.sweeping import sweep
 from purejaxppo.scaling.devices import choose_devices
-from purejaxppo.scaling.sharding import sharded_on
+from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import ShardedTrainer
 
 
 def print_config(config: Config, options: dict[str, Any]) -> None:
@@ -22,8 +23,10 @@ def print_config(config: Config, options: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):  # a user's own code may print
         config = with_canonical_name(config)
         # The kernel is built only if the run would fail without it.
-        trainer = sharded_on(chosen, config.replace(kernel=config.kernel.replace("auto", "xla")))
-        check_memory(trainer, options.get("seeds", 1))
+        trainer = ShardedTrainer(
+            config.replace(kernel=config.kernel.replace("auto", "xla")), chosen
+        )
+        check_memory(Programs(trainer, options.get("seeds", 1)))
         if source := options.get("init_from"):
             first_policies(source, trainer._trainer, 1)
     print(json.dumps(to_record(config), indent=2))

@@ -11,14 +11,14 @@ from purejaxppo.config import Config
 from purejaxppo.runs.driver.versions import PACKAGES
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import sharded_on
+from purejaxppo.scaling.sharding import ShardedTrainer
 
 
 def print_information(config: Config) -> None:
     kinds = Counter(device.device_kind for device in jax.devices())
     rows = {
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-        "path": Programs(sharded_on(choose_devices(1, 1), config), 1).plan(),
+        "path": Programs(ShardedTrainer(config, choose_devices(1, 1)), 1).plan(),
         "gpu kernel": _gpu_kernel(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),

@@ -39,6 +39,7 @@ _OF_A_RUN = (
     "format_version",
     "versions",
     "action_space",
+    "by_seed",
     "recorded_time_limit",
     "earlier_timesteps",
     "wandb_id",

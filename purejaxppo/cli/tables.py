@@ -12,7 +12,7 @@ from rich.text import Text
 from purejaxppo import runs
 from purejaxppo.config import checks
 from purejaxppo.runs.driver.progress import announced, as_text
-from purejaxppo.runs.store.folder import train_best_command
+from purejaxppo.runs.store.folder import open_run, train_best_command
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
 from purejaxppo.util.intervals import interquartile_mean
 
@@ -41,8 +41,9 @@ def print_returns(
         table.add_column(heading, justify="right")
     for index, row in enumerate(values):
         table.add_row(str(index), *map(as_text, row))
-    if len(values) > 1:
-        table.add_row("interquartile mean", *map(as_text, interquartile_mean(values)), style="bold")
+    for label, _, seeds in open_run(run).settings("interquartile mean"):
+        if len(seeds) > 1:
+            table.add_row(label, *map(as_text, interquartile_mean(values[seeds])), style="bold")
     Console().print(table)
 
 

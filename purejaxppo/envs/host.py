@@ -24,7 +24,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec, Outcome
-from purejaxppo.util.interrupts import Interrupts
+from purejaxppo.util.signals import Interrupts
 
 _HANDLE, _TURNS, _SEED = 0, 1, slice(2, 4)  # the places in a ticket
 

@@ -1,16 +1,15 @@
 from .analysis.diagnosis import Finding, diagnose
 from .analysis.evaluation import evaluate
-from .driver.training import train
 from .outputs.exporting import export
 from .outputs.recording import record
 from .outputs.rendering import render
 from .outputs.reporting import report
-from .resuming import resume
 from .saving import save
 from .store.agents import load
 from .store.folder import dataframe, read_metrics
 from .sweeps.ranking import SweepResult, Trial
 from .sweeps.sweeping import sweep
+from .training import resume, train
 
 __all__ = [
     "Finding",

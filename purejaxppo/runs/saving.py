@@ -10,22 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config import Config, as_config, traced_values
-from purejaxppo.config.records import to_record
+from purejaxppo.config import Config, as_config
+from purejaxppo.config.records import record_values, to_record
 from purejaxppo.core.types import TrainResult, TrainState
 from purejaxppo.loop.configured import check_same_meaning
-from purejaxppo.runs.driver.training import begin_run, task_record
 from purejaxppo.runs.driver.versions import check_versions
-from purejaxppo.runs.store.agents import with_canonical_name
-from purejaxppo.runs.store.folder import RunFolder
-from purejaxppo.runs.store.history import add_checkpoint
-from purejaxppo.runs.store.lock import check_is_free
+from purejaxppo.runs.store.agents import add_checkpoint, with_canonical_name
+from purejaxppo.runs.store.folder import RunFolder, check_is_free
 from purejaxppo.runs.store.metrics_file import WALL_TIME
+from purejaxppo.runs.training import begin_run, task_record
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import sharded_on
+from purejaxppo.scaling.sharding import ShardedTrainer
 from purejaxppo.train import Trainer
+from purejaxppo.util.digests import digest
 from purejaxppo.util.storage import PathLike
 
 _log = logging.getLogger(__name__)
@@ -37,9 +36,10 @@ def save(
     """Write a result as a run's folder, which every command then takes, and return its path.
 
     Args:
-        config: The config that it was trained with. Only the arrays' shapes can be checked.
-        result: Of one agent or a batch, whose axes become the run's seeds. If it was trained in
-            chunks, a list of their results gives the whole history.
+        config: The config that it was trained with.
+        result: Of one agent or a batch, whose axes become the run's seeds. Reports keep those
+            with other `hparams` or `env_params` apart. If it was trained in chunks, a list of their
+            results gives the whole history.
         out: A new or empty folder.
 
     Examples:
@@ -50,16 +50,16 @@ def save(
     config, path = with_canonical_name(as_config(config)), Path(out)
     check_is_free(path)
     state, metrics = _by_seed(result if isinstance(result, list) else [result])
-    trainer = sharded_on(choose_devices(1, 1), config)
+    trainer = ShardedTrainer(config, choose_devices(1, 1))
     _check_is_of(trainer._trainer, state)
     seeds, done = len(state.update_index), int(state.update_index[0])
     metrics = _whole_history(metrics, done)
     if done > config.num_updates:
         _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
-    metadata = to_record(config) | {
-        **{"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False},
-        **{**task_record(trainer._trainer), "versions": check_versions(Programs(trainer, 1))},
-    }
+    metadata = to_record(config) | task_record(trainer._trainer)
+    metadata |= {"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False}
+    metadata["versions"] = check_versions(Programs(trainer, 1), [config])
+    metadata["by_seed"] = _own_values(trainer._trainer, state)
     with closing(begin_run(path, metadata)) as table:
         for update in range(done):
             step = (update + 1) * config.batch_size
@@ -105,13 +105,25 @@ def _check_is_of(trainer: Trainer, state: TrainState) -> None:
         )
     if len(set(state.update_index.tolist())) > 1:
         raise ValueError("These agents have had different numbers of updates. Save them apart.")
-    values = {x: np.inf if y is None else y for x, y in traced_values(trainer.config).items()}
-    changed = [x for x, y in values.items() if (state.hparams[x] != np.float32(y)).any()]
-    same = jax.tree.map(lambda x, y: np.all(x == y), state.env_params, trainer._env.params(None))
-    if changed := changed + ["env_params"] * (not jax.tree.all(same)):
-        _log.warning(
-            "The agents keep their own %s, but config.json shows the config's.", ", ".join(changed)
-        )
+
+
+def _own_values(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
+    """Return each agent's value of the numbers in which any of them departs from the config."""
+
+    def by_name(numbers: Any) -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path({"env_params": numbers.env_params} | numbers.hparams)
+        return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+    found, of_config = {}, by_name(trainer._configured())
+    for name, values in by_name(state).items():
+        if all(np.array_equal(x, of_config[name], equal_nan=True) for x in values):
+            continue
+        if values.ndim > 1:  # an array is too long to show
+            found[name] = [f"#{digest(x)[:6]}" for x in values]
+        else:  # through text, so that 0.007 doesn't become 0.0070000002
+            is_float = values.dtype.kind == "f"
+            found[name] = record_values(values.astype(str).astype(float) if is_float else values)
+    return found
 
 
 def _whole_history(metrics: Mapping[str, np.ndarray], done: int) -> dict[str, np.ndarray]:

@@ -68,10 +68,10 @@ def choose_devices(
         devices_per_agent = math.gcd(devices_per_agent, devices or 0)
     elif devices is None and stored["devices"]:
         devices = math.lcm(stored["devices"], checks.count("devices_per_agent", devices_per_agent))
-    return Devices(make_mesh(devices or stored["devices"] or devices_per_agent, devices_per_agent))
+    return take_devices(devices or stored["devices"] or devices_per_agent, devices_per_agent)
 
 
-def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
+def take_devices(devices: int | None, devices_per_agent: int) -> Devices:
     """Take the first `devices` devices, or all. A CPU is split to suit, if JAX hasn't started."""
     per_agent = checks.count("devices_per_agent", devices_per_agent)
     count = checks.optional(checks.count)("devices", devices)
@@ -91,7 +91,7 @@ def make_mesh(devices: int | None, devices_per_agent: int) -> Mesh:
     if count % per_agent:
         raise ValueError(f"devices_per_agent={per_agent} does not divide the {count} devices.")
     # Neighbours share an agent, as they are the likeliest to share a host.
-    return Mesh(np.array(available[:count]).reshape(-1, per_agent), (SEEDS, ENVS))
+    return Devices(Mesh(np.array(available[:count]).reshape(-1, per_agent), (SEEDS, ENVS)))
 
 
 def split_cpu(count: int) -> None:

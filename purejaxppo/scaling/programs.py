@@ -17,6 +17,7 @@ class Programs:
 
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
         self.trainer, self.size = trainer, trainer._devices.padded_size(capacity)
+        self.capacity = capacity
         self._init = jax.jit(trainer.init, out_shardings=self._shardings(STATE_SPECS))
         run = partial(trainer.run, num_updates=1)
         self._run = jax.jit(run, out_shardings=self._shardings(RESULT_SPECS))
@@ -39,12 +40,17 @@ class Programs:
         arguments = self._placed((keys, hparams, env_params), BY_AGENT)
         return self._init.eval_shape(*arguments, policy=None)
 
+    def shapes(self) -> TrainState:
+        """Return those of a state with the config's own numbers. `start` reuses the trace."""
+        keys = jax.ShapeDtypeStruct((self.size,), jax.eval_shape(jax.random.key, 0).dtype)
+        return self._init.eval_shape(keys, None, None, policy=None)
+
     def plan(self) -> Plan:
         """Say what a kernel computes. Compiling later reuses the trace that this takes."""
         backend = self.trainer._trainer._backend
         if backend.plan.kernel:
             with shaped_for(self.trainer._devices.platform):
-                self._run.trace(self.preview(jax.random.split(jax.random.key(0), self.size)))
+                self._run.trace(self.shapes())
         return backend.plan
 
     def place(self, state: TrainState) -> TrainState:

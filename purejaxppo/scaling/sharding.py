@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, as_config
@@ -22,7 +21,7 @@ from purejaxppo.core.types import (
 )
 from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.validation import check_is_state
-from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, make_mesh
+from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, take_devices
 from purejaxppo.train import Trainer, whole_run
 from purejaxppo.util import replicas
 
@@ -51,10 +50,10 @@ class ShardedTrainer:
         (4, 2)
     """
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
-        self._devices, self._trainer = Devices(mesh), Trainer(config)
-        if mesh.size > 1 and isinstance(self._trainer._env, HostSpec):
+    def __init__(self, config: Config, devices: Devices) -> None:
+        self.config, self.mesh = config, devices.mesh
+        self._devices, self._trainer = devices, Trainer(config)
+        if self.mesh.size > 1 and isinstance(self._trainer._env, HostSpec):
             raise ValueError(
                 "Gymnasium steps on the host, so it trains on one device. Set devices=1."
             )
@@ -139,11 +138,7 @@ def make_sharded_trainer(
         >>> make_sharded_trainer(config, devices=1).mesh.axis_names
         ('seeds', 'envs')
     """
-    return ShardedTrainer(as_config(config), make_mesh(devices, devices_per_agent))
-
-
-def sharded_on(devices: Devices, config: Config) -> ShardedTrainer:
-    return ShardedTrainer(config, devices.mesh)
+    return ShardedTrainer(as_config(config), take_devices(devices, devices_per_agent))
 
 
 def padded(tree: PyTree, size: int) -> PyTree:

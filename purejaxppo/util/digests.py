@@ -49,11 +49,12 @@ def _outputs(program: Any, inputs: list[str]) -> list[str]:
 
     for equation in jaxpr.eqns:
         operands = [name_of(x) for x in equation.invars]
-        if equation.primitive.name == "jit":
+        if (kind := equation.primitive.name) == "jit":
             results = _outputs(equation.params["jaxpr"], operands)
         else:
             settings = [x for x in sorted(equation.params.items()) if x[0] != "name"]
-            step = digest(equation.primitive.name, settings, operands)
+            # A foreign call's settings may hold a count of the calls so far, as Warp's do.
+            step = digest(kind, None if kind == "ffi_call" else settings, operands)
             results = [f"{step}.{index}" for index in range(len(equation.outvars))]
         names.update(zip(equation.outvars, results, strict=True))
     return [name_of(x) for x in jaxpr.outvars]

@@ -1,9 +1,10 @@
 """Files that are either whole or not there, and that say which format they are in."""
 
+import fcntl
 import json
+import logging
 import os
 import re
-import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +14,12 @@ from typing import IO, Any
 from purejaxppo.util.errors import summarize
 
 FORMAT_VERSIONS = {"run": 1, "checkpoint": 3, "policy": 2, "sweep": 1, "trajectories": 1}
+LOCK = ".lock"
 UNFINISHED = ".unfinished"  # starts the name of whatever is still being written
 
-UNSAVED = threading.Event()  # it is set while ending the process at once would lose work
-
 PathLike = str | os.PathLike[str]
+
+_log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
@@ -39,16 +41,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def unsaved_work() -> Iterator[None]:
-    if UNSAVED.is_set():
-        yield
-        return
-    UNSAVED.set()
+def open_locked(path: Path) -> IO[bytes]:
+    """Open it to append. The system releases the lock when the process ends, however it ends."""
+    file = path.open("a+b", buffering=0)
     try:
-        yield
-    finally:
-        UNSAVED.clear()
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ValueError(f"Another process is writing to {path.parent}.") from None
+    except OSError as error:
+        _log.warning("%s can't be locked (%s). Start no second process on it.", path, error)
+    return file
 
 
 def local_path(path: PathLike) -> Path:

@@ -7,8 +7,7 @@ import pytest
 from purejaxppo import make_sharded_trainer, make_train, runs
 from purejaxppo.backends.choice import MAX_AUTO_WIDTH
 from purejaxppo.backends.cpu import library
-from purejaxppo.backends.cpu.build import KernelUnavailableError
-from purejaxppo.backends.cpu.library import FORWARD
+from purejaxppo.backends.cpu.library import FORWARD, KernelUnavailableError
 from purejaxppo.cli import main
 from purejaxppo.scaling.programs import Programs
 from tests.helpers import tiny_config

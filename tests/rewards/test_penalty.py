@@ -105,7 +105,7 @@ def test_what_makes_no_sense_is_refused():
 
 
 @pytest.mark.slow
-def test_a_run_resumes_with_its_stage_and_is_recorded_without_it(tmp_path, capsys, caplog):
+def test_a_run_resumes_with_its_stage_and_is_recorded_without_it(tmp_path, capsys):
     stage = KLPenalty(random_policy(BANDIT), desired_kl=0.01)
     config = BANDIT.replace(reward=stage, total_timesteps=1536)
     run = runs.train(config, tmp_path / "run", checkpoint_seconds=0)
@@ -117,10 +117,9 @@ def test_a_run_resumes_with_its_stage_and_is_recorded_without_it(tmp_path, capsy
         resume(config=config.replace(reward=KLPenalty(stage.reference)))
     assert_same_bits(runs.load(resume(config=config), config=config)[1], unbroken)
     assert runs.read_metrics(run)["beta"].shape == (1, 3)
-    assert "other data" not in caplog.text
     other = KLPenalty(jax.tree.map(lambda x: 2 * x, stage.reference), desired_kl=0.01)
-    resume(config=config.replace(reward=other))
-    assert "other data or weights" in caplog.text
+    with pytest.raises(ValueError, match="other data or weights"):
+        resume(config=config.replace(reward=other))
 
     main(["record", str(run), "--env", config.env, "--episodes", "7", "--max-steps", "9"])
     played = load_demonstrations(capsys.readouterr().out.strip())

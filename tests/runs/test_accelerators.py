@@ -10,7 +10,7 @@ from purejaxppo import runs
 from purejaxppo.checkpoints import folder
 from purejaxppo.cli import main
 from purejaxppo.runs.analysis import evaluation
-from purejaxppo.runs.driver.versions import warn_of_changes
+from purejaxppo.runs.driver.versions import check_changes
 from purejaxppo.runs.store import agents
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.scaling import programs
@@ -61,7 +61,7 @@ def test_a_run_compiles_with_its_platforms_options(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("flags", "warns"), [("", True), (DETERMINISTIC, False)])
 def test_a_resume_on_a_gpu_says_what_the_same_bits_need(flags, warns, monkeypatch, caplog):
     monkeypatch.setenv("XLA_FLAGS", flags)
-    warn_of_changes({"versions": {}}, SimpleNamespace(platform="gpu", layout={}), {})
+    check_changes(None, {"versions": {}}, SimpleNamespace(platform="gpu", layout={}), {})
     assert (DETERMINISTIC in caplog.text) == warns
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import partial
 from unittest.mock import Mock
 
@@ -152,7 +153,7 @@ def test_a_result_from_python_becomes_the_run_that_train_writes(finished, tmp_pa
     assert runs.report(saved, metric="eval_return").exists()
     with pytest.raises(ValueError, match="never overwritten"):
         runs.save(EXTENDED, result, saved)
-    with pytest.raises(ValueError, match="not of this config"):
+    with pytest.raises(ValueError, match=r"hidden_sizes=\[8\], but the config has"):
         runs.save(EXTENDED.replace(hidden_sizes=(9,)), result, tmp_path / "other")
     with pytest.raises(ValueError, match="save_checkpoint"):
         runs.save(EXTENDED, result.state, tmp_path / "other")
@@ -165,7 +166,7 @@ def test_chunks_of_one_agent_are_saved_whole_or_in_part_and_go_on(tmp_path, capl
     second = run(first.state)
     whole = runs.read_metrics(runs.save(trainer.config, [first, second], tmp_path / "whole"))
     assert_close(whole["entropy"][0], np.hstack([x.metrics["entropy"] for x in (first, second)]))
-    assert "keep their own gamma" in caplog.text
+    assert json.loads((tmp_path / "whole/config.json").read_text())["by_seed"] == {"gamma": [0.5]}
     runs.resume(runs.save(trainer.config, second, tmp_path / "part"), config=trainer.config)
     assert "first 1 of 2 updates" in caplog.text
     entropies = runs.read_metrics(tmp_path / "part")["entropy"]
@@ -186,6 +187,33 @@ def test_weights_and_biases_gets_a_series_for_each_seed(tmp_path, monkeypatch):
         assert_close(np.array([row[f"entropy/{name}"] for row in logged]), expected)
     assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
     assert wandb.init.return_value.finish.call_count == 2
+
+
+def test_the_users_own_metrics_keep_their_axis_in_weights_and_biases(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    runs.train(tiny_config("CartPole-v1", kernel="xla"), tmp_path, seeds=2, wandb=True)
+    patterns = [call.args[0] for call in wandb.run.define_metric.call_args_list]
+    ours = {name for call in wandb.run.log.call_args_list for name in call.args[0]} - {"step"}
+    names = ours | {"accuracy", "entropy", "entropy/mine"}
+    assert {x for x in names if any(fnmatch(x, pattern) for pattern in patterns)} == ours
+    assert len(patterns) == len(set(patterns))
+    assert not wandb.run.finish.called
+
+
+def test_a_saved_sweep_keeps_its_settings_apart(tmp_path, capsys):
+    config = tiny_config("CartPole-v1", kernel="xla")
+    hparams = {"learning_rate": jnp.array([1e-6, 7e-3] * 2), "vf_coef": jnp.array([0, 1.0] * 2)}
+    out = jax.jit(jax.vmap(make_train(config)))(keys(4), hparams, {"gravity": jnp.full(4, 3.7)})
+    run = runs.save(config, out, tmp_path / "a")
+    labels = ["a, learning_rate=1e-06, vf_coef=0.0", "a, learning_rate=0.007, vf_coef=1.0"]
+    page = runs.report(run).read_text()
+    assert all(f"<td>{label}</td><td>CartPole-v1</td><td>2</td>" in page for label in labels)
+    assert "<td>learning_rate</td><td>1e-06</td><td>0.007</td>" in page
+    assert "<td>env_params.gravity</td><td>3.7</td><td>3.7</td>" in page
+    assert runs.dataframe(run).groupby("seed")["run"].first().tolist() == labels * 2
+    assert [x.seed for x in runs.diagnose(run) if "vf_coef" in x.problem] == [0, 2]
+    main(["evaluate", str(run), "--episodes", "1"])
+    assert capsys.readouterr().out.count("interquartile") == 2
 
 
 @pytest.mark.slow

@@ -1,26 +1,56 @@
-"""Loads the compiled library, once for each process, and registers it with XLA."""
+"""The C++ library: compiling it on first use, loading it once for each process, and calling it."""
 
 import ctypes
-import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import jaxlib
 import numpy as np
+from jax import Array
 
-from purejaxppo.backends.cpu.build import (
-    INSTRUCTION_SETS,
-    KernelUnavailableError,
-    build,
-    cached_path,
-    is_intact,
-)
+from purejaxppo.backends.primitive import Apply, Function, chosen_at_lowering, is_shared
+from purejaxppo.util.replicas import shardable
+from purejaxppo.util.storage import cache_folder
 
 UPDATE = "purejaxppo_update"
 FORWARD = "purejaxppo_forward"
 BACKWARD = "purejaxppo_backward"
 ADAM = "purejaxppo_adam"
+SOURCES = Path(__file__).parent / "cpp"
+
+# Widest first. All are built, and the library asks the CPU which it may use.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS = {
+        "avx512": ["-mavx512f", "-mavx2", "-mfma"],
+        "avx2": ["-mavx2", "-mfma"],
+        **INSTRUCTION_SETS,
+    }
+
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fPIC",
+    "-pthread",
+]
+_TIMEOUT_SECONDS = 600
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -40,7 +70,7 @@ def _library() -> ctypes.CDLL:
     return outcome
 
 
-@functools.cache
+@cache
 def _register() -> ctypes.CDLL | str:
     """A failure is returned, so that it is cached too and the compiler runs only once."""
     try:
@@ -68,3 +98,101 @@ def _load() -> ctypes.CDLL:
         path = Path(folder, path.name)
         build(path)
         return ctypes.CDLL(str(path))
+
+
+def call(
+    name: str,
+    shapes: Sequence[tuple[int, ...]],
+    arguments: Sequence[Array],
+    overwrites: Sequence[int] = (),
+    **settings: Any,
+) -> list[Array]:
+    """Return float32 arrays of these `shapes`. The first take the place of the `overwrites`."""
+    function = jax.ffi.ffi_call(
+        name,
+        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+        vmap_method="broadcast_all" if overwrites else "expand_dims",
+        input_output_aliases={argument: result for result, argument in enumerate(overwrites)},
+    )
+    return list(shardable(partial(function, **settings))(*arguments))
+
+
+def on_cpu(kernel: Function, plain: Function, *arguments: Any) -> Any:
+    """Call `kernel`. Only a derivative, an export or another platform traces `plain`."""
+
+    def instead(module: Any, apply: Apply) -> Any:
+        is_for_here = [*module.platforms] == ["cpu"] and not module.lowering_parameters.for_export
+        return None if is_for_here and not is_shared(module) else apply(plain)
+
+    return chosen_at_lowering(kernel, instead, plain, *arguments)
+
+
+class KernelUnavailableError(Exception):
+    """Why the kernel can't be used, as a clause that can follow "because"."""
+
+
+def cached_path() -> Path:
+    """Return where the library for these sources, this jaxlib, system and `CXX` belongs."""
+    digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
+    for source in (Path(__file__), *sorted(SOURCES.iterdir())):
+        digest.update(source.read_bytes())
+    name = f"cpu-{sys.platform}-{platform.machine()}-{jaxlib.__version__}-{digest.hexdigest()[:16]}"
+    return cache_folder() / f"{name}.so"
+
+
+def build(target: Path) -> None:
+    """Write the library to `target` in one step, so that processes may race to do it."""
+    compiler = _compiler()
+    flags = [*_FLAGS, "-fvisibility=hidden", "-isystem", jax.ffi.include_dir()]
+    units = {"handlers": ["handlers.cc"], "scratch": ["scratch.cc"]} | {
+        name: ["arithmetic.cc", f"-DINSTRUCTION_SET={name}", *own_flags]
+        for name, own_flags in INSTRUCTION_SETS.items()
+    }
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor() as pool:
+
+        def compile_unit(name: str) -> str:
+            source, *own_flags = units[name]
+            output = f"{folder}/{name}.o"
+            _run([*compiler, *flags, *own_flags, "-c", str(SOURCES / source), "-o", output])
+            return output
+
+        library = Path(folder, target.name)
+        _run([*compiler, *flags, "-shared", *pool.map(compile_unit, units), "-o", str(library)])
+        target.with_suffix(".sha256").write_bytes(_checksum(library))
+        library.replace(target)
+
+
+def is_intact(library: Path) -> bool:
+    """Say whether it is as it was built. Loading half a library would crash the process."""
+    return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _compiler() -> list[str]:
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise KernelUnavailableError(f"CXX is not a command ({error})") from error
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    if chosen:
+        raise KernelUnavailableError(f"the compiler that CXX names, {chosen[0]}, was not found")
+    raise KernelUnavailableError("no C++ compiler was found (install g++ or clang++, or set CXX)")
+
+
+def _run(command: Sequence[str]) -> None:
+    try:
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise KernelUnavailableError(f"{command[0]} could not be run ({error})") from error
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        detail = errors[0] if errors else f"exit status {result.returncode}"
+        raise KernelUnavailableError(f"{command[0]} could not compile it ({detail})")

@@ -1,18 +1,132 @@
-"""A built-in network, computed by the kernel from the same parameter tree."""
+"""A built-in network whose two passes are foreign calls, on the same parameter tree.
+
+The calls serve values and first gradients on the CPU. Any further derivative, and any other
+platform, gets the `reference` function instead.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.backends.cpu import library
-from purejaxppo.backends.cpu.passes import Computed, Data, Passes
-from purejaxppo.backends.cpu.towers import plan_towers
+from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, floats_kept, on_cpu
+from purejaxppo.backends.cpu.towers import TowerPlan, plan_towers
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
+from purejaxppo.util.replicas import shardable
+
+# The heads' outputs, `[outputs, rows]`, and the towers' last carries, `[towers, batch, size]`.
+Computed = tuple[Array, Array]
+
+
+class Data(NamedTuple):
+    """As `Network.apply` takes them."""
+
+    inputs: Flat
+    carry: PyTree
+    ended: Array | None
+
+
+@dataclass(frozen=True)
+class Passes:
+    """One tower or both, as a function of `ravel_pytree`'s vector of all the parameters."""
+
+    network: ActorCritic
+    towers: tuple[TowerPlan, ...]
+    unravel: Callable[[Array], Params]
+    instruction_set: str
+
+    def infer(self, params: Array, data: Data) -> Computed:
+        """Return the outputs. Every derivative works, but at the speed of plain JAX."""
+        return _forward(self, False, params, data)[0]
+
+    def train(self, params: Array, data: Data) -> Computed:
+        """Return the outputs, with a fused gradient for `params`. Only that has a `jvp`."""
+        computed: Computed = shardable(partial(_train, self))(params, data)
+        return computed
+
+    def reference(self, params: Array, data: Data) -> Computed:
+        """Compute the same function in plain JAX."""
+        actor, value, carry, _ = self.network._in_turn(self.unravel(params), *data)
+        heads = {"actor": actor.location.T, "critic": value[None]}
+        outputs = jnp.concatenate([heads[head] for tower in self.towers for head in tower.heads])
+        return outputs.astype(jnp.float32), self._stacked(carry, len(value))
+
+    def arguments(self, params: Array, data: Data) -> tuple[Array, ...]:
+        """Return what every call starts with."""
+        xs = [tower.x(data.inputs) for tower in self.towers]
+        carry = self._stacked(data.carry, len(xs[0]))
+        no_end = jnp.zeros((1, carry.shape[1] * self.network.recurrent), bool)
+        ended = no_end if data.ended is None or not self.network.recurrent else data.ended
+        return params.astype(jnp.float32), xs[0], xs[-1], carry, ended
+
+    def settings(self) -> dict[str, Any]:
+        first, second, *_ = *(tower.encoded() for tower in self.towers), np.zeros(0, np.int64)
+        return {"first": first, "second": second, "instruction_set": self.instruction_set}
+
+    def _stacked(self, carry: PyTree, rows: int) -> Array:
+        if not self.network.recurrent:
+            return jnp.zeros((len(self.towers), rows, 0), jnp.float32)
+        return jnp.stack([carry[tower.part] for tower in self.towers], dtype=jnp.float32)
+
+
+def _forward(passes: Passes, keep: bool, params: Array, data: Data) -> tuple[Computed, Array]:
+    """Return the outputs, and the activations that `_backward` needs if they are to be kept."""
+    rows = len(data.inputs[0])
+    kept = rows * sum(floats_kept(tower.encoded()) for tower in passes.towers) if keep else 0
+
+    def kernel(params: Array, data: Data) -> tuple[Computed, Array]:
+        arguments = passes.arguments(params, data)
+        shapes = (sum(x.outputs for x in passes.towers), rows), arguments[3].shape, (kept,)
+        outputs, carry, activations = call(FORWARD, shapes, arguments, **passes.settings())
+        return (outputs, carry), activations
+
+    def plain(params: Array, data: Data) -> tuple[Computed, Array]:
+        return passes.reference(params, data), jnp.zeros(kept, jnp.float32)
+
+    results: tuple[Computed, Array] = on_cpu(kernel, plain, params, data)
+    return results
+
+
+def _backward(passes: Passes, kept: Array, params: Array, data: Data, slopes: Computed) -> Array:
+    def kernel(kept: Array, params: Array, data: Data, slopes: Computed) -> Array:
+        arguments = *passes.arguments(params, data), kept, *slopes
+        return call(BACKWARD, [params.shape], arguments, **passes.settings())[0]
+
+    def plain(_: Array, params: Array, data: Data, slopes: Computed) -> Array:
+        reference = shardable(passes.reference)
+        return jax.vjp(lambda params: reference(params, data), params)[1](slopes)[0]
+
+    gradient: Array = on_cpu(kernel, plain, kept, params, data, slopes)
+    return gradient
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _train(passes: Passes, params: Array, data: Data) -> Computed:
+    return passes.infer(params, data)
+
+
+def _train_forward(passes: Passes, params: Array, data: Data) -> tuple[Computed, tuple]:
+    computed, kept = _forward(passes, True, params, data)
+    return computed, (kept, params, data)
+
+
+def _train_backward(passes: Passes, residuals: tuple, slopes: Computed) -> tuple[Array, Data]:
+    _, params, data = residuals
+    # Training never asks for this one, and the compiler then drops it.
+    (by_data,) = jax.vjp(partial(shardable(passes.reference), params), data)[1](slopes)
+    return _backward(passes, *residuals, slopes), by_data
+
+
+_train.defvjp(_train_forward, _train_backward)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from jax import Array
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.observations import network_inputs
 from purejaxppo.backends.adam import B1, B2, AdamStep, Vectors, plain_adam
-from purejaxppo.backends.cpu.calls import call, on_cpu
-from purejaxppo.backends.cpu.library import ADAM, UPDATE
-from purejaxppo.backends.cpu.passes import Data
+from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
+from purejaxppo.backends.cpu.network import Data
 from purejaxppo.backends.update import (
     METRICS,
     Inputs,
@@ -27,16 +26,10 @@ from purejaxppo.backends.update import (
 )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def fused_update(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
     """The first two arguments are as in `PPOLoss`, and the policy has a `FusedNetwork`."""
     results: Results = on_cpu(partial(_kernel, clip_value), partial(_plain, loss), inputs)
     return results
-
-
-@fused_update.defjvp
-def _fused_update_jvp(loss: Callable[..., Any], _: bool, primals: tuple, tangents: tuple) -> tuple:
-    return jax.jvp(partial(_plain, loss), primals, tangents)
 
 
 def _plain(loss: Callable[..., Any], inputs: Inputs) -> Results:
@@ -80,7 +73,6 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
     return results_from(inputs, *results)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:
     """Take Adam's pass over the parameters in place. Plain JAX takes three passes."""
 
@@ -90,8 +82,3 @@ def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamS
 
     stepped: Vectors = on_cpu(kernel, plain_adam, vectors, grads, step)
     return stepped
-
-
-@fused_adam.defjvp
-def _fused_adam_jvp(_: str, primals: tuple, tangents: tuple) -> tuple[Vectors, Vectors]:
-    return jax.jvp(plain_adam, primals, tangents)

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from purejaxppo.runs.analysis.returns import fall_of, return_faults
-from purejaxppo.runs.analysis.trends import MIN_UPDATES, Fault, Trends, moving_mean
-from purejaxppo.runs.store.folder import RunFolder, open_run
-from purejaxppo.runs.store.lock import METRICS
+from purejaxppo.runs.analysis.trends import (
+    MIN_UPDATES,
+    Fault,
+    Trends,
+    fall_of,
+    moving_mean,
+    return_faults,
+)
+from purejaxppo.runs.store.folder import METRICS, RunFolder, open_run, settings_of
 from purejaxppo.util.storage import PathLike
 
 HEALTHY_KL, HIGH_KL = (0.001, 0.01), 0.03
@@ -86,20 +91,19 @@ def _faults_of(run: RunFolder, metrics: Mapping[str, np.ndarray]) -> list[Findin
 
 def find_faults(metrics: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> list[Finding]:
     """`metrics` have shape `[seeds, updates]`, and `metadata` are those of `config.json`."""
-    seeds = [
-        Trends({name: values[index] for name, values in metrics.items()}, metadata)
-        for index in range(len(metrics["update"]))
-    ]
-    best = max(seeds, key=lambda seed: np.nan_to_num(seed.smooth_returns[-1], nan=-np.inf))
     findings = []
-    for index, seed in enumerate(seeds):
-        faults = [*_skipped_steps(seed), *_spikes(seed), *_idle_critic(seed)]
-        if seed.updates >= MIN_UPDATES:
-            rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance)
-            faults += [fault for rule in rules for fault in rule(seed)]
-            faults += return_faults(seed, best)
-        findings += [Finding(index, *fault) for fault in faults]
-    return findings
+    for setting in settings_of(metadata, len(metrics["update"])):
+        numbers = {**metadata, **setting.values}
+        seeds = [Trends({x: y[i] for x, y in metrics.items()}, numbers) for i in setting.seeds]
+        best = max(seeds, key=lambda seed: np.nan_to_num(seed.smooth_returns[-1], nan=-np.inf))
+        for index, seed in zip(setting.seeds, seeds, strict=True):
+            faults = [*_skipped_steps(seed), *_spikes(seed), *_idle_critic(seed)]
+            if seed.updates >= MIN_UPDATES:
+                rules = (_kl, _clipping, _entropy, _value_loss, _explained_variance)
+                faults += [fault for rule in rules for fault in rule(seed)]
+                faults += return_faults(seed, best)
+            findings += [Finding(index, *fault) for fault in faults]
+    return sorted(findings, key=lambda finding: finding.seed)
 
 
 def summary(findings: Sequence[Finding], updates: int) -> list[str]:
@@ -123,11 +127,8 @@ def _skipped_steps(seed: Trends) -> Iterator[Fault]:
 
 
 def _spikes(seed: Trends) -> Iterator[Fault]:
-    what = (
-        "rewards or observations of over 1,000 times the usual size, which were cut down to save "
-        "the normalisers"
-    )
-    remedy = "Look for a blow-up in the environment, or rescale what is meant to be so large."
+    what = "rewards or observations of over 1,000 times the usual size"
+    remedy = "Unless the task means them to be so large, look for a blow-up in the environment."
     return _counted(seed, "spikes", what, remedy)
 
 
@@ -139,12 +140,10 @@ def _counted(seed: Trends, metric: str, what: str, remedy: str) -> Iterator[Faul
 
 
 def _idle_critic(seed: Trends) -> Iterator[Fault]:
-    is_by_the_loss = seed.metadata.get("algorithm") in ("ppo", "ppo_penalty", "a2c", "a3c")
-    if (
-        is_by_the_loss
-        and seed.metadata.get("vf_coef") == 0
-        and not seed.metadata["extra_critic_steps"]
-    ):
+    settings = seed.metadata
+    is_by_the_loss = settings.get("algorithm") in ("ppo", "ppo_penalty", "a2c", "a3c")
+    others = ("extra_critic_steps", "extensions", "schedules.vf_coef")  # which may train it
+    if is_by_the_loss and settings.get("vf_coef") == 0 and not any(map(settings.get, others)):
         problem = "vf_coef is 0, so the critic never learns, and advantages rest on random values."
         yield "value_loss", 0, problem, "Raise vf_coef to about 0.5."
 

@@ -1,7 +1,6 @@
 """A run from its seed or its checkpoint to the end, and all that it writes on the way."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,16 +9,14 @@ import numpy as np
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.progress import Progress, announced
-from purejaxppo.runs.driver.signals import resumable
 from purejaxppo.runs.driver.trackers import LOGGERS, Callback, Logger, records
-from purejaxppo.runs.driver.updates import is_milestone, train_by_updates
-from purejaxppo.runs.store.agents import seed_keys
+from purejaxppo.runs.driver.updates import resumable, train_by_updates
+from purejaxppo.runs.store.agents import add_checkpoint, seed_keys
 from purejaxppo.runs.store.folder import RunFolder
-from purejaxppo.runs.store.history import add_checkpoint
 from purejaxppo.runs.store.metrics_file import WALL_TIME, MetricsWriter
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.programs import Programs, fetch
-from purejaxppo.util.storage import unsaved_work
+from purejaxppo.util.signals import Stop, unsaved_work
 
 
 class Loop:
@@ -34,9 +31,8 @@ class Loop:
         show_progress: bool,
     ) -> None:
         self._run, self._programs, self._table, self._callback = run, programs, table, callback
-        self._config = programs.trainer.config
-        steps_per_update = run.seeds * self._config.batch_size
-        self._progress = Progress(self._config.num_updates, steps_per_update, show_progress)
+        self._config, self.count = programs.trainer.config, run.seeds
+        self._progress = Progress(show_progress)
         self._reported = 0
         self._loggers: list[Logger] = []
         self._wall_times: list[float] = []
@@ -56,20 +52,18 @@ class Loop:
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
             say(f"It runs on {self._programs.trainer._trainer._backend.plan}.")
-            done = self._train(state, done, stop.requested)
+            done = self._train(state, done, stop)
             if done < total:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")
 
-    def _train(
-        self, stored: TrainState | Policy | None, done: int, stop: Callable[[], bool]
-    ) -> int:
+    def _train(self, stored: TrainState | Policy | None, done: int, stop: Stop) -> int:
         run, programs = self._run, self._programs
         with announced("Compiling", self._progress.say):  # before the clock starts
             if isinstance(stored, TrainState):
                 state = programs.place(stored)
             else:
                 state = programs.start(seed_keys(run), policy=stored)
-                hosts.on_leader(partial(self.save, 0, fetch(state, run.seeds)))
+                hosts.on_leader(partial(self.save, fetch(state, run.seeds)))
             programs.compiled_update(state)
         with unsaved_work(), ExitStack() as stack:
 
@@ -79,12 +73,11 @@ class Loop:
 
             hosts.on_leader(open_loggers)
             self._clock = time.perf_counter()
-            stack.enter_context(self._progress.training(done))
-            done, state = train_by_updates(
-                programs, state, run.seeds, self, run.metadata["checkpoint_seconds"], stop
-            )
+            stack.enter_context(self._progress.training(run.seeds * run.planned_steps))
+            seconds = run.metadata["checkpoint_seconds"]
+            done, state = train_by_updates(programs, state, self, self._progress, seconds, stop)
             if done == self._config.num_updates:
-                hosts.on_leader(partial(self.save, done, fetch(state, run.seeds)))
+                hosts.on_leader(partial(self.save, fetch(state, run.seeds)))
         return done
 
     def _go_on_after(self, done: int) -> None:
@@ -112,10 +105,8 @@ class Loop:
         self._table.write(rows)
         for log in self._loggers:
             log(rows)
-        milestone = is_milestone(done, self._config.num_updates)
-        self._progress.show(done, rows["episode_return"], milestone)
 
-    def save(self, done: int, state: TrainState) -> None:
+    def save(self, state: TrainState) -> None:
         assert self._table
         self._table.sync()  # first, so that no checkpoint is ahead of the metrics
-        add_checkpoint(self._run, self._config, state, done)
+        add_checkpoint(self._run, self._config, state, int(state.update_index[0]))

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.programs import Programs
 
 _MOST_KEPT = 100_000_000
 _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, advantage, target
 
 
-def check_memory(trainer: ShardedTrainer, seeds: int) -> int:
-    """Return the `least_bytes` of one agent, which take a second to work out."""
-    config, devices, each = trainer.config, trainer._devices, least_bytes(trainer)
-    needed = math.ceil(seeds / devices.groups) * each
+def check_memory(programs: Programs) -> int:
+    """Return the `least_bytes` of one agent."""
+    config, devices, seeds = programs.trainer.config, programs.trainer._devices, programs.capacity
+    needed = programs.size // devices.groups * (each := least_bytes(programs))
     if needed > (available := devices.capacity()):
         which = "the" if devices.layout["devices"] == 1 else "each"
         raise ValueError(
@@ -36,10 +36,10 @@ def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
         )
 
 
-def least_bytes(trainer: ShardedTrainer) -> int:
+def least_bytes(programs: Programs) -> int:
     """Count an agent's state, rollout and shuffles on one device, but not its arithmetic."""
-    config = trainer.config
-    state = jax.eval_shape(lambda: trainer.init(jax.random.split(jax.random.key(0), 1)))
+    trainer, config = programs.trainer, programs.trainer.config
+    state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), programs.shapes())
     rollout = config.num_steps * _bytes(state.envs.obs) + 4 * _NUMBERS_PER_STEP * config.batch_size
     shuffles = (
         4 * config.update_epochs * (config.num_envs if state.carry != () else config.batch_size)

@@ -55,10 +55,18 @@ def wandb_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
     settings = {"id": run.metadata["wandb_id"], "name": run.path.name, "config": dict(run.metadata)}
     is_ours = wandb.run is None
     tracked = wandb.init(dir=run.path, resume="allow", **settings) if is_ours else wandb.run
-    try:
+    defined: set[str] = set()
+
+    def log(rows: Rows) -> None:
         # W&B's own step may not go back, as ours does after a kill.
-        tracked.define_metric("*", step_metric="step")
-        yield lambda rows: tracked.log({"step": int(rows["step"][0]), **dict(_series(rows))})
+        for name in sorted(rows.keys() - defined - set(INDEX_COLUMNS)):
+            for series in ("seed_*", "iqm"):
+                tracked.define_metric(f"{name}/{series}", step_metric="step")
+        defined.update(rows)
+        tracked.log({"step": int(rows["step"][0]), **dict(_series(rows))})
+
+    try:
+        yield log
     finally:
         if is_ours:
             tracked.finish()

@@ -1,28 +1,37 @@
-"""The devices and versions that a run or a sweep trains on, and how they have changed."""
+"""The devices, versions and user's code that a run or a sweep trains with, and their changes."""
 
 import logging
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
 
+from purejaxppo.config import Config
+from purejaxppo.config.records import is_custom, is_factory, to_record
+from purejaxppo.core.types import ActorOutput, PyTree
+from purejaxppo.envs.host import HostSpec
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.programs import Programs
-from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic
+from purejaxppo.train import Trainer
+from purejaxppo.util.digests import digest
+from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, shaped_for
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
+_OWN_CODE = "own_code"
+_PROBE_STEPS = 64
 
 _log = logging.getLogger(__name__)
 
 
-def check_versions(programs: Programs) -> dict[str, Any]:
+def check_versions(programs: Programs, configs: Sequence[Config]) -> dict[str, Any]:
     """Return the versions to record. Replicas that rounded differently would drift apart."""
     if (plan := programs.plan()).is_unbuilt:
         _log.warning("Training is slower than it could be: it runs on %s.", plan)
-    versions = {
+    versions: dict[str, Any] = {
         **{name: version(name) for name in PACKAGES},
         "device": jax.local_devices()[0].device_kind,
         "kernel": plan.kernel,
@@ -30,16 +39,59 @@ def check_versions(programs: Programs) -> dict[str, Any]:
     }
     if programs.trainer._devices.per_agent > 1:
         hosts.check_agreement(versions)
+    if own := [config for config in configs if _own_fields(config)]:
+        names = sorted({name for config in own for name in _own_fields(config)})
+        versions[_OWN_CODE] = {"of": names, "digest": digest([*map(_digest_of_training, own)])}
     return {"python": platform.python_version(), **versions}
 
 
-def warn_of_changes(
-    metadata: Mapping[str, Any], devices: Devices, versions: Mapping[str, Any]
+def check_changes(
+    file: Path, metadata: Mapping[str, Any], devices: Devices, versions: Mapping[str, Any]
 ) -> None:
+    """Refuse other code of the user's than `file` records, and warn of what only rounds apart."""
     now = {**versions, **devices.layout}
     then = metadata["versions"] | {name: metadata.get(name, 1) for name in devices.layout}
+    own = then.pop(_OWN_CODE, None)
+    # Other versions trace the same objects to other steps.
+    if own and own != now.get(_OWN_CODE) and all(then.get(x) == now[x] for x in PACKAGES):
+        raise ValueError(
+            f"{file.parent} began with another {' or '.join(own['of'])}: training now computes "
+            f"something else. Start in a new folder, or to go on even so, delete {_OWN_CODE!r} "
+            f"from {file}."
+        )
     changed = [f"{x} was {then[x]} and is {now.get(x)}" for x in then if now.get(x) != then[x]]
     if devices.platform == "gpu" and not is_deterministic():
         changed.append(f"a GPU repeats its bits only with XLA_FLAGS={DETERMINISTIC}")
     if changed and hosts.is_leader():
         _log.warning("The numbers may differ from an unbroken run's: %s.", "; ".join(changed))
+
+
+def _own_fields(config: Config) -> list[str]:
+    """List the fields that files hold by name only."""
+    record = to_record(config)
+    return [x for x in record if is_custom(record[x]) or (x == "env" and is_factory(record[x]))]
+
+
+def _digest_of_training(config: Config) -> str:
+    """Digest the start and one update, in a variant that is the same on every machine."""
+    trainer, key = Trainer(config.replace(kernel="xla")), jax.random.key(0)
+    with shaped_for("cpu"), jax.default_matmul_precision("highest"):
+        program = jax.make_jaxpr(lambda key: trainer.run(trainer.init(key), 1))(key)
+    return digest(program, _probe(trainer._env) if isinstance(trainer._env, HostSpec) else None)
+
+
+def _probe(env: HostSpec) -> str | None:
+    """Digest random steps of an environment that has no jaxpr, if its seed decides them."""
+    actions, keys = env.default_actions, jax.random.split(jax.random.key(0), (_PROBE_STEPS, 1))
+    undecided = ActorOutput(jax.numpy.zeros((1, actions.size)), jax.numpy.zeros(actions.size))
+
+    def step(envs: PyTree, keys: jax.Array) -> PyTree:
+        legal = env.observations.mask(envs.obs)
+        actor = undecided if legal is None else undecided._replace(location=-1e30 * ~legal)
+        action = actions.to_env(actions.sample(actor, actions.noise(keys[0], (1,))))
+        return env.step(keys, envs, action, None)
+
+    play = jax.jit(lambda: jax.lax.scan(step, env.reset(keys[0], None), keys)[1])
+    with env.own_errors():
+        first, second = (digest(jax.tree.leaves(play())) for _ in range(2))
+    return first if first == second else None

@@ -1,7 +1,7 @@
 """A report on one or more runs: figures as PNG, PDF and SVG, and an HTML page with them all."""
 
 import base64
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -66,9 +66,10 @@ def report(
         >>> print(runs.report(["runs/a"], labels=["base"], metric="entropy", size=(3.25, 2.2)))
         runs/a/report/report.html
     """
-    names, folders = zip(*open_runs(runs, labels), strict=True)
-    target = Path(out or (folders[0].path / "report" if len(folders) == 1 else "report"))
-    curves = [_curves(*pair, metric) for pair in zip(names, folders, strict=True)]
+    named = open_runs(runs, labels)
+    target = Path(out or (named[0][1].path / "report" if len(named) == 1 else "report"))
+    parts = (part for label, run in named for part in _by_setting(label, run, metric))
+    folders, curves = zip(*parts, strict=True)
     size = _checked_size(size)
 
     sections = [_results(folders, curves)]
@@ -87,7 +88,7 @@ def report(
             f'src="data:image/png;base64,{source.decode()}">'
             f"<figcaption>{caption}</figcaption></figure>"
         )
-    sections += [_findings(folders, curves), _settings(folders, curves)]
+    sections += [_findings(named), _settings(folders, curves)]
 
     title = escape(", ".join(dict.fromkeys(curve.env for curve in curves)))
     with replacing(target / "report.html") as file:
@@ -100,7 +101,7 @@ def report(
     return target / "report.html"
 
 
-def _curves(label: str, run: RunFolder, metric: str) -> Curves:
+def _by_setting(label: str, run: RunFolder, metric: str) -> Iterator[tuple[RunFolder, Curves]]:
     metrics = run.metrics()
     if not metrics["update"].size:
         raise ValueError(f"{run.path} has no metrics yet.")
@@ -108,7 +109,11 @@ def _curves(label: str, run: RunFolder, metric: str) -> Curves:
         with blamed_on(run.path):
             raise unknown_name("metric", metric, (x for x in metrics if x not in INDEX_COLUMNS))
     every = run.metadata["eval_every"] if metric == "eval_return" else 1
-    return Curves(label, run.metadata["env"].removeprefix("own object: "), metrics, metric, every)
+    env = run.metadata["env"].removeprefix("own object: ")
+    for setting in run.settings(label):
+        rows = {name: column[setting.seeds] for name, column in metrics.items()}
+        metadata = {**run.metadata, **setting.values, "seeds": len(setting.seeds)}
+        yield RunFolder(run.path, metadata), Curves(setting.label, env, rows, metric, every)
 
 
 def _checked_size(size: Any) -> figures.Size:
@@ -133,18 +138,20 @@ def _results(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     return _table([*headings, f"final {curves[0].title}", "95% interval"], rows)
 
 
-def _findings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
+def _findings(runs: Sequence[tuple[str, RunFolder]]) -> str:
     parts = ["<h2>Findings</h2>"]
-    for run, curve in zip(runs, curves, strict=True):
-        lines = verdict(run, curve.metrics)
-        items = "".join(f"<li>{escape(line)}</li>" for line in lines)
-        parts.append(f"<h3>{escape(curve.label)}</h3><ul>{items}</ul>")
+    for label, run in runs:
+        items = "".join(f"<li>{escape(line)}</li>" for line in verdict(run, run.metrics()))
+        parts.append(f"<h3>{escape(label)}</h3><ul>{items}</ul>")
     return "".join(parts)
 
 
 def _settings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
     settings: list[Mapping[str, object]] = [
-        {**run.record, "seed": run.metadata["seed"], **run.metadata["versions"]} for run in runs
+        run.record
+        | {name: run.metadata[name] for name in (*run.metadata.get("by_seed", ()), "seed")}
+        | run.metadata["versions"]
+        for run in runs
     ]
     names = dict.fromkeys(name for of_run in settings for name in of_run)
     rows = [[name, *(of_run.get(name, "") for of_run in settings)] for name in names]

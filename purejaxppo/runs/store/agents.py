@@ -1,6 +1,8 @@
-"""The agents of a run, from its newest good checkpoint."""
+"""The agents of a run: adding a checkpoint of them, and opening the newest good one."""
 
 import logging
+import shutil
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from purejaxppo.checkpoints.folder import read_state
+from purejaxppo.checkpoints.folder import read_manifest, read_state, save_checkpoint
 from purejaxppo.config import Config, checks
 from purejaxppo.config.records import (
     ONLY_IN_TRAINING,
@@ -21,12 +23,12 @@ from purejaxppo.config.records import (
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs.suites import canonical_name
 from purejaxppo.extensions.evaluation import at_its_best
-from purejaxppo.runs.store.folder import RunFolder, open_run
-from purejaxppo.runs.store.history import newest_good
+from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.train import Trainer, make_trainer
-from purejaxppo.util.storage import PathLike
+from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, sync
 
 GivenConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
+_KEPT = 3
 
 _log = logging.getLogger(__name__)
 
@@ -104,9 +106,11 @@ def recorded_config(record: Mapping[str, Any], folder: Path, given: GivenConfig)
     config = with_canonical_name(from_record(record, folder, given))
     if changed := differences(record, config):
         raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
-    # Not an error, as data that is computed again may differ in its last bits.
     if record.get("reward") and record["reward"] != to_record(config)["reward"]:
-        _log.warning("This reward stage has other data or weights than %s began with.", folder)
+        raise ValueError(
+            f"This reward stage has other data or weights than {folder} began with. Load those "
+            "from their file, as computing them again may change their last bits."
+        )
     return config
 
 
@@ -121,3 +125,55 @@ def seed_keys(run: RunFolder) -> Array:
 def unused_key(seed_key: Array) -> Array:
     """Keys 0 to 2 of this split started the training."""
     return jax.random.split(seed_key, 4)[3]
+
+
+def add_checkpoint(run: RunFolder, config: Config, state: TrainState, update: int) -> None:
+    """Only the holder of the run's lock may call this."""
+    folder = run.path / CHECKPOINTS
+    draft, target = folder / f"{UNFINISHED}-{uuid.uuid4().hex}", folder / str(update)
+    try:
+        save_checkpoint(draft, config, state)
+        if target.exists():
+            _discard(target)
+        draft.rename(target)
+        sync(folder)
+        for old in [path for path in run.checkpoints() if int(path.name) <= update][_KEPT:]:
+            _discard(old)
+    finally:
+        for leftover in folder.glob(f"{UNFINISHED}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def newest_good(
+    run: RunFolder, config: Config | None, *, set_aside: bool = False, only_to_act: bool = False
+) -> tuple[Path, dict[str, Any]]:
+    """Find it and its manifest. Damaged ones are named, and renamed if to be `set_aside`."""
+    damaged = []
+    for path in run.checkpoints():
+        try:
+            manifest = read_manifest(path)
+        except DamagedError as error:
+            if not path.exists():  # a live run has just discarded it
+                raise FileNotFoundError(f"{path} has gone.") from error
+            _log.warning("%s Trying the one before.", error)
+            damaged.append(path)
+            continue
+        record = for_acting(manifest["config"]) if only_to_act else manifest["config"]
+        if (
+            config and record.get("total_timesteps") in run.budgets
+        ):  # the run may have been lengthened since
+            record = record | {"total_timesteps": config.total_timesteps}
+        if config and (changed := differences(record, config)):
+            raise ValueError(f"The config has changed since {path}: {'; '.join(changed)}.")
+        for bad in damaged if set_aside else ():  # or they would count among those kept
+            bad.rename(bad.with_name(f"damaged-{bad.name}-{uuid.uuid4().hex[:8]}"))
+        return path, manifest
+    names = ", ".join(map(str, damaged))
+    raise ValueError(
+        f"{run.path} has no good checkpoint" + (f": {names} damaged." if names else ".")
+    )
+
+
+def _discard(checkpoint: Path) -> None:
+    """Rename it first, so that a kill can't leave half of it under its old name."""
+    checkpoint.rename(checkpoint.with_name(f"{UNFINISHED}-{uuid.uuid4().hex}"))

@@ -1,20 +1,24 @@
-"""A run's folder: where its files are, and what its `config.json` says. It needs no JAX."""
+"""A run's folder: taking one, where its files are, and what `config.json` says. It needs no JAX."""
 
+import datetime
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from purejaxppo.config.mapping import is_setting
 from purejaxppo.config.records import is_factory
-from purejaxppo.runs.store.lock import CONFIG, METRICS, SWEEP
 from purejaxppo.runs.store.metrics_file import read_table
+from purejaxppo.util.errors import name_of
 from purejaxppo.util.extras import from_extra
-from purejaxppo.util.storage import PathLike, parse_json
+from purejaxppo.util.storage import LOCK, UNFINISHED, PathLike, local_path, parse_json
 
 CHECKPOINTS = "checkpoints"
 _NEEDED: dict[str, Any] = {
@@ -25,6 +29,7 @@ _NEEDED: dict[str, Any] = {
     "action_space": dict,
     "versions": dict,
 }
+CONFIG, METRICS, SWEEP = "config.json", "metrics.csv", "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -63,9 +68,31 @@ class RunFolder:
     def metrics(self, updates: int | None = None) -> dict[str, np.ndarray]:
         return read_table(self.path / METRICS, self.seeds, updates)
 
+    def settings(self, label: str) -> list["Setting"]:
+        return settings_of(self.metadata, self.seeds, label)
+
     @property
     def resume_command(self) -> str:
         return resume_command(self.path, self.metadata["env"])
+
+
+class Setting(NamedTuple):
+    """The seeds of a run that had the same numbers. Only a saved `vmap` has several such groups."""
+
+    label: str
+    values: dict[str, Any]  # in place of the config's
+    seeds: list[int]
+
+
+def settings_of(metadata: Mapping[str, Any], seeds: int, label: str = "") -> list[Setting]:
+    """Each label is the run's, and then the values that tell the settings apart."""
+    columns, found = metadata.get("by_seed", {}), dict[str, Setting]()
+    varied = [name for name, column in columns.items() if len(set(column)) > 1]
+    for seed in range(seeds):
+        values = {name: column[seed] for name, column in columns.items()}
+        text = ", ".join([label, *(f"{name}={values[name]}" for name in varied)])
+        found.setdefault(text, Setting(text, values, [])).seeds.append(seed)
+    return list(found.values())
 
 
 def resume_command(path: Path, env: str) -> str:
@@ -141,8 +168,39 @@ def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | No
         (2,)
     """
     pandas = from_extra("pandas", "pandas")
-    tables = (
-        pandas.DataFrame({"run": label, **{name: x.ravel() for name, x in run.metrics().items()}})
-        for label, run in open_runs(runs, labels)
-    )
+    tables = []
+    for label, run in open_runs(runs, labels):
+        table = pandas.DataFrame({"run": label, **{x: y.ravel() for x, y in run.metrics().items()}})
+        of_seed = {seed: x.label for x in run.settings(label) for seed in x.seeds}
+        tables.append(table.assign(run=table["seed"].map(of_seed)))
     return pandas.concat(tables, ignore_index=True)
+
+
+def new_folder(parent: str, env: Any) -> Path:
+    """Make an empty one, named for the environment and the time."""
+    env = env if isinstance(env, str) else name_of(env)
+    name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', env)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    Path(parent).mkdir(exist_ok=True)
+    for attempt in count(1):
+        path = Path(parent, name if attempt == 1 else f"{name}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def check_is_free(path: Path) -> None:
+    for name, kind in ((CONFIG, "run"), (SWEEP, "sweep")):
+        if (local_path(path) / name).exists():
+            raise ValueError(
+                f"{path} already exists and has a {name}. A {kind} is never overwritten: choose "
+                f"another folder, or go on with purejaxppo resume {path}."
+            )
+    if path.exists() and not (path.is_dir() and all(map(_is_leftover, path.iterdir()))):
+        raise ValueError(f"{path} already exists and is not an empty folder. Choose another.")
+
+
+def _is_leftover(path: Path) -> bool:
+    """Say whether a process leaves this if it is killed before its work has begun."""
+    is_lock = path.name in (METRICS, LOCK) and not path.stat().st_size
+    return is_lock or path.name.startswith(UNFINISHED)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from purejaxppo.runs.store.lock import LOCK, open_locked
+from purejaxppo.util.storage import LOCK, open_locked
 
 INDEX_COLUMNS = ("seed", "update", "step")
 WALL_TIME = "wall_time"  # the last column, unless an earlier release began the file

@@ -12,8 +12,8 @@ from purejaxppo.checkpoints.folder import read_arrays
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import built_in_name
 from purejaxppo.config.records import differences, policy_settings
+from purejaxppo.runs.store.agents import newest_good
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.runs.store.history import newest_good
 from purejaxppo.train import Trainer
 from purejaxppo.util.errors import blamed_on
 

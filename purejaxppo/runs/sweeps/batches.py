@@ -16,7 +16,6 @@ from purejaxppo.checkpoints.folder import read_manifest, save_checkpoint
 from purejaxppo.config import Config
 from purejaxppo.core.divergence import SKIPPING_STREAK
 from purejaxppo.core.types import TrainState
-from purejaxppo.runs.driver.progress import Progress
 from purejaxppo.util.storage import DamagedError, replacing
 
 _POINTS = 100  # of each learning curve
@@ -44,7 +43,7 @@ class Batch:
         self._updates = -(-np.arange(1, _POINTS + 1) * config.num_updates // _POINTS)
         self.returns, self.skipped = np.full((2, self.count, _POINTS), np.nan, np.float32)
 
-    def note(self, done: int, metrics: dict[str, np.ndarray]) -> None:
+    def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
         points = self._updates == done
         self.returns[:, points] = metrics["episode_return"][:, None]
         self.skipped[:, points] = metrics["skipped_steps"][:, None]
@@ -106,21 +105,6 @@ class Batch:
             _log.warning("%s Those agents train again.", error)
             return False
         return True
-
-
-class BatchRecorder:
-    """Follows one batch as it trains."""
-
-    def __init__(self, batch: Batch, config: Config, progress: Progress) -> None:
-        self._batch, self._progress = batch, progress
-        self._steps_per_update = batch.count * config.batch_size
-
-    def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
-        self._batch.note(done, metrics)
-        self._progress.advance(self._steps_per_update, metrics["episode_return"])
-
-    def save(self, done: int, state: TrainState) -> None:
-        self._batch.save(state)
 
 
 def begun_spans(folder: Path) -> list[tuple[int, int]]:

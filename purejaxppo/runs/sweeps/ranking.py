@@ -12,7 +12,7 @@ import numpy as np
 from purejaxppo.config import Config
 from purejaxppo.config.records import record_values
 from purejaxppo.runs.sweeps.batches import Outcomes
-from purejaxppo.runs.sweeps.space import Setting
+from purejaxppo.runs.sweeps.plan import Setting
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.util.storage import replacing
 

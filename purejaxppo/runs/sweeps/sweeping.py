@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -13,19 +13,14 @@ import numpy as np
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.progress import Progress
-from purejaxppo.runs.driver.signals import resumable
-from purejaxppo.runs.driver.versions import (
-    check_versions,
-    warn_of_changes,
-)
+from purejaxppo.runs.driver.updates import resumable
+from purejaxppo.runs.driver.versions import check_changes, check_versions
 from purejaxppo.runs.store.agents import GivenConfig
-from purejaxppo.runs.store.folder import resume_command
-from purejaxppo.runs.store.lock import LOCK, SWEEP, check_is_free, new_folder, open_locked
+from purejaxppo.runs.store.folder import SWEEP, check_is_free, new_folder, resume_command
 from purejaxppo.runs.sweeps import ranking
 from purejaxppo.runs.sweeps.batches import Batch, Outcomes
-from purejaxppo.runs.sweeps.execution import Executor, Stopped, joined
+from purejaxppo.runs.sweeps.execution import Executor, Group, Stopped, group_settings, joined
 from purejaxppo.runs.sweeps.figure import write_figure
-from purejaxppo.runs.sweeps.groups import Group, group_settings
 from purejaxppo.runs.sweeps.plan import (
     PACING,
     Plan,
@@ -37,8 +32,8 @@ from purejaxppo.runs.sweeps.plan import (
 from purejaxppo.runs.sweeps.ranking import SweepResult
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices, choose_devices
-from purejaxppo.scaling.programs import Programs
-from purejaxppo.util.storage import PathLike, replacing, write_json
+from purejaxppo.util.signals import Stop
+from purejaxppo.util.storage import LOCK, PathLike, open_locked, replacing, write_json
 
 BATCHES = "batches"
 
@@ -118,7 +113,7 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
     hosts.check_agreement(metadata)
     hosts.on_leader(lambda: _check_folder(plan, out) if out else None)
     groups = group_settings(plan.config, plan.settings, chosen)
-    versions = check_versions(Programs(groups[0].trainer, 1))
+    versions = check_versions(groups[0].of_one, [x.trainer.config for x in groups])
     with ExitStack() as stack:
 
         def lock_folder() -> str:
@@ -127,7 +122,7 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
             stack.enter_context(open_locked(path / LOCK))
             _check_folder(plan, path)  # again, now that no other process can take it
             if (path / SWEEP).exists():
-                warn_of_changes(stored := read_metadata(path), chosen, versions)
+                check_changes(path / SWEEP, stored := read_metadata(path), chosen, versions)
                 if changed := {x: metadata[x] for x in PACING if metadata[x] != stored.get(x)}:
                     write_json(path / SWEEP, "sweep", stored | changed)  # for the next resume
             else:
@@ -136,26 +131,25 @@ def _carry_out(plan: Plan, out: Path | None, chosen: Devices, show_progress: boo
 
         path = Path(hosts.on_leader(lock_folder))
         command = resume_command(path, metadata["config"]["env"])
-        steps = [len(group.configs) * plan.seeds * _steps(group) for group in groups]
-        progress = Progress(sum(steps), 1, show_progress)
+        progress = Progress(show_progress)
         with resumable(command) as stop:
             progress.say(
                 f"Sweeping {len(plan.settings)} settings x {plan.seeds} seeds in {path}, as "
                 f"{len(groups)} program{'s' * (len(groups) > 1)}."
             )
             try:
-                result = _search(plan, groups, path, progress, stop.requested)
+                result = _search(plan, groups, path, progress, stop)
             except Stopped:
                 progress.say(f"Saved. To go on: {command}")  # and leaving the block raises
     return result
 
 
 def _search(
-    plan: Plan, groups: Sequence[Group], path: Path, progress: Progress, stop: Callable[[], bool]
+    plan: Plan, groups: Sequence[Group], path: Path, progress: Progress, stop: Stop
 ) -> SweepResult:
     executors = [Executor(plan, group, progress, stop) for group in groups]
     batches: list[Batch] = []
-    with progress.training(0):
+    with progress.training(sum(len(x.configs) * plan.seeds * x.steps for x in groups)):
         for number, (group, executor) in enumerate(zip(groups, executors, strict=True)):
             agents = [(index, seed) for index in group.configs for seed in range(plan.seeds)]
             batches += executor.train(agents, path / BATCHES / f"group-{number}")
@@ -177,7 +171,7 @@ def _search(
     if result.best and plan.fresh_seeds:
         agents = [(winner, plan.seeds + seed) for seed in range(plan.fresh_seeds)]
         progress.say(f"Training the best setting again, on {plan.fresh_seeds} fresh seeds.")
-        with progress.training(0, total=plan.fresh_seeds * _steps(groups[number])):
+        with progress.training(plan.fresh_seeds * groups[number].steps):
             again = executors[number].train(agents, path / BATCHES / f"fresh-{winner}")
         scores = np.array([hosts.on_leader(lambda: joined(again).scores.tolist())])
         (fresh,) = ranking.trials_of([plan.settings[winner]], scores)
@@ -206,7 +200,3 @@ def _check_folder(plan: Plan, path: Path) -> None:
         check_is_same(plan, path)
     else:
         check_is_free(path)
-
-
-def _steps(group: Group) -> int:
-    return group.trainer.config.num_updates * group.trainer.config.batch_size

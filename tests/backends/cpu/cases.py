@@ -6,8 +6,7 @@ import numpy as np
 from purejaxppo import CNN, GRU, Config
 from purejaxppo.agent.networks.build import make_network
 from purejaxppo.backends.cpu.library import instruction_sets
-from purejaxppo.backends.cpu.network import FusedNetwork
-from purejaxppo.backends.cpu.passes import Data
+from purejaxppo.backends.cpu.network import Data, FusedNetwork
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_actions, read_observations
 from tests.probes import box, discrete

@@ -2,8 +2,8 @@
 
 import pytest
 
-from purejaxppo.backends.cpu import build, library
-from purejaxppo.backends.cpu.build import KernelUnavailableError
+from purejaxppo.backends.cpu import library
+from purejaxppo.backends.cpu.library import KernelUnavailableError
 
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("kernel_is_built")
 def compiler_log(tmp_path, monkeypatch):
     log, script = tmp_path / "log", tmp_path / "compiler"
     script.write_text(
-        f'#!/bin/sh\necho >> "{log}"\nfor last; do :; done\ncp "{build.cached_path()}" "$last"\n'
+        f'#!/bin/sh\necho >> "{log}"\nfor last; do :; done\ncp "{library.cached_path()}" "$last"\n'
     )
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
@@ -25,16 +25,16 @@ def test_it_is_built_once_and_leaves_nothing_else(compiler_log):
     compiler_log.unlink()
     assert library._load().purejaxppo_supports(b"baseline")
     assert not compiler_log.exists()
-    assert {path.suffix for path in build.cached_path().parent.iterdir()} == {".so", ".sha256"}
+    assert {path.suffix for path in library.cached_path().parent.iterdir()} == {".so", ".sha256"}
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, 5000])
 def test_a_damaged_library_is_rebuilt(compiler_log, kept_bytes):
-    build.build(build.cached_path())
-    whole = build.cached_path().read_bytes()
-    build.cached_path().write_bytes(whole[:kept_bytes])
+    library.build(library.cached_path())
+    whole = library.cached_path().read_bytes()
+    library.cached_path().write_bytes(whole[:kept_bytes])
     assert library._load().purejaxppo_supports(b"baseline")
-    assert build.cached_path().read_bytes() == whole
+    assert library.cached_path().read_bytes() == whole
 
 
 def test_it_loads_without_a_usable_cache(compiler_log, tmp_path):
@@ -43,9 +43,9 @@ def test_it_loads_without_a_usable_cache(compiler_log, tmp_path):
 
 
 def test_each_jaxlib_has_its_own(monkeypatch):
-    before = build.cached_path()
+    before = library.cached_path()
     monkeypatch.setattr("jaxlib.__version__", "9.9")
-    assert build.cached_path() != before
+    assert library.cached_path() != before
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import CNN
-from purejaxppo.backends.cpu.calls import call
-from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, instruction_sets
-from purejaxppo.backends.cpu.passes import Data
+from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, instruction_sets
+from purejaxppo.backends.cpu.network import Data
 from purejaxppo.backends.cpu.towers import Layer, TowerPlan
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.util.platforms import shaped_for

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from purejaxppo import make_trainer
 from purejaxppo.backends.choice import Plan
-from purejaxppo.backends.gpu.primitive import update_p
+from purejaxppo.backends.gpu import steps
 from purejaxppo.util.platforms import shaped_for
 from tests.helpers import tiny_config
 from tests.probes import box, discrete
@@ -48,10 +48,9 @@ def kernel_trainer(config):
 def traced_update(env, **changes):
     """Return the `Update`, and the shapes of its `Inputs`."""
     trainer = kernel_trainer(tiny_config(env, total_timesteps=10**6, **changes))
-    with patch.object(update_p, "bind", wraps=update_p.bind) as spy:
+    with patch.object(steps, "chosen_at_lowering", wraps=steps.chosen_at_lowering) as spy:
         jax.eval_shape(
             shaped_for("gpu")(lambda x: trainer.run(trainer.init(x), 1)), jax.random.key(0)
         )
-    update, structure = (spy.call_args.kwargs[x] for x in ("update", "structure"))
-    inputs = structure.unflatten(spy.call_args.args)
-    return update, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+    plain, *_, inputs = spy.call_args.args
+    return plain.__self__, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)

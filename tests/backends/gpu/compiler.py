@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import jax
 
-from purejaxppo.backends.gpu.launch import compiler_options, constants, result_shapes
-from purejaxppo.backends.gpu.update import kernel_arrays
+from purejaxppo.backends.gpu.launch import compiler_options, constants, kernel_arrays, result_shapes
 
 POINTERS = {"float32": "*fp32", "int32": "*i32", "int8": "*i8"}
 

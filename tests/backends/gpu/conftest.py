@@ -2,11 +2,10 @@ import os
 
 import jax
 import pytest
-from jax.interpreters import mlir
 
 from purejaxppo.backends.gpu import launch as launching
-from purejaxppo.backends.gpu import primitive
-from purejaxppo.backends.gpu.check import check_on_card
+from purejaxppo.backends.gpu import steps
+from purejaxppo.backends.gpu.steps import check_on_card
 from tests.backends.gpu.interpreter import interpreted
 
 
@@ -27,10 +26,8 @@ def launch(triton):
 def card(launch, monkeypatch):
     """With no card, the CPU is lowered for as one, and the interpreter runs the kernel."""
     check_on_card.cache_clear()
-    primitive.say_why_not.cache_clear()
+    steps.say_why_not.cache_clear()
     if not launching.card():
         monkeypatch.setattr(launching, "launch", launch)
         monkeypatch.setattr(launching, "card", lambda: jax.devices()[0])
-    mlir.register_lowering(primitive.update_p, primitive.lower_for_cuda, platform="cpu")
-    yield
-    mlir.register_lowering(primitive.update_p, mlir.lower_fun(primitive._plain), platform="cpu")
+        monkeypatch.setattr(steps, "PLATFORM", "cpu")

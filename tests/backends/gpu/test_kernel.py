@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from purejaxppo.backends.gpu.check import TOLERANCES, differences, made_up
 from purejaxppo.backends.gpu.plan import MAX_DEPTH, MAX_OUTPUTS, MAX_WIDTH
+from purejaxppo.backends.gpu.steps import TOLERANCES, differences, made_up
 from tests.backends.gpu.cases import Sized, traced_update
 from tests.helpers import assert_close, assert_same_bits, pick
 

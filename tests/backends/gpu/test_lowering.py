@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.backends.gpu import launch, primitive
+from purejaxppo.backends.gpu import launch, steps
 from purejaxppo.backends.gpu.plan import MAX_DEPTH, MAX_OUTPUTS, MAX_WIDTH
 from tests.backends.gpu.cases import Sized
 from tests.helpers import keys, tiny_config
@@ -21,7 +21,7 @@ CONFIG = tiny_config("CartPole-v1", kernel="fused")
 @pytest.fixture(autouse=True)
 def gpu_is_the_default(monkeypatch):
     monkeypatch.setattr("purejaxppo.backends.choice.default_platform", lambda: "gpu")
-    primitive.say_why_not.cache_clear()
+    steps.say_why_not.cache_clear()
 
 
 def lowered(config, platform="cuda"):

@@ -104,7 +104,7 @@ def test_jit_alone_shares_plain_jax_among_devices(launches, caplog):
 
 @pytest.mark.parametrize(("agents", "expected"), [(2, []), (56, [56])])
 def test_large_minibatches_need_enough_agents(agents, expected, launches, caplog, monkeypatch):
-    monkeypatch.setattr("purejaxppo.backends.gpu.primitive.check_on_card", lambda *_: None)
+    monkeypatch.setattr("purejaxppo.backends.gpu.steps.check_on_card", lambda *_: None)
     trainer = kernel_trainer(CONFIG.replace(num_envs=256, total_timesteps=10**4))
     jax.jit(jax.vmap(partial(train, trainer))).lower(keys(agents))
     assert launches == expected

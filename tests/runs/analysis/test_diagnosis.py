@@ -178,6 +178,15 @@ def test_certainty_is_a_fault_only_before_the_task_is_learned(metrics):
     assert [(x.seed, x.metric) for x in find_faults(seeds, METADATA)] == [(1, "entropy")]
 
 
+@pytest.mark.parametrize(
+    ("other", "count"),
+    [({}, 1), ({"extensions": "own object: mine"}, 0), ({"schedules.vf_coef": "own object: f"}, 0)],
+)
+def test_a_critic_is_idle_only_if_nothing_else_may_train_it(other, count, metrics):
+    idle = {**METADATA, "algorithm": "ppo", "vf_coef": 0, "extra_critic_steps": 0}
+    assert len(find_faults(of(metrics, [0]), idle | other)) == count
+
+
 def test_many_seeds_make_a_short_line(metrics):
     many = of(metrics, [0] * 1000)
     many["spikes"][:, 7] = 2

@@ -15,12 +15,11 @@ from purejaxppo.cli import main
 from purejaxppo.runs.driver import memory
 from purejaxppo.runs.store.agents import unused_key
 from purejaxppo.runs.sweeps import ranking
-from purejaxppo.runs.sweeps.batches import Batch, BatchRecorder, Outcomes
+from purejaxppo.runs.sweeps.batches import Batch, Outcomes
+from purejaxppo.runs.sweeps.execution import group_settings
 from purejaxppo.runs.sweeps.figure import write_figure
-from purejaxppo.runs.sweeps.groups import group_settings
-from purejaxppo.runs.sweeps.plan import make_plan
+from purejaxppo.runs.sweeps.plan import checked_space, choose_settings, make_plan
 from purejaxppo.runs.sweeps.ranking import rank
-from purejaxppo.runs.sweeps.space import checked_space, choose_settings
 from purejaxppo.scaling.devices import Devices, choose_devices
 from purejaxppo.scaling.programs import Programs
 from purejaxppo.train import Trainer
@@ -101,7 +100,7 @@ def test_the_files_hold_the_result(finished, capsys):
 
 @pytest.mark.slow
 def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypatch, capsys):
-    record, seen = BatchRecorder.record, []
+    record, seen = Batch.record, []
 
     def interrupted(self, done, metrics):
         record(self, done, metrics)
@@ -109,7 +108,7 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
         if len(seen) == 6:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(BatchRecorder, "record", interrupted)
+    monkeypatch.setattr(Batch, "record", interrupted)
     with pytest.raises(KeyboardInterrupt):
         runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS)
     with pytest.raises(ValueError, match="name it again"):
@@ -293,7 +292,7 @@ def test_the_order_of_the_ranking():
 def test_one_bad_update_is_not_divergence(tmp_path):
     batch = Batch(tmp_path, 0, 2, Config(env="any", total_timesteps=5 * 2048))
     for done, skipped in enumerate([[1, 0], [1, 0], [0, 1], [0, 1], [1, 1]], 1):
-        batch.note(done, {"episode_return": np.zeros(2), "skipped_steps": np.array(skipped)})
+        batch.record(done, {"episode_return": np.zeros(2), "skipped_steps": np.array(skipped)})
     assert batch.keeps_skipping().tolist() == [False, True]
 
 

@@ -1,5 +1,11 @@
-"""Before the kernel first runs on a card, it must agree with plain JAX on one made-up update."""
+"""PPO's steps on the GPU kernel, if lowering finds a card and enough agents for it.
 
+Before the kernel first runs on a card, it must agree with plain JAX on one made-up update.
+"""
+
+import logging
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
@@ -11,13 +17,66 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.update import Launch, Update
+from purejaxppo.backends.gpu.launch import Launch, Update
+from purejaxppo.backends.gpu.plan import make_plan
+from purejaxppo.backends.primitive import Apply, chosen_at_lowering, is_shared
 from purejaxppo.backends.samples import made_up
 from purejaxppo.backends.update import METRICS, Inputs, Results
 
+PLATFORM = "cuda"
+# `docs/gpu.md` derives both.
+_ROWS_IN_LAUNCH_TIME = 256  # one multiprocessor takes as long over them as XLA's launches take
+_AGENTS_TO_BREAK_EVEN = 64  # XLA takes as long to move their rows as the kernel takes over one's
 _COPIES = 256  # enough to keep every multiprocessor busy, so that a race can show
 # TF32 moves a result by about 0.1%, but it can also switch a relu on or off.
 TOLERANCES = {"tanh": 0.02, "relu": 0.1}
+
+_log = logging.getLogger(__name__)
+
+
+def take_steps(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
+    """The first two arguments are as in `PPOLoss`."""
+    network: Any = inputs.policy.network
+    precision = jax.config.jax_default_matmul_precision
+    update = Update(make_plan(network, inputs.params, clip_value, precision), loss, precision)
+    results: Results = chosen_at_lowering(
+        update.plain, partial(_fused, update), update.plain, inputs
+    )
+    return results
+
+
+def pays(agents: int, size: int) -> bool:
+    """Say whether one program for each agent should beat XLA, on minibatches of this `size`."""
+    return size * (1 - agents / _AGENTS_TO_BREAK_EVEN) <= _ROWS_IN_LAUNCH_TIME
+
+
+@cache
+def say_why_not(obstacle: str) -> None:
+    _log.warning("kernel='fused' runs on plain JAX here, because %s.", obstacle)
+
+
+def _fused(update: Update, module: Any, apply: Apply) -> Results | None:
+    if [*module.platforms] != [PLATFORM]:
+        return None
+    inputs = apply(lambda inputs: inputs)  # which puts the agents' axes in front of every array
+    *axes, _, size = inputs.minibatches.shape
+    agents, obstacle = math.prod(axes), launch.obstacle()
+    if is_shared(module):
+        obstacle = "jit can't share a kernel among devices, though shard_map can"
+    elif not (agents and pays(agents, size)):
+        obstacle = f"{agents} agent(s) with minibatches of {size:,} would leave the card idle"
+    if obstacle:
+        say_why_not(obstacle)
+        return None
+    merged = jax.tree.map(lambda x: x.reshape(agents, *x.shape[len(axes) :]), inputs)
+    if card := launch.card():
+        leaves, structure = jax.tree.flatten(merged)
+        check_on_card(
+            update, structure, tuple((x.shape[1:], x.dtype) for x in leaves), agents, card
+        )
+    return jax.tree.map(
+        lambda x: x.reshape(*axes, *x.shape[1:]), update.fused(launch.launch, merged)
+    )
 
 
 @cache

@@ -15,20 +15,24 @@ from purejaxppo.config.records import from_record, to_record
 from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.driver.trackers import Callback, import_tracker
-from purejaxppo.runs.driver.versions import (
-    check_versions,
-    warn_of_changes,
+from purejaxppo.runs.driver.versions import check_changes, check_versions
+from purejaxppo.runs.store.agents import GivenConfig, config_of, newest_good, with_canonical_name
+from purejaxppo.runs.store.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    SWEEP,
+    RunFolder,
+    check_is_free,
+    new_folder,
+    open_run,
 )
-from purejaxppo.runs.store.agents import GivenConfig, config_of, with_canonical_name
-from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
-from purejaxppo.runs.store.history import newest_good
-from purejaxppo.runs.store.lock import CONFIG, METRICS, check_is_free, new_folder
 from purejaxppo.runs.store.metrics_file import MetricsWriter
 from purejaxppo.runs.store.starts import first_policies
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import ShardedTrainer, sharded_on
+from purejaxppo.scaling.sharding import ShardedTrainer
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, write_json
 
@@ -85,13 +89,12 @@ def train(
     hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
     for name in filter(trackers.get, trackers):
         import_tracker(name)
-    trainer = sharded_on(chosen, config)
-    check_memory(trainer, int(seeds))
+    trainer = ShardedTrainer(config, chosen)
+    check_memory(programs := Programs(trainer, int(seeds)))
     policies = _first_policies(settings, trainer)
 
     metadata = settings | task_record(trainer._trainer)
-    programs = Programs(trainer, int(seeds))
-    metadata["versions"] = check_versions(programs)
+    metadata["versions"] = check_versions(programs, [config])
     if wandb:
         metadata["wandb_id"] = uuid.uuid4().hex
     table = None
@@ -119,18 +122,43 @@ def begin_run(path: Path, metadata: Mapping[str, Any]) -> MetricsWriter:
     return table
 
 
-def resume_run(
+def resume(
     run: PathLike,
-    given: GivenConfig,
-    total_timesteps: int | None,
-    devices: int | None,
-    devices_per_agent: int | None,
-    callback: Callback | None,
-    progress: bool,
+    *,
+    config: GivenConfig = None,
+    total_timesteps: int | None = None,
+    devices: int | None = None,
+    devices_per_agent: int | None = None,
+    callback: Callback | None = None,
+    progress: bool = False,
 ) -> Path:
+    """Go on with a run or a sweep, to the bits of an unbroken one, and return its path.
+
+    Args:
+        run: Its folder.
+        config: Your own objects, as for `load`.
+        total_timesteps: A larger budget for the whole run. From here on, its schedules are those of
+            a run that had that budget from the start.
+        devices: How many devices to use. By default, as many as it began on.
+        devices_per_agent: As for `train`, and by default as before.
+        callback: As for `train`. It gets the rows that it hasn't had.
+        progress: As for `train`.
+
+    Examples:
+        >>> print(runs.resume("runs/a"))
+        runs/a
+    """
+    if Path(run, SWEEP).exists():
+        from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib
+
+        if total_timesteps is not None:
+            raise ValueError(f"{run} is a sweep, which keeps no agents to train further.")
+        if callback:
+            raise ValueError(f"{run} is a sweep, which has no metrics for a callback.")
+        return resume_sweep(Path(run), config, devices, devices_per_agent, progress).path
     found = open_run(run)
     chosen = choose_devices(devices, devices_per_agent, found.metadata)
-    folder, config = _lengthened(found, given, total_timesteps)
+    folder, config = _lengthened(found, config, total_timesteps)
     hosts.check_agreement({**folder.record, **chosen.layout})
     table = None
     with ExitStack() as stack:
@@ -143,15 +171,15 @@ def resume_run(
                 return newest_good(folder, config, set_aside=True)[0].name
             return None
 
-        trainer = sharded_on(chosen, config)
-        check_memory(trainer, folder.seeds)
+        trainer = ShardedTrainer(config, chosen)
+        check_memory(programs := Programs(trainer, folder.seeds))
         if newest := hosts.on_leader(lock_folder):
             path = folder.path / CHECKPOINTS / newest
             start: Any = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
         else:
             start = _first_policies(folder.metadata, trainer)
-        programs = Programs(trainer, folder.seeds)
-        warn_of_changes(folder.metadata, chosen, check_versions(programs))
+        versions = check_versions(programs, [config.replace(total_timesteps=folder.budgets[0])])
+        check_changes(folder.path / CONFIG, folder.metadata, chosen, versions)
         if folder is not found:
             hosts.on_leader(partial(write_json, folder.path / CONFIG, "run", folder.metadata))
         Loop(folder, programs, table, callback, progress).finish(start)
