@@ -1,4 +1,4 @@
-"""A gated recurrent unit (Cho et al., 2014) over whole sequences."""
+"""Recurrent layers over whole sequences: the GRU and the LSTM."""
 
 import flax.linen as nn
 import jax
@@ -7,11 +7,16 @@ from jax import Array
 
 from purejaxppo.agent.networks.dense import transposed
 from purejaxppo.core.carries import reset_where
-from purejaxppo.util.replicas import shardable
+from purejaxppo.util.replicas import scan, shardable
+
+_FORGET_BIAS = 1.0  # so that an LSTM starts by remembering (Jozefowicz et al., 2015)
 
 
 class Memory(nn.Module):
-    """From `x` of shape `[inputs, steps * episodes]` and a carry, to outputs and the next carry."""
+    """A gated recurrent unit (Cho et al., 2014).
+
+    It maps `x` of shape `[inputs, steps * episodes]` and a carry to outputs and the next carry.
+    """
 
     size: int
 
@@ -21,17 +26,54 @@ class Memory(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, carry: Array, ended: Array | None) -> tuple[Array, Array]:
-        zeros, gates = nn.initializers.zeros, 3 * self.size
-        kernel = self.param("kernel", zeros, (len(x), gates), jnp.float32)
-        bias = self.param("bias", zeros, (gates,), jnp.float32)
-        recurrent_kernel = self.param("recurrent_kernel", zeros, (self.size, gates), jnp.float32)
-        from_input = transposed(x) @ kernel + bias
+        from_input, recurrent_kernel = _gates(self, x, self.size, 3)
         if ended is None:
             carry = _cell(from_input, carry @ recurrent_kernel, carry)
             return carry.T, carry
-        from_input = from_input.reshape(*ended.shape, gates)
+        from_input = from_input.reshape(*ended.shape, -1)
         outputs = shardable(_unroll)(recurrent_kernel, from_input, carry, ended)
         return jax.lax.collapse(outputs, 0, 2).T, _forget(ended[-1], outputs[-1])
+
+
+class LongShortTermMemory(nn.Module):
+    """An LSTM (Hochreiter and Schmidhuber, 1997). A carry is the cell's state, then its output."""
+
+    size: int
+
+    @property
+    def carry_shape(self) -> tuple[int, ...]:
+        return (2 * self.size,)
+
+    @nn.compact
+    def __call__(self, x: Array, carry: Array, ended: Array | None) -> tuple[Array, Array]:
+        from_input, recurrent_kernel = _gates(self, x, self.size, 4)
+        if ended is None:
+            carry, output = _lstm_cell(recurrent_kernel, from_input, carry)
+            return output.T, carry
+
+        def step(carry: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            carry, output = _lstm_cell(recurrent_kernel, now[0], carry)
+            return _forget(now[1], carry), output
+
+        carry, outputs = scan(step, carry, (from_input.reshape(*ended.shape, -1), ended))
+        return jax.lax.collapse(outputs, 0, 2).T, carry
+
+
+def _gates(module: nn.Module, x: Array, size: int, count: int) -> tuple[Array, Array]:
+    """Declare the weights of `count` gates. Return the input's share, and the recurrent kernel."""
+    zeros, width = nn.initializers.zeros, count * size
+    kernel = module.param("kernel", zeros, (len(x), width), jnp.float32)
+    bias = module.param("bias", zeros, (width,), jnp.float32)
+    recurrent_kernel = module.param("recurrent_kernel", zeros, (size, width), jnp.float32)
+    return transposed(x) @ kernel + bias, recurrent_kernel
+
+
+def _lstm_cell(kernel: Array, from_input: Array, carry: Array) -> tuple[Array, Array]:
+    cell, output = jnp.split(carry, 2, axis=-1)
+    write, forget, new, read = jnp.split(from_input + output @ kernel, 4, axis=-1)
+    cell = nn.sigmoid(forget + _FORGET_BIAS) * cell + nn.sigmoid(write) * jnp.tanh(new)
+    output = nn.sigmoid(read) * jnp.tanh(cell)
+    return jnp.concatenate([cell, output], axis=-1), output
 
 
 def _cell(from_input: Array, from_carry: Array, carry: Array) -> Array:
