@@ -19,6 +19,7 @@ class CNN(Settings):
         kernel_sizes: The side of each layer's kernel, by default 3.
         strides: The stride of each layer, by default 1.
         image_shape: The height, width and channels of an image that a flat observation starts with.
+            It also confirms that an image which looks like channels first has its channels last.
 
     Examples:
         >>> config = Config(env="Breakout-MinAtar", network=CNN(channels=(16, 32)))

@@ -98,7 +98,7 @@ class SowingNNX(nnx.Module):
 
 @pytest.mark.parametrize("network", [Sowing(), SowingNNX])
 def test_what_a_network_sows_is_not_dropped_in_silence(network):
-    with pytest.warns(UserWarning, match="Sowing.* calls sow"):
+    with pytest.raises(ValueError, match=r"Sowing.* not a parameter.*Instead of sow"):
         make_trainer(CONFIG.replace(network=network))
 
 

@@ -39,7 +39,7 @@ def make_network(
             _convolutions(choice, observations) if isinstance(choice, CNN) else (),
             choice.size if isinstance(choice, Recurrent) else None,
             choice if isinstance(choice, LSTM | Transformer) else None,
-            choice.image_shape if isinstance(choice, CNN) else None,
+            _flat_image(choice, observations) if isinstance(choice, CNN) else None,
         )
         critic = config.critic_hidden_sizes
         return ActorCritic(observations, layers, config.shared_trunk, *outputs, critic_sizes=critic)
@@ -53,14 +53,16 @@ def make_network(
 def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[ConvolutionShape, ...], ...]:
     """Give each field its convolutions, if it is an image that they fit."""
     for field in observations.fields:
-        if len(field.shape) == 3 and field.shape[0] <= 4 and field.shape[1] == field.shape[2] >= 8:
+        if field.is_quantity and _may_be_channels_first(field) and field.shape != cnn.image_shape:
             raise ValueError(
                 f"{field.name} has shape {field.shape}, which looks like channels first. A CNN "
-                "needs [height, width, channels]: move the axis with jnp.moveaxis(image, 0, -1)."
+                "needs [height, width, channels]: move the axis with moveaxis(image, 0, -1). "
+                f"If its channels are last already, say so: CNN(image_shape={field.shape})."
             )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
     stacks = [tuple(map(ConvolutionShape._make, choice.layers())) for choice in choices]
-    fields = _unflattened(observations, cnn.image_shape) if cnn.image_shape else observations.fields
+    flat_image = _flat_image(cnn, observations)
+    fields = _unflattened(observations, flat_image) if flat_image else observations.fields
     fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
     if any(fitting):
         return fitting
@@ -76,6 +78,22 @@ def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[Convoluti
         f"{side} by {side} for these kernels, but {shapes}. Use network='mlp' for vectors, "
         "or CNN(image_shape=...) for one that starts with an image."
     )
+
+
+def _may_be_channels_first(field: Field) -> bool:
+    """Say whether its last two axes make a likelier height and width than its first two."""
+    if len(field.shape) != 3:
+        return False
+    first, second, third = field.shape
+    if second == third:
+        return first != second > 4
+    return first < min(second, third) and second / first >= min(third / second, 2)
+
+
+def _flat_image(cnn: CNN, observations: Observations) -> tuple[int, ...] | None:
+    """Return `image_shape`, unless it only confirms the shape of a field."""
+    doubtful = [field.shape for field in observations.fields if _may_be_channels_first(field)]
+    return None if cnn.image_shape in doubtful else cnn.image_shape
 
 
 def _unflattened(observations: Observations, shape: tuple[int, ...]) -> tuple[Field, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.util.errors import summarize, warn
+from purejaxppo.util.errors import summarize
 
 _WHY = (
     "the loss would not see the probabilities that the actions were drawn from, and PPO's ratio "
@@ -23,10 +23,6 @@ _DROPOUT = f"it has dropout, or draws other random numbers when called, so {_WHY
 _BATCH_STATISTICS = (
     f"it has batch statistics, which differ between acting and learning, so {_WHY}. Use LayerNorm, "
     "or normalize_obs=True"
-)
-_SOWN = (
-    "{} calls sow, but what it sows is dropped: it enters neither the loss nor the metrics. Only "
-    "the module's outputs are used."
 )
 
 
@@ -53,11 +49,9 @@ class LinenModule:
 
     def init(self, key: Array, *arguments: PyTree) -> dict[str, PyTree]:
         variables = nn.meta.unbox(self.module.init(key, *arguments, mutable=True))
-        if "intermediates" in variables:
-            warn(_SOWN.format(self))
         if "batch_stats" in variables:
             raise ContractError(_BATCH_STATISTICS)
-        if others := set(variables) - {"params", "intermediates"}:
+        if others := set(variables) - {"params"}:
             raise ContractError(_has_state(", ".join(sorted(others))))
         return dict(variables.get("params", {}))
 
@@ -122,8 +116,8 @@ class NNXModule:
         module = nnx.merge(graph, params, rngs)
         before = jax.tree.leaves(rngs)
         result = module(*arguments)
-        if jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))):
-            warn(_SOWN.format(self))
+        if sown := nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))):
+            raise ContractError(_has_state(".".join(map(str, sown.paths[0]))))
         after = jax.tree.leaves(nnx.state(module, nnx.RngState))
         if any(old is not new for old, new in zip(before, after, strict=True)):
             raise ContractError(_DROPOUT)
@@ -170,6 +164,7 @@ def as_module(network: Any) -> Module:
 
 def _has_state(name: str) -> str:
     return (
-        f"it has state that is not a parameter ({name}). Keep memory in the carry, and compute "
-        "constants inside the call"
+        f"it has state that is not a parameter ({name}), which would be lost. Keep memory "
+        "in the carry, and compute constants inside the call. Instead of sow, return a dict after "
+        "the other outputs, which an extension's loss gets as its features"
     )

@@ -127,9 +127,19 @@ def test_a_cnn_needs_an_image_that_its_kernels_fit():
         make_trainer(tiny_config(Everything("box"), network=CNN(channels=(2, 2))))
 
 
-def test_channels_first_is_refused():
-    with pytest.raises(ValueError, match=r"\(4, 84, 84\).*moveaxis"):
-        make_trainer(tiny_config(seeing((4, 84, 84), 1, bool), network="cnn"))
+@pytest.mark.parametrize("shape", [(4, 84, 84), (4, 32, 64), (3, 64, 32), (12, 20, 20), (19, 8, 8)])
+def test_what_may_be_channels_first_is_refused_until_its_shape_is_confirmed(shape):
+    config = tiny_config(seeing(shape, 1, bool), network=CNN(channels=(2,)))
+    with pytest.raises(ValueError, match=r"channels first.*moveaxis.*image_shape="):
+        make_trainer(config)
+    policy = random_policy(config.replace(network=CNN(channels=(2,), image_shape=shape)))
+    assert policy.params["actor"]["image_0_0"]["kernel"].shape == (9 * shape[2], 2)
+
+
+@pytest.mark.parametrize("shape", [(6, 7, 2), (8, 8, 119), (5, 9, 26), (32, 64, 4), (16, 3, 3)])
+def test_boards_and_frames_with_their_channels_last_are_taken_as_they_are(shape):
+    policy = random_policy(tiny_config(seeing(shape, 1, bool), network=CNN(channels=(2,))))
+    assert policy.params["actor"]["image_0_0"]["kernel"].shape == (9 * shape[2], 2)
 
 
 def test_each_integer_is_scaled_by_its_own_bound():
