@@ -19,7 +19,9 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 
 def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
     """`step` takes one entry of the batches in `inputs`, on which the model is then checked."""
-    jax2onnx, onnxruntime = (from_extra(name, "onnx") for name in ("jax2onnx", "onnxruntime"))
+    jax2onnx, onnx, onnxruntime = (
+        from_extra(name, "onnx") for name in ("jax2onnx", "onnx", "onnxruntime")
+    )
     arguments = tuple(inputs.values())
     with jax.default_matmul_precision("highest"):  # as in onnxruntime, but not by default on a GPU
         result = jax.jit(jax.vmap(step))(*arguments)
@@ -43,6 +45,7 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
             input_names=list(given),
             output_names=list(expected),
         )
+        model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
         model = _without_unused_constants(model).SerializeToString()
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
         got = session.run(list(expected), given)

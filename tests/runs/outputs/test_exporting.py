@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -52,7 +53,9 @@ def test_onnx_is_checked_against_true_float32():
         error = 0 if jax.config.jax_default_matmul_precision == "highest" else 1e-3
         return jax.lax.platform_dependent(tpu=lambda: 2 * obs, default=lambda: 2 * obs + error)
 
-    session = onnxruntime.InferenceSession(to_onnx(step, {"obs": np.ones((3, 1), "f")}))
+    model = to_onnx(step, {"obs": np.ones((3, 1), "f")})
+    assert onnx.load_from_string(model).ir_version == 8  # the first to have opset 18
+    session = onnxruntime.InferenceSession(model)
     assert session.run(None, {"obs": np.ones((1, 1), "f")}) == [2]
 
 
