@@ -1,21 +1,29 @@
 """Whole episodes with a fixed policy."""
 
+import logging
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, EpisodeStats, PyTree
 from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.acting import act_and_step, act_with
 from purejaxppo.util.replicas import while_loop
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,
 # or at the environment's own time limit if that is later.
 MAX_EPISODE_STEPS = 100_000
+# Python is too slow for that. Without a time limit, its episodes are also cut off once none has
+# ended for this many steps in all, and for this many in each.
+_HOST_STEPS_IN_ALL, _HOST_STEPS_IN_EACH = 400_000, 1000
+
+_log = logging.getLogger(__name__)
 
 
 class _Progress(NamedTuple):
@@ -30,11 +38,18 @@ def evaluate_policy(
     env: EnvSpec, env_params: PyTree, policy: Policy, key: Array, num_episodes: int, greedy: bool
 ) -> EpisodeStats:
     """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
-    limit = jnp.maximum(getattr(env_params, "max_steps_in_episode", 0), MAX_EPISODE_STEPS)
+    limit = jnp.maximum(
+        getattr(env_params, "max_steps_in_episode", 0), max(env.time_limit or 0, MAX_EPISODE_STEPS)
+    )
+    may_stall = isinstance(env, HostSpec) and not env.time_limit
     act, rows = act_with(policy), num_episodes * env.agents
 
     def unfinished(progress: _Progress) -> Array:
-        return jnp.any(progress.running & (progress.stats.lengths < limit))
+        lengths, running = progress.stats.lengths, progress.running
+        if may_stall:
+            patience = max(_HOST_STEPS_IN_ALL // num_episodes, _HOST_STEPS_IN_EACH)
+            running &= lengths < jnp.where(running, 0, lengths).max() + patience
+        return jnp.any(running & (lengths < limit))
 
     def step(progress: _Progress) -> _Progress:
         key, envs, carry, running, stats = progress
@@ -55,7 +70,20 @@ def evaluate_policy(
         EpisodeStats(jnp.zeros(rows, jnp.float32), jnp.zeros(rows, jnp.int32)),
     )
     end: _Progress = while_loop(unfinished, step, start, (policy, env_params))
+    if may_stall:
+        jax.debug.callback(report_cut_off, end.running, end.stats.lengths)
+    elif not isinstance(end.running, jax.core.Tracer):  # a callback would tie it to the host
+        report_cut_off(end.running, end.stats.lengths)
     if env.agents == 1:
         return end.stats
     returns, lengths = (x.reshape(num_episodes, env.agents) for x in end.stats)
     return EpisodeStats(returns.mean(1), lengths[:, 0])
+
+
+def report_cut_off(is_cut: Array, lengths: Array) -> None:
+    if count := np.count_nonzero(is_cut):
+        _log.warning(
+            "%d of %d episodes hadn't ended after %d steps and were cut off, so their returns are "
+            "partial. To choose where they end, give the environment a time limit.",
+            *(count, is_cut.size, np.max(np.asarray(lengths))),
+        )

@@ -10,6 +10,8 @@ from jax import Array
 
 from purejaxppo.config import checks
 from purejaxppo.core.types import EpisodeStats, TrainState
+from purejaxppo.envs.host import HostSpec
+from purejaxppo.loop.evaluation import MAX_EPISODE_STEPS, report_cut_off
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import (
     GivenConfig,
@@ -61,4 +63,7 @@ def evaluate(
         with trainer._env.own_errors():
             stats = play_group(pick_agents(state, group), keys[group])
             parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
-    return EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
+    stats = EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
+    if not trainer._env.time_limit and not isinstance(trainer._env, HostSpec):  # which has said so
+        report_cut_off(stats.lengths == MAX_EPISODE_STEPS, stats.lengths)
+    return stats
