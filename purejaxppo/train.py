@@ -231,7 +231,8 @@ class Trainer:
     ) -> EpisodeStats:
         """Play one whole episode in each of `num_episodes` environments.
 
-        An episode is cut off after 100,000 steps, or at `max_steps_in_episode` if that is later.
+        An episode is cut off after 100,000 steps, or at its time limit if that is later. In
+        Gymnasium, one with no time limit may be cut off sooner, and a warning says how many were.
         Its return is the mean of its agents', and a game is played against random moves.
 
         Args:
@@ -274,6 +275,7 @@ class Trainer:
             observations=self._env.observations,
             network=self._network,
             epsilon=self._algorithm.epsilon(state),
+            action_array=getattr(self._env.env, "action_array", None),
         )
 
     def _fast_policy(self, state: TrainState) -> Policy:

@@ -5,6 +5,7 @@ Sampling is split into `noise` and `sample`, so that a rollout draws all its noi
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -26,10 +27,11 @@ _POINTS, _WEIGHTS = np.array(np.polynomial.hermite_e.hermegauss(16), np.float32)
 
 
 class DiscreteActions(struct.PyTreeNode):
-    """A categorical distribution over `size` actions."""
+    """A categorical distribution over `size` actions, which the environment counts from `start`."""
 
     size: int = struct.field(pytree_node=False)
     dtype: Any = struct.field(pytree_node=False)
+    start: int = struct.field(pytree_node=False, default=0)
 
     def noise(self, key: Array, batch_shape: tuple[int, ...]) -> Array:
         return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
@@ -51,11 +53,14 @@ class DiscreteActions(struct.PyTreeNode):
         return (jnp.exp(log_probs) * (log_probs - _log_probs(second))).sum(0)
 
     def to_env(self, action: Array) -> Array:
-        return action.astype(self.dtype)
+        return (action + self.start if self.start else action).astype(self.dtype)
+
+    def from_env(self, action: Array) -> Array:
+        return action.astype(jnp.int32) - self.start
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
         """Return the log-probability of an action as `to_env` gives it."""
-        return self.log_prob(actor, action.astype(jnp.int32))
+        return self.log_prob(actor, self.from_env(action))
 
 
 class MultiDiscreteActions(struct.PyTreeNode):
@@ -81,9 +86,8 @@ class MultiDiscreteActions(struct.PyTreeNode):
         return jnp.stack(of_parts).sum(0)
 
     def entropy(self, actor: ActorOutput) -> Array:
-        return jnp.stack([part.entropy(actor) for part, actor in self._split(actor.location)]).sum(
-            0
-        )
+        of_parts = [part.entropy(actor) for part, actor in self._split(actor.location)]
+        return jnp.stack(of_parts).sum(0)
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
         pairs = zip(self._split(first.location), self._split(second.location), strict=True)
@@ -93,7 +97,8 @@ class MultiDiscreteActions(struct.PyTreeNode):
         return tuple(part.to_env(action[..., index]) for index, part in enumerate(self.parts))
 
     def log_prob_in_env(self, actor: ActorOutput, action: tuple[Array, ...]) -> Array:
-        return self.log_prob(actor, jnp.stack(action, axis=-1).astype(jnp.int32))
+        indices = [part.from_env(x) for part, x in zip(self.parts, action, strict=True)]
+        return self.log_prob(actor, jnp.stack(indices, axis=-1))
 
     def _split(self, logits: Array) -> Iterator[tuple[DiscreteActions, ActorOutput]]:
         pieces = jax.lax.split(logits, [part.size for part in self.parts], axis=logits.ndim - 1)
@@ -194,6 +199,27 @@ class BoxActions(struct.PyTreeNode):
 
 
 Actions = DiscreteActions | MultiDiscreteActions | BoxActions
+
+
+@dataclass(frozen=True)
+class ActionArray:
+    """The one array in which a suite takes a discrete action, and so a `Policy` gives it.
+
+    The suite's adapter takes a tuple of the entries, or one index into all their combinations.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    joint_sizes: tuple[int, ...] = ()  # the choices of each entry, if the adapter takes an index
+    start: tuple[int, ...] = (0,)  # what the adapter adds to the entries
+
+    def pack(self, action: Any) -> Array:
+        parts = jax.tree.leaves(action)
+        for size in reversed(self.joint_sizes[1:]):  # jax2onnx can't convert `unravel_index`
+            rest = jax.lax.div(parts[0], jnp.int32(size))
+            parts = [rest, parts[0] - rest * size, *parts[1:]]
+        entries = jnp.stack(parts, axis=-1) + np.array(self.start, np.int32)
+        return entries.reshape(entries.shape[:-1] + self.shape).astype(self.dtype)
 
 
 def masked(logits: Array, legal: Array | None) -> Array:

@@ -37,7 +37,7 @@ def _made_up(field: Field, moments: Moments | None) -> Array:
     elif jnp.issubdtype(field.dtype, jnp.floating) and field.is_quantity:
         rows = normal
     else:
-        rows = normal > 0
+        rows = field.start + (normal > 0)
     return jnp.asarray(rows).astype(field.dtype)
 
 

@@ -119,8 +119,7 @@ class OwnActions(struct.PyTreeNode):
         return self.space.to_env(action)
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
-        is_box = isinstance(self.space, BoxActions)
-        return self.log_prob(actor, self.space.from_env(action) if is_box else action)  # type: ignore[union-attr]
+        return self.log_prob(actor, self.space.from_env(action))
 
     @property
     def _arguments(self) -> int:

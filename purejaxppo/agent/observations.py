@@ -5,7 +5,7 @@ loops over a short last axis don't vectorise.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,6 +36,7 @@ class Field:
     dtype: Any = jnp.float32  # as the environment gives it
     categories: int | None = None  # for a `Discrete` space
     divisor: float | tuple[float, ...] = 1.0  # brings integers, such as pixels, into -1 to 1
+    start: int = 0  # the first of the categories
 
     @property
     def name(self) -> str:
@@ -61,9 +62,9 @@ class Field:
     def features(self, rows: Array) -> Array:
         """Return what a built-in layer reads. Bytes stay bytes if they can, as less to move."""
         if self.categories is not None:
-            return jax.nn.one_hot(
-                rows.ravel().astype(jnp.int32), self.categories, dtype=jnp.float32
-            )
+            index = rows.ravel().astype(jnp.int32)
+            index = index - self.start if self.start else index
+            return jax.nn.one_hot(index, self.categories, dtype=jnp.float32)
         if self.divisor != 1:
             return rows.astype(jnp.float32) / jnp.array(self.divisor, jnp.float32)
         return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)
@@ -82,10 +83,30 @@ class Field:
 
 @dataclass(frozen=True)
 class Observations:
-    """The layout of one observation."""
+    """The layout of one observation.
+
+    Where an environment gives its mask apart from its observation, as Gymnasium's do, the two are
+    `{"obs": ..., "action_mask": ...}`. The mask's fields then come last, so that the others have
+    the numbers that they would have without it.
+    """
 
     fields: tuple[Field, ...]
-    structure: Any  # the `PyTreeDef` that nests the fields
+    structure: Any  # the `PyTreeDef` that nests the environment's own fields
+    added_mask: PyTree = None  # a `Field`, or a tuple of them
+
+    def with_mask(self, mask: PyTree) -> "Observations":
+        if mask is None:
+            return self
+        own = (replace(field, path=("obs", *field.path)) for field in self.fields)
+        return Observations((*own, *jax.tree.leaves(mask)), self.structure, mask)
+
+    def nested(self, leaves: Sequence[Any], *, with_added_mask: bool = True) -> PyTree:
+        """Nest a value for each field as the observation is nested."""
+        count = self.structure.num_leaves
+        own = self.structure.unflatten(leaves[:count])
+        if self.added_mask is None or not with_added_mask:
+            return own
+        return {"obs": own, MASK: jax.tree.structure(self.added_mask).unflatten(leaves[count:])}
 
     @property
     def has_privileged(self) -> bool:
@@ -96,6 +117,11 @@ class Observations:
         wanted = [field for field in self.fields if needs_privileged or not field.is_privileged]
         if not isinstance(obs, Mapping) and [field.path for field in wanted] == [("obs",)]:
             obs = {"obs": obs}  # `privileged_critic` has wrapped the environment's own
+        if self.added_mask is not None and not (isinstance(obs, Mapping) and MASK in obs):
+            raise ValueError(
+                "This environment masks its actions, so pass {'obs': obs, 'action_mask': mask}, "
+                "with the mask from info['action_mask'] or env.action_masks()."
+            )
         flat = {field: _flatten(field, field.find(obs)) for field in wanted}
         batch_shapes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
         batch_shape, *others = set(batch_shapes.values())
@@ -106,12 +132,13 @@ class Observations:
             for field in self.fields
         )
 
-    def unflatten(self, obs: Flat) -> PyTree:
+    def unflatten(self, obs: Flat, *, with_added_mask: bool = True) -> PyTree:
         """Return a batch with the environment's own nesting, shapes and dtypes."""
-        return self.structure.unflatten(
+        arrays = [
             rows.reshape(*rows.shape[:-1], *field.shape).astype(field.dtype)
             for field, rows in zip(self.fields, obs, strict=True)
-        )
+        ]
+        return self.nested(arrays, with_added_mask=with_added_mask)
 
     def mask(self, obs: Flat) -> Array | None:
         """Say which actions are legal, if the environment says."""

@@ -1,19 +1,21 @@
 """`Policy`: a network with all that it needs to act on raw observations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from purejaxppo.agent.distributions import Actions, BoxActions, epsilon_greedy, masked
+from purejaxppo.agent.distributions import ActionArray, Actions, BoxActions, epsilon_greedy, masked
 from purejaxppo.agent.exporting import export_policy
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
 from purejaxppo.agent.networks import Network
+from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.observations import Observations, network_inputs
 from purejaxppo.agent.policy_files import check_is_one, read_policy, write_policy
 from purejaxppo.core.carries import batch_of_carries
@@ -43,12 +45,14 @@ class Policy(struct.PyTreeNode):
     observations: Observations = struct.field(pytree_node=False)
     network: Network = struct.field(pytree_node=False)
     epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
+    action_array: ActionArray | None = struct.field(pytree_node=False, default=None)
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
         """Return a legal action for each observation. A recurrent policy needs `step` instead.
 
         Args:
             obs: `[..., *obs_shape]`, nested as the environment's. It needs no `"privileged"`.
+                With Gymnasium's action masks it is `{"obs": obs, "action_mask": mask}`.
             key: With one, the action is sampled. Without, it is greedy.
         """
         if self.network.recurrent:
@@ -88,7 +92,8 @@ class Policy(struct.PyTreeNode):
         flat = self.observations.flatten(obs, needs_privileged=False)
         actor, _, carry, _ = self._outputs(flat, carry)
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
-        return self.actions.to_env(self.actions.sample(actor, noise)), carry
+        action = self.actions.to_env(self.actions.sample(actor, noise))
+        return self.action_array.pack(action) if self.action_array else action, carry
 
     def save(self, path: PathLike) -> None:
         """Write all of it to the `.npz` file `path`. Of your own network, only the name is kept."""
@@ -128,7 +133,10 @@ def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None
         >>> load_policy("agent.npz").act(jnp.zeros(4)).shape
         ()
     """
-    return Policy(**read_policy(Path(path), network, distribution))
+    fields, role = read_policy(Path(path), network, distribution)
+    if role is not None:
+        raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
+    return Policy(**fields)
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
@@ -172,6 +180,7 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
     """Check that `given` can take the place of `fresh`, which supplies what it lacks."""
     if not isinstance(given, Policy):
         raise ValueError(f"policy must be a Policy, from Trainer.policy, not {type(given)}.")
+    given = obeying_mask(given, fresh.observations)
 
     def traits(policy: Policy) -> dict[str, object]:
         return {
@@ -201,13 +210,34 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
 def playing_in(policy: Policy, observations: Observations, space: Actions) -> Policy:
     """Check that `policy` suits an environment, and give it that one's action bounds."""
     check_is_one(policy)
-    own = space_of(policy.actions)
+    policy, own = obeying_mask(policy, observations), space_of(policy.actions)
     if isinstance(space, BoxActions):
         space = space.replace(squashed=getattr(own, "squashed", False))
-    traits = [
-        (policy.observations, jax.tree.structure(own)),
-        (observations, jax.tree.structure(space)),
-    ]
+    traits = [(policy.observations, _choices(own)), (observations, _choices(space))]
     if traits[0] != traits[1]:
         raise ValueError(f"The policy has the spaces {traits[0]}, but the config has {traits[1]}.")
     return policy.replace(actions=with_distribution(space, distribution_of(policy.actions)))
+
+
+def obeying_mask(policy: Policy, observations: Observations) -> Policy:
+    """Give a policy that was trained without it the mask that is added to `observations`."""
+    mask = observations.added_mask
+    if mask is None or policy.observations.added_mask is not None:
+        return policy
+    added, network = len(jax.tree.leaves(mask)), cast(Any, policy.network)
+    network = replace(network, observations=network.observations.with_mask(mask))
+    if isinstance(network, ActorCritic) and (stacks := network.layers.convolutions):
+        layers = replace(network.layers, convolutions=stacks + ((),) * added)
+        network = replace(network, layers=layers)
+    return policy.replace(
+        observations=policy.observations.with_mask(mask),
+        obs_moments=policy.obs_moments and policy.obs_moments + (None,) * added,
+        network=network,
+    )
+
+
+def _choices(space: Actions) -> str:
+    """Describe what the actor's outputs stand for."""
+    if isinstance(space, BoxActions):
+        return f"Box{space.shape}"
+    return " and ".join(f"Discrete({x.size})" for x in getattr(space, "parts", [space]))

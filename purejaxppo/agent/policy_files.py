@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.agent.distributions import (
+    ActionArray,
     Actions,
     BoxActions,
     DiscreteActions,
@@ -24,7 +25,7 @@ from purejaxppo.agent.networks.convolution import ConvolutionShape
 from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
-from purejaxppo.agent.observations import Field, Observations
+from purejaxppo.agent.observations import MASK, Field, Observations
 from purejaxppo.config import LSTM, Transformer, built_in_name, check_field
 from purejaxppo.core.normalize import EARLIER_OBS_CLIP, Moments
 from purejaxppo.core.types import PyTree
@@ -52,10 +53,13 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
         return {"array": name, "dtype": arrays[name].dtype.name}
 
     observations, distribution = policy.observations, distribution_of(policy.actions)
+    own = observations.nested(observations.fields, with_added_mask=False)
     description = {
         "format_version": FORMAT_VERSIONS["policy"],
-        "observations": _encode(observations.structure.unflatten(observations.fields), _field),
+        "observations": _encode(own, _field),
+        "added_mask": _encode(observations.added_mask, _field),
         "actions": _describe_actions(space_of(policy.actions), store),
+        "action_array": policy.action_array and asdict(policy.action_array),
         "distribution": {"own": name_of(distribution)} if callable(distribution) else distribution,
         "network": _describe_network(policy.network),
         "reward_model": role,
@@ -70,17 +74,10 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
         np.savez(file, **arrays)
 
 
-def read_policy(path: Path, own_network: Any, own_distribution: Any) -> dict[str, Any]:
-    """Return the fields of a `Policy`."""
-    fields, role = read_with_role(path, own_network, own_distribution)
-    if role is not None:
-        raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
-    return fields
-
-
-def read_with_role(
+def read_policy(
     path: Path, own_network: Any, own_distribution: Any = None
 ) -> tuple[dict[str, Any], Any]:
+    """Return the fields of a `Policy`, and the `role` that it was written with."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
     with path.open("rb") as file:
@@ -105,7 +102,9 @@ def _fields(
         return jnp.asarray(arrays[entry["array"]].view(jnp.dtype(entry["dtype"])))
 
     fields, structure = jax.tree.flatten(_decode(description["observations"], _read_field))
-    observations = Observations(tuple(fields), structure)
+    mask = _decode(description.get("added_mask"), _read_field, (MASK,))
+    observations = Observations(tuple(fields), structure).with_mask(mask)
+    array = description.get("action_array")
     actions = with_distribution(_read_actions(description["actions"], load), distribution)
     params, obs_moments, return_moments = (
         _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
@@ -125,6 +124,7 @@ def _fields(
         "observations": observations,
         "network": network,
         "epsilon": _decode(description.get("epsilon"), load),
+        "action_array": array and ActionArray(**_with_tuples(array)),
     }
 
 
@@ -155,18 +155,17 @@ def _decode(entry: Any, decode_leaf: Callable[[Any, Any], Any], path: tuple[Any,
 
 
 def _field(field: Field) -> dict[str, Any]:
-    return {
-        "shape": field.shape,
-        "dtype": jnp.dtype(field.dtype).name,
-        "categories": field.categories,
-        "divisor": field.divisor,
-    }
+    entry = asdict(field) | {"dtype": jnp.dtype(field.dtype).name}
+    del entry["path"]  # which its place in the tree gives
+    return entry
 
 
 def _read_field(entry: Mapping[str, Any], path: tuple[Any, ...]) -> Field:
-    shape, dtype = tuple(entry["shape"]), jnp.dtype(entry["dtype"])
-    divisor = tuple(entry["divisor"]) if isinstance(entry["divisor"], list) else entry["divisor"]
-    return Field(path, shape, dtype, entry["categories"], divisor)
+    return Field(path, **_with_tuples(entry) | {"dtype": jnp.dtype(entry["dtype"])})
+
+
+def _with_tuples(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in entry.items()}
 
 
 def _describe_actions(actions: Actions, store: Callable[[Any], Any]) -> dict[str, Any]:
@@ -174,7 +173,7 @@ def _describe_actions(actions: Actions, store: Callable[[Any], Any]) -> dict[str
         return {"kind": "tuple", "parts": [_describe_actions(x, store) for x in actions.parts]}
     dtype = jnp.dtype(actions.dtype).name
     if isinstance(actions, DiscreteActions):
-        return {"kind": "discrete", "size": actions.size, "dtype": dtype}
+        return {"kind": "discrete", "size": actions.size, "start": actions.start, "dtype": dtype}
     bounds = {"low": store(actions.low), "high": store(actions.high)}
     return {"kind": "box", **bounds, "dtype": dtype, "squashed": actions.squashed}
 
@@ -184,7 +183,7 @@ def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) ->
         return MultiDiscreteActions(tuple(_read_actions(part, load) for part in entry["parts"]))
     dtype = jnp.dtype(entry["dtype"])
     if entry["kind"] == "discrete":
-        return DiscreteActions(entry["size"], dtype)
+        return DiscreteActions(entry["size"], dtype, entry.get("start", 0))
     low, high = load(entry["low"]), load(entry["high"])
     return BoxActions(low, high, low.shape, dtype, entry["squashed"])
 

@@ -162,6 +162,11 @@ def read_state(
     leaves = jax.eval_shape(by_stored_name, template)
     if only_to_act:
         arrays = {x: y for x, y in arrays.items() if x in leaves or x.startswith(_ENV_STATE)}
+    observations = trainer._env.observations
+    for index in range(observations.structure.num_leaves, len(observations.fields)):
+        # Earlier releases ignored Gymnasium's masks. Its episodes restart, so any value serves.
+        like = leaves[f"envs/obs/{index}"]
+        arrays.setdefault(f"envs/obs/{index}", np.ones(like.shape, like.dtype))
     misfits = _misfits(arrays, leaves)
     if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
         fresh = by_stored_name(jax.tree.map(_as_numbers, jax.jit(fresh_state)()))

@@ -1,15 +1,14 @@
 """Environments that live in Python, and that the compiled program steps through a callback.
 
-A state holds only a *ticket*: which vector environment is its own, and how far that has got.
+A state holds only a *ticket*: which environments are its own, and how far they have got.
 """
 
-import copy
 import logging
 import secrets
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import itemgetter
@@ -21,25 +20,37 @@ import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
-from purejaxppo.core.types import EnvBatch, PyTree
+from purejaxppo.agent.distributions import masked
+from purejaxppo.agent.observations import Field
+from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec, Outcome
+from purejaxppo.util.errors import unknown_name
 from purejaxppo.util.signals import Interrupts
 
 _HANDLE, _TURNS, _SEED = 0, 1, slice(2, 4)  # the places in a ticket
+_STEPS_TO_COMPARE = 50  # of an environment and its copy
+_STEPS_TO_FIND_INFO = 2000  # beyond one whole episode
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Live:
-    envs: Any
-    obs: list[np.ndarray]
+    """One agent's environments."""
+
+    envs: list[Any]
+    obs: list[PyTree]  # as each of them gave it
     turns: int
+    finished: set[int]  # the rows whose episode ended and wasn't restarted
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
 
 
 class _Pool:
-    """The vector environments of all agents. Its methods take and give one agent's arrays."""
+    """The environments of all agents. Its methods take and give one agent's arrays."""
 
     def __init__(self, spec: "HostSpec") -> None:
         self._adapter, self._fields, self._logged = spec.env, spec.observations.fields, spec.logged
@@ -68,15 +79,15 @@ class _Pool:
 
     def start(self, count: int, ticket: np.ndarray) -> PyTree:
         """The same seed and number of turns give the same episodes."""
-        envs = self._adapter.vectorized(count)
-        seeds = np.random.SeedSequence(ticket[_TURNS:].tolist()).generate_state(count)
-        obs = self._flat(envs.reset(seed=seeds.tolist())[0])
+        envs = [self._adapter.make() for _ in range(count)]
+        seeds = np.random.SeedSequence(ticket[_TURNS:].tolist()).generate_state(count).tolist()
+        obs = [self._adapter.reset(env, seed)[0] for env, seed in zip(envs, seeds, strict=True)]
         handle = secrets.randbits(32)  # so that a ticket from another process matches none here
-        self._live[handle] = _Live(envs, obs, int(ticket[_TURNS]))
+        self._live[handle] = _Live(envs, obs, int(ticket[_TURNS]), set())
         # No one says when a state is dropped, so room is kept for training and two evaluations.
         while len(self._live) > 3 * self._most_agents + 8:
-            self._live.popitem(last=False)[1].envs.close()
-        return np.array([handle, *ticket[_TURNS:]], np.uint32), obs
+            self._live.popitem(last=False)[1].close()
+        return np.array([handle, *ticket[_TURNS:]], np.uint32), _flat(self._fields, obs)
 
     def resume(self, count: int, ticket: np.ndarray) -> PyTree:
         """Return the ticket, the observations, and whether the episodes under way are lost."""
@@ -86,24 +97,33 @@ class _Pool:
                 _log.warning("A state doesn't hold Gymnasium's environments, so episodes restart.")
             ticket = self.start(count, ticket)[0]
         live = self._live[int(ticket[_HANDLE])]
-        return _next(ticket, live), live.obs, np.bool_(is_lost)
+        return _next(ticket, live), _flat(self._fields, live.obs), np.bool_(is_lost)
 
-    def step(self, count: int, ticket: np.ndarray, actions: PyTree) -> PyTree:
+    def step(self, count: int, ticket: np.ndarray, actions: PyTree, *, restart: bool) -> PyTree:
         if self._find(ticket) is None and not ticket[_TURNS]:  # agents with one key share a start
             ticket = self.start(count, ticket)[0]
         if (live := self._find(ticket)) is None:
             # Under `vmap`, an agent whose loop has ended is still asked, and the answer dropped.
             obs = [np.zeros((count, x.size), x.dtype) for x in self._fields]
             return ticket, obs, obs, np.full((3 + len(self._logged), count), np.nan, np.float32)
-        obs, reward, terminated, truncated, info = live.envs.step(
-            self._adapter.own_actions(actions)
-        )
-        live.obs = final = self._flat(obs)
-        logged = (_entry(info, name, count) for name in self._logged)
-        numbers = np.array([reward, terminated, truncated, *logged], np.float32)
-        if (ended := terminated | truncated).any():
-            live.obs = self._flat(live.envs.reset(options={"reset_mask": ended})[0])
-        return _next(ticket, live), live.obs, final, numbers
+        numbers = np.zeros((count, 3 + len(self._logged)), np.float32)
+        ended = []
+        for row, action in enumerate(self._adapter.own_actions(actions)):
+            if row in live.finished:
+                continue
+            live.obs[row], reward, *ends, info = self._adapter.step(live.envs[row], action)
+            logged = [_entry(info, name) for name in self._logged]
+            numbers[row] = _number(reward, "the reward"), *map(bool, ends), *logged
+            if any(ends):
+                ended.append(row)
+        obs = final = _flat(self._fields, live.obs)  # before a reset can overwrite their arrays
+        if not restart:
+            live.finished.update(ended)
+        elif ended:
+            for row in ended:
+                live.obs[row] = self._adapter.reset(live.envs[row])[0]
+            obs = _flat(self._fields, live.obs)
+        return _next(ticket, live), obs, final, numbers.T
 
     def _find(self, ticket: np.ndarray) -> _Live | None:
         live = self._live.get(handle := int(ticket[_HANDLE]))
@@ -112,8 +132,20 @@ class _Pool:
         self._live.move_to_end(handle)
         return live
 
-    def _flat(self, obs: PyTree) -> list[np.ndarray]:
-        return [np.array(x.find(obs), x.dtype).reshape(-1, x.size) for x in self._fields]
+
+def _flat(fields: Sequence[Field], observations: Sequence[PyTree]) -> list[np.ndarray]:
+    """Return an array for each field, with a row for each observation."""
+    arrays = []
+    for field in fields:
+        given = np.array([field.find(obs) for obs in observations])
+        rows = given.astype(field.dtype, copy=False)
+        if rows is not given and rows.dtype.kind != "f" and (rows != given).any():
+            raise ValueError(
+                f"{field.name} holds {given[rows != given][0]}, which is no {rows.dtype}. Give its "
+                "space a float dtype."
+            )
+        arrays.append(rows.reshape(len(observations), field.size))
+    return arrays
 
 
 def _next(ticket: np.ndarray, live: _Live) -> np.ndarray:
@@ -122,20 +154,38 @@ def _next(ticket: np.ndarray, live: _Live) -> np.ndarray:
     return np.array([ticket[_HANDLE], live.turns, *ticket[_SEED]], np.uint32)
 
 
-def _entry(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
-    """It is NaN for an environment whose `info` lacks it at this step."""
-    outer, _, inner = name.partition("/")
-    if name not in info and isinstance(info.get(outer), Mapping):
-        return _entry(info[outer], inner, count)
-    return np.where(info.get(f"_{name}", np.zeros(count, bool)), info.get(name, 0), np.nan)
+def _number(value: Any, what: str) -> float:
+    try:
+        return value if isinstance(value, float) else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise ValueError(f"Expected {what} to be one number, but it is {value!r}.") from None
+
+
+def _entry(info: Mapping[str, Any], name: str) -> Any:
+    """Return the number at a path such as `a/b`, or NaN if this step's `info` has none."""
+    value = dict(_entries(info)).get(name) if name not in info else info[name]
+    return np.nan if value is None else _number(value, f"the log_info entry {name!r}")
+
+
+def _entries(info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            yield from _entries(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _close_all(live: Mapping[int, _Live]) -> None:
     for one in live.values():
-        one.envs.close()
+        one.close()
 
 
+@dataclass(frozen=True, eq=False)
 class HostSpec(EnvSpec):
+    def __post_init__(self) -> None:
+        if self.logged:
+            _check_logged(self)
+
     def params(self, given: Any, over: PyTree = None) -> None:
         if given is not None:
             raise ValueError("A Gymnasium environment has no env_params. Give it env_kwargs.")
@@ -155,8 +205,9 @@ class HostSpec(EnvSpec):
     ) -> tuple[EnvBatch, Outcome]:
         # Each array that crosses costs time, so the small ones share one.
         numbers = jax.ShapeDtypeStruct((3 + len(self.logged), len(keys)), jnp.float32)
+        step = partial(self._pool.step, restart=restart)
         ticket, obs, final, (reward, terminated, truncated, *logged) = self._call(
-            self._pool.step, len(keys), lambda x: [x, x, numbers], envs.state, actions
+            step, len(keys), lambda x: [x, x, numbers], envs.state, actions
         )
         info = dict(zip(self.logged, logged, strict=True))
         outcome = Outcome(reward, terminated != 0, truncated != 0, tuple(final), info)
@@ -200,23 +251,68 @@ def on_host(
     env: Any, make: Callable[[], Any] | None, env_params: Any, squash_actions: bool
 ) -> HostSpec:
     """Return a Gymnasium environment's spec. Without `make` to build more, `env` is copied."""
-    from purejaxppo.envs.suites.gymnasium import GymnasiumAdapter
+    from purejaxppo.envs.suites.gymnasium import USE_A_FACTORY, GymnasiumAdapter
 
-    adapter = GymnasiumAdapter(env, make or partial(copy.deepcopy, env))
-    observations = read_observations(adapter.observation_space(None))
-    dtypes = tuple(field.find(adapter.observation_dtypes()) for field in observations.fields)
+    adapter = GymnasiumAdapter(env, make)
+    observations = read_observations(space := adapter.observation_space(None))
+    dtypes = tuple(jax.dtypes.canonicalize_dtype(x.find(space).dtype) for x in observations.fields)
+    observations = with_dtypes(observations, dtypes).with_mask(adapter.mask)
     with jax.ensure_compile_time_eval():
         actions = read_actions(adapter.action_space(None), squash_actions)
     check_mask(observations, actions)
     spec = HostSpec(
         env=adapter,
         default_params=None,
-        observations=with_dtypes(observations, dtypes),
+        observations=observations,
         default_actions=actions,
         traceable_actions=False,
-        dtypes=lambda _: EnvBatch(dtypes, None),
+        dtypes=lambda _: EnvBatch(tuple(x.dtype for x in observations.fields), None),
         key_impl=None,
         builds_worlds=False,
     )
     spec.params(env_params)
+    if adapter.copies_may_differ and not _plays_like_its_copy(spec, env):
+        raise ValueError(f"A copy of this {adapter.name} behaves differently. {USE_A_FACTORY}")
     return spec
+
+
+def _plays_like_its_copy(spec: HostSpec, env: Any) -> bool:
+    with closing(spec.env.make()) as twin:
+        first, second = (
+            np.hstack([numbers for numbers, _ in _random_play(spec, x, _STEPS_TO_COMPARE)])
+            for x in (twin, env)
+        )
+    return np.allclose(first, second, equal_nan=True)
+
+
+def _check_logged(spec: HostSpec) -> None:
+    """Refuse a `log_info` entry that random play doesn't meet, as it is probably misspelt."""
+    seen: dict[str, Any] = {}
+    with closing(spec.env.make()) as env:
+        for _, info in _random_play(spec, env, _STEPS_TO_FIND_INFO + (spec.time_limit or 0)):
+            seen.update(_entries(info))
+            if seen.keys() >= set(spec.logged):
+                break
+    for name in spec.logged:
+        if name not in seen:
+            error = unknown_name("entry of the environment's info", name, seen)
+            raise ValueError(f"{error} If it is only rare, put it in reset's info too.")
+        _entry(seen, name)
+
+
+def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndarray, Any]]:
+    """Take the same legal actions at every call. Yield each step's numbers, and its `info`."""
+    adapter, actions, rng = spec.env, spec.default_actions, np.random.default_rng(0)
+    zeros, reward, ends = np.zeros((1, actions.size), np.float32), 0, [False]
+    obs, info = adapter.reset(env, 0)
+    for _ in range(steps):
+        flat: Any = _flat(spec.observations.fields, [obs])
+        yield np.hstack([*flat, [[_number(reward, "the reward"), any(ends)]]])[0], info
+        if any(ends):
+            (obs, info), ends = adapter.reset(env), [False]
+            continue
+        with jax.ensure_compile_time_eval():
+            actor = ActorOutput(masked(zeros, spec.observations.mask(flat)), zeros)
+            action = actions.to_env(actions.sample(actor, rng.normal(size=zeros.shape)))
+        (own,) = adapter.own_actions(jax.tree.map(np.asarray, action))
+        obs, reward, *ends, info = adapter.step(env, own)

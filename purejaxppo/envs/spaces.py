@@ -34,6 +34,7 @@ class Box:
 class Discrete:
     n: int
     dtype: Any = jnp.int32
+    start: int = 0
 
 
 def read_actions(space: Any, squashed: bool = False) -> Actions:
@@ -42,10 +43,7 @@ def read_actions(space: Any, squashed: bool = False) -> Actions:
         shape = _shape(space)
         if math.prod(shape) == 0:
             raise ValueError(f"The action space {space!r} has no actions.")
-        low, high = (
-            jnp.broadcast_to(jnp.asarray(bound, jnp.float32), shape)
-            for bound in (space.low, space.high)
-        )
+        low, high = (jnp.broadcast_to(jnp.asarray(x, jnp.float32), shape) for x in _bounds(space))
         return BoxActions(low, high, shape, _dtype(space, jnp.float32), squashed)
     if squashed:
         raise ValueError(f"squash_actions=True is for Box actions, but the space is {space!r}.")
@@ -55,6 +53,21 @@ def read_actions(space: Any, squashed: bool = False) -> Actions:
         return MultiDiscreteActions(tuple(map(_discrete_actions, parts)))
     raise ValueError(
         f"The action space must be Discrete, Box or a Tuple of Discrete spaces, not {space!r}."
+    )
+
+
+def _bounds(space: Any) -> tuple[Any, Any]:
+    """Return a `Box`'s bounds. Those that float32 can't hold are rounded inwards to one it can."""
+    given = space.low, space.high
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
+    if is_traced or getattr(space, "dtype", np.float32) == np.float32:
+        return given
+    exact_low, exact_high = (np.asarray(x, np.float64) for x in given)
+    with np.errstate(over="ignore"):
+        low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
+    return (
+        np.where(low < exact_low, np.nextafter(low, high), low),
+        np.where(high > exact_high, np.nextafter(high, low), high),
     )
 
 
@@ -104,7 +117,7 @@ def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
     if isinstance(parts, tuple):
         return tuple(_nested_fields(part, (*path, index)) for index, part in enumerate(parts))
     if _is_discrete(space):
-        return Field(path, (), categories=_size(space))
+        return Field(path, (), categories=int(space.n), start=int(getattr(space, "start", 0)))
     if not _is_box(space):
         raise ValueError(
             f"The space of {Field(path, ()).name} must be Discrete, Box, Dict or Tuple, "
@@ -131,17 +144,11 @@ def parts_of(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
 def _discrete_actions(space: Any) -> DiscreteActions:
     if space.n < 1:
         raise ValueError(f"The action space {space!r} has no actions.")
-    return DiscreteActions(_size(space), _dtype(space, jnp.int32))
+    return DiscreteActions(int(space.n), _dtype(space, jnp.int32), int(getattr(space, "start", 0)))
 
 
 def _is_discrete(space: Any) -> bool:
     return hasattr(space, "n") and getattr(space, "shape", ()) == ()
-
-
-def _size(space: Any) -> int:
-    if getattr(space, "start", 0):
-        raise ValueError(f"A Discrete space must start at 0, unlike {space!r}.")
-    return int(space.n)
 
 
 def _is_box(space: Any) -> bool:

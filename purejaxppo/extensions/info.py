@@ -48,11 +48,16 @@ class InfoMetrics:
 
 
 def _with_step(how: str, total: Array, value: Array, length: Array) -> Array:
-    """Reduce an episode's first `length` values, given the result for all but the last."""
+    """Reduce an episode's first `length` values, given the result for all but the last.
+
+    A NaN means that the step has no such entry.
+    """
+    if how in ("sum", "mean"):
+        value = jnp.where(jnp.isnan(value), 0, value)
     reduced = {
-        "last": value,
+        "last": jnp.where(jnp.isnan(value), total, value),
         "sum": total + value,
         "mean": total + (value - total) / length,
-        "max": jnp.maximum(total, value),
+        "max": jnp.fmax(total, value),
     }
     return jnp.where(length > 1, reduced[how], value)

@@ -85,4 +85,8 @@ def resumed(state: TrainState, env: EnvSpec, initial_carry: PyTree) -> TrainStat
     log, carry = optax.tree.where(
         is_lost, (fresh, repeated(initial_carry, count)), (log, state.carry)
     )
-    return state.replace(envs=envs, episodes=log, carry=carry)
+    by_env = dict(state.extensions.by_env)
+    if "info" in by_env:  # the totals of `log_info`
+        by_env["info"] = jax.tree.map(lambda x: jnp.where(is_lost, 0, x), by_env["info"])
+    extensions = state.extensions._replace(by_env=by_env)
+    return state.replace(envs=envs, episodes=log, carry=carry, extensions=extensions)

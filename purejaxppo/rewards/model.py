@@ -11,7 +11,7 @@ from jax import Array
 
 from purejaxppo.agent.observations import Field
 from purejaxppo.agent.policy import Policy
-from purejaxppo.agent.policy_files import read_with_role, write_policy
+from purejaxppo.agent.policy_files import read_policy, write_policy
 from purejaxppo.config import Config
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs import EnvSpec
@@ -117,7 +117,7 @@ def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
         >>> rewards.load_reward_model("reward.npz").score(demonstrations).shape
         (10,)
     """
-    fields, role = read_with_role(Path(path), as_scalar_module(network))
+    fields, role = read_policy(Path(path), as_scalar_module(network))
     if role is None:
         raise ValueError(f"{path} is a policy, not a reward model. Use load_policy.")
     paid = jnp.float32(role["termination_reward"])

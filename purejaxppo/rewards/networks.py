@@ -53,10 +53,11 @@ def layout_of(env: EnvSpec, inputs: Sequence[str]) -> Observations:
     def under(root: str) -> PyTree:
         if root == "action":
             return action_fields(env.default_actions, (root,))
-        return env.observations.structure.unflatten(
+        fields = [
             None if x.is_mask or x.is_privileged else replace(x, path=(root, *x.path))
             for x in env.observations.fields
-        )
+        ]
+        return env.observations.nested(fields)
 
     fields, structure = jax.tree.flatten({root: under(root) for root in inputs})
     return Observations(tuple(fields), structure)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.distributions import Actions
-from purejaxppo.agent.policy import Policy
+from purejaxppo.agent.policy import Policy, obeying_mask
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Flat, PyTree
@@ -56,6 +56,8 @@ def record(
         raise ValueError("This environment names no time limit, so set max_steps.")
     if not isinstance(policy, Policy) and not callable(policy):
         raise ValueError(f"policy must be a Policy or a function (obs, key), not {type(policy)}.")
+    if isinstance(policy, Policy):  # an array of discrete actions is recorded as the adapter has it
+        policy = obeying_mask(policy, env.observations).replace(action_array=None)
     params = env.params(None)
 
     def act(flat: Flat, carry: PyTree, key: Array) -> Decision:

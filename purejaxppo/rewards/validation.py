@@ -66,7 +66,7 @@ def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
         return tuple(action_fields(x, (*path, index)) for index, x in enumerate(actions.parts))
     if isinstance(actions, BoxActions):
         return Field(path, actions.shape, jnp.dtype("float32"))
-    return Field(path, (), jnp.dtype("int32"), actions.size)
+    return Field(path, (), jnp.dtype("int32"), actions.size, start=actions.start)
 
 
 def _real(data: Any, root: str) -> np.ndarray:
@@ -87,8 +87,8 @@ def _check_field(data: Any, root: str, field: Field, reader: str) -> None:
             f"{array.shape[:2] + field.shape}."
         )
     if field.categories is not None and not (_is_traced(array) or _is_traced(data.lengths)):
-        values = np.where(_real(data, root), np.asarray(array), 0)
-        _check_whole(name, values, 0, field.categories - 1)
+        values = np.where(_real(data, root), np.asarray(array), field.start)
+        _check_whole(name, values, field.start, field.start + field.categories - 1)
 
 
 def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:
@@ -105,10 +105,12 @@ def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:
         )
     elif fields := [field for field in env.observations.fields if field.is_mask]:
         masks = [np.asarray(x.find(data.obs))[:, :-1].reshape(*real.shape, -1) for x in fields]
-        sizes = [part.size for part in getattr(actions, "parts", [actions])]
-        by_part = np.split(np.concatenate(masks, -1).astype(bool), np.cumsum(sizes)[:-1], -1)
-        for (name, taken), legal in zip(by_name(data.actions, "actions"), by_part, strict=True):
-            chosen = np.arange(legal.shape[-1]) == np.asarray(taken)[..., None]
+        parts = getattr(actions, "parts", [actions])
+        ends = np.cumsum([part.size for part in parts])
+        by_part = np.split(np.concatenate(masks, -1).astype(bool), ends[:-1], -1)
+        named = by_name(data.actions, "actions")
+        for (name, taken), legal, part in zip(named, by_part, parts, strict=True):
+            chosen = part.start + np.arange(part.size) == np.asarray(taken)[..., None]
             fine = ~real | (legal & chosen).any(-1) | ~legal.any(-1)
             _check_values(name, taken, lambda _, fine=fine: fine, "legal under the action_mask")
 

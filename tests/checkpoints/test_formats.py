@@ -30,6 +30,14 @@ def test_stored_policies_act_as_they_did():
         assert_close(jax.jit(policy.value)(case["obs"]), case["value"], atol=1e-5)
 
 
+def test_policies_of_version_2_keep_their_starts_masks_and_outliers():
+    folder = DATA / "format-2-policies"
+    for name, case in json.loads((folder / "expected.json").read_text()).items():
+        policy = load_policy(folder / f"{name}.npz")
+        assert_close(jax.jit(policy.act)(case["obs"]), np.array(case["action"]), atol=1e-5)
+        assert_close(jax.jit(policy.value)(case["obs"]), np.array(case["value"]), atol=1e-5)
+
+
 @pytest.mark.every_python
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_opens_and_resumes(version, tmp_path):

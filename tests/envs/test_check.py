@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -49,7 +47,6 @@ def masked(mask_space, **methods):
         (masked(box(0, 1, (3, 2)), action_space=lambda *_: [discrete(3)] * 2), r"3 \+ 3.*\(3, 2\)"),
         (masked(None), r"obs\['action_mask'\] from reset is not in observation_space"),
         (probe_with(action_space=lambda *_: box(1, 0, (2,))), "bounds.*empty"),
-        (probe_with(action_space=lambda *_: SimpleNamespace(n=3, start=-1)), "must start at 0"),
         (step_returning(reward=lambda r: jnp.ones(2)), "reward must be a scalar"),
         (step_returning(reward=lambda r: 1 if r > 0 else 0), "step.*TracerBoolConversionError"),
         (step_returning(state=tuple), "same kind of state"),

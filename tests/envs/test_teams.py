@@ -199,8 +199,9 @@ def policy_and_echo(env):
     def act(key):
         envs = spec.reset(keys(200), None)
         policy = trainer.policy(trainer.init(key))
-        actions = policy.act(spec.observations.unflatten(envs.obs), key)
-        envs, _ = spec.step(keys(200), envs, actions, None)
+        obs = spec.observations.unflatten(envs.obs)
+        actions, inner = policy.act(obs, key), policy.replace(action_array=None).act(obs, key)
+        envs, _ = spec.step(keys(200), envs, inner, None)
         return actions, spec.observations.unflatten(envs.obs)["obs"]
 
     return jax.tree.map(lambda x: np.reshape(x, (100, 2, -1)), jax.jit(act)(KEY))
@@ -216,8 +217,9 @@ def policy_and_echo(env):
     ],
 )
 def test_a_policy_takes_the_legal_actions_and_no_others(space, masks, legal):
-    _, given = policy_and_echo(Echo(space, space, **masks))
+    actions, given = policy_and_echo(Echo(space, space, **masks))
     parts = len(next(iter(legal)))
+    assert actions.tolist() == given[..., :parts].tolist()
     assert set(map(tuple, given[..., :parts].reshape(-1, parts).tolist())) == legal
 
 

@@ -101,7 +101,7 @@ class CustomNetwork:
         except ContractError as error:
             raise ValueError(f"The network {self.module} can't be used: {error}.") from error
         except Exception as error:
-            obs = jax.eval_shape(self.observations.unflatten, inputs)
+            obs = jax.eval_shape(self._arguments, inputs, ())[0]
             raise ValueError(
                 f"The network {self.module} must map {self._signature}, where a batch of "
                 f"{_CHECK_BATCH} is obs={_describe(obs)}. It raised {summarize(error)}"
@@ -161,7 +161,7 @@ class CustomNetwork:
         )
 
     def _arguments(self, inputs: Flat, carry: PyTree) -> tuple[PyTree, ...]:
-        obs = self.observations.unflatten(inputs)
+        obs = self.observations.unflatten(inputs, with_added_mask=False)
         return (obs, carry) if self.recurrent else (obs,)
 
     def _module_carry(self) -> PyTree:

@@ -55,12 +55,14 @@ def canonical_name(name: str) -> str:
 
 
 def _find(name: str) -> tuple[str, Callable[..., Any]]:
+    prefix, slash, rest = name.partition("/")
+    if ":" in rest and prefix.lower() == "gymnasium":  # which imports the module, and looks it up
+        return name, partial(from_extra(f"{__name__}.gymnasium", "gymnasium").build, rest)
     if ":" in name:
         try:
             return name, pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(f"env={name!r} can't be imported: {summarize(error)}") from error
-    prefix, slash, rest = name.partition("/")
     suite, wanted = (prefix.lower(), rest) if slash else ("gymnax", name)
     if suite not in (*SUITES, "gymnax"):
         raise unknown_name("suite", prefix, SUITES)

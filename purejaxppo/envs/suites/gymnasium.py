@@ -1,15 +1,31 @@
 """Gymnasium. Its environments aren't JAX, so `envs/host.py` steps them on the host."""
 
+import copy
+import inspect
+import pickle
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
-from gymnasium import spaces, vector
+from gymnasium import spaces, wrappers
+from gymnasium.utils import EzPickle
 
+from purejaxppo.agent.distributions import ActionArray
+from purejaxppo.agent.observations import MASK, Field
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.spaces import Box, Discrete
+from purejaxppo.envs.spaces import Box, Discrete, read_observations
+
+USE_A_FACTORY = "Pass a function that builds a new one each time: env=lambda: gymnasium.make(...)."
+_ARRAY_OF_CHOICES = spaces.MultiDiscrete | spaces.MultiBinary
+_NORMALIZERS = {
+    wrappers.NormalizeObservation: "normalize_obs",
+    wrappers.NormalizeReward: "normalize_reward",
+}
 
 
 def names() -> list[str]:
@@ -24,45 +40,165 @@ def build(name: str, **kwargs: Any) -> Any:
 
 
 class GymnasiumAdapter:
-    """It makes vector environments, and speaks of their spaces as the trainer does."""
+    """Builds and steps single environments, and describes their spaces as the trainer does.
+
+    `make` builds another environment like `env`. Without it, `env` is copied.
+    """
 
     auto_reset = False
 
-    def __init__(self, env: Any, make: Callable[[], Any]) -> None:
+    def __init__(self, env: Any, make: Callable[[], Any] | None) -> None:
         if not isinstance(env, gymnasium.Env):
             raise ValueError(
                 f"env is a {type(env).__name__}, but the trainer batches environments itself. Pass "
                 "a function that makes one."
             )
-        self.example, self.make, self.name = env, make, type(env.unwrapped).__name__
-        self.time_limit = env.spec and env.spec.max_episode_steps
+        self.example, self.name, layers = env, type(env.unwrapped).__name__, _layers(env)
+        _refuse_running_statistics(layers)
+        limits = [x._max_episode_steps for x in layers if isinstance(x, wrappers.TimeLimit)]
+        self.time_limit = min(limits, default=env.spec and env.spec.max_episode_steps)
+        self.copies_may_differ = make is None and any(map(_is_hard_to_copy, layers))
+        self._make = make or partial(_copied, env)
+        self._in_use = weakref.WeakValueDictionary({id(x): x for x in layers})
+
+        self._space = space = env.action_space
+        if isinstance(space, _ARRAY_OF_CHOICES):
+            dtype = jax.dtypes.canonicalize_dtype(space.dtype)
+            self.action_array = ActionArray(space.shape, dtype.name)
+        fields = read_observations(self.observation_space(None)).fields
+        observes_mask = any(field.is_mask for field in fields)
+        self._may_add_mask = not observes_mask and not isinstance(space, spaces.Box)
+        self._has_mask_method = env.has_wrapper_attr("action_masks")
+        self.mask = self._all_legal = None
+        with closing(self.make()) as other:  # only a reset shows whether there is a mask
+            if (first := self._mask_of(other, other.reset(seed=0)[1], False)) is not None:
+                self.mask = _mask_fields(first, (MASK,))
+                self._all_legal = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), self.mask)
 
     def observation_space(self, params: None) -> PyTree:
         return _observed(self.example.observation_space)
 
     def action_space(self, params: None) -> Any:
-        space = self.example.action_space
-        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
-            sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape)
-            return tuple(Discrete(int(size)) for size in sizes.ravel())
-        return Discrete(int(space.n)) if isinstance(space, spaces.Discrete) else space
+        space = self._space
+        if isinstance(space, _ARRAY_OF_CHOICES):
+            sizes, starts = (
+                np.broadcast_to(getattr(space, name, binary), space.shape).ravel().tolist()
+                for name, binary in (("nvec", 2), ("start", 0))
+            )
+            return tuple(Discrete(n, start=start) for n, start in zip(sizes, starts, strict=True))
+        return space
 
-    def observation_dtypes(self) -> PyTree:
-        return _dtypes(self.example.observation_space)
+    def make(self) -> Any:
+        """Build an environment that shares no layer with another."""
+        env = self._make()
+        for layer in _layers(env):
+            if id(layer) in self._in_use:
+                raise ValueError(
+                    f"env gives the same {type(layer).__name__} each time, so all the parallel "
+                    f"environments would step one simulator. {USE_A_FACTORY}"
+                )
+            self._in_use[id(layer)] = layer
+        return env
 
-    def vectorized(self, count: int) -> Any:
-        """With no automatic reset, a step's observation is the final one, as the trainer needs."""
-        mode = vector.AutoresetMode.DISABLED
-        return vector.SyncVectorEnv([self.make] * count, copy=False, autoreset_mode=mode)
+    def reset(self, env: Any, seed: int | None = None) -> tuple[PyTree, Mapping[str, Any]]:
+        obs, info = env.reset(seed=seed, options=None)
+        return self._with_mask(obs, self._mask_of(env, info, False)), info
+
+    def step(self, env: Any, action: Any) -> tuple[PyTree, Any, Any, Any, Mapping[str, Any]]:
+        obs, reward, terminated, truncated, info = env.step(action)
+        obs = self._with_mask(obs, self._mask_of(env, info, terminated))
+        return obs, reward, terminated, truncated, info
 
     def own_actions(self, actions: PyTree) -> Any:
-        """Return a batch of actions as the environment's space has them."""
-        space = self.example.action_space
-        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
-            actions = np.stack(actions, axis=-1).reshape(-1, *space.shape)
+        """Return a sequence with an action for each environment, as its space has them."""
+        space = self._space
         if isinstance(space, spaces.Tuple):
-            return actions
-        return (actions + getattr(space, "start", 0)).astype(space.dtype)
+            return list(zip(*actions, strict=True))
+        if isinstance(space, _ARRAY_OF_CHOICES):
+            actions = np.stack(actions, axis=-1).reshape(-1, *space.shape)
+        if isinstance(space, spaces.Box) and space.dtype == np.float64:
+            return actions.clip(space.low, space.high)  # no float32 may lie between narrow bounds
+        return actions.astype(space.dtype)
+
+    def _with_mask(self, obs: PyTree, mask: Any) -> PyTree:
+        if self.mask is not None:  # an episode's last step often has none
+            return {"obs": obs, MASK: self._all_legal if mask is None else mask}
+        if mask is not None:
+            raise ValueError(
+                f"{self.name} has an action mask at some steps, but had none at its first reset. "
+                f"Return info[{MASK!r}] from every reset too."
+            )
+        return obs
+
+    def _mask_of(self, env: Any, info: Mapping[str, Any], terminated: Any) -> Any:
+        """Read the mask by sb3-contrib's convention, or else by Gymnasium's."""
+        if not self._may_add_mask:
+            return None
+        if self._has_mask_method and callable(method := env.get_wrapper_attr("action_masks")):
+            return None if terminated else method()  # it needn't work once the task is over
+        return info.get(MASK) if info else None
+
+
+def _layers(env: Any) -> list[Any]:
+    """List `env` and the environments inside it, outermost first."""
+    found = [env]
+    for layer in found:
+        inner = [x for x in vars(layer).values() if isinstance(x, gymnasium.Env)]
+        found += [x for x in inner if not any(x is known for known in found)]
+    return found
+
+
+def _refuse_running_statistics(layers: list[Any]) -> None:
+    for layer in layers:
+        for kind, setting in _NORMALIZERS.items():
+            if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
+                raise ValueError(
+                    f"{kind.__name__} keeps statistics in each environment, which evaluation and "
+                    f"a saved policy wouldn't have. Leave it off, and set {setting}=True."
+                )
+
+
+def _copied(env: Any) -> Any:
+    """Copy `env` with its edits. `deepcopy` alone would build an `EzPickle` layer anew."""
+    rebuilt = [x for x in _layers(env) if isinstance(x, EzPickle)]
+    twins = {id(x): object.__new__(type(x)) for x in rebuilt}
+    try:
+        for layer in rebuilt:
+            twin, attributes = twins[id(layer)], _copyable(layer)
+            if len(attributes) < len(vars(layer)):  # its constructor supplies the rest
+                twin.__init__(*layer._ezpickle_args, **layer._ezpickle_kwargs)  # type: ignore[misc]
+            vars(twin).update(copy.deepcopy(attributes, twins))
+        return copy.deepcopy(env, twins)
+    except (TypeError, pickle.PickleError, copy.Error) as error:
+        raise ValueError(f"env can't be copied ({error}). {USE_A_FACTORY}") from error
+
+
+def _copyable(layer: Any) -> dict[str, Any]:
+    """Return its attributes, less those that live in C++, such as a Box2D world."""
+    found = {}
+    for name, value in vars(layer).items():
+        with suppress(TypeError, AttributeError, ValueError, pickle.PickleError):
+            if not inspect.isfunction(value):
+                pickle.dumps(value)  # a failed `deepcopy` would leave half an object behind
+            found[name] = value
+    return found
+
+
+def _is_hard_to_copy(layer: Any) -> bool:
+    """Say whether a copy lacks part of it, or has a function that still reads the original."""
+    for function in filter(inspect.isfunction, vars(layer).values()):
+        read = inspect.getclosurevars(function)
+        values = [*read.nonlocals.values(), *read.globals.values()]
+        if any(isinstance(getattr(x, "__self__", x), gymnasium.Env) for x in values):
+            return True
+    return isinstance(layer, EzPickle) and len(_copyable(layer)) < len(vars(layer))
+
+
+def _mask_fields(mask: Any, path: tuple[Any, ...]) -> PyTree:
+    """A mask is one array, or a tuple with one for each part of the action."""
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        return tuple(_mask_fields(part, (*path, index)) for index, part in enumerate(mask))
+    return Field(path, np.shape(mask), jax.dtypes.canonicalize_dtype(np.asarray(mask).dtype))
 
 
 def _observed(space: Any) -> PyTree:
@@ -70,14 +206,6 @@ def _observed(space: Any) -> PyTree:
         return {name: _observed(part) for name, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(map(_observed, space))
-    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
-        return Box(0, getattr(space, "nvec", 2) - 1, space.shape)
+    if isinstance(space, _ARRAY_OF_CHOICES):
+        return Box(0, getattr(space, "nvec", 2) - 1, space.shape, space.dtype)
     return space
-
-
-def _dtypes(space: Any) -> PyTree:
-    if isinstance(space, Mapping):
-        return {name: _dtypes(part) for name, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(map(_dtypes, space))
-    return jax.dtypes.canonicalize_dtype(space.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.distributions import ActionArray, BoxActions
 from purejaxppo.agent.observations import MASK, PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
@@ -81,6 +81,8 @@ class JaxMARLAdapter(Team):
         self._spaces = [env.action_space(name) for name in self._names]
         with jax.ensure_compile_time_eval():
             self._space, self._rescales = _shared_space(self._spaces)
+        if isinstance(self._space, tuple):
+            self.action_array = ActionArray((len(self._space),), "int32")
         self._is_central, self._step_env = False, _without_resets(env).step_env
         state = call(env, "reset", jax.eval_shape, env.reset, jax.random.PRNGKey(0))[1]
         self._longer = _with_later_limit(env, state)

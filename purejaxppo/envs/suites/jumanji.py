@@ -13,6 +13,7 @@ from jumanji import specs
 from matplotlib import pyplot
 from PIL import Image
 
+from purejaxppo.agent.distributions import ActionArray
 from purejaxppo.agent.observations import MASK
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
@@ -47,6 +48,11 @@ class JumanjiAdapter:
         self._sizes = _action_sizes(self._action_spec, mask)
         # A mask over combinations, such as rows by columns, needs one choice among them all.
         self._joint = mask is not None and len(self._sizes) > 1 and mask.shape == self._sizes
+        spec = self._action_spec
+        if self._sizes and (spec.shape or spec.minimum):
+            start = tuple(np.broadcast_to(spec.minimum, spec.shape).ravel().tolist())
+            joint_sizes = self._sizes if self._joint else ()
+            self.action_array = ActionArray(spec.shape, spec.dtype.name, joint_sizes, start)
 
     def observation_space(self, params: None) -> PyTree:
         return self._obs_space

@@ -13,7 +13,6 @@ from PIL import Image
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import checks
-from purejaxppo.config.records import is_factory
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree, TrainState
 from purejaxppo.envs.check import resets_itself
@@ -113,19 +112,20 @@ def _play_on_host(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> tuple[Iterable[Any], float]:
     """Return the frames of one episode in a Gymnasium environment, and their rate."""
-    adapter, policy, config = trainer._env.env, trainer.policy(state), trainer.config
+    adapter, config = trainer._env.env, trainer.config
+    policy = trainer.policy(state).replace(action_array=None)  # the adapter takes the parts
     import_pygame()
-    is_registered = isinstance(config.env, str) and not is_factory(config.env)
+    is_registered = isinstance(config.env, str) and config.env.lower().startswith("gymnasium/")
     kwargs = {**(config.env_kwargs or {}), "render_mode": "rgb_array"}
     with closing(by_name(config.env, kwargs) if is_registered else adapter.make()) as env:
         if env.render_mode != "rgb_array":
             raise ValueError(f"To draw {adapter.name}, make it with render_mode='rgb_array'.")
-        obs, carry = env.reset(seed=int(jax.random.bits(key)))[0], policy.initial_carry()
+        obs, carry = adapter.reset(env, int(jax.random.bits(key)))[0], policy.initial_carry()
         frames, step = [env.render()], jax.jit(Policy.step)
         for step_key in jax.random.split(key, max_steps):
             action, carry = step(policy, obs, carry, None if greedy else step_key)
-            batch = adapter.own_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
-            obs, _, terminated, truncated, _ = env.step(jax.tree.map(lambda x: x[0], batch))
+            (own,) = adapter.own_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
+            obs, _, terminated, truncated, _ = adapter.step(env, own)
             frames.append(env.render())
             if terminated or truncated:
                 break
