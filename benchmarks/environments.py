@@ -36,7 +36,7 @@ def trained(config: Config, seeds: int, episodes: int) -> Callable[..., np.ndarr
 
 
 def randomised() -> None:
-    plain, scores = preset("CartPole-v1").replace(total_timesteps=200_000, learning_rate=0.004), []
+    plain, scores = preset("CartPole-v1", total_timesteps=200_000, learning_rate=0.004), []
     for config in (plain, plain.replace(randomize=RANGES)):
         returns = trained(config, 16, 128)
         scores += [np.array([returns(jax.tree.map(float, x)).mean(1) for x in PHYSICS]).T]
@@ -58,7 +58,7 @@ def game(name: str) -> None:
 
 
 def by_name(name: str, steps: int) -> None:
-    print(name, trained(preset(name).replace(total_timesteps=steps), 3, 128)().mean(1))
+    print(name, trained(preset(name, total_timesteps=steps), 3, 128)().mean(1))
 
 
 TASKS: dict[str, Callable[[], None]] = {

@@ -9,7 +9,7 @@ from rich.table import Table
 from benchmarks import machine
 from benchmarks.presets import cells, summary, trained
 from purejaxppo import preset, runs
-from purejaxppo.presets.family import TUNED_FAMILY
+from purejaxppo.presets import TUNED
 from purejaxppo.runs.outputs.figures import Curves, learning_curves
 
 
@@ -19,8 +19,8 @@ def main(
     """The presets were tuned on seed 0."""
     table = Table("env", "algorithm", "steps", "greedy", "worst seed")
     rows, curves = {}, []
-    for env, others in TUNED_FAMILY.items():
-        for algorithm in ("ppo", *others):
+    for env in ("CartPole-v1", "Pendulum-v1"):
+        for algorithm in TUNED[env]:
             folder = out.with_suffix("") / f"{env}-{algorithm}-{seed}"
             run = trained(preset(env, algorithm), seeds, seed, folder)
             row = rows[f"{env} {algorithm}"] = summary(run, ("greedy",))

@@ -12,7 +12,7 @@ from rich.table import Table
 from benchmarks import machine
 from purejaxppo import Config, preset, runs
 from purejaxppo.config.records import differences
-from purejaxppo.presets.tuned import TUNED
+from purejaxppo.presets import TUNED
 from purejaxppo.runs.outputs.figures import Curves, learning_curves
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean

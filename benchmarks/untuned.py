@@ -28,7 +28,8 @@ def main(
     for name in envs:
         env = PixelCatch() if name == "PixelCatch" else name
         configs = (
-            x.replace(total_timesteps=total_timesteps) for x in (Config(env=env), preset(env))
+            Config(env=env, total_timesteps=total_timesteps),
+            preset(env, total_timesteps=total_timesteps),
         )
         results[name] = [measure(config, seeds, seed) for config in configs]
         table.add_row(name, *(f"{row['greedy_return_iqm']:.2f}" for row in results[name]))

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import purejaxppo.runs
 from purejaxppo.cli.constructor import build_extensions, look_in_working_folder
 from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
-from purejaxppo.cli.spelling import MAPPINGS, flat, from_flag, nested_settings
-from purejaxppo.config import Config, checks
-from purejaxppo.config.fields import fitted
+from purejaxppo.cli.spelling import flat, from_flag, nested_settings
+from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import is_factory
 from purejaxppo.config.text import from_text, parse_word
 from purejaxppo.util.errors import blamed_on
@@ -175,18 +174,20 @@ def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
     from purejaxppo.scaling.hosts import is_leader
 
     with redirect_stdout(sys.stderr):  # a user's own code may print
-        settings, deciding = request.declared_settings, ("env", *MAPPINGS, "algorithm")
-        wanted = {name: value for name, value in settings.items() if name in deciding}
-        found = find_preset(**wanted) if request.wants_preset else None
+        settings = request.declared_settings
+        found = find_preset(settings) if request.wants_preset else None
     if found is None:
         yield request.config()
         return
     env, algorithm = found.settings["env"], found.settings["algorithm"]
     given = {name for name, value in request.settings.items() if value is not None}
     try:
-        config = fitted(lambda sizes: request.config(found.settings | sizes), found.loose - given)
+        config = as_config(found.settings)
     except ValueError as error:
         raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
+    if found.shrunk and is_leader():
+        sizes = ", ".join(f"{name}={getattr(config, name)}" for name in found.shrunk)
+        print(f"The preset's batch is longer than this run, so it has {sizes}.", file=sys.stderr)
     notice = {
         "untuned": f"has no preset for {algorithm}, so it gets untuned settings for {found.spaces}",
         "translated": "gets its suite's own settings, which are sized for a GPU",

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+import typing
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,12 +20,18 @@ _ONLY_DIGITS_AROUND = re.compile(r"\d+[1-9]\d*[eE]\d+")  # as in a hash, but not
 
 
 def as_declared(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Names match in any letter case. Quoted `"1e-3"` is a number, unless text is wanted."""
-    declared = _parameters(env) if kwargs and is_factory(env) else {}
+    """Give each keyword the spelling that the factory declares, or else leave it as written.
+
+    Quoted `"1e-3"` is a number, as YAML libraries write it so, unless the factory wants text.
+    """
+    declared = _declared_types(env) if kwargs and is_factory(env) else {}
     found = {}
     for spelling, value in kwargs.items():
-        name = _declared_name(spelling, declared)
-        found[name] = on_each_text(partial(_as_wanted, declared.get(name)), value)
+        alike = [name for name in declared if name.lower() == spelling.lower()]
+        name = alike[0] if len(alike) == 1 else spelling
+        if name in found:
+            raise ValueError(f"env_kwargs sets {name!r} twice, in different letter cases.")
+        found[name] = on_each_text(partial(_as_wanted, declared.get(name, set())), value)
     return found
 
 
@@ -47,29 +54,26 @@ def build_extensions(names: Any) -> list[Any]:
     return built
 
 
-def usual_spelling(name: str) -> str:
-    """Spell a keyword that has nothing to match. N, Kp and gridSize keep their case."""
-    return name.lower() if len(name) > 2 and name[0].isupper() else name
-
-
-def _parameters(factory: str) -> dict[str, inspect.Parameter]:
-    """A class may pass keywords on to its bases."""
-    found: dict[str, inspect.Parameter] = {}
+def _declared_types(factory: str) -> dict[str, set[Any]]:
+    """Return the types in each parameter's annotation and default. A class's bases count too."""
+    found: dict[str, set[Any]] = {}
     with suppress(ImportError, AttributeError, TypeError, ValueError):  # building it will say why
         build = pkgutil.resolve_name(factory)
         for function in getattr(build, "__mro__", [build]):
-            found = dict(inspect.signature(function).parameters) | found
+            signature = inspect.signature(function)
+            with suppress(NameError):  # an annotation may name what only a type checker imports
+                signature = inspect.signature(function, eval_str=True)
+            for name, x in signature.parameters.items():
+                found.setdefault(name, {type(x.default), *_types_in(x.annotation)})
     return found
 
 
-def _declared_name(spelling: str, declared: Mapping[str, Any]) -> str:
-    alike = [name for name in declared if name.lower() == spelling.lower()]
-    return spelling if spelling in alike else next(iter(alike), usual_spelling(spelling))
+def _types_in(annotation: Any) -> list[type]:
+    inner = [kind for argument in typing.get_args(annotation) for kind in _types_in(argument)]
+    return [annotation] if isinstance(annotation, type) else inner
 
 
-def _as_wanted(parameter: inspect.Parameter | None, text: str) -> Any:
-    hints = f"{parameter.annotation} {type(parameter.default)}" if parameter else ""
-    wants_text, wants_number = (re.search(rf"\b({x})\b", hints) for x in ("str", "float|int"))
-    if not wants_number and (wants_text or _ONLY_DIGITS_AROUND.fullmatch(text)):
+def _as_wanted(types: set[Any], text: str) -> Any:
+    if types.isdisjoint((float, int)) and (str in types or _ONLY_DIGITS_AROUND.fullmatch(text)):
         return text
     return float(text) if _EXPONENT.fullmatch(text) else text

@@ -10,7 +10,6 @@ from typing import Any
 
 from purejaxppo.cli.constructor import as_declared, build_extensions
 from purejaxppo.cli.spelling import (
-    MAPPINGS,
     ONLY_FOR_TRAIN,
     OPTIONS,
     TRAIN_OPTIONS,
@@ -24,7 +23,7 @@ from purejaxppo.cli.spelling import (
 from purejaxppo.config import Config, as_config, check_field
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.files import read_file
-from purejaxppo.config.parts import PARTS
+from purejaxppo.config.mapping import overlaid
 from purejaxppo.config.records import completed, is_custom, is_factory, is_record, policy_settings
 from purejaxppo.config.text import parse_word
 from purejaxppo.runs.store.folder import open_run
@@ -41,10 +40,8 @@ class Request:
     settings: dict[str, Any]
     wants_preset: bool
 
-    def config(self, preset: Mapping[str, Any] | None = None) -> Config:
-        preset, settings = preset or {}, self.declared_settings
-        kwargs = preset.get("env_kwargs", {}) | (settings["env_kwargs"] or {})
-        return as_config(_over(preset, settings | {"env_kwargs": kwargs or None}))
+    def config(self) -> Config:
+        return as_config(self.declared_settings)
 
     @cached_property
     def declared_settings(self) -> dict[str, Any]:
@@ -57,7 +54,7 @@ class Request:
         """Take the network and the normalisers of the run to start from, unless they are given."""
         settings = policy_settings(open_run(run).record)
         built_in = {name: value for name, value in settings.items() if not is_custom(value)}
-        return Request(_over(built_in, self.settings), self.wants_preset)
+        return Request(overlaid(built_in, self.settings), self.wants_preset)
 
     def declared_space(self, space: Mapping[str, Any]) -> dict[str, Any]:
         found = {}
@@ -94,7 +91,7 @@ def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request,
     space = {name: x for name, x in from_file.items() if name not in flags} | from_flags
     if not space:
         raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
-    # The base must make a config, and its sizes decide whether a preset's batch gives way.
+    # The base must make a config, and its sizes decide whether a preset's batch must shrink.
     needed = (name for name in space if name in _SHAPES or name.startswith("env_kwargs."))
     fixed = {x: _tightest(x, space[x]) for x in needed if isinstance(space[x], list) and space[x]}
     if "algorithm" in space:
@@ -121,7 +118,7 @@ def _resolve(
 ) -> tuple[Request, dict[str, Any]]:
     from_file = flat(contents)
     from_flags = flat({name: from_flag(name, value) for name, value in flags.items()})
-    settings = _over(from_file, from_flags) | fixed
+    settings = overlaid(from_file, from_flags) | fixed
 
     if "env" not in settings:
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
@@ -149,17 +146,6 @@ def _resolve(
     is_whole = completed(settings).keys() >= FIELDS.keys()
     wants_preset = bool(options.pop("preset", True)) and not is_whole
     return Request(settings, wants_preset), options
-
-
-def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Choosing another of any part, or none for a mapping, drops the entries of the one below."""
-    replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
-    replaced += [x for x in (*MAPPINGS, "schedules", "randomize") if x in upper]
-    replaced += [
-        x for x in upper if x.startswith("schedules.") and upper[x] != lower.get(x, upper[x])
-    ]
-    prefixes = tuple(f"{x}." for x in replaced)
-    return {name: x for name, x in lower.items() if not name.startswith(prefixes)} | dict(upper)
 
 
 def device_options(flags: Mapping[str, Any]) -> dict[str, Any]:

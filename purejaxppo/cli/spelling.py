@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.cli.constructor import usual_spelling
 from purejaxppo.config import checks
 from purejaxppo.config.mapping import DERIVED_KEYS, by_field
 from purejaxppo.config.parts import PARTS
@@ -93,8 +92,6 @@ def flat(source: Mapping[str, Any]) -> dict[str, Any]:
 def _named(source: Mapping[str, Any]) -> dict[str, Any]:
     """Return each value under its one proper and perhaps dotted name."""
     given = unique(_dotted(source))
-    keywords = (x.removeprefix("env_kwargs.") for x in given if x.startswith("env_kwargs."))
-    unique((f"env_kwargs.{usual_spelling(x)}", None) for x in keywords)
     entries = tuple(f"{field}." for field in MAPPINGS)
     apart = [name for name in given if name in OPTIONS or name.startswith(entries)]
     settings = {name: given.pop(name) for name in apart} | by_field(given, also_known=OPTIONS)

@@ -10,6 +10,8 @@ from purejaxppo.util.errors import unknown_name
 _POSITIVE = checks.number(0, above=True)
 _SHARE = checks.number(0, 1)
 _OF_EPOCHS = ("update_epochs", "num_minibatches", "target_kl")
+# The methods of the built-in algorithms, which a user's object can't replace.
+_NEVER_CALLED = ("loss", "estimate_advantages", "value_loss", "learn", "collect")
 
 
 class AlgorithmSettings(Settings):
@@ -165,6 +167,15 @@ def check_algorithm(name: str, value: Any) -> Any:
     if isinstance(value, str) and value.lower() in ("ippo", "mappo"):
         raise ValueError(
             "With several agents, algorithm='ppo' is IPPO. For MAPPO, add privileged_critic=True."
+        )
+    methods = [x for x in _NEVER_CALLED if callable(getattr(value, x, None))]
+    if methods or (isinstance(value, AlgorithmSettings) and hasattr(value, "objective")):
+        kind = value if isinstance(value, type) else type(value)
+        raise ValueError(
+            f"{kind.__name__}.{next(iter(methods), 'objective')} would never be called. An "
+            "algorithm of your own is an object with no base class and one method, "
+            "objective(steps). For more, use an extension's loss or after_advantages. If the "
+            "method is a helper, start its name with an underscore."
         )
     if isinstance(value, str | type | AlgorithmSettings):
         return _name_or_settings(name, value, ALGORITHMS)

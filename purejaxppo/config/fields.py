@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
 from purejaxppo.config.algorithms import (
@@ -15,7 +14,7 @@ from purejaxppo.config.algorithms import (
     check_advantage,
     check_algorithm,
 )
-from purejaxppo.config.extensions import check_extensions, check_log_info, extension_part
+from purejaxppo.config.extensions import HOOKS, check_extensions, check_log_info, extension_part
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
 from purejaxppo.config.parts import setting_fields, static, traced
@@ -30,7 +29,6 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "reward": {},
 }
 _INT32_MAX = 2**31 - 1
-C = TypeVar("C", bound="Config")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,8 +97,6 @@ class Config:
     eval_episodes: int = static(128, checks.count)
     log_info: Sequence[str] = static((), check_log_info)
 
-    _loose: ClassVar[frozenset[str]] = frozenset()  # the sizes that a preset chose, not the user
-
     if not TYPE_CHECKING:
 
         def __new__(cls, *args: Any, **settings: Any) -> Self:
@@ -117,7 +113,6 @@ class Config:
                 f"env_kwargs={self.env_kwargs!r} needs env to be a name. An environment object is "
                 "already built: pass the arguments to its constructor instead."
             )
-        self._check_not_randomised(self.env_params)
         self._check_shapes()
         self._check_algorithm()
         self._check_schedules()
@@ -136,8 +131,7 @@ class Config:
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy with these fields changed."""
-        loose = self._loose - changes.keys()
-        return fitted(lambda sizes: dataclasses.replace(self, **sizes, **changes), loose)
+        return dataclasses.replace(self, **changes)
 
     @property
     def _traits(self) -> AlgorithmSettings:
@@ -202,6 +196,12 @@ class Config:
                 f"advantage={self.advantage!r} needs a critic, and {algorithm} has none: it learns "
                 "from the returns of whole episodes. See algorithm.returns."
             )
+        hooks = [x for x in HOOKS if x != "init" and callable(getattr(self.algorithm, x, None))]
+        if hooks and not any(x is self.algorithm for x in self.extensions):
+            raise ValueError(
+                f"{type(self.algorithm).__name__}.{hooks[0]} would never be called, as only "
+                "extensions have that method. Put the object in extensions too."
+            )
         workers = traits.workers if isinstance(traits, A3C) else 1
         if self.num_envs % workers:
             raise ValueError(
@@ -213,12 +213,6 @@ class Config:
                 "normalize_advantages=True makes every advantage 0 when a batch is one step. Set "
                 "it to False, or raise num_steps to 2 or more."
             )
-
-    def _check_not_randomised(self, env_params: Any) -> None:
-        """A range would take the place of the value, in silence."""
-        if isinstance(self.randomize, Mapping) and isinstance(env_params, dict):
-            for name in self.randomize.keys() & env_params.keys():
-                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
 
     def _check_schedules(self) -> None:
         changeable = [name for name in self._traced if name != "initial_std"]
@@ -257,28 +251,6 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-
-
-def fitted(build: Callable[[dict[str, Any]], C], loose: Collection[str]) -> C:
-    """Build a config. If a preset's `loose` sizes don't fit the rest, the defaults replace them.
-
-    A preset's batch may grow from one release to the next, and a short run must still work.
-    """
-    try:
-        config = build({})
-    except ValueError as error:
-        try:
-            config = build({name: FIELDS[name].default for name in loose})
-        except ValueError:
-            raise error from None
-        sizes = ", ".join(f"{name}={getattr(config, name)}" for name in FIELDS if name in loose)
-        warnings.warn(
-            f"The preset's batch doesn't fit your settings: {error} It gives way to {sizes}, "
-            "which the rest of the preset is not tuned for.",
-            stacklevel=3,
-        )
-    object.__setattr__(config, "_loose", frozenset(loose))
-    return config
 
 
 def part_settings(part: str, value: Any) -> Any:

@@ -65,6 +65,20 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
     return result
 
 
+def overlaid(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Put one set of dotted settings over another.
+
+    Choosing another of any part, or none for a mapping, drops the entries of the one below.
+    """
+    replaced = [x for x in PARTS if x in lower and upper.get(x, lower[x]) != lower[x]]
+    replaced += [x for x in ("env_params", "env_kwargs", "schedules", "randomize") if x in upper]
+    replaced += [
+        x for x in upper if x.startswith("schedules.") and upper[x] != lower.get(x, upper[x])
+    ]
+    prefixes = tuple(f"{x}." for x in replaced)
+    return {name: x for name, x in lower.items() if not name.startswith(prefixes)} | dict(upper)
+
+
 def is_setting(name: str) -> bool:
     return name in SETTINGS or name.startswith(OPEN_PARTS)
 

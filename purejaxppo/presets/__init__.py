@@ -1,93 +1,102 @@
 """Settings to start from: tuned here, translated from a suite's own, or chosen by the spaces."""
 
+import math
+import tomllib
 from collections.abc import Mapping
 from functools import cache
+from importlib.resources import files
 from typing import Any, Literal, NamedTuple
 
 from purejaxppo.config import Config, as_config, built_in_name, check_field
-from purejaxppo.config.fields import fitted
+from purejaxppo.config.mapping import by_field, overlaid
 from purejaxppo.envs import make_env
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
-from purejaxppo.presets.family import TUNED_FAMILY
 from purejaxppo.presets.translated import published_settings
-from purejaxppo.presets.tuned import BORROWED, TUNED
 from purejaxppo.presets.untuned import settings_for_algorithm, settings_for_spaces
 
-# gymnax flags every time limit as a truncation, but in these it is the task's own end.
-_END_AT_THE_LIMIT = (
-    "BernoulliBandit-misc",
-    "DiscountingChain-bsuite",
-    "Freeway-MinAtar",
-    "GaussianBandit-misc",
-    "MetaMaze-misc",
-    "PointRobot-misc",
-)
-_BATCH_SIZES = frozenset({"num_envs", "num_steps", "num_minibatches"})
+# For each environment and algorithm, a table of settings.
+TUNED = tomllib.loads((files(__package__) / "tuned.toml").read_text("utf-8"))
+BORROWED = tomllib.loads((files(__package__) / "borrowed.toml").read_text("utf-8"))
+_FEWEST_STEPS = 8  # of a rollout that is shortened to fit a run
 
 
 class Preset(NamedTuple):
     settings: dict[str, Any]  # where they differ from `Config`'s defaults
     source: Literal["tuned", "borrowed", "translated", "untuned"]
     spaces: str = ""  # in words, if the settings were chosen by them
-
-    @property
-    def loose(self) -> frozenset[str]:
-        """Return the sizes that may give way. Other algorithms depend on theirs."""
-        is_ppo = self.settings["algorithm"] == "ppo"
-        return _BATCH_SIZES if is_ppo and self.source != "untuned" else frozenset()
+    shrunk: tuple[str, ...] = ()  # the sizes that were fitted to a short run
 
 
-def preset(env_name: str, algorithm: Any = "ppo") -> Config:
+def preset(env_name: str, algorithm: Any = "ppo", **changes: Any) -> Config:
     """Return a `Config` that is tuned for an environment, by us or its suite, or suits its spaces.
 
     Args:
         env_name: A name, as for `Config.env`.
         algorithm: A name, or an object that replaces the preset's settings of that algorithm.
+        **changes: Settings in place of the preset's, as flags are on the command line.
+            `env_kwargs` add to the preset's. If you give fewer `total_timesteps` than one of
+            PPO's batches, the sizes that you didn't give shrink to fit.
 
     Examples:
-        >>> preset("CartPole-v1").replace(num_envs=32).hidden_sizes
+        >>> preset("CartPole-v1", num_envs=32).hidden_sizes
         (32, 32)
+        >>> preset("Breakout-MinAtar", total_timesteps=4096).num_updates
+        2
     """
-    found = find_preset(env_name, algorithm=algorithm)
-    return fitted(lambda sizes: as_config(found.settings | sizes), found.loose)
+    if "env" in (changes := by_field(changes)):
+        raise ValueError("The environment is preset's first argument. Leave out env=.")
+    return as_config(find_preset({"env": env_name, "algorithm": algorithm} | changes).settings)
 
 
-def find_preset(
-    env: Any,
-    env_params: Any = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    algorithm: Any = "ppo",
-) -> Preset:
-    """It builds the environment only if it must, as that is slow and starts JAX."""
-    if not isinstance(env, str):
-        env = check_field("env", env)
-    elif env not in TUNED:  # importing gymnax starts JAX too
+def find_preset(given: Mapping[str, Any]) -> Preset:
+    """Return the preset for the `given` settings' environment and algorithm, with those on top.
+
+    The environment is built only if need be, as that is slow and starts JAX.
+    """
+    env, algorithm = check_field("env", given["env"]), given.get("algorithm", "ppo")
+    if isinstance(env, str) and env not in TUNED:  # importing gymnax starts JAX too
         env = canonical_name(env)
-    has_own_settings = not isinstance(algorithm, str)  # even if they are the defaults
-    algorithm = check_field("algorithm", algorithm)
-    name = built_in_name("algorithm", algorithm) or "ppo"
-    spec = cache(lambda: make_env(env, env_params, env_kwargs, needs_final_obs=False))
+    name = built_in_name("algorithm", check_field("algorithm", algorithm)) or "ppo"
+    kwargs = check_field("env_kwargs", given.get("env_kwargs")) or {}
+    spec = cache(lambda: make_env(env, given.get("env_params"), kwargs, needs_final_obs=False))
     found = _by_name(env, name) if isinstance(env, str) else None
     if found is None:
         spaces, settings = settings_for_spaces(spec().observations, spec().default_actions)
         found = Preset(settings | settings_for_algorithm(name), "untuned", spaces)
 
-    settings = {"env": env, "bootstrap_truncation": env not in _END_AT_THE_LIMIT} | found.settings
-    if has_own_settings:
-        settings = {x: value for x, value in settings.items() if not x.startswith("algorithm.")}
+    settings = found.settings | {"algorithm": name}
     if name == "reinforce":
         settings["num_steps"] = spec().time_limit or LONG_EPISODE
-    return found._replace(settings=settings | {"algorithm": algorithm})
+    kwargs = settings.get("env_kwargs", {}) | kwargs
+    settings = overlaid(settings, {**given, "env": env, "env_kwargs": kwargs or None})
+    # The other algorithms depend on their sizes, as REINFORCE does on whole episodes.
+    smaller = _smaller_batch(settings, given) if name == "ppo" else {}
+    return found._replace(settings=settings | smaller, shrunk=tuple(smaller))
+
+
+def _smaller_batch(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:
+    """Return sizes for a run that is shorter than one batch, among those that weren't `given`."""
+    budget, num_envs, num_steps, num_minibatches = (
+        check_field(name, settings.get(name, getattr(Config, name)))
+        for name in ("total_timesteps", "num_envs", "num_steps", "num_minibatches")
+    )
+    if "total_timesteps" not in given or num_envs * num_steps <= budget:
+        return {}
+    if "num_envs" not in given:
+        num_envs = min(num_envs, Config.num_envs)
+    sizes = {
+        "num_envs": num_envs,
+        "num_steps": min(num_steps, Config.num_steps, max(budget // num_envs, _FEWEST_STEPS)),
+        "num_minibatches": math.gcd(num_minibatches, Config.num_minibatches, num_envs),
+    }
+    return {name: size for name, size in sizes.items() if name not in given}
 
 
 def _by_name(env: str, algorithm: str) -> Preset | None:
-    if algorithm != "ppo":
-        settings = TUNED_FAMILY.get(env, {}).get(algorithm)
-        return Preset(settings, "tuned") if settings else None
-    if env in TUNED:
-        return Preset(TUNED[env], "tuned")
-    if env in BORROWED:
-        return Preset(BORROWED[env], "borrowed")
-    settings = published_settings(env)
+    if settings := TUNED.get(env, {}).get(algorithm):
+        return Preset(settings, "tuned")
+    if settings := BORROWED.get(env, {}).get(algorithm):
+        return Preset(settings, "borrowed")
+    settings = published_settings(env) if algorithm == "ppo" else None
     return Preset(settings, "translated") if settings else None

@@ -49,7 +49,7 @@ def test_yaml_may_have_tabs_and_merges(tmp_path):
         ("a.yaml", "env: e\nhidden_sizes: [2,048]", ["comma before 048 on line 2"]),
         ("a.yaml", "env_kwargs: {a: [1,000.5]}", ["comma before 000.5"]),
         ("a.yaml", "<<: {env: e}\ngamma: 1\ngamma: 0.5", ["'gamma' is set twice"]),
-        ("a.yaml", "env_kwargs: {Size: 1, size: 2}", ["'env_kwargs.size' is set twice"]),
+        ("a.yaml", "env_kwargs: {size: 1}\nenv_kwargs.size: 2", ["'env_kwargs.size' is set twice"]),
         ("a.yaml", "base: &base {env: e}", ["Unknown config key 'base'"]),
         ("a.yaml", "%YAML 1.3\n---\nenv: e", ["can't be read"]),
         ("a.yaml", "network:\n\tsize: 3", ["line 2 is indented by a tab"]),
@@ -90,7 +90,7 @@ def test_a_constructor_gets_the_names_and_kinds_that_it_declares(command):
         "tag": "1e3",
         "rate": 770,
         "name": "inf",
-        "extra": 0.001,
+        "Extra": 0.001,
         "id": "77e1",
     }
     plan = command("sweep --vary env_kwargs.GRIDSIZE=1,2", "a.yaml", f"env: {FACTORY}")

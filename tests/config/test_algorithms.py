@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from purejaxppo import A3C, TRPO, Config, NStep, Range, make_pbt, make_train, make_trainer, preset
+from purejaxppo.algorithms import ppo
 from purejaxppo.cli import main
 from purejaxppo.config import as_config, traced_values
 from purejaxppo.config.algorithms import ALGORITHMS
@@ -54,6 +55,22 @@ def test_a_dotted_name_is_the_same_everywhere(capsys):
         jax.eval_shape(
             lambda key: make_train(config)(key, {"algorithm.cg_steps": 3}), jax.random.key(0)
         )
+
+
+@pytest.mark.parametrize("method", ["loss", "estimate_advantages", "after_rollout"])
+def test_an_objective_with_a_method_that_nothing_calls_is_refused(method):
+    members = {"objective": lambda self, steps: steps.ratio, method: lambda self, *_: {}}
+    own = type("Own", (), members)()
+    with pytest.raises(ValueError, match=f"Own.{method} would never be called"):
+        Config(env="CartPole-v1", algorithm=own)
+
+
+def test_a_subclass_of_ppo_is_refused_with_what_to_write_instead():
+    class Own(ppo.PPO):
+        pass
+
+    with pytest.raises(ValueError, match=r"would never be called.*objective\(steps\)"):
+        Config(env="CartPole-v1", algorithm=Own)
 
 
 def test_an_own_objective_is_recorded_by_name_with_its_numbers():

@@ -13,8 +13,8 @@ import pytest
 from purejaxppo import TRPO, Config, make_train, make_trainer, preset
 from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
-from purejaxppo.presets import find_preset
-from purejaxppo.presets.tuned import TUNED
+from purejaxppo.envs import make_env
+from purejaxppo.presets import TUNED, find_preset
 from tests.helpers import keys
 from tests.probes import Probe, Target, box
 
@@ -28,7 +28,7 @@ def test_every_gymnax_environment_gets_settings_that_build():
     configs = {name: preset(name.lower()) for name in NAMES}
     for name, config in configs.items():
         assert make_trainer(config.replace(kernel="xla")).config.env == name
-    ending = {name.partition("-")[0] for name in NAMES if not configs[name].bootstrap_truncation}
+    ending = {name.partition("-")[0] for name in NAMES if make_env(name).traits.ends_at_limit}
     assert ending == {
         *("BernoulliBandit", "DiscountingChain", "Freeway"),
         *("GaussianBandit", "MetaMaze", "PointRobot"),
@@ -76,7 +76,7 @@ class Camera(Probe):
     ],
 )
 def test_untuned_settings_follow_the_spaces(env, kind, network, normalized):
-    found = find_preset(env)
+    found = find_preset({"env": env})
     config = make_trainer(found.settings | {"kernel": "xla"}).config
     assert found.spaces == f"{kind} actions"
     assert (config.network, config.normalize_obs) == (network, normalized)

@@ -12,7 +12,7 @@ from brax.training.types import Transition
 from mujoco_playground import registry
 from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
-from purejaxppo import Config, preset
+from purejaxppo import preset
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import brax
@@ -29,7 +29,7 @@ THEIRS = {
 def test_every_task_has_a_preset():
     names = [f"playground/{x}" for x in registry.ALL_ENVS] + [f"brax/{x}" for x in brax.names()]
     for name in names:
-        assert find_preset(name).source != "untuned"
+        assert find_preset({"env": name}).source != "untuned"
         assert preset(name).num_updates >= 10
 
 
@@ -100,38 +100,45 @@ def test_a_repeated_action_shortens_a_brax_episode():
     assert env_of(preset("brax/reacher")).time_limit == 250
 
 
-def test_the_suites_batch_gives_way_to_a_short_run():
-    whole = preset("playground/CartpoleBalance").replace(gamma=0.5)
-    with pytest.warns(UserWarning, match="gives way to num_steps=128, num_minibatches=8,"):
-        short = whole.replace(num_envs=64).replace(total_timesteps=10_000)
-    assert short == whole.replace(
-        num_envs=64, num_steps=128, num_minibatches=8, total_timesteps=10_000
-    )
-    with pytest.raises(
-        ValueError, match="2048 \\* 480"
-    ):  # no batch fits, so the first error stands
-        whole.replace(total_timesteps=10)
-    with pytest.raises(ValueError, match="out of range"):  # a user's own sizes never give way
-        Config(env="CartPole-v1", num_envs=1024).replace(total_timesteps=10_000)
+def test_only_preset_fits_a_batch_to_a_short_run():
+    whole = preset("playground/CartpoleBalance", gamma=0.5)
+    short = preset("playground/CartpoleBalance", gamma=0.5, num_envs=64, total_timesteps=10_000)
+    sizes = {"num_envs": 64, "num_steps": 128, "num_minibatches": 8}
+    assert short == whole.replace(**sizes, total_timesteps=10_000)
+    assert preset("playground/CartpoleBalance", total_timesteps=2048 * 480).num_envs == 2048
+    assert preset("MemoryChain-bsuite", total_timesteps=200).batch_size == 16 * 12
+    with pytest.raises(ValueError, match="2048 \\* 480"):
+        whole.replace(total_timesteps=10_000)
+    with pytest.raises(ValueError, match="1024 \\* 64"):  # a user's own sizes never shrink
+        preset("CartPole-v1", num_envs=1024, num_steps=64, total_timesteps=10_000)
 
 
 def test_the_command_line_does_the_same(capsys):
-    with pytest.warns(UserWarning, match="gives way to num_envs=16"):
-        main(["train", "playground/CartpoleBalance", "--total-timesteps", "1e4", "--dry-run"])
+    main(["train", "playground/CartpoleBalance", "--total-timesteps", "1e4", "--dry-run"])
     output = capsys.readouterr()
     assert json.loads(output.out)["activation"] == "swish"
     assert "sized for a GPU" in output.err
+    assert "so it has num_envs=16, num_steps=128, num_minibatches=8." in output.err
+
+
+def test_another_network_leaves_the_presets_behind():
+    assert preset("MemoryChain-bsuite", network="lstm").network == "lstm"
+    assert preset("MemoryChain-bsuite", **{"network.size": 4}).network.size == 4
+    with pytest.raises(ValueError, match="Did you mean 'num_envs'"):
+        preset("CartPole-v1", n_envs=4)
 
 
 @pytest.mark.parametrize("flags", [[], ["--env-kwargs.backend", "spring"]])
-def test_the_command_line_keeps_the_presets_action_repeat(flags, capsys):
+def test_env_kwargs_add_to_the_presets_in_python_as_on_the_command_line(flags, capsys):
     main(["train", "brax/reacher", *flags, "--dry-run"])
     expected = {"action_repeat": 4} | ({"backend": "spring"} if flags else {})
     assert json.loads(capsys.readouterr().out)["env_kwargs"] == expected
+    given = {"backend": "spring"} if flags else None
+    assert preset("brax/reacher", env_kwargs=given).env_kwargs == expected
 
 
 @pytest.mark.parametrize("vary", ["total_timesteps=1e6,8192", "num_steps=32,128"])
-def test_a_sweep_takes_a_batch_that_all_its_trials_fit(vary):
+def test_a_sweep_takes_a_batch_that_all_its_trials_fit(vary, capsys):
     budget = [] if "total" in vary else ["--total-timesteps", "8192"]
-    with pytest.warns(UserWarning, match="gives way to num_envs=16"):
-        main(["sweep", "brax/inverted_pendulum", "--vary", vary, *budget, "--dry-run"])
+    main(["sweep", "brax/inverted_pendulum", "--vary", vary, *budget, "--dry-run"])
+    assert "so it has num_envs=16" in capsys.readouterr().err
