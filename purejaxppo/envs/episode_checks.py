@@ -1,4 +1,4 @@
-"""Warnings about environments that follow the interface, but whose episodes are not as meant."""
+"""Refusals of environments that follow the interface, but whose episodes are not as meant."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,12 +12,11 @@ from purejaxppo.core.types import ActorOutput, EnvBatch
 from purejaxppo.envs.params import GYMNAX_LIMIT, has_placeholder_limit
 from purejaxppo.envs.spec import LONG_EPISODE, EnvSpec
 from purejaxppo.envs.suites.shared import innermost, package_of
-from purejaxppo.util.errors import warn
 
 _PLAYERS = 32
 
 
-def warn_of_wrong_episodes(spec: EnvSpec, env: Any, may_not_reset: bool) -> None:
+def check_episodes(spec: EnvSpec, env: Any, may_not_reset: bool) -> None:
     """Only a suspect `env` is played, as that takes a compile."""
     core = innermost(env)
     name, has_placeholder = type(core).__name__, has_placeholder_limit(spec.default_params)
@@ -29,14 +28,15 @@ def warn_of_wrong_episodes(spec: EnvSpec, env: Any, may_not_reset: bool) -> None
         return
     ended, truncated = ends
     if has_placeholder and truncated.all():
-        warn(
+        raise ValueError(
             f"Every episode of {name} lasts one step, as its params inherit {GYMNAX_LIMIT}=1 from "
             f"gymnax's EnvParams. Give them a {GYMNAX_LIMIT} of their own."
         )
-    elif may_not_reset and _never_restarts(ended, limit):
-        warn(
+    if may_not_reset and _never_restarts(ended, limit):
+        raise ValueError(
             f"{name}.step seems not to start the next episode: after the first end, it ends at "
-            "once or never again. Give the class auto_reset = False, and the trainer will reset it."
+            "once or never again. Give the class auto_reset = False, for the trainer to reset it. "
+            "If step does start it, declare auto_reset = True."
         )
 
 
@@ -60,7 +60,7 @@ def _ends(spec: EnvSpec, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
         action = actions.sample(ActorOutput(zeros, zeros), actions.noise(key, (_PLAYERS,)))
         keys = jax.random.split(key, _PLAYERS)
         envs, outcome = spec.step(keys, envs, actions.to_env(action), spec.params(None))
-        return envs, (outcome.ended, outcome.truncated)
+        return envs, (outcome.ended, outcome.truncated & ~outcome.terminated)
 
     def play() -> tuple[Array, Array]:
         keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), _PLAYERS + steps)

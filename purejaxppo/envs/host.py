@@ -268,7 +268,6 @@ def on_host(
         traceable_actions=False,
         dtypes=lambda _: EnvBatch(tuple(x.dtype for x in observations.fields), None),
         key_impl=None,
-        builds_worlds=False,
     )
     spec.params(env_params)
     if adapter.copies_may_differ and not _plays_like_its_copy(spec, env):

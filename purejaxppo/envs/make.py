@@ -14,17 +14,17 @@ from purejaxppo.config import Config
 from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, suites
-from purejaxppo.envs.causes import EXPECTS_FIVE, STATIC_PARAMS, explained
-from purejaxppo.envs.episode_checks import warn_of_wrong_episodes
-from purejaxppo.envs.five_values import FiveValueAdapter
+from purejaxppo.envs.causes import EXPECTS_FIVE, explained
+from purejaxppo.envs.episode_checks import check_episodes
+from purejaxppo.envs.hidden_ends import FiveValueAdapter, WrapperAdapter
 from purejaxppo.envs.host import on_host
 from purejaxppo.envs.old_subclasses import readings_of, without_jit
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
-from purejaxppo.envs.spec import EnvSpec
+from purejaxppo.envs.spec import EnvSpec, Traits
 from purejaxppo.envs.suites.physics import models_on_this_host
-from purejaxppo.envs.suites.shared import layers_of
+from purejaxppo.envs.suites.shared import layers_of, package_of, traits_of
 from purejaxppo.envs.teams import FirstAgent, Team, TeamSpec
 from purejaxppo.util.platforms import full_precision
 from purejaxppo.util.threefry import UNROLLED
@@ -35,11 +35,15 @@ def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
     given, squashed = (config.env, config.env_params, config.env_kwargs), config.squash_actions
     spec = make_env(*given, needs_final_obs=needs_final_obs, squash_actions=squashed)
     if config.randomize:
-        randomizer = _randomizer(config, spec)
-        env: Any = Randomized(spec.env, spec.default_params, randomizer, config.privileged_critic)
-        spec = _checked(env, spec.default_params, None, needs_final_obs, squashed)
+        env: Any = Randomized(spec, _randomizer(config, spec), config.privileged_critic)
+        if isinstance(config.randomize, Mapping):
+            env.check_config(config.env_params)
+        traits = spec.traits._replace(has_binary_obs=False)
+        spec = _checked(env, spec.default_params, None, needs_final_obs, squashed, traits)
     elif config.privileged_critic and isinstance(spec.env, Team):
-        spec = _checked(spec.env.with_central_critic(), None, None, needs_final_obs, squashed)
+        spec = _checked(
+            spec.env.with_central_critic(), None, None, needs_final_obs, squashed, spec.traits
+        )
     elif config.privileged_critic and not spec.observations.has_privileged:
         raise ValueError(
             "privileged_critic=True shows the critic what randomize draws, or what other agents "
@@ -87,26 +91,27 @@ def make_env(
         return on_host(env, make, env_params, squash_actions)
     # A factory may return the parameters too, as `gymnax.make` does.
     env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
-    options = defaults, env_params, needs_final_obs, squash_actions
+    options = defaults, env_params, needs_final_obs, squash_actions, traits_of(env)
     try:
-        try:
-            spec = _checked(env, *options)
-        except check.InterfaceError as error:
-            if STATIC_PARAMS not in error.problem:
-                raise
-            spec = _checked(without_jit(env), *options)
+        spec = _checked(env, *options)
     except check.InterfaceError as error:
-        raise ValueError(explained(error, env, partial(_checked, env, *options))) from error
+        try:
+            spec = _checked(without_jit(env), *options)
+        except check.InterfaceError as cause:
+            raise ValueError(explained(cause, env, partial(_checked, env, *options))) from error
     is_old = isinstance(spec.env, FiveValueAdapter) and not hasattr(env, "auto_reset")
-    warn_of_wrong_episodes(spec, env, may_not_reset=is_old)
+    check_episodes(spec, env, may_not_reset=is_old)
     return spec
 
 
 def _checked(
-    env: Any, defaults: Any, env_params: Any, needs_final_obs: bool, squash_actions: bool
+    env: Any,
+    defaults: Any,
+    env_params: Any,
+    needs_final_obs: bool,
+    squash_actions: bool,
+    traits: Traits,
 ) -> EnvSpec:
-    # Craftax-Classic's worlds are small enough to build at every step.
-    builds_worlds = any(type(x).__module__.startswith("craftax.craftax.") for x in layers_of(env))
     adapted = suites.adapted(env)
     env = FirstAgent(adapted) if isinstance(adapted, Team) else adapted
     check.check_methods(env)
@@ -131,7 +136,8 @@ def _checked(
 
     def read(env: Any) -> tuple[Any, Any, EnvBatch]:
         try:
-            return env, *_choose_keys(partial(trace, env, arrays))
+            six = WrapperAdapter(env) if _wraps_gymnax(env) else env
+            return six, *_choose_keys(partial(trace, six, arrays))
         except check.FiveValuesError:
             return read(FiveValueAdapter(env))
 
@@ -143,7 +149,7 @@ def _checked(
     def dtypes(params: PyTree) -> EnvBatch:
         as_default = check.dtypes_of(jax.tree.leaves(params)) == default_kinds
         found = default_dtypes if as_default else trace(env, params, key_impl)
-        return found._replace(obs=(jnp.dtype(jnp.uint8),)) if _is_minatar(env) else found
+        return found._replace(obs=(jnp.dtype(jnp.uint8),)) if traits.has_binary_obs else found
 
     return (TeamSpec if isinstance(adapted, Team) else EnvSpec)(
         env=adapted if isinstance(adapted, Team) else env,
@@ -153,7 +159,8 @@ def _checked(
         traceable_actions=check.has_traceable_actions(env, arrays),
         dtypes=dtypes,
         key_impl=key_impl,
-        builds_worlds=builds_worlds,
+        traits=traits,
+        own_params=defaults,
     )
 
 
@@ -186,6 +193,8 @@ def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:
     return "threefry2x32", trace("threefry2x32")
 
 
-def _is_minatar(env: Any) -> bool:
-    """Its float32 grids hold only 0 and 1, so they are stored as bytes."""
-    return type(env).__module__.startswith("gymnax.environments.minatar.")
+def _wraps_gymnax(env: Any) -> bool:
+    """Say whether it is a user's wrapper over a gymnax environment, and starts its own episodes."""
+    *wrappers, core = layers_of(env)
+    is_users = any(package_of(type(x)) not in ("gymnax", "purejaxppo") for x in wrappers)
+    return is_users and "gymnax" in map(package_of, type(core).__mro__) and check.resets_itself(env)

@@ -5,10 +5,9 @@ objects are never changed: they are copied, and the copies get the `step` that t
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +17,13 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.five_values import UNLIMITED, reported_termination
+from purejaxppo.envs.hidden_ends import UNLIMITED, copied, declared_limits, reported_termination
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
+    fields_of,
     has_placeholder_limit,
-    limits_on,
     override_params,
-    time_limits,
+    step_limit,
     with_one_more_step,
 )
 from purejaxppo.envs.suites.shared import inner_name, layers_of, package_of
@@ -37,7 +36,7 @@ def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
     if defined.isdisjoint(("step_env", "is_terminal")) or "is_terminated" in defined:
         yield env
         return
-    core = _copied(core)
+    core = copied(core)
     if "is_terminal" in defined and "discount" not in defined:
         vars(core)["discount"] = partial(_discount, core)
     steps = None
@@ -48,7 +47,7 @@ def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
     for five in (False, True)[: 1 + any(package_of(type(x)) != "gymnax" for x in wrappers)]:
         reading = _wrapped(core, wrappers, five)
         if steps:
-            vars(reading)[UNLIMITED] = _wrapped(_copied(core, step=steps.unlimited), wrappers, five)
+            vars(reading)[UNLIMITED] = _wrapped(copied(core, step=steps.unlimited), wrappers, five)
         yield reading
 
 
@@ -57,7 +56,7 @@ def _wrapped(env: Any, wrappers: list[Any], gives_five: bool) -> Any:
     for wrapper in reversed(wrappers):
         if gives_five and package_of(type(wrapper)) != "gymnax":
             env, gives_five = _with_five_values(env), False
-        env = _copied(wrapper, **{str(inner_name(wrapper)): env})
+        env = copied(wrapper, **{str(inner_name(wrapper)): env})
     return env
 
 
@@ -81,20 +80,18 @@ class _Steps(NamedTuple):
 
 def _steps_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> _Steps | None:
     """Return None if gymnax's own `step` does right."""
-    read: list[str] = []
-    state, on_self, is_told = None, {}, False
+    own_limits = declared_limits(env)
+    longer = copied(env, **{name: limit + 1 for name, limit in own_limits.items()})
+    state, reads_limit, is_told = None, False, False
     with suppress(Exception):  # the check of the interface meets it again, and explains it
         state = jax.eval_shape(lambda params: env.reset_env(jax.random.key(0), params), params)[1]
-        read, is_told = _limits_read(env, state, action, params)
-        # One that decides a shape can't be traced, and is then left alone.
-        on_self = {} if read else _own_limits_read(env, state, action, params)
-    has_clock = hasattr(state, "time") and GYMNAX_LIMIT in time_limits(params)
-    has_clock &= not (has_placeholder_limit(params) and (is_surely_old or bool(read or on_self)))
-    if has_clock and not (read or on_self or is_told):
+        reads_limit, is_told = _how_it_ends(env, state, action, params)
+    has_clock = hasattr(state, "time") and fields_of(params).get(GYMNAX_LIMIT) is not None
+    has_clock &= not (has_placeholder_limit(params) and (is_surely_old or bool(own_limits)))
+    if has_clock and not (reads_limit or own_limits or is_told):
         return None
     # Half-ported code may count on gymnax's clock, but old code that reads the limit never did.
-    is_timed = has_clock and not (is_surely_old and GYMNAX_LIMIT in read)
-    longer = _copied(env, **{name: limit + 1 for name, limit in on_self.items()})
+    is_timed = has_clock and not (is_surely_old and reads_limit)
 
     def step(
         key: Array, state: PyTree, action: PyTree, params: PyTree = None, *, restart: bool = True
@@ -103,12 +100,12 @@ def _steps_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> 
         step_key, reset_key = jax.random.split(key)
         obs, after, reward, done, info = env.step_env(step_key, state, action, params)
         terminated = ended = jnp.asarray(done, bool).reshape(())
-        if read or on_self:  # an end that vanishes when one more step is allowed was the time limit
+        if reads_limit or own_limits:  # an end that one more step would prevent was the limit
             later = longer.step_env(step_key, state, action, with_one_more_step(params))
             terminated &= jnp.asarray(later[3], bool).reshape(())
         if is_timed:
             is_late = env.is_truncated(after, params)
-            terminated |= ended & ~is_late & (read == [GYMNAX_LIMIT])
+            terminated |= ended & ~is_late & reads_limit
             ended |= is_late
         if (told := reported_termination(done, info)) is not None:
             terminated &= told.reshape(())
@@ -118,37 +115,23 @@ def _steps_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> 
         start = optax.tree.where(ended, env.reset_env(reset_key, params), (obs, after))
         return *start, reward, *ends.values(), {**(info or {}), **ends, "final_observation": obs}
 
-    limit = {"time_limit": min(on_self.values())} if on_self else {}
+    limit = {"time_limit": min(own_limits.values())} if own_limits else {}
     return _Steps({"step": jax.jit(step), **limit}, jax.jit(partial(step, restart=False)))
 
 
-def _limits_read(env: Any, state: PyTree, action: PyTree, params: PyTree) -> tuple[list[str], bool]:
-    """Name the time limits in `params` that `done` depends on, and say if `info` explains ends."""
+def _how_it_ends(env: Any, state: PyTree, action: PyTree, params: PyTree) -> tuple[bool, bool]:
+    """Say whether `done` depends on the limit in `params`, and whether `info` explains ends."""
     reports = []
 
-    def done(limits: Mapping[str, Array], state: PyTree, action: PyTree) -> Array:
-        given = override_params(params, limits) if limits else params
+    def done(limit: Array | None, state: PyTree, action: PyTree) -> Array:
+        given = params if limit is None else override_params(params, {GYMNAX_LIMIT: limit})
         *_, done, info = env.step_env(jax.random.key(0), state, action, given)
         reports.append(reported_termination(done, info) is not None)
         return jnp.asarray(done)
 
-    return _inputs_read(done, time_limits(params), state, action), any(reports)
-
-
-def _own_limits_read(env: Any, state: PyTree, action: PyTree, params: PyTree) -> dict[str, int]:
-    """Find the time limits among the attributes of `env` that `done` depends on."""
-
-    def done(limits: Mapping[str, Array], state: PyTree, action: PyTree) -> Array:
-        stepped = _copied(env, **limits).step_env(jax.random.key(0), state, action, params)
-        return jnp.asarray(stepped[3])
-
-    limits = limits_on(env)
-    return {x: limits[x] for x in _inputs_read(done, limits, state, action)} if limits else {}
-
-
-def _inputs_read(done: Callable[..., Array], limits: Mapping[str, Any], *rest: PyTree) -> list[str]:
-    _, is_read = dce_jaxpr(jax.make_jaxpr(done)(limits, *rest).jaxpr, [True])
-    return list(compress(sorted(limits), is_read))
+    limit = step_limit(params)
+    _, is_read = dce_jaxpr(jax.make_jaxpr(done)(limit, state, action).jaxpr, [True])
+    return limit is not None and is_read[0], any(reports)
 
 
 def without_jit(env: Any) -> Any:
@@ -164,6 +147,8 @@ def without_jit(env: Any) -> Any:
         if isinstance(member, jax.stages.Wrapped) and not member.__module__.startswith("gymnax")
     }
     inner = {name: without_jit(vars(env)[name])} if (name := inner_name(env) or "") else {}
+    if not (plain or inner):
+        return env
     copy: Any = object.__new__(type(kind.__name__, (kind,), plain) if plain else kind)
     vars(copy).update(vars(env), **inner)
     return copy
@@ -174,11 +159,4 @@ def _with_five_values(env: Any) -> Any:
         obs, state, reward, terminated, truncated, info = env.step(*arguments, **keywords)
         return obs, state, reward, terminated | truncated, info
 
-    return _copied(env, step=step)
-
-
-def _copied(env: Any, /, **changes: Any) -> Any:
-    """`copy.copy` never ends on a wrapper that forwards its attributes."""
-    copy = object.__new__(type(env))
-    vars(copy).update(vars(env), **changes)
-    return copy
+    return copied(env, step=step)

@@ -8,46 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree import leaves_with_path
-from jax.tree_util import GetAttrKey
 
 from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import unknown_name
 
 GYMNAX_LIMIT = "max_steps_in_episode"
-_SUITES_LIMITS = (GYMNAX_LIMIT, "max_timesteps")
-_OTHER_LIMITS = (
-    *("max_steps", "max_episode_steps", "max_episode_length"),
-    *("episode_length", "time_limit", "horizon"),
-)
 _PLACEHOLDER = "gymnax.environments.environment.EnvParams"  # which subclasses get by default
 
 
-def time_limits(params: PyTree) -> dict[str, Any]:
-    """Return the fields that say how many steps an episode may have."""
-    fields = fields_of(params)
-    limits = {name: fields[name] for name in _SUITES_LIMITS if fields.get(name) is not None}
-    if limits and not _inherits_limit(params):
-        return limits
-    for name in filter(fields.__contains__, _OTHER_LIMITS):
-        # A static field may decide shapes, and a float may count seconds.
-        is_traced = any(path[:1] == (GetAttrKey(name),) for path, _ in leaves_with_path(params))
-        value = fields[name]
-        if (is_traced or isinstance(params, dict)) and _is_integer(value) and not jnp.ndim(value):
-            limits[name] = value
-    return limits
+def step_limit(params: PyTree, field: str = GYMNAX_LIMIT) -> Any:
+    """Return the most steps in an episode by this field, or None if `params` don't set it."""
+    return None if has_placeholder_limit(params) else fields_of(params).get(field)
 
 
-def limits_on(env: Any) -> dict[str, int]:
-    """Find the attributes of the environment itself that look like time limits."""
-    found = {
-        name: inspect.getattr_static(env, name, None) for name in _SUITES_LIMITS + _OTHER_LIMITS
-    }
-    return {name: value for name, value in found.items() if type(value) is int}
-
-
-def with_one_more_step(params: PyTree) -> PyTree:
-    return override_params(params, {name: x + 1 for name, x in time_limits(params).items()} or None)
+def with_one_more_step(params: PyTree, field: str = GYMNAX_LIMIT) -> PyTree:
+    limit = step_limit(params, field)
+    return params if limit is None else override_params(params, {field: limit + 1})
 
 
 def has_placeholder_limit(params: PyTree) -> bool:

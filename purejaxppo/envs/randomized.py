@@ -2,13 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.agent.observations import PRIVILEGED
 from purejaxppo.config import Range
@@ -17,10 +21,13 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import resets_itself
 from purejaxppo.envs.params import as_arrays, field_named, fields_of, is_whole, override_params
 from purejaxppo.envs.spaces import Box, parts_of
+from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.util.errors import name_of, summarize
 
 
 class Randomizer(Protocol):
+    replaces: Collection[str]  # the fields that it draws anew, whatever their values were
+
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         """Return the values for an episode, by the name of their field."""
 
@@ -37,12 +44,30 @@ class Randomized:
 
     auto_reset = False
 
-    def __init__(self, env: Any, params: PyTree, randomizer: Randomizer, privileged: bool) -> None:
-        self.wrapped, self.default_params, self._randomizer = env, params, randomizer
+    def __init__(self, spec: EnvSpec, randomizer: Randomizer, privileged: bool) -> None:
+        env = self.wrapped = spec.env
+        self.default_params, self._randomizer = spec.default_params, randomizer
         self._privileged, self._held = privileged, frozenset[str]()
         self.action_space = env.action_space
         self.time_limit = getattr(env, "time_limit", None)
         self.info_reduction = getattr(env, "info_reduction", "last")
+        own = fields_of(spec.default_params if spec.own_params is None else spec.own_params)
+        self._unset = {name: own[name] for name in randomizer.replaces}
+
+    def check_config(self, env_params: Any) -> None:
+        """Refuse a config that gives a field both a value and a range."""
+        given = fields_of(self.default_params)
+        if len(fields_of(env_params)) < len(given):  # or else it is a whole object
+            self.check_not_drawn(fields_of(env_params))
+        with jax.ensure_compile_time_eval():
+            same = {x: given[x] is y or _are_equal(given[x], y) for x, y in self._unset.items()}
+        self.check_not_drawn(x for x, y in same.items() if isinstance(y, jax.core.Tracer) or not y)
+
+    def check_not_drawn(self, names: Iterable[str]) -> None:
+        """A draw would take the place of a value that the user gave."""
+        for name in names:
+            if field_named(name, fields_of(self.default_params)) in self._unset.keys() - self._held:
+                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
 
     def for_evaluation(self, env_params: Any) -> "Randomized":
         holding, fields = copy.copy(self), fields_of(self.default_params)
@@ -63,7 +88,13 @@ class Randomized:
     def reset(self, key: Array, params: PyTree) -> tuple[PyTree, RandomizedState]:
         key, draw_key = jax.random.split(key)
         drawn = self._randomizer.draw(draw_key, params)
-        drawn |= {name: x for name, x in fields_of(params).items() if name in self._held & {*drawn}}
+        for name, value in fields_of(params).items():
+            if name in self._held and name in drawn:
+                drawn[name] = value
+            elif name in self._unset:  # a whole object of parameters may bring a value for it
+                is_unset = _are_equal(value, self._unset[name])
+                value = optax.tree.cast_like(as_arrays(value), as_arrays(drawn[name]))
+                drawn[name] = optax.tree.where(is_unset, drawn[name], value)
         obs, inner = self.wrapped.reset(key, self._randomizer.applied(params, drawn))
         return self._observe(obs, drawn), RandomizedState(inner, drawn)
 
@@ -72,7 +103,9 @@ class Randomized:
         obs, inner, reward, terminated, truncated, info = self.wrapped.step(
             key, state.inner, action, own
         )
-        obs = info.get("final_observation", obs) if resets_itself(self.wrapped) else obs
+        if resets_itself(self.wrapped):
+            ended = jnp.logical_or(terminated, truncated).reshape(())
+            obs = optax.tree.where(ended, info.get("final_observation", obs), obs)
         info = {name: value for name, value in info.items() if name != "final_observation"}
         state = state._replace(inner=inner)
         return self._observe(obs, state.drawn), state, reward, terminated, truncated, info
@@ -86,6 +119,11 @@ class Randomized:
         scaled = getattr(self._randomizer, "scaled", lambda drawn: drawn)(drawn)
         values = [jnp.ravel(leaf) for leaf in jax.tree.leaves(scaled)]
         return _with_secret(obs, jnp.concatenate(values, dtype=jnp.float32))
+
+
+def _are_equal(first: PyTree, second: PyTree) -> Array:
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return jnp.array([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs]).all()
 
 
 def _with_secret(obs: PyTree, secret: Any) -> dict[str, Any]:
@@ -106,6 +144,7 @@ class FromRanges(_OfFields):
         if not (fields := fields_of(params)):
             raise ValueError("randomize needs env_params to draw, and this environment has none.")
         self._ranges = {field_named(name, fields): span for name, span in ranges.items()}
+        self.replaces = list(self._ranges)
         self._whole = {name for name in self._ranges if is_whole(params, name)}
         traced = {_root(path) for path, _ in jax.tree.leaves_with_path(params)}
         for name, span in self._ranges.items():
@@ -159,6 +198,12 @@ class FromFunction(_OfFields):
                 f"randomize={name_of(function)} must map a key and env_params to new env_params, "
                 f"but using it gave {summarize(error)}"
             ) from error
+        # A field that the function reads, as to scale it, is the user's to set.
+        arrays = as_arrays(params)
+        jaxpr = jax.make_jaxpr(partial(self.draw, jax.random.key(0)))(arrays).jaxpr
+        _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        read = {_root(path) for path, _ in compress(jax.tree.leaves_with_path(arrays), is_read)}
+        self.replaces = [name for name in self._names if name not in read]
 
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         after = fields_of(override_params(params, self._function(key, copy.copy(params))))

@@ -22,9 +22,8 @@ from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
     as_arrays,
     check_same_shapes,
-    has_placeholder_limit,
     override_params,
-    time_limits,
+    step_limit,
 )
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.util.lookahead import count_operations
@@ -35,6 +34,16 @@ from purejaxppo.util.replicas import while_loop
 _RESET_SHARE = 1 / 32
 _LONG_RESET = 1_000_000  # operations, as when a simulator is left to settle for hundreds of steps
 LONG_EPISODE = 1000  # steps, for where no time limit is known
+
+
+class Traits(NamedTuple):
+    """What a suite knows about one of its environments, which also holds under users' wrappers."""
+
+    limit_field: str = GYMNAX_LIMIT  # the field of its params that is its time limit
+    ends_at_limit: bool = False  # whether that limit is the task's own end, though it truncates
+    auto_reset: bool = True
+    builds_worlds: bool = False  # whether a reset is so much arithmetic that any device skips it
+    has_binary_obs: bool = False  # so that its float32 observations can be stored as bytes
 
 
 class Outcome(NamedTuple):
@@ -68,7 +77,8 @@ class EnvSpec:
     traceable_actions: bool  # whether `action_space` accepts traced parameters
     dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
     key_impl: Any  # the kind of key that the environment receives
-    builds_worlds: bool  # whether a reset is so much arithmetic that any device should skip it
+    traits: Traits = Traits()
+    own_params: PyTree = None  # the environment's, before the config's overrides
     logged: tuple[str, ...] = ()  # the entries of `info` that each step keeps
 
     @property
@@ -79,6 +89,11 @@ class EnvSpec:
     def is_game(self) -> bool:
         """Say whether two players take turns, and the policy plays both."""
         return hasattr(type(self.env), "side_to_move")
+
+    @property
+    def hides_information(self) -> bool:
+        """Say whether it is a game in which one player may know what the other doesn't."""
+        return self.is_game and getattr(self.env, "hides_information", True)
 
     @cached_property
     def shows_final_obs(self) -> bool:
@@ -110,10 +125,8 @@ class EnvSpec:
         """Return the most steps in an episode, if the parameters or the environment say."""
         if hasattr(type(self.env), "time_limit_under"):  # a suite that keeps it in its params
             return int(self.env.time_limit_under(self.default_params))
-        limits = time_limits(self.default_params)
-        if has_placeholder_limit(self.default_params):
-            del limits[GYMNAX_LIMIT]
-        limit = next(iter(limits.values()), getattr(self.env, "time_limit", None))
+        limit = step_limit(self.default_params, self.traits.limit_field)
+        limit = getattr(self.env, "time_limit", None) if limit is None else limit
         is_number = isinstance(limit, int | float | np.number | Array)
         if limit is None or not is_number or isinstance(limit, jax.core.Tracer):
             return None
@@ -127,6 +140,8 @@ class EnvSpec:
 
     def params(self, given: Any, over: PyTree = None) -> PyTree:
         """Return a run's parameters: the config's, or those of `over`, overridden by `given`."""
+        if hasattr(type(self.env), "check_not_drawn") and isinstance(given, dict):
+            self.env.check_not_drawn(given)
         params = override_params(self.default_params if over is None else over, given)
         arrays = as_arrays(params)
         check_same_shapes(arrays, self.default_params)
@@ -176,6 +191,8 @@ class EnvSpec:
             obs, state, reward, terminated, truncated, info = self.env.step(
                 key, before, action, params
             )
+            if self.traits.ends_at_limit:
+                terminated, truncated = jnp.logical_or(terminated, truncated), False
             # It may be missing only where time limits are not bootstrapped.
             next_obs = info.get("final_observation", obs) if resets_itself(self.env) else obs
             obs, next_obs = map(self.observations.flatten, (obs, next_obs))
@@ -199,7 +216,7 @@ class EnvSpec:
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
         """Reset the environments that `ended`. Every way of doing so gives the same starts."""
-        if not on_accelerator() or self.builds_worlds:
+        if not on_accelerator() or self.traits.builds_worlds:
             return self._restart_lazily(keys, envs, ended, params, _RESET_SHARE)
         if self._has_long_reset:  # its kernels take as long for one environment as for all
             return self._restart_lazily(keys, envs, ended, params, 1)

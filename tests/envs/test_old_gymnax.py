@@ -129,10 +129,10 @@ class Static(Flattening):
 
 
 class OwnLimit(Walk):
-    max_steps = 4
+    time_limit = 4
 
     def is_terminal(self, state, params):
-        return (state.steps >= params.goal) | (state.steps >= self.max_steps)
+        return (state.steps >= params.goal) | (state.steps >= self.time_limit)
 
 
 class Telling(Walk):
@@ -163,7 +163,7 @@ WRAPPERS = {
         (Walk(Limited(), "max_steps_in_episode"), 4, True),
         (Walk(Limited(goal=4), "max_steps_in_episode", has_time=True), 4, False),
         (Walk(Limited(), has_time=True), 4, True),
-        (Walk(Inheriting(), "max_steps", has_time=True), 4, True),
+        (Walk(Inheriting(), "max_steps", has_time=True), 4, False),
         (Walk(Inheriting(), has_time=True), 6, False),
         (OwnLimit(Goal()), 4, True),
         (OwnLimit(Goal(goal=4)), 4, False),
@@ -182,6 +182,33 @@ def test_an_old_subclass_has_its_own_episodes(env, length, is_cut_off, wrapper):
     np.testing.assert_array_equal(outcome.terminated[:, 0], (time == length - 1) & (not is_cut_off))
     assert (outcome.next_obs[outcome.truncated] == factor * length).all()
     assert vars(env) == before
+
+
+@pytest.mark.parametrize("name", ["horizon", "max_steps", "episode_length", "time_limit", "days"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_limit_is_declared_and_never_read_from_a_fields_name(name, is_declared):
+    class Season(Stuck):
+        auto_reset, default_params = False, {name: 3}
+        time_limit = 3 if is_declared else None
+
+        def step(self, key, state, action, params):
+            obs = state.at[0].add(1)
+            return obs, obs, 1.0, obs[0] >= (self.time_limit or params[name]), {}
+
+    _, outcome = play(Season(None), np.zeros((3, 1), np.int32))
+    assert outcome.truncated[:, 0].tolist() == [False, False, is_declared]
+    assert outcome.terminated[:, 0].tolist() == [False, False, not is_declared]
+
+
+@pytest.mark.parametrize("wrap", [None, LogWrapper, lambda x: Flattening(LegacyStepAPIWrapper(x))])
+@pytest.mark.parametrize(
+    ("name", "is_own_end"), [("DiscountingChain-bsuite", True), ("Catch-bsuite", False)]
+)
+def test_a_limit_that_is_the_tasks_own_end_terminates(name, is_own_end, wrap):
+    env = wrap(gymnax.make(name)[0]) if wrap else name
+    _, outcome = play(env, np.zeros((2, 1), np.int32), max_steps_in_episode=2)
+    assert outcome.terminated[:, 0].tolist() == [False, is_own_end]
+    assert outcome.truncated[:, 0].tolist() == [False, not is_own_end]
 
 
 def test_an_old_subclass_trains_with_default_params_as_a_method():
@@ -224,7 +251,7 @@ def test_an_old_wrapper_flattens_the_final_observation_of_a_grid():
 
 def test_episodes_of_one_step_are_named():
     env = type("New", (Walk,), {"is_terminated": Walk.is_terminal})(Inheriting(), has_time=True)
-    with pytest.warns(UserWarning, match="New lasts one step.*max_steps_in_episode=1"):
+    with pytest.raises(ValueError, match=r"New lasts one step.*max_steps_in_episode=1"):
         make_env(env)
     assert make_env(env, {"max_steps_in_episode": 5}).time_limit == 5
 
@@ -249,7 +276,7 @@ class Stuck:
 
 @pytest.mark.parametrize("compare", [jnp.greater_equal, jnp.equal])
 def test_a_step_that_never_restarts_is_named_even_inside_jit(compare):
-    with pytest.warns(UserWarning, match="Stuck.step.*auto_reset = False"):
+    with pytest.raises(ValueError, match=r"Stuck.step.*auto_reset = False"):
         jax.eval_shape(lambda: make_env(Stuck(compare)).time_limit)
 
 

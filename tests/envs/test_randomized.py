@@ -2,13 +2,24 @@
 
 import json
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.wrappers.purerl import GymnaxWrapper
 from scipy import stats
 
-from purejaxppo import Config, Range, load_policy, make_train, make_trainer, runs
+from purejaxppo import (
+    Config,
+    Range,
+    load_checkpoint,
+    load_policy,
+    make_train,
+    make_trainer,
+    runs,
+    save_checkpoint,
+)
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from tests.helpers import all_finite, assert_close, keys, recorded_updates, tiny_config
@@ -66,6 +77,66 @@ def test_evaluation_is_randomised_but_for_the_params_that_it_names():
     assert (drawn.lengths.max(), len(np.unique(drawn.returns)) > 500) == (3, True)
     held = trainer.evaluate(state, KEY, 600, env_params={"reward": 7.0})
     assert held.returns.tolist() == (7 * drawn.lengths).tolist()
+
+
+def anew(key, params):
+    return {"reward": jax.random.uniform(key, minval=2, maxval=3)}
+
+
+class Curriculum:
+    def __init__(self, change):
+        self._change = change
+
+    def before_update(self, update):
+        return {"env_params": self._change(update.env_params)}
+
+
+def last_return(config, env_params=None):
+    return jax.jit(make_train(config))(KEY, None, env_params).metrics["episode_return"][-1]
+
+
+@pytest.mark.parametrize("randomize", [{"reward": Range(2, 3)}, anew])
+def test_a_value_for_a_field_that_is_drawn_holds_or_is_refused(randomize):
+    config = tiny_config(Probe(), randomize=randomize, kernel="xla")
+    with pytest.raises(ValueError, match="Reward is both in env_params and randomised"):
+        make_train(config)(KEY, None, {"Reward": 7.0})
+    with pytest.raises(ValueError, match=r"Curriculum\.before_update.*Keep one"):
+        make_train(config.replace(extensions=[Curriculum(lambda _: {"reward": 7.0})]))
+    assert last_return(config, Probe().default_params.replace(reward=7.0)) == 35
+    whole = Curriculum(lambda params: params.replace(reward=7.0))
+    assert last_return(config.replace(extensions=[whole])) == 35
+
+
+def test_a_function_scales_the_value_that_it_is_given_and_gives_way_to_the_configs():
+    assert 70 < last_return(tiny_config(Probe(), randomize=doubled), {"reward": 7.0}) < 105
+    assert last_return(tiny_config(Probe(), randomize=anew, env_params={"reward": 7.0})) == 35
+
+
+def test_a_run_with_a_whole_object_of_params_opens_again(tmp_path):
+    params = gymnax.make("CartPole-v1")[1].replace(gravity=3.7)
+    config = tiny_config("CartPole-v1", env_params=params, randomize={"length": (0.1, 1)})
+    save_checkpoint(tmp_path, config, jax.jit(make_trainer(config).init)(KEY))
+    assert load_checkpoint(tmp_path)[1].env_params.gravity == np.float32(3.7)
+
+
+@pytest.mark.parametrize("randomize", [None, {"gravity": (9, 10)}])
+def test_what_a_wrapper_hides_stays_hidden_in_every_observation(randomize):
+    class Blind(GymnaxWrapper):
+        def reset(self, key, params):
+            obs, state = self._env.reset(key, params)
+            return obs.at[1].set(0), state
+
+        def step(self, key, state, action, params):  # which forgets the final observation
+            obs, *rest = self._env.step(key, state, action, params)
+            return obs.at[1].set(0), *rest
+
+    env, params = Blind(gymnax.make("CartPole-v1")[0]), {"max_steps_in_episode": 3}
+    (update,) = recorded_updates(tiny_config(env, randomize=randomize, env_params=params), 1)
+    (obs,), (final,), cut = update.rollout.obs, update.rollout.next_obs, update.rollout.truncated
+    assert cut.sum() == 8
+    assert not obs[..., 1].any()
+    assert not final[cut][:, 1].any()
+    assert_close(final[cut][:, 2], (obs[..., 2] + 0.02 * obs[..., 3])[cut])  # Euler's step
 
 
 def test_a_gpu_does_not_wait_for_it():

@@ -9,11 +9,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from purejaxppo import Config, make_sharded_trainer, make_trainer
+from purejaxppo import (
+    Config,
+    load_checkpoint,
+    make_sharded_trainer,
+    make_trainer,
+    runs,
+    save_checkpoint,
+)
 from purejaxppo.config import as_config, checks
 from purejaxppo.core.types import TrainResult
 from tests.envs.test_resets import Clock, Limits
-from tests.helpers import keys, pick, tiny_config
+from tests.helpers import assert_same_bits, keys, pick, tiny_config
 
 KEY = jax.random.key(0)
 
@@ -40,8 +47,55 @@ def test_evaluation_takes_other_parameters_over_the_states(state):
         trainer = make_trainer(CONFIG.replace(env_params={"max_steps_in_episode": 5}))
         assert length(trainer, state, env_params={"max_steps_in_episode": 9}) == 7
         assert length(make_trainer(CONFIG), state) == 3
-    with pytest.warns(UserWarning, match=r"max_steps_in_episode=5.*evaluate\(..., env_params="):
-        assert length(trainer, state) == 3
+        assert length(trainer, state) == 5
+
+
+def test_what_a_config_changes_holds_over_a_state_and_the_rest_of_a_sweep_survives():
+    first, rates = make_trainer(CONFIG), jnp.array([0.25, 0.5])
+    states = jax.jit(jax.vmap(first.init))(
+        keys(2), {"learning_rate": rates}, {"falls_at": jnp.array([4, 9])}
+    )
+    other = make_trainer(CONFIG.replace(gamma=0.5, env_params={"max_steps_in_episode": 6}))
+
+    @jax.jit
+    @jax.vmap
+    def in_chunks(state):
+        return jax.lax.scan(lambda state, _: tuple(other.run(state, 1)), state, length=2)
+
+    states, metrics = in_chunks(states)
+    assert states.hparams["gamma"].tolist() == [0.5, 0.5]
+    assert metrics["learning_rate"][:, 0, 0].tolist() == [0.25, 0.5]
+    assert metrics["episode_length"][:, -1, 0].tolist() == [4, 6]
+    # Once the config's change is in, the state is again the user's to change.
+    edited = states.replace(hparams=states.hparams | {"gamma": jnp.array([0.25, 0.75])})
+    assert in_chunks(edited)[0].hparams["gamma"].tolist() == [0.25, 0.75]
+
+    frozen = make_trainer(CONFIG.replace(learning_rate=0.0))
+    after = jax.jit(jax.vmap(lambda state: frozen.run(state, 1).state))(states)
+    assert_same_bits(after.params, states.params)
+    assert after.env_params.max_steps_in_episode.tolist() == [3, 3]
+
+
+def test_a_state_is_refused_wherever_another_activation_would_make_it_another_policy(
+    state, tmp_path
+):
+    other, problem = (
+        CONFIG.replace(activation="relu"),
+        "activation='tanh', but the config has 'relu'",
+    )
+    trainer, result = make_trainer(other), (state, {"episode_return": np.zeros(0)})
+    save_checkpoint(tmp_path / "right", CONFIG, state)
+    for use in (
+        lambda: jax.jit(lambda state: trainer.run(state, 1))(state),
+        lambda: trainer.evaluate(state, KEY),
+        lambda: trainer.policy(state),
+        lambda: save_checkpoint(tmp_path / "wrong", other, state),
+        lambda: runs.save(other, result, tmp_path / "run"),
+        lambda: load_checkpoint(tmp_path / "right", other),
+    ):
+        with pytest.raises(ValueError, match=problem):
+            use()
+    assert [path.name for path in tmp_path.iterdir()] == ["right"]
 
 
 def test_each_agent_of_a_batch_can_get_its_own_parameters():

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 from craftax.craftax_env import make_craftax_env_from_name
+from craftax.environment_base.environment_bases import EnvironmentNoAutoReset
 from jax import Array
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.spec import Traits
 
 
 def names() -> list[str]:
@@ -22,6 +24,15 @@ def names() -> list[str]:
 def build(name: str, **kwargs: Any) -> Any:
     env = make_craftax_env_from_name(name, auto_reset=False)
     return type(env)(**kwargs) if kwargs else env
+
+
+def traits(env: Any) -> Traits:
+    return Traits(
+        limit_field="max_timesteps",
+        auto_reset=not isinstance(env, EnvironmentNoAutoReset),
+        # Craftax-Classic's worlds are small enough to build at every step.
+        builds_worlds=type(env).__module__.startswith("craftax.craftax."),
+    )
 
 
 class CraftaxAdapter:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.spec import Traits
 
 _TRAINING_WRAPPERS = re.compile(r".*(AutoReset|Episode|Vmap)Wrapper|ToGymnax")
 _INNER_NAMES = ("env", "_env", "base_env", "_base_env", "inner_env", "wrapped_env")
@@ -18,6 +20,16 @@ class Timed(NamedTuple):
 
     inner: PyTree
     time: Array
+
+
+def traits_of(env: Any) -> Traits:
+    core = innermost(env)
+    packages = set(map(package_of, type(core).__mro__))
+    for suite in ("craftax", "gymnax"):
+        if suite in packages:
+            traits: Traits = import_module(f"{__package__}.{suite}").traits(core)
+            return traits if core is env else traits._replace(has_binary_obs=False)
+    return Traits()
 
 
 def layers_of(env: Any) -> Iterator[Any]:
