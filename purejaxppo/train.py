@@ -19,6 +19,7 @@ from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
+from purejaxppo.core.spikes import no_peak
 from purejaxppo.core.types import (
     Configured,
     EpisodeStats,
@@ -101,7 +102,6 @@ class Trainer:
         """
         config = self.config
         hparams = resolve_hparams(config, hparams)
-        config._check_not_randomised(env_params)
         env_params = self._env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
         reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * self._env.agents))
@@ -117,6 +117,7 @@ class Trainer:
             env_params=env_params,
             obs_moments=obs_moments,
             return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
+            reward_peak=no_peak() if config.normalize_reward else None,
             envs=envs,
             carry=repeated(self._network.initial_carry(), len(reset_keys)),
             episodes=empty_log(len(reset_keys)),
@@ -197,7 +198,7 @@ class Trainer:
         state, rollout, of_rewards = prepare_rewards(now.state, rollout, now.rollout.reward)
         targets = algorithm.estimate_advantages(state, policy, rollout, hparams)
         now, batch = self._extensions.make_batch(now._replace(state=state, targets=targets), policy)
-        state, metrics = algorithm.learn(now.state, policy, batch, hparams, key)
+        state, metrics = algorithm.learn(now.state, policy, batch, state.hparams, key)
         if self.config.extra_critic_steps:
             state, skipped = extra_critic_steps(algorithm, state, policy, batch, hparams, key)
             metrics["skipped_steps"] += skipped
@@ -244,11 +245,11 @@ class Trainer:
         """
         env = self._env.for_evaluation(env_params)
         if isinstance(state, Policy):
-            env_params = self._env.params(env_params)
+            env_params = env.params(env_params)
             policy = playing_in(state, self._env.observations, self._env.actions(env_params))
         else:
             state = self._under_config(state)
-            env_params = self._env.params(env_params, over=state.env_params)
+            env_params = env.params(env_params, over=state.env_params)
             policy = self._fast_policy(state.replace(env_params=env_params))
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))

@@ -1,4 +1,4 @@
-"""What `Config.advantage` can name in place of GAE."""
+"""Advantage estimators other than plain GAE."""
 
 from typing import Any
 
@@ -6,14 +6,25 @@ from jax import Array
 
 from purejaxppo.config import NStep, part_settings
 from purejaxppo.core.advantages import gae, n_step
-
-_LAMBDAS = {"td": 0.0, "monte_carlo": 1.0}
+from purejaxppo.core.normalize import reward_scale
+from purejaxppo.core.types import Hparams, Rollout, TrainState
+from purejaxppo.loop.turns import own_turn_gae
 
 
 def other_advantages(
-    choice: Any, steps: tuple[Array, Array, Array, Array, Array], gamma: Array
+    choice: Any,
+    state: TrainState,
+    rollout: Rollout,
+    steps: tuple[Array, Array, Array, Array, Array],
+    hparams: Hparams,
 ) -> Array:
-    """`steps` holds the first five arguments of `gae`."""
+    """Estimate as `Config.advantage` says. `steps` holds the first five arguments of `gae`."""
+    gamma = hparams["gamma"]
     if isinstance(settings := part_settings("advantage", choice), NStep):
-        return n_step(*steps, gamma, settings.steps)
-    return gae(*steps, gamma, _LAMBDAS[choice])
+        return n_step(*steps, rollout.discount(gamma), settings.steps)
+    gae_lambda = hparams["gae_lambda"] if choice == "gae" else {"td": 0, "monte_carlo": 1}[choice]
+    if rollout.waiter is None:
+        return gae(*steps, rollout.discount(gamma), gae_lambda)
+    _, values, next_values, _, _ = steps
+    scale = reward_scale(state.return_moments)
+    return own_turn_gae(rollout, values, next_values, scale, gamma, gae_lambda)

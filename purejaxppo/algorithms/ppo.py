@@ -17,6 +17,7 @@ from purejaxppo.core.advantages import gae
 from purejaxppo.core.losses import approx_kl, clipped_value_error
 from purejaxppo.core.normalize import standardize
 from purejaxppo.core.shuffle import minibatch_indices
+from purejaxppo.core.spikes import least_advantage_std
 from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
 from purejaxppo.loop.batch import Batch, Targets, replay
 from purejaxppo.loop.values import rollout_values
@@ -29,16 +30,15 @@ class PPO(Algorithm):
         """Say how much better each action did than the critic expected (equations 11 and 12)."""
         values, next_values = rollout_values(policy, rollout)
         # After a termination nothing more is earned. After a time limit the task would go on.
-        terminated = rollout.terminated if self.config.bootstrap_truncation else rollout.ended
+        terminated = rollout.final(self.config.bootstrap_truncation)
         steps = rollout.reward, values, next_values, terminated, rollout.truncated
-        gamma = rollout.discount(hparams["gamma"])
-        if self.config.advantage == "gae":
-            advantages = gae(*steps, gamma, hparams["gae_lambda"])
+        if self.config.advantage == "gae" and not self.env.is_game:
+            advantages = gae(*steps, hparams["gamma"], hparams["gae_lambda"])
         else:
-            advantages = other_advantages(self.config.advantage, steps, gamma)
+            advantages = other_advantages(self.config.advantage, state, rollout, steps, hparams)
         targets = advantages + values
         if self.config.normalize_advantages:
-            advantages = standardize(advantages)
+            advantages = standardize(advantages, least_advantage_std(state.reward_peak))
         return Targets(advantages, targets, values)
 
     def learn(

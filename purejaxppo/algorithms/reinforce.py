@@ -10,6 +10,7 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.core.advantages import gae
 from purejaxppo.core.normalize import EPSILON
+from purejaxppo.core.spikes import least_advantage_std
 from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.batch import Batch, Targets, as_replayed
@@ -49,7 +50,8 @@ class REINFORCE(A2C):
         weight = rollout.counted / _mean(rollout.counted)
         advantages = returns - _baseline(state, _mean(weight * returns))
         if self.config.normalize_advantages:  # but not centred, which would undo the baseline
-            advantages /= jnp.sqrt(_mean(weight * jnp.square(advantages))) + EPSILON
+            size = jnp.sqrt(_mean(weight * jnp.square(advantages)))
+            advantages /= jnp.maximum(size, least_advantage_std(state.reward_peak)) + EPSILON
         return Targets(advantages, returns, weight=weight)
 
     def loss(

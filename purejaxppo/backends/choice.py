@@ -120,6 +120,8 @@ class Backend:
     def _check_update(self, loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
         if replica_count() > 1:
             reason = "only XLA can average one agent's gradients across devices"
+        elif inputs.batch.data is not None:
+            reason = "the kernel's approx_kl would count an extension's more_samples"
         elif not update_agrees(loss, inputs, platform):
             reason = "PPO's update has been edited, and the kernel has the original"
         else:

@@ -22,11 +22,14 @@ def migrated(arrays: Arrays, manifest: Mapping[str, Any]) -> Arrays:
 
 
 def _from_version_2(arrays: Arrays) -> Arrays:
-    """Version 2 doesn't store the clip of normalised observations, which was always the same.
+    """Version 2 has no reward peak, nor the clip of observations, which was always the same.
 
     It also lacks `configured/`, which needs the environment, so `read_state` adds that.
     """
     clip = np.full(arrays["updates"].shape, EARLIER_OBS_CLIP, np.float32)
+    if "return_moments/mean" in arrays:
+        peak = (f"reward_peak/{name}" for name in ("size", "quiet", "patience"))
+        arrays = arrays | dict.fromkeys(peak, np.zeros_like(clip))
     normalisers = (re.fullmatch(r"((?:.*/)?obs_moments/\d+)/mean", name) for name in arrays)
     return arrays | {f"{found[1]}/clip": clip for found in normalisers if found}
 

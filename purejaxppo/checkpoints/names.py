@@ -21,6 +21,7 @@ from purejaxppo.algorithms.penalty import PenaltyState
 from purejaxppo.algorithms.reinforce import ReinforceState
 from purejaxppo.backends.adam import AdamState
 from purejaxppo.core.normalize import Moments
+from purejaxppo.core.spikes import RewardPeak
 from purejaxppo.core.types import (
     Configured,
     EnvBatch,
@@ -46,6 +47,7 @@ def _unchanged(names: str) -> dict[str, str]:
 _NAMES: dict[type, dict[str, str]] = {
     TrainState: {
         **_unchanged("params hparams env_params obs_moments return_moments envs carry episodes"),
+        "reward_peak": "reward_peak",
         "opt_state": "optimizer",
         "critic_opt_state": "critic_optimizer",
         "algorithm_state": "algorithm",
@@ -57,6 +59,7 @@ _NAMES: dict[type, dict[str, str]] = {
     Configured: _unchanged("hparams env_params"),
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
     Moments: _unchanged("mean var weight clip"),
+    RewardPeak: _unchanged("size quiet patience"),
     EnvBatch: _unchanged("obs state"),
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
     RandomizedState: _unchanged("inner drawn"),

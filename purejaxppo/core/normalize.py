@@ -100,7 +100,7 @@ def reward_scale(return_moments: Moments | None) -> Array | float:
     return jnp.sqrt(spread + jnp.where(spread > _TINIEST, jnp.minimum(spread, EPSILON), EPSILON))
 
 
-def standardize(values: Array) -> Array:
-    """Shift and scale all of `values` to mean 0 and deviation 1."""
+def standardize(values: Array, least_std: Array | float = 0.0) -> Array:
+    """Subtract the mean of all `values`, and divide by their standard deviation or `least_std`."""
     moments = finite_moments(values.ravel())
-    return (values - moments.mean) / (jnp.sqrt(moments.var) + EPSILON)
+    return (values - moments.mean) / (jnp.maximum(jnp.sqrt(moments.var), least_std) + EPSILON)

@@ -6,6 +6,7 @@ from flax import struct
 from jax import Array
 
 from purejaxppo.core.normalize import Moments
+from purejaxppo.core.spikes import RewardPeak
 
 PyTree = Any
 Params = dict[str, PyTree]
@@ -49,6 +50,7 @@ class Rollout(NamedTuple):
     side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
     next_side: Array | None = None  # likewise, for whoever is to move next
     cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
+    waiter: tuple[Array, Array] | None = None  # `[1, num_envs]`, from `until_the_turn_passes`
 
     @property
     def ended(self) -> Array:
@@ -59,6 +61,10 @@ class Rollout(NamedTuple):
         """Mark the ends of the episodes that the metrics count."""
         ended = self.ended if self.counted is None else self.ended & self.counted
         return ended if self.cut is None else ended & ~self.cut
+
+    def final(self, bootstrap_truncation: bool) -> Array:
+        """Mark the steps after which nothing more is earned."""
+        return self.terminated if bootstrap_truncation else self.completed
 
     def discount(self, gamma: Array) -> Array:
         """In a game, what the opponent goes on to earn counts against the player who moved."""
@@ -120,6 +126,7 @@ class TrainState(struct.PyTreeNode):
     env_params: PyTree
     obs_moments: ObsMoments | None
     return_moments: Moments | None
+    reward_peak: RewardPeak | None
     envs: EnvBatch
     carry: PyTree
     episodes: EpisodeLog

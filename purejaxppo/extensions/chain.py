@@ -74,18 +74,26 @@ class Extensions:
         """Only the batch keeps the changes to samples, so statistics are of the real rollout."""
         after, data = self.call("after_advantages", now), None
         rollout, targets, own = changes.all_samples(policy, after)
-        if self.with_losses:
-            places = jnp.arange(rollout.reward.size).reshape(rollout.reward.shape)
-            data = {"next_obs": rollout.next_obs, "place": places, "own": own}
+        if self.with_losses or after.more_samples:
+            steps, envs = jnp.indices(rollout.reward.shape)
+            versions, width = 1 + len(after.more_samples), rollout.reward.shape[1]
+            data = {"next_obs": rollout.next_obs, "place": steps * width + envs, "own": own}
+            data["original"] = jnp.where(envs < width // versions, jnp.float32(versions), 0)
         now = now._replace(state=after.state, metrics=after.metrics)
         return now, make_batch(policy, rollout, targets, data)
 
     def add_losses(self, loss: Loss, state: TrainState, policy: Policy, key: Array) -> Loss:
-        """Return `loss` with theirs on top, or itself if they have none."""
+        """Return `loss` with theirs on top. Copies of samples are left out of its KL."""
 
         def total(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             losses, metrics = loss(params, minibatch)
+            if minibatch.data is None:
+                return losses, metrics
             old = as_replayed(policy, minibatch)
+            # A copy's ratio doesn't start at 1. These weights make a mean that of the originals.
+            weight = old.data["original"]
+            for name in metrics.keys() & {"approx_kl", "clip_fraction"}:
+                metrics[name] = jnp.where(weight > 0, weight * metrics[name], 0)
             # Its samples tell one gradient step from another.
             places = old.data["place"].ravel().astype(jnp.uint32)
             weights = jax.random.bits(key, places.shape, jnp.uint32)
@@ -104,7 +112,7 @@ class Extensions:
                 losses += metrics[name]
             return losses, metrics
 
-        return total if self.with_losses else loss
+        return total
 
     def _first_values(
         self, part: str, keeps_policy: bool, state: TrainState, key: Array

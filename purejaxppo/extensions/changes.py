@@ -95,7 +95,11 @@ def with_samples(update: Update, given: Mapping[str, Any]) -> Snapshot:
 
 def all_samples(policy: Policy, now: Snapshot) -> tuple[Rollout, Targets, PyTree]:
     """Copies count as more environments, so that each is a whole sequence."""
-    copies = [_rewritten(policy, now, changes) for changes in ({}, *now.more_samples)]
+    assert now.rollout
+    # A copy stands for its original. The policy that acted may all but never take the copy's
+    # action, and a ratio over that chance would explode.
+    kept = {"log_prob": now.rollout.log_prob}
+    copies = [_rewritten(policy, now, kept | dict(changes)) for changes in ({}, *now.more_samples)]
     if len(copies) == 1:
         return *copies[0], now.data
     steps = ((rollout._replace(first_carry=()), targets, now.data) for rollout, targets in copies)
@@ -120,13 +124,13 @@ def _rewritten(
             targets = targets._replace(**{name: contract.like(name, value, getattr(targets, name))})
         else:
             raise unknown_name("key in more_samples", name, contract.OF_SAMPLES)
-    # The ratio must start at 1, or the KL would stop the update before its first step.
     if "obs" in changes:
         ended = rollout.ended if policy.network.recurrent else None
         actor, value, *_ = forward(policy, rollout.obs, rollout.first_carry, ended)
         actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
         rollout = rollout._replace(actor=actor)
         targets = targets._replace(value=None if targets.value is None else value)
+    # The ratio must start at 1, or the KL would stop the update before its first step.
     if changes.keys() & {"obs", "action"} and "log_prob" not in changes:
         rollout = rollout._replace(log_prob=policy.actions.log_prob(rollout.actor, rollout.action))
     return rollout, targets

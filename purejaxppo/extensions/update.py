@@ -249,15 +249,16 @@ class Update:
             env_params: Overrides of the update's.
             when: If it is false, nothing is played, also under `vmap`, and the returns are NaN.
         """
-        count, env = checks.count("num_episodes", num_episodes), self._setup.env
+        count, env = (
+            checks.count("num_episodes", num_episodes),
+            self._setup.env.for_evaluation(env_params),
+        )
         params = env.params(env_params, over=self.env_params)
         policy = self._setup.fast_policy(self._now.state.replace(env_params=params))
         reads = jax.lax.stop_gradient((params, policy)), self._key
 
         def play(_: Any) -> tuple[Array, EpisodeStats]:
-            return jnp.array(False), evaluate_policy(
-                env.for_evaluation(env_params), *reads[0], reads[1], count, greedy
-            )
+            return jnp.array(False), evaluate_policy(env, *reads[0], reads[1], count, greedy)
 
         unplayed = EpisodeStats(jnp.full(count, jnp.nan, jnp.float32), jnp.zeros(count, jnp.int32))
         # Under `vmap` a `cond` would run at every update, whereas a loop runs only if it must.

@@ -11,6 +11,7 @@ from purejaxppo.core.types import ActorOutput, EnvBatch, Flat, PyTree, Rollout, 
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.acting import act_and_step, act_with
 from purejaxppo.loop.episodes import empty_log
+from purejaxppo.loop.turns import until_the_turn_passes
 from purejaxppo.util.loops import rollout_scan
 
 Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
@@ -51,6 +52,9 @@ def collect_rollout(
         return next_obs.at[-1].set(jnp.where(rollout.ended[-1, :, None], next_obs[-1], current))
 
     rollout = rollout._replace(next_obs=jax.tree.map(with_last_obs, rollout.next_obs, envs.obs))
+    if env.hides_information:
+        waiter = until_the_turn_passes(env, state, policy, envs, jax.random.fold_in(key, 3))
+        rollout = rollout._replace(waiter=waiter)
     return envs, without_nan(carry, initial_carry), rollout
 
 

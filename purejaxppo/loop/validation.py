@@ -47,6 +47,11 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
         )
     if env.is_game and algorithm == "reinforce":
         raise ValueError("algorithm='reinforce' has one baseline, so it can't play two sides.")
+    if env.hides_information and built_in_name("advantage", config.advantage) == "n_step":
+        raise ValueError(
+            "advantage='n_step' would bootstrap from the opponent's value, which can't see the "
+            "player's cards. Use 'gae', 'td' or 'monte_carlo'."
+        )
     if env.is_game and recurrent:
         raise ValueError(
             "In self-play a recurrent network would share its memory between the players. Use "

@@ -93,7 +93,11 @@ def test_versions_1_and_2_open_whole_and_alike(kind, tmp_path):
     assert_same_bits(state, expected)
     sizes = sorted(math.prod(shape) for _, _, shape in listed_arrays(first))
     save_checkpoint(tmp_path, config, state)
-    kept = [x for x in listed_arrays(tmp_path) if not re.search("^configured/|/clip$", x[0])]
+    kept = [
+        x
+        for x in listed_arrays(tmp_path)
+        if not re.search("^configured/|^reward_peak/|/clip$", x[0])
+    ]
     assert sorted(kept) == sorted(listed_arrays(second))
     assert sum(math.prod(shape) for _, _, shape in kept) == sum(sizes)
 

@@ -14,6 +14,7 @@ from purejaxppo.core.types import Rollout
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import adapted, by_name
 from purejaxppo.loop.episodes import empty_log, track_episodes
+from purejaxppo.loop.turns import own_turn_gae
 from tests.helpers import assert_close, keys, tiny_config
 from tests.lowered import host_waits
 
@@ -56,6 +57,78 @@ def test_advantages_change_sign_with_the_player(advantage, expected, monkeypatch
     assert_close(targets.target[:, 0], np.array(expected))
 
 
+def kuhn_value(trainer, state, card):
+    """What the first player expects with this card, by playing pgx's own games to their end."""
+    game, policy = pgx.make("kuhn_poker"), trainer.policy(state)
+
+    def play(key):
+        now = game.init(key)
+        first, total, obs = now.current_player, 0.0, now.observation
+        for move_key in jax.random.split(jax.random.fold_in(key, 1), 3):
+            seen = {"obs": now.observation, "action_mask": now.legal_action_mask}
+            now = game.step(now, policy.act(seen, move_key))
+            total += now.rewards[first]
+        return obs, total
+
+    obs, totals = jax.jit(jax.vmap(play))(jax.random.split(jax.random.PRNGKey(1), 30_000))
+    chosen = obs[:, card]
+    return obs[chosen][0], totals[chosen].mean()
+
+
+@pytest.mark.parametrize(("gae_lambda", "num_steps"), [(0.0, 1), (0.5, 4)])
+@pytest.mark.slow
+def test_pokers_values_are_unbiased_at_any_lambda_and_across_rollouts(gae_lambda, num_steps):
+    """The policy stays uniform, so that the true values can be found by playing."""
+
+    class Still:
+        def after_advantages(self, update):
+            return {"advantage": 0 * update.advantage}
+
+    config = Config(
+        env="pgx/kuhn_poker",
+        num_envs=2048 // num_steps,
+        num_steps=num_steps,
+        total_timesteps=2048 * 60,
+        hidden_sizes=(16,),
+        learning_rate=0.01,
+        gamma=1,
+        gae_lambda=gae_lambda,
+        extensions=[Still()],
+        kernel="xla",
+    )
+    trainer, state = make_trainer(config), jax.jit(make_train(config))(KEY).state
+    for card in (0, 2):
+        obs, expected = kuhn_value(trainer, state, card)
+        mask = jnp.ones(trainer._env.default_actions.size, bool)
+        assert abs(expected) > 0.8
+        assert_close(
+            trainer.policy(state).value({"obs": obs, "action_mask": mask}), expected, atol=0.07
+        )
+
+
+def test_own_turn_advantages_skip_the_opponents_values():
+    """A moves, B moves twice and is paid 1 each time, A moves, and then the rollout ends."""
+    side, zeros = jnp.array([[1.0], [-1], [-1], [1]]), jnp.zeros((4, 1), bool)
+    rollout = Rollout(
+        *[None] * 4,
+        reward=jnp.array([[0.0], [1], [1], [2]]),
+        terminated=zeros,
+        truncated=zeros,
+        next_obs=(),
+        first_carry=(),
+        side=side,
+        next_side=jnp.array([[-1.0], [-1], [1], [-1]]),
+        waiter=(jnp.array([[-4.0]]), jnp.array([[6.0]])),  # A's: -4 / 2 + 6 = 4
+    )
+    values = jnp.array([[1.0], [2], [3], [0], [8]])
+    found = own_turn_gae(rollout, values[:-1], values[1:], 2.0, 0.5, 0.5)
+    last = 2 + 0.5 * 4 - 0
+    third = 1 + 0.5 * (-2 + 0.5 * 8) - 3
+    second = 1 + 0.5 * (3 + 0.5 * third) - 2
+    first = 0 + 0.5 * (-1 + 0.5 * (-1 + 0.5 * (0 + 0.5 * last))) - 1
+    assert_close(found[:, 0], np.array([first, second, third, last]))
+
+
 def test_evaluation_plays_either_side_against_random_moves():
     """Two random players win 58.5% and 28.8% of games, and draw the rest."""
     trainer = make_trainer(tiny_config(pgx.make("tic_tac_toe")))
@@ -81,6 +154,7 @@ def test_what_self_play_cannot_do_is_refused():
     for changes, problem in [
         ({"network": "gru"}, "share its memory"),
         ({"algorithm": "reinforce"}, "two sides"),
+        ({"env": "pgx/kuhn_poker", "advantage": "n_step"}, "can't see the player's cards"),
         ({"env": "pgx/sparrow_mahjong"}, "has 3 players"),
     ]:
         with pytest.raises(ValueError, match=problem):

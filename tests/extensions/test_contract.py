@@ -260,7 +260,7 @@ def test_a_population_searches_its_floats_and_a_meta_gradient_reaches_them():
     assert jax.jit(jax.grad(fitted))(0.1) > 0.1
 
 
-def test_changed_samples_start_at_a_ratio_of_one_and_later_extensions_see_only_the_real_ones():
+def test_copies_stay_out_of_the_kl_and_later_extensions_see_only_the_real_ones():
     class Noisy:
         def after_advantages(self, update):
             obs = update.obs + 30 * jax.random.normal(update.key, update.obs.shape)
@@ -269,7 +269,35 @@ def test_changed_samples_start_at_a_ratio_of_one_and_later_extensions_see_only_t
     steps = Peek("after_advantages", lambda x: {"steps": x.sum(jnp.ones_like(x.advantage))})
     metrics = trained(config(Noisy(), steps, learning_rate=0.0)).metrics
     assert metrics["approx_kl"].max() < 1e-10
+    assert not metrics["clip_fraction"].any()
     assert metrics["steps"].tolist() == [32] * 4
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_copy_keeps_its_originals_log_prob_but_a_changed_sample_gets_its_own(in_place):
+    class Far:
+        """Its actions are 100 standard deviations from the policy's."""
+
+        def after_advantages(self, update):
+            far = {"action": update.action + 100}
+            return far if in_place else {"more_samples": far}
+
+        def loss(self, update, minibatch):
+            return {"metrics": {"ratio": minibatch.ratio}}
+
+    settings = {"extensions": [Far()], "learning_rate": 0.0, "ent_coef": 0.0}
+    metrics = trained(tiny_config("Pendulum-v1", **settings)).metrics
+    assert_close(metrics["ratio"], np.full(4, 1 if in_place else 0.5), atol=1e-2)
+
+
+def test_exact_copies_leave_the_kl_as_it_was():
+    class Twice:
+        def after_advantages(self, update):
+            return {"more_samples": {"action": update.action}}
+
+    plain, twice = (trained(config(*x, num_minibatches=1)).metrics for x in ([], [Twice()]))
+    assert plain["approx_kl"][0] > 0
+    np.testing.assert_allclose(twice["approx_kl"][0], plain["approx_kl"][0], rtol=0.01)
 
 
 def test_a_loss_draws_anew_in_each_epoch_and_its_data_adds_up():

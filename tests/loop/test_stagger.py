@@ -38,6 +38,14 @@ def test_each_environment_is_cut_once_and_only_whole_episodes_count():
         np.testing.assert_array_equal([x.metrics[name] for x in updates], [np.nan] * 3 + [12] * 5)
 
 
+def test_a_cut_is_bootstrapped_even_where_time_limits_are_not():
+    rollout = recorded_updates(CONFIG, 1)[0].rollout
+    assert rollout.truncated[-1].tolist() == [False, True, False, False]
+    at_limit = rollout._replace(truncated=rollout.truncated.at[-1, 0].set(True))
+    assert at_limit.final(bootstrap_truncation=False)[-1].tolist() == [True, False, False, False]
+    assert not at_limit.final(bootstrap_truncation=True).any()
+
+
 @pytest.mark.devices(2)
 def test_devices_that_share_an_agent_take_different_turns():
     trainer = make_sharded_trainer(CONFIG.replace(total_timesteps=36), 2, devices_per_agent=2)
