@@ -1,5 +1,6 @@
 """Where the time goes, and the share of the FMA peak: `python -m benchmarks.breakdown`."""
 
+import math
 import os
 import re
 import statistics
@@ -33,7 +34,7 @@ def fma_peak() -> float:
 def flops_per_step(params: dict) -> int:
     """One forward pass to act, and in each epoch a forward and a backward pass of twice that."""
     leaves = jax.tree.leaves_with_path(params)
-    weights = sum(leaf[0].size for path, leaf in leaves if path[-1].key == "kernel")
+    weights = sum(math.prod(x.shape[-2:]) for path, x in leaves if path[-1].key == "kernel")
     return 2 * weights * (1 + 3 * EPOCHS)
 
 
@@ -45,9 +46,9 @@ def parts_of_calls(hlo: str) -> dict[str, str]:
 
 def measure(workload: Workload, peak: float) -> dict[str, float | None]:
     """Shares of the unprofiled time: the profiler slows XLA's small kernels, but not long calls."""
-    keys = jax.random.split(jax.random.key(0), workload.seeds)
+    keys = workload.keys()
     train = make_train(workload.config().replace(kernel="fused"))
-    program = jax.jit(jax.vmap(train)).lower(keys).compile()
+    program = jax.jit(workload.over_seeds(train)).lower(keys).compile()
     parts, seconds, in_parts = parts_of_calls(program.as_text()), [], []
     for _ in range(3):
         started = time.perf_counter()

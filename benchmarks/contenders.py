@@ -96,4 +96,5 @@ def mean_return(contender: Contender, workload: Workload, results: Any) -> float
         return jax.lax.while_loop(lambda carry: carry[0], step, start)[1]
 
     keys = jax.random.split(jax.random.key(1), (workload.seeds, 64))
-    return float(jax.jit(jax.vmap(jax.vmap(episode, (None, 0))))(results, keys).mean())
+    play = jax.jit(workload.over_seeds(jax.vmap(episode, (None, 0))))
+    return float(play(results, keys[0] if workload.seeds == 1 else keys).mean())

@@ -68,12 +68,12 @@ def disagreement() -> float:
 
 def timed(workload: Workload, precision: str, missing: dict[str, str]) -> Rows:
     """The programs compile side by side, to save minutes. Then they are timed in turn."""
-    keys = jax.random.split(jax.random.key(0), workload.seeds)
+    keys = workload.keys()
     lowered, rows = {}, {}
     for name, build in _builders(workload, precision).items():
         started = time.perf_counter()
         try:
-            lowered[name] = jax.jit(jax.vmap(build(workload).train)).lower(keys)
+            lowered[name] = jax.jit(workload.over_seeds(build(workload).train)).lower(keys)
         except (ValueError, RuntimeError) as error:
             if name != FUSED:
                 raise
@@ -98,7 +98,7 @@ def timed(workload: Workload, precision: str, missing: dict[str, str]) -> Rows:
             result = jax.block_until_ready(program(keys))
             rows[name]["seconds"].append(time.perf_counter() - started)
             if name != PEER:  # to show that the kernel learns as plain JAX does
-                returns = np.nanmean(result.metrics["episode_return"], axis=0).tolist()
+                returns = np.nanmean(np.atleast_2d(result.metrics["episode_return"]), 0).tolist()
                 rows[name] |= {"returns": returns, "last_return": returns[-1]}
             del result
     for name, row in rows.items():
@@ -111,10 +111,10 @@ def timed(workload: Workload, precision: str, missing: dict[str, str]) -> Rows:
 def counted(workload: Workload, precision: str) -> Rows:
     """For each update."""
     workload = dataclasses.replace(workload, num_updates=_COUNTED_UPDATES)
-    keys, rows = jax.random.split(jax.random.key(0), workload.seeds), {}
+    keys, rows = workload.keys(), {}
     for name, build in _builders(workload, precision).items():
         started = time.perf_counter()
-        program = counts.compile_for_h100(jax.vmap(build(workload).train), keys)
+        program = counts.compile_for_h100(workload.over_seeds(build(workload).train), keys)
         rows[name] = {"compile_seconds": time.perf_counter() - started}
         total = counts.count(program.as_text())._asdict()
         rows[name] |= {key: value / _COUNTED_UPDATES for key, value in total.items()}
@@ -129,7 +129,7 @@ def main(
     rehearse: bool = False,
     out: Path = machine.OUTPUT_FOLDER / "gpu.json",
 ) -> None:
-    """Time `jax.jit(jax.vmap(train))(keys)` on a card. With none, count what an H100 would run.
+    """Time each library's plain call on a card. With none, count what an H100 would run.
 
     Args:
         workloads: Names from benchmarks/workloads.py.

@@ -26,7 +26,6 @@ def measure_sb3(workload: Workload) -> dict[str, Any]:
         n_epochs=config.update_epochs,
         ent_coef=config.ent_coef,
         vf_coef=config.vf_coef,
-        clip_range_vf=config.clip_eps,
         max_grad_norm=config.max_grad_norm,
         policy_kwargs={
             "net_arch": list(workloads.HIDDEN_SIZES),

@@ -22,7 +22,7 @@ Rows = dict[str, dict[str, Any]]  # for each library, its figures on one workloa
 
 def measure(workload: Workload, repeats: int) -> Rows:
     """Compile every library, then time them in turn, so that all meet the same noise."""
-    keys = jax.random.split(jax.random.key(0), workload.seeds)
+    keys = workload.keys()
     rows: Rows = {}
     contenders, programs, results = {}, {}, {}
     for name, build in contenders_for(workload).items():
@@ -30,7 +30,7 @@ def measure(workload: Workload, repeats: int) -> Rows:
         jax.clear_caches()
         started = time.perf_counter()
         contenders[name] = build(workload)
-        programs[name] = jax.jit(jax.vmap(contenders[name].train)).lower(keys).compile()
+        programs[name] = jax.jit(workload.over_seeds(contenders[name].train)).lower(keys).compile()
         rows[name] = {"compile_seconds": time.perf_counter() - started, "seconds": []}
 
     for _ in range(repeats):
@@ -52,7 +52,7 @@ def main(
     sb3: bool = False,
     out: Path = machine.OUTPUT_FOLDER / "speed.json",
 ) -> None:
-    """Time `jax.jit(jax.vmap(train))(keys)` for each library. Run nothing else meanwhile.
+    """Time each library's `jax.jit(train)`, with `vmap` for many seeds. Run nothing else.
 
     Args:
         workloads: Names from benchmarks/workloads.py.

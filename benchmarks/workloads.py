@@ -1,6 +1,11 @@
 """The training runs that every library is timed on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax import Array
 
 from purejaxppo import Config
 
@@ -34,8 +39,17 @@ class Workload:
     def shortened(self, share: float) -> "Workload":
         return replace(self, num_updates=max(round(self.num_updates * share), 1))
 
+    def keys(self) -> Array:
+        """Return the argument of `over_seeds`: a single key if there is one seed."""
+        keys = jax.random.split(jax.random.key(0), self.seeds)
+        return keys[0] if self.seeds == 1 else keys
+
+    def over_seeds(self, train: Callable[..., Any]) -> Callable[..., Any]:
+        """Nobody wraps one seed in `vmap`, and doing so slows Rejax by a quarter or more."""
+        return train if self.seeds == 1 else jax.vmap(train)
+
     def config(self) -> Config:
-        """The peers' objective: a constant rate, and a clipped value loss that is halved."""
+        """Our default loss, with the peers' constant rate, value weight and raw rewards."""
         return Config(
             env=self.env,
             total_timesteps=self.steps_per_seed,
@@ -50,7 +64,6 @@ class Workload:
             max_grad_norm=MAX_GRAD_NORM,
             ent_coef=ENT_COEF,
             vf_coef=0.25,
-            clip_value=True,
             anneal_lr=False,
             normalize_obs=False,
             normalize_reward=False,
