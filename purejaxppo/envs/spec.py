@@ -123,8 +123,6 @@ class EnvSpec:
     @property
     def time_limit(self) -> int | None:
         """Return the most steps in an episode, if the parameters or the environment say."""
-        if hasattr(type(self.env), "time_limit_under"):  # a suite that keeps it in its params
-            return int(self.env.time_limit_under(self.default_params))
         limit = step_limit(self.default_params, self.traits.limit_field)
         limit = getattr(self.env, "time_limit", None) if limit is None else limit
         is_number = isinstance(limit, int | float | np.number | Array)

@@ -16,6 +16,7 @@ from purejaxppo.agent.distributions import ActionArray, BoxActions
 from purejaxppo.agent.observations import MASK, PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
+from purejaxppo.envs.hidden_ends import copied
 from purejaxppo.envs.spaces import Box, Discrete, read_actions
 from purejaxppo.envs.suites.shared import raw_key
 from purejaxppo.envs.teams import Team
@@ -260,28 +261,21 @@ def _longest_episode(env: Any) -> int | None:
 
 def _without_resets(env: Any) -> Any:
     """MABrax resets inside `step_env`, which loses the final observation."""
-    return _copy(env, env=env.env.env) if isinstance(env, _MABRAX) and env.auto_reset else env
+    return copied(env, env=env.env.env) if isinstance(env, _MABRAX) and env.auto_reset else env
 
 
 def _with_later_limit(env: Any, state: PyTree) -> Any:
     """Return a copy with one more of `max_steps`, or None if its step would not notice."""
     with suppress(AttributeError, TypeError, ValueError):  # it has none, or that decides a shape
         later = {"max_steps": env.max_steps + 1}
-        later = {"_env": _copy(env._env, **later)} if isinstance(env, EnemySMAX) else later
-        longer, key = _copy(env, **later), jax.random.PRNGKey(0)
+        later = {"_env": copied(env._env, **later)} if isinstance(env, EnemySMAX) else later
+        longer, key = copied(env, **later), jax.random.PRNGKey(0)
         spaces = {name: env.action_space(name) for name in env.agents}
         actions = {name: jnp.zeros(space.shape, space.dtype) for name, space in spaces.items()}
         steps = {str(jax.make_jaxpr(x.step_env)(key, state, actions)) for x in (env, longer)}
         if len(steps) == 2:
             return longer
     return None
-
-
-def _copy(original: Any, **changes: Any) -> Any:
-    # `copy.copy` would recurse for ever through a wrapper's `__getattr__`.
-    other = object.__new__(type(original))
-    vars(other).update(vars(original), **changes)
-    return other
 
 
 adapt = JaxMARLAdapter

@@ -25,7 +25,7 @@ class Timed(NamedTuple):
 def traits_of(env: Any) -> Traits:
     core = innermost(env)
     packages = set(map(package_of, type(core).__mro__))
-    for suite in ("craftax", "gymnax"):
+    for suite in ("craftax", "gymnax", "xminigrid"):
         if suite in packages:
             traits: Traits = import_module(f"{__package__}.{suite}").traits(core)
             return traits if core is env else traits._replace(has_binary_obs=False)

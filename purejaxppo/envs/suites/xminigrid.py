@@ -10,7 +10,7 @@ from xminigrid.envs.xland import XLandEnvParams, XLandMiniGrid
 
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import innermost, raw_key, refuse_wrappers
+from purejaxppo.envs.suites.shared import Traits, innermost, raw_key, refuse_wrappers
 
 
 def names() -> list[str]:
@@ -19,6 +19,10 @@ def names() -> list[str]:
 
 def build(name: str, **kwargs: Any) -> Any:
     return xminigrid.make(name, **kwargs)
+
+
+def traits(env: Any) -> Traits:
+    return Traits(limit_field="max_steps")
 
 
 class XMinigridAdapter:
@@ -37,9 +41,6 @@ class XMinigridAdapter:
             )
         shapes = jax.eval_shape(self.reset, jax.random.key(0), params)[0]
         return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape), shapes)
-
-    def time_limit_under(self, params: Any) -> int:
-        return int(params.max_steps)
 
     def action_space(self, params: Any) -> Discrete:
         return Discrete(self._env.num_actions(params))
