@@ -246,7 +246,8 @@ class Config:
             raise ValueError(
                 f"total_timesteps={self.total_timesteps} is out of range: one update takes "
                 f"{batch} steps, so it must be from {self.batch_size} to "
-                f"{self.batch_size * _INT32_MAX}."
+                f"{self.batch_size * _INT32_MAX}. For a shorter run, lower num_envs or num_steps, "
+                "or let preset(env, total_timesteps=...) fit them."
             )
 
 
