@@ -15,11 +15,11 @@ from purejaxppo.agent.policy import Policy, playing_in, started_from
 from purejaxppo.algorithms import algorithm_of
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
 from purejaxppo.backends.choice import Backend
+from purejaxppo.backends.optimizer import decayed
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.carries import repeated
-from purejaxppo.core.normalize import initial_moments
-from purejaxppo.core.spikes import no_peak
+from purejaxppo.core.normalize import initial_moments, no_peak
 from purejaxppo.core.types import (
     Configured,
     EpisodeStats,
@@ -29,19 +29,15 @@ from purejaxppo.core.types import (
     TrainState,
 )
 from purejaxppo.envs import env_of
+from purejaxppo.extensions.builtin import at_its_best
 from purejaxppo.extensions.chain import Extensions
 from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.contract import MAY_BE_NAN
-from purejaxppo.extensions.evaluation import at_its_best
 from purejaxppo.extensions.update import Setup, Snapshot
-from purejaxppo.loop.configured import meaning_of_params, with_changes
-from purejaxppo.loop.decay import decayed
-from purejaxppo.loop.episodes import empty_log
 from purejaxppo.loop.evaluation import evaluate_policy
-from purejaxppo.loop.hparams import resolve_hparams
-from purejaxppo.loop.rewards import prepare_rewards
-from purejaxppo.loop.rollout import resumed
-from purejaxppo.loop.stagger import staggered
+from purejaxppo.loop.hparams import meaning_of_params, resolve_hparams, with_changes
+from purejaxppo.loop.rewards import empty_log, prepare_rewards
+from purejaxppo.loop.rollout import resumed, staggered
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,

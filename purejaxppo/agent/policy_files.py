@@ -21,8 +21,8 @@ from purejaxppo.agent.distributions import (
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
-from purejaxppo.agent.networks.convolution import ConvolutionShape
 from purejaxppo.agent.networks.custom import CustomNetwork
+from purejaxppo.agent.networks.layers import ConvolutionShape
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import MASK, Field, Observations

@@ -1,10 +1,8 @@
 """What turns a rollout into better parameters. Start with `ppo.py`: the others reuse its parts."""
 
-from purejaxppo.algorithms.a2c import A2C
 from purejaxppo.algorithms.a3c import A3C
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.custom import CustomObjective
-from purejaxppo.algorithms.penalty import PPOPenalty
+from purejaxppo.algorithms.objectives import A2C, CustomObjective, PPOPenalty
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.q_learning import QLearning
 from purejaxppo.algorithms.reinforce import REINFORCE

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.a2c import A2C
+from purejaxppo.algorithms.objectives import A2C
 from purejaxppo.core.types import Hparams, Metrics, Params, PyTree, Rollout, TrainState
 from purejaxppo.loop.batch import Batch, Targets
 from purejaxppo.loop.rollout import Collected

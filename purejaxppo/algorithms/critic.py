@@ -14,9 +14,8 @@ from purejaxppo.algorithms.base import Algorithm
 from purejaxppo.backends.optimizer import init_optimizer
 from purejaxppo.backends.xla import Optimized
 from purejaxppo.config import Config
-from purejaxppo.core.shuffle import minibatch_indices
 from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
-from purejaxppo.loop.batch import Batch, replay
+from purejaxppo.loop.batch import Batch, minibatch_indices, replay
 
 
 def init_critic_optimizer(config: Config, state: TrainState) -> PyTree:

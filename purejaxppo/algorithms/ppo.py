@@ -11,16 +11,13 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.algorithms.estimators import other_advantages
 from purejaxppo.backends.update import PPOLoss
 from purejaxppo.core.advantages import gae
 from purejaxppo.core.losses import approx_kl, clipped_value_error
-from purejaxppo.core.normalize import standardize
-from purejaxppo.core.shuffle import minibatch_indices
-from purejaxppo.core.spikes import least_advantage_std
+from purejaxppo.core.normalize import least_advantage_std, standardize
 from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
-from purejaxppo.loop.batch import Batch, Targets, replay
-from purejaxppo.loop.values import rollout_values
+from purejaxppo.loop.batch import Batch, Targets, minibatch_indices, replay
+from purejaxppo.loop.values import other_advantages, rollout_values
 
 
 class PPO(Algorithm):

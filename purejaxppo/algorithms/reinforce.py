@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.a2c import A2C
+from purejaxppo.algorithms.objectives import A2C
 from purejaxppo.core.advantages import gae
-from purejaxppo.core.normalize import EPSILON
-from purejaxppo.core.spikes import least_advantage_std
+from purejaxppo.core.normalize import EPSILON, least_advantage_std
 from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.batch import Batch, Targets, as_replayed

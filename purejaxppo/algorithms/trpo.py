@@ -12,8 +12,7 @@ from purejaxppo.algorithms.critic import critic_steps, init_critic_optimizer
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.batch import Batch, as_replayed, replay
-from purejaxppo.loop.steps import Steps
+from purejaxppo.loop.batch import Batch, Steps, as_replayed, replay
 from purejaxppo.util.loops import bounded_while
 from purejaxppo.util.replicas import mean_across
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.backends.adam import AdamState, bias_corrected
+from purejaxppo.backends.optimizer import AdamState, bias_corrected
 from purejaxppo.backends.xla import Optimized, StepMetrics, XLABackend
 from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.backends.adam import AdamPass, plain_adam
-from purejaxppo.backends.optimizer import FlatState, Optimizer
+from purejaxppo.backends.optimizer import AdamPass, FlatState, Optimizer, plain_adam
 from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 from purejaxppo.util.replicas import mean_across, scan
 

@@ -21,8 +21,7 @@ from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import env_of
-from purejaxppo.loop.configured import check_same_meaning, meaning_of_params
-from purejaxppo.loop.hparams import resolve_hparams
+from purejaxppo.loop.hparams import check_same_meaning, meaning_of_params, resolve_hparams
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.train import Trainer, make_trainer

@@ -17,11 +17,10 @@ from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.families import BetaActions, OwnActions
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a3c import A3CState
-from purejaxppo.algorithms.penalty import PenaltyState
+from purejaxppo.algorithms.objectives import PenaltyState
 from purejaxppo.algorithms.reinforce import ReinforceState
-from purejaxppo.backends.adam import AdamState
-from purejaxppo.core.normalize import Moments
-from purejaxppo.core.spikes import RewardPeak
+from purejaxppo.backends.optimizer import AdamState
+from purejaxppo.core.normalize import Moments, RewardPeak
 from purejaxppo.core.types import (
     Configured,
     EnvBatch,
@@ -33,7 +32,7 @@ from purejaxppo.core.types import (
 from purejaxppo.envs.randomized import RandomizedState
 from purejaxppo.envs.suites.physics import PhysicsParams
 from purejaxppo.envs.suites.shared import Timed
-from purejaxppo.extensions.evaluation import EvaluationState
+from purejaxppo.extensions.builtin import EvaluationState
 from purejaxppo.rewards.adversarial import Discriminator
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.rewards.penalty import KLState

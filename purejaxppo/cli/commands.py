@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
-from purejaxppo.cli.constructor import build_extensions, look_in_working_folder
-from purejaxppo.cli.settings import Request, device_options, resolve, resolve_sweep
+from purejaxppo.cli.settings import (
+    Request,
+    build_extensions,
+    device_options,
+    look_in_working_folder,
+    resolve,
+    resolve_sweep,
+)
 from purejaxppo.cli.spelling import flat, from_flag, nested_settings
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import is_factory
@@ -33,7 +39,7 @@ def train(
         _find_devices({} if dry_run else cluster, options)
         with _with_preset(request) as whole:
             if dry_run:
-                from purejaxppo.cli.dry_runs import print_config
+                from purejaxppo.cli.describing import print_config
 
                 print_config(whole, options)
                 return
@@ -52,7 +58,7 @@ def sweep(
         with _with_preset(request, is_varied=True) as whole:
             options["space"] = request.declared_space(options["space"])
             if dry_run:
-                from purejaxppo.cli.dry_runs import print_plan
+                from purejaxppo.cli.describing import print_plan
 
                 print_plan(whole, options)
                 return
@@ -123,7 +129,7 @@ def export(env: str | None = None, **arguments: Any) -> None:
 
 
 def info(config: Path | None = None, **flags: Any) -> None:
-    from purejaxppo.cli.information import print_information
+    from purejaxppo.cli.describing import print_information
 
     flags = _with_env(**flags)
     with blamed_on(config and f"With {config}"):
@@ -159,7 +165,7 @@ def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
     """Call this before anything starts JAX, as building an environment does."""
-    from purejaxppo.cli.cluster import join
+    from purejaxppo.cli.startup import join
     from purejaxppo.scaling.devices import split_cpu
 
     if cluster:
@@ -230,7 +236,7 @@ def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:
     Several hosts get no `cache`: only the first would write one, and GPUs tune their kernels
     together, so those that compile would wait for ever for the one that doesn't.
     """
-    from purejaxppo.cli.compile_cache import use_compile_cache
+    from purejaxppo.cli.startup import use_compile_cache
 
     if cache:
         use_compile_cache()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from purejaxppo.config import checks
@@ -14,12 +14,19 @@ from purejaxppo.config.algorithms import (
     check_advantage,
     check_algorithm,
 )
-from purejaxppo.config.extensions import HOOKS, check_extensions, check_log_info, extension_part
+from purejaxppo.config.extensions import (
+    HOOKS,
+    AdaptiveKL,
+    adaptive_rate,
+    check_extensions,
+    check_log_info,
+    check_schedules,
+    extension_part,
+)
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
 from purejaxppo.config.parts import setting_fields, static, traced
 from purejaxppo.config.ranges import check_randomize
-from purejaxppo.config.schedules import AdaptiveKL, adaptive_rate, check_schedules
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 BUILT_IN: dict[str, dict[str, Any]] = {
@@ -285,3 +292,30 @@ def check_sequences(config: Config) -> None:
 def _nearest_divisor(total: int, wanted: int) -> int:
     small = [d for d in range(1, math.isqrt(total) + 1) if total % d == 0]
     return min(small + [total // d for d in reversed(small)], key=lambda d: abs(d - wanted))
+
+
+def traced_checks(config: Config) -> dict[str, checks.Check]:
+    """Return the check of each, by the name that it has in `hparams`."""
+    return {name: field.metadata["check"] for name, field in config._traced.items()}
+
+
+def traced_values(config: Config) -> dict[str, Any]:
+    def value(name: str) -> Any:
+        part, _, setting = name.rpartition(".")
+        return getattr(config._parts[part] if part else config, setting)
+
+    return {name: value(name) for name in config._traced}
+
+
+def check_has_effect(name: str, configs: Iterable[Config]) -> None:
+    """A search over a setting that nothing reads would take as long as any other."""
+    for config in configs:
+        ignored = {*config._ignored, *["gae_lambda"] * (config.advantage != "gae")}
+        if name not in ignored:
+            return
+    if name == "initial_std":
+        raise ValueError("Varying initial_std has no effect, as the distribution isn't Gaussian.")
+    raise ValueError(
+        f"Varying {name} has no effect with algorithm={config.algorithm!r} and "
+        f"advantage={config.advantage!r}."
+    )

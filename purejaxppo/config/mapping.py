@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from purejaxppo.config.extensions import extension_part
+from purejaxppo.config.extensions import AdaptiveKL, adaptive_rate, extension_part
 from purejaxppo.config.fields import BUILT_IN, FIELDS, Config, check_field, part_settings
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.parts import PARTS, dotted, setting_fields
-from purejaxppo.config.schedules import AdaptiveKL, adaptive_rate
 from purejaxppo.util.errors import unknown_name
 
 _OWNERS = {

@@ -6,11 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from purejaxppo.config.extensions import extension_name, extension_part
+from purejaxppo.config.extensions import adaptive_rate, extension_name, extension_part
 from purejaxppo.config.fields import FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
 from purejaxppo.config.parts import PARTS, Settings, dotted
-from purejaxppo.config.schedules import adaptive_rate
 from purejaxppo.config.text import on_each_text
 from purejaxppo.util.errors import name_of
 

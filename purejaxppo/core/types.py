@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from flax import struct
 from jax import Array
 
-from purejaxppo.core.normalize import Moments
-from purejaxppo.core.spikes import RewardPeak
+from purejaxppo.core.normalize import Moments, RewardPeak
 
 PyTree = Any
 Params = dict[str, PyTree]

@@ -14,11 +14,9 @@ from purejaxppo.config import Config
 from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, suites
-from purejaxppo.envs.causes import EXPECTS_FIVE, explained
-from purejaxppo.envs.episode_checks import check_episodes
-from purejaxppo.envs.hidden_ends import FiveValueAdapter, WrapperAdapter
 from purejaxppo.envs.host import on_host
-from purejaxppo.envs.old_subclasses import readings_of, without_jit
+from purejaxppo.envs.mistakes import EXPECTS_FIVE, check_episodes, explained
+from purejaxppo.envs.old_gymnax import FiveValueAdapter, WrapperAdapter, readings_of, without_jit
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
@@ -26,8 +24,8 @@ from purejaxppo.envs.spec import EnvSpec, Traits
 from purejaxppo.envs.suites.physics import models_on_this_host
 from purejaxppo.envs.suites.shared import layers_of, package_of, traits_of
 from purejaxppo.envs.teams import FirstAgent, Team, TeamSpec
+from purejaxppo.util.keys import UNROLLED
 from purejaxppo.util.platforms import full_precision
-from purejaxppo.util.threefry import UNROLLED
 
 
 def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:

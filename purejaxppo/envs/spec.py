@@ -1,7 +1,7 @@
 """`EnvSpec`: the one view of an environment that the trainer has."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +17,6 @@ from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.check import any_action, dtypes_of, resets_itself
-from purejaxppo.envs.info import info_number
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
     as_arrays,
@@ -26,7 +25,8 @@ from purejaxppo.envs.params import (
     step_limit,
 )
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
-from purejaxppo.util.lookahead import count_operations
+from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.loops import count_operations
 from purejaxppo.util.platforms import full_precision, on_accelerator
 from purejaxppo.util.replicas import while_loop
 
@@ -267,3 +267,24 @@ def _cast(value: Array, dtype: Any) -> Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return value
     return jnp.asarray(value, dtype)
+
+
+def info_number(info: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Array:
+    """Return one environment's entry. A nested one is named by its path, as in `a/b`.
+
+    `shape` is that of its agents, which may have a number each.
+    """
+    entries = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): value
+        for path, value in jax.tree.leaves_with_path(dict(info))
+        if not isinstance(value, str)
+    }
+    numbers = [name for name, x in entries.items() if jnp.size(x) == 1 or jnp.shape(x) == shape]
+    if name not in entries:
+        raise unknown_name("entry of the environment's info", name, numbers)
+    if name not in numbers:
+        raise ValueError(
+            f"log_info needs one number for each step, but info[{name!r}] has the shape "
+            f"{jnp.shape(entries[name])}."
+        )
+    return jnp.broadcast_to(jnp.asarray(entries[name], jnp.float32).squeeze(), shape)

@@ -9,18 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.networks.initialize import never_batched_on_cpu
+from purejaxppo.agent.networks.layers import never_batched_on_cpu
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.xla import Loss
 from purejaxppo.config.extensions import extension_part
 from purejaxppo.config.parts import with_numbers
 from purejaxppo.core.types import Metrics, Params, TrainState
 from purejaxppo.extensions import changes, contract
-from purejaxppo.extensions.evaluation import Evaluation
-from purejaxppo.extensions.info import InfoMetrics
-from purejaxppo.extensions.minibatch import Minibatch
-from purejaxppo.extensions.schedules import Schedules
-from purejaxppo.extensions.update import Setup, Snapshot, Update, with_next_obs
+from purejaxppo.extensions.builtin import Evaluation, InfoMetrics, Schedules
+from purejaxppo.extensions.update import Minibatch, Setup, Snapshot, Update, with_next_obs
 from purejaxppo.loop.batch import Batch, as_replayed, make_batch
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.replicas import agreed

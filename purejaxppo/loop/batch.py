@@ -1,12 +1,19 @@
-"""What an update learns from: a rollout and its targets, as samples to draw minibatches from."""
+"""What an update learns from: its samples, their minibatches, and how users see one."""
 
+import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree, Rollout
+
+_ROUNDS = 3
+_MIN_HEIGHT = 4  # a flatter grid, as of a prime, is little more than rotated
 
 
 class Targets(NamedTuple):
@@ -65,3 +72,83 @@ def as_replayed(policy: Policy, batch: Batch) -> Batch:
 def _swapped(batch: Batch) -> Batch:
     swapped: Batch = jax.tree.map(lambda x: x.swapaxes(0, 1), batch._replace(first_carry=()))
     return swapped._replace(first_carry=batch.first_carry)
+
+
+def minibatch_indices(key: Array, num_epochs: int, num_minibatches: int, size: int) -> Array:
+    """Return `[num_epochs * num_minibatches, size]` indices, with each once in an epoch.
+
+    The batch is laid out as a grid. Rotating every row, then every column, by its own random
+    amount is a bijection (a Feistel round), and a few rounds mix the grid well.
+    `jax.random.permutation` sorts, which is many times slower.
+    """
+    total = num_minibatches * size
+    height = next(rows for rows in range(math.isqrt(total), 0, -1) if total % rows == 0)
+    width = total // height
+    if height < _MIN_HEIGHT:
+        shuffle = jax.vmap(lambda key: jax.random.permutation(key, total))
+        return shuffle(jax.random.split(key, num_epochs)).reshape(-1, size)
+
+    salts = jax.random.bits(key, (_ROUNDS, 2, num_epochs, 1, 1), jnp.uint32)
+    row, column = jnp.indices((height, width), jnp.uint32)
+    for row_salt, column_salt in salts:
+        column = (column + _hash(row ^ row_salt)) % width
+        row = (row + _hash(column ^ column_salt)) % height
+    return (row * width + column).astype(jnp.int32).reshape(-1, size)
+
+
+def _hash(x: Array) -> Array:
+    """This is MurmurHash3's finaliser, less one bit so that adding an index can't overflow."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return (x ^ (x >> 16)) >> 1
+
+
+class Steps:
+    """These are the steps of a minibatch, as your own objective sees them.
+
+    Every attribute is `[minibatch]`, or `[num_steps, sequences]` with a recurrent network. The
+    objective returns that shape too, and is maximised.
+
+    Examples:
+        >>> class Unclipped:
+        ...     def objective(self, steps):
+        ...         return steps.ratio * steps.advantage - 3 * steps.kl
+        >>> train = make_train(config.replace(algorithm=Unclipped()))
+    """
+
+    def __init__(self, actions: AnyActions, actor: ActorOutput, old: Batch) -> None:
+        self._actions, self._new, self._old = actions, actor, old
+
+    @property
+    def _actor(self) -> ActorOutput:
+        return self._new
+
+    @property
+    def advantage(self) -> Array:
+        """It is each action's advantage, normalised if `normalize_advantages` is on."""
+        return self._old.advantage
+
+    @cached_property
+    def log_prob(self) -> Array:
+        """It is each action's log-probability, under the policy being trained."""
+        return self._actions.log_prob(self._actor, self._old.action)
+
+    @cached_property
+    def log_ratio(self) -> Array:
+        """It is `log_prob`, less that under the policy that took the action."""
+        return self.log_prob - self._old.log_prob
+
+    @cached_property
+    def ratio(self) -> Array:
+        """It is each action's probability now, over that when it was taken."""
+        return jnp.exp(self.log_ratio)
+
+    @cached_property
+    def kl(self) -> Array:
+        """It is the exact KL(old, new) of the two action distributions."""
+        return self._actions.kl(self._old.actor, self._actor)
+
+    @cached_property
+    def entropy(self) -> Array:
+        """It is the new policy's entropy, which `ent_coef` already adds to the objective."""
+        return self._actions.entropy(self._actor)

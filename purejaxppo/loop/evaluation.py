@@ -13,7 +13,7 @@ from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, EpisodeStats, PyTree
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.host import HostSpec
-from purejaxppo.loop.acting import act_and_step, act_with
+from purejaxppo.loop.rollout import act_and_step, act_with
 from purejaxppo.util.replicas import while_loop
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,

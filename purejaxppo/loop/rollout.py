@@ -1,20 +1,65 @@
 """Collecting the steps that an update learns from."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from purejaxppo.agent.policy import Policy, frozen_forward
+from purejaxppo.config import Config
 from purejaxppo.core.carries import repeated, reset_where, without_nan
 from purejaxppo.core.types import ActorOutput, EnvBatch, Flat, PyTree, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.acting import act_and_step, act_with
-from purejaxppo.loop.episodes import empty_log
-from purejaxppo.loop.turns import until_the_turn_passes
+from purejaxppo.envs.spec import Outcome
+from purejaxppo.loop.rewards import empty_log
 from purejaxppo.util.loops import rollout_scan
+from purejaxppo.util.replicas import replica_rows, while_loop
 
 Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
+
+
+class Decision(NamedTuple):
+    env_action: PyTree  # as the environment receives it
+    carry: PyTree  # the network's memory afterwards
+    action: Array | None = None  # as it was sampled, before it was fitted to the bounds
+    actor: ActorOutput | None = None  # what it was sampled from
+
+
+Act = Callable[[Flat, PyTree, Any], Decision]  # from observations, a carry and noise
+
+
+def act_with(policy: Policy) -> Act:
+    """Call this before the loop. Noise comes from `policy.actions.noise`, or is 0 to be greedy."""
+    forward = frozen_forward(policy)
+
+    def act(obs: Flat, carry: PyTree, noise: Array | float) -> Decision:
+        actor, _, carry, _ = forward(obs, carry)
+        # To a meta-gradient the data is fixed, whether actions are discrete or continuous.
+        action = jax.lax.stop_gradient(policy.actions.sample(actor, noise))
+        return Decision(policy.actions.to_env(action), carry, action, actor)
+
+    return act
+
+
+def act_and_step(
+    act: Act,
+    env: EnvSpec,
+    env_params: PyTree,
+    envs: EnvBatch,
+    carry: PyTree,
+    noise: Any,
+    keys: Array,
+    *,
+    restart: bool = False,
+) -> tuple[EnvBatch, Decision, Outcome]:
+    """Act in each environment. With `restart`, those whose episode ends start the next one."""
+    decision = act(envs.obs, carry, noise)
+    envs, outcome = env.step(keys, envs, decision.env_action, env_params, restart=restart)
+    return envs, decision, outcome
 
 
 def collect_rollout(
@@ -94,3 +139,61 @@ def resumed(state: TrainState, env: EnvSpec, initial_carry: PyTree) -> TrainStat
         by_env["info"] = jax.tree.map(lambda x: jnp.where(is_lost, 0, x), by_env["info"])
     extensions = state.extensions._replace(by_env=by_env)
     return state.replace(envs=envs, episodes=log, carry=carry, extensions=extensions)
+
+
+def staggered(
+    config: Config,
+    env: EnvSpec,
+    state: TrainState,
+    policy: Policy,
+    collected: Collected,
+    key: Array,
+) -> Collected:
+    """Truncate and reset the environments whose turn it is. Each has one turn at most.
+
+    This spreads them over the episode. Where episodes all last to the time limit, every rollout
+    otherwise shows one stretch, and the networks forget the others before they come round again.
+    """
+    envs, carry, rollout = collected
+    assert env.time_limit
+    rollouts = -(-env.time_limit // config.num_steps)  # in one episode
+    turns = np.arange(config.num_envs) * rollouts // config.num_envs
+    is_due = replica_rows(jnp.asarray(turns)) == state.update_index + 1
+    rows = jnp.repeat(is_due, env.agents)
+
+    # A key of its own, so that the rollout's random numbers are those of an unstaggered run.
+    fresh = env.reset(jax.random.split(jax.random.fold_in(key, 2), len(rows)), state.env_params)
+    choose = jax.vmap(optax.tree.where)
+    envs = EnvBatch(choose(rows, fresh.obs, envs.obs), choose(is_due, fresh.state, envs.state))
+    cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
+    rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
+    return envs, reset_where(rows, carry, policy.initial_carry()), rollout
+
+
+def until_the_turn_passes(
+    env: EnvSpec, state: TrainState, policy: Policy, envs: EnvBatch, key: Array
+) -> tuple[Array, Array]:
+    """Play on in a copy of each game, to see what awaits the player who is not to move.
+
+    Returns:
+        That player's discounted rewards up to its next turn, and the discounted value there.
+    """
+    policy, gamma, params = jax.lax.stop_gradient(
+        (policy, state.hparams["gamma"], state.env_params)
+    )
+    act, forward, count = act_with(policy), frozen_forward(policy), len(envs.obs[0])
+
+    def move(progress: PyTree) -> PyTree:
+        waiting, envs, key, discount, reward, value = progress
+        key, noise_key, env_key = jax.random.split(key, 3)
+        noise, keys = policy.actions.noise(noise_key, (count,)), jax.random.split(env_key, count)
+        envs, _, outcome = act_and_step(act, env, params, envs, (), noise, keys)
+        reward -= jnp.where(waiting, discount * outcome.reward, 0)
+        has_turn = waiting & ~outcome.ended & (outcome.next_side != outcome.side)
+        value = jnp.where(has_turn, discount * gamma * forward(envs.obs, ()).value, value)
+        return waiting & ~outcome.ended & ~has_turn, envs, key, discount * gamma, reward, value
+
+    zeros = jnp.zeros(count, jnp.float32)
+    start = jnp.ones(count, bool), jax.lax.stop_gradient(envs), key, jnp.float32(1), zeros, zeros
+    *_, reward, value = while_loop(lambda x: x[0].any(), move, start, (policy, gamma, params))
+    return reward[None], value[None]

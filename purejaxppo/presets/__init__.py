@@ -12,8 +12,11 @@ from purejaxppo.config.mapping import by_field, overlaid
 from purejaxppo.envs import make_env
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
-from purejaxppo.presets.translated import published_settings
-from purejaxppo.presets.untuned import settings_for_algorithm, settings_for_spaces
+from purejaxppo.presets.derived import (
+    published_settings,
+    settings_for_algorithm,
+    settings_for_spaces,
+)
 
 # For each environment and algorithm, a table of settings.
 TUNED = tomllib.loads((files(__package__) / "tuned.toml").read_text("utf-8"))

@@ -1,9 +1,8 @@
 """Rewards learned from preferences or demonstrations. `docs/rewards.md` is the manual."""
 
-from purejaxppo.rewards.adversarial import AIRL, GAIL
+from purejaxppo.rewards.adversarial import AIRL, GAIL, imitate, learned_reward
 from purejaxppo.rewards.cloning import clone
 from purejaxppo.rewards.data import Preferences, Trajectories, load_demonstrations, load_preferences
-from purejaxppo.rewards.imitation import imitate, learned_reward
 from purejaxppo.rewards.model import RewardModel, load_reward_model
 from purejaxppo.rewards.penalty import KLPenalty
 from purejaxppo.rewards.preferences import fit_reward_model, simulate_preferences

@@ -4,6 +4,7 @@ At each update it takes some steps towards telling the demonstrations from the r
 rewards the rollout for looking like them.
 """
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,10 +18,12 @@ from purejaxppo.backends.optimizer import init_optimizer
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
-from purejaxppo.core.types import Hparams, Metrics, PyTree
+from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.extensions.update import Update
+from purejaxppo.loop.validation import check_is_state
+from purejaxppo.rewards.archives import digest_of
 from purejaxppo.rewards.cloning import log_probs
 from purejaxppo.rewards.data import (
     Trajectories,
@@ -30,7 +33,6 @@ from purejaxppo.rewards.data import (
     time_major,
     transitions_at,
 )
-from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.model import RewardModel, transitions_of
 from purejaxppo.rewards.networks import (
     Blueprint,
@@ -40,6 +42,7 @@ from purejaxppo.rewards.networks import (
     with_more_moments,
 )
 from purejaxppo.rewards.validation import check_suits, check_trajectories
+from purejaxppo.train import make_trainer, whole_run
 from purejaxppo.util.errors import name_of
 from purejaxppo.util.replicas import sum_across
 
@@ -250,3 +253,43 @@ def _with_weights(nets: Nets, weights: PyTree) -> Nets:
 
 def _of_optimiser(hparams: Hparams) -> Hparams:
     return {"learning_rate": hparams["reward.learning_rate"], "max_grad_norm": jnp.float32(jnp.inf)}
+
+
+def imitate(
+    config: Config | Mapping[str, Any], key: Array, hparams: Mapping[str, Any] | None = None
+) -> tuple[Policy, RewardModel, Metrics]:
+    """Train by inverse RL, and return the policy, the learned reward and the metrics.
+
+    Args:
+        config: Its `reward` is `GAIL(...)` or `AIRL(...)`.
+        key: One random key.
+        hparams: As for `Trainer.init`.
+
+    Examples:
+        >>> imitating = config.replace(reward=rewards.GAIL(demonstrations))
+        >>> agent, reward, metrics = jax.jit(lambda key: rewards.imitate(imitating, key))(key)
+        >>> metrics["discriminator_loss"].shape
+        (2,)
+    """
+    trainer = make_trainer(config)
+    if not isinstance(trainer.config.reward, GAIL | AIRL):
+        raise ValueError("imitate needs a config with reward=GAIL(...) or reward=AIRL(...).")
+    state, metrics = whole_run(trainer, key, hparams, None)
+    return trainer.policy(state), learned_reward(state), metrics
+
+
+def learned_reward(state: TrainState) -> RewardModel:
+    """Return the `RewardModel` that GAIL or AIRL has learned so far.
+
+    Args:
+        state: A `TrainState` of a config with one of them.
+
+    Examples:
+        >>> imitator = make_trainer(config.replace(reward=rewards.AIRL(demonstrations)))
+        >>> rewards.learned_reward(jax.jit(imitator.init)(key))(obs=jnp.zeros(4)).shape
+        ()
+    """
+    check_is_state(state)
+    if not isinstance(known := state.extensions.common.get("reward"), Discriminator):
+        raise ValueError("This state was not trained with reward=GAIL(...) or reward=AIRL(...).")
+    return known.model

@@ -1,11 +1,13 @@
-"""Nested arrays in an `.npz` file, under dotted names and without pickle."""
+"""Nested arrays in an `.npz` file, under dotted names and without pickle, and their digests."""
 
+import hashlib
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from purejaxppo.core.types import PyTree
@@ -62,3 +64,10 @@ def _groups(arrays: Mapping[str, np.ndarray], prefix: str) -> Iterator[tuple[str
             raise ValueError(f"{prefix}{head} is an array, and has parts as well.")
         else:
             yield head, tuple(map(parts.get, indices)) if parts.keys() == set(indices) else parts
+
+
+def digest_of(tree: PyTree) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.asarray(leaf, np.float32).tobytes())  # as training reads them
+    return digest.hexdigest()[:8]

@@ -22,7 +22,7 @@ from purejaxppo.rewards.data import (
     time_major,
     transitions_at,
 )
-from purejaxppo.rewards.fitting import minimise, moments_of
+from purejaxppo.rewards.networks import minimise, moments_of
 from purejaxppo.rewards.validation import check_suits
 from purejaxppo.train import make_trainer
 from purejaxppo.util.keys import as_key

@@ -16,8 +16,8 @@ from purejaxppo.config import Config
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs import EnvSpec
 from purejaxppo.extensions.update import Update
+from purejaxppo.rewards.archives import digest_of
 from purejaxppo.rewards.data import Trajectories, Transitions, on_device, time_major, transitions_at
-from purejaxppo.rewards.digests import digest_of
 from purejaxppo.rewards.networks import INPUTS, as_scalar_module, layout_of, output
 from purejaxppo.rewards.validation import check_layout
 from purejaxppo.util.storage import PathLike

@@ -1,15 +1,12 @@
-"""A network that gives a transition one number.
+"""The networks of learned rewards, which give a transition one number, and how they are fitted."""
 
-It is held as a `Policy` whose observation is the transition and whose one logit is that number, so
-it has a policy's layers, normalisation and file.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from purejaxppo.agent.distributions import DiscreteActions
@@ -17,12 +14,14 @@ from purejaxppo.agent.networks.build import make_network
 from purejaxppo.agent.networks.modules import ContractError, Module, as_module
 from purejaxppo.agent.observations import Observations, network_inputs, updated_obs_moments
 from purejaxppo.agent.policy import Policy, forward
-from purejaxppo.config import CNN, Config, built_in_name, check_field
-from purejaxppo.core.types import PyTree
+from purejaxppo.config import CNN, Config, built_in_name, check_field, checks
+from purejaxppo.core.normalize import finite_moments, for_observations, initial_moments
+from purejaxppo.core.types import ObsMoments, Params, PyTree
 from purejaxppo.envs import EnvSpec
+from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Transitions
-from purejaxppo.rewards.fitting import moments_of
 from purejaxppo.rewards.validation import action_fields
+from purejaxppo.util import replicas
 from purejaxppo.util.errors import unknown_name
 
 INPUTS = ("obs", "action", "next_obs")
@@ -125,3 +124,48 @@ def with_more_moments(net: Policy, transitions: Transitions) -> Policy:
 
 def output(net: Policy, transitions: Transitions) -> Array:
     return forward(net, net.observations.flatten(transitions)).actor.location[..., 0]
+
+
+def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMoments:
+    """Measure the `real` rows. What is privileged is left for training to measure."""
+    moments = []
+    flat = observations.flatten(obs, needs_privileged=False)
+    for field, rows in zip(observations.fields, flat, strict=True):
+        rows = jnp.where(real[..., None], rows, jnp.nan).reshape(-1, field.size)
+        with replicas.along(None):  # every replica has all of this data
+            known = finite_moments(rows)
+        known = initial_moments(known.mean) if field.is_privileged else known
+        moments.append(for_observations(known) if field.is_quantity else None)
+    return tuple(moments)
+
+
+def number(name: str, value: Any, check: checks.Check) -> Any:
+    """Check a number, unless it is traced for a sweep."""
+    return value if isinstance(value, jax.core.Tracer) else check(name, value)
+
+
+def minimise(
+    loss: Callable[[Params, Array], Array],
+    params: Params,
+    key: Array,
+    steps: int,
+    learning_rate: float,
+    weight_decay: float = 0.0,
+) -> tuple[Params, Array]:
+    """Run AdamW, with a rate that falls to 0. `loss` draws its own minibatch with the key."""
+    steps = checks.count("steps", static("steps", steps))
+    learning_rate = number("learning_rate", learning_rate, checks.number(0))
+    weight_decay = number("weight_decay", weight_decay, checks.number(0))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.adamw(lambda done: learning_rate * (1 - done / steps), weight_decay=weight_decay),
+    )
+
+    def step(now: tuple[Params, PyTree], key: Array) -> tuple[PyTree, Array]:
+        value, grads = jax.value_and_grad(loss)(now[0], key)
+        updates, opt_state = optimizer.update(grads, now[1], now[0])
+        return (optax.apply_updates(now[0], updates), opt_state), value
+
+    start = params, optimizer.init(params)
+    (params, _), losses = jax.lax.scan(step, start, jax.random.split(key, steps))
+    return params, losses

@@ -15,7 +15,7 @@ from purejaxppo.core.carries import repeated, without_nan
 from purejaxppo.core.normalize import settled
 from purejaxppo.envs import EnvSpec
 from purejaxppo.extensions.update import Update
-from purejaxppo.rewards.digests import digest_of
+from purejaxppo.rewards.archives import digest_of
 from purejaxppo.rewards.model import RewardModel, paid_by
 
 _MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone

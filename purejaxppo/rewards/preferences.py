@@ -13,9 +13,14 @@ from purejaxppo.core.types import Metrics, Params
 from purejaxppo.envs import env_of
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Preferences, Trajectories, on_device, time_major
-from purejaxppo.rewards.fitting import minimise, number
 from purejaxppo.rewards.model import RewardModel
-from purejaxppo.rewards.networks import Blueprint, check_inputs, check_reward_network
+from purejaxppo.rewards.networks import (
+    Blueprint,
+    check_inputs,
+    check_reward_network,
+    minimise,
+    number,
+)
 from purejaxppo.rewards.validation import check_pairs, check_suits, check_trajectories
 from purejaxppo.util.keys import as_key
 

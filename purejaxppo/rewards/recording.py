@@ -13,7 +13,7 @@ from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Flat, PyTree
 from purejaxppo.envs import env_of
-from purejaxppo.loop.acting import Decision, act_and_step
+from purejaxppo.loop.rollout import Decision, act_and_step
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Trajectories
 from purejaxppo.rewards.validation import action_fields

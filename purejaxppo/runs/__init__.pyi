@@ -1,7 +1,6 @@
 from .analysis.diagnosis import Finding, diagnose
 from .analysis.evaluation import evaluate
-from .outputs.exporting import export
-from .outputs.recording import record
+from .outputs.exporting import export, record
 from .outputs.rendering import render
 from .outputs.reporting import report
 from .saving import save

@@ -13,7 +13,7 @@ import numpy as np
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import record_values, to_record
 from purejaxppo.core.types import TrainResult, TrainState
-from purejaxppo.loop.configured import check_same_meaning
+from purejaxppo.loop.hparams import check_same_meaning
 from purejaxppo.runs.driver.versions import check_versions
 from purejaxppo.runs.store.agents import add_checkpoint, with_canonical_name
 from purejaxppo.runs.store.folder import RunFolder, check_is_free
@@ -21,8 +21,7 @@ from purejaxppo.runs.store.metrics_file import WALL_TIME
 from purejaxppo.runs.training import begin_run, task_record
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
-from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.sharding import Programs, ShardedTrainer
 from purejaxppo.train import Trainer
 from purejaxppo.util.digests import digest
 from purejaxppo.util.storage import PathLike

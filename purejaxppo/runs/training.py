@@ -14,9 +14,15 @@ from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import from_record, to_record
 from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
-from purejaxppo.runs.driver.trackers import Callback, import_tracker
+from purejaxppo.runs.driver.progress import Callback, import_tracker
 from purejaxppo.runs.driver.versions import check_changes, check_versions
-from purejaxppo.runs.store.agents import GivenConfig, config_of, newest_good, with_canonical_name
+from purejaxppo.runs.store.agents import (
+    GivenConfig,
+    config_of,
+    first_policies,
+    newest_good,
+    with_canonical_name,
+)
 from purejaxppo.runs.store.folder import (
     CHECKPOINTS,
     CONFIG,
@@ -28,11 +34,9 @@ from purejaxppo.runs.store.folder import (
     open_run,
 )
 from purejaxppo.runs.store.metrics_file import MetricsWriter
-from purejaxppo.runs.store.starts import first_policies
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
-from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.sharding import Programs, ShardedTrainer
 from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, write_json
 

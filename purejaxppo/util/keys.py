@@ -1,12 +1,79 @@
-"""Random keys: any kind comes in, and the state keeps plain integers."""
+"""Random keys: any kind comes in, and the state keeps plain integers.
 
+On the CPU, JAX compiles each Threefry hash to a `while` loop of a dozen tiny kernels. An
+environment step hashes several times, and with few environments those loops are most of the
+rollout. Keys of the kind `UNROLLED` give the same bits as JAX's own, from one fused kernel.
+"""
+
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import define_prng_impl, threefry_prng_impl
 
-from purejaxppo.util.threefry import UNROLLED
+# Threefry-2x32-20, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+_ROUNDS = 20
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+
+
+def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
+    """Return the two words that `key` makes of the 64-bit block `(0, counter)`."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
+    left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
+    for index in range(_ROUNDS):
+        # Operators would take several times as long to trace as these primitives.
+        bits = np.uint32(_ROTATIONS[index % 8])
+        left, wrapped = lax.add(left, right), lax.shift_right_logical(right, np.uint32(32) - bits)
+        right = lax.bitwise_xor(left, lax.bitwise_or(lax.shift_left(right, bits), wrapped))
+        if index % 4 == 3:
+            injection = index // 4 + 1
+            left = lax.add(left, schedule[injection % 3])
+            right = lax.add(lax.add(right, schedule[(injection + 1) % 3]), np.uint32(injection))
+    return left, right
+
+
+# Each ends in a barrier: fused with one another, chained hashes take exponential time to compile.
+@jax.jit
+def _new_keys(key: Array, counter: Array) -> Array:
+    return lax.optimization_barrier(jnp.stack(_hash(key, counter), axis=-1))
+
+
+@jax.jit
+def _words(key: Array, counter: Array) -> Array:
+    return lax.optimization_barrier(lax.bitwise_xor(*_hash(key, counter)))
+
+
+def _counters(shape: tuple[int, ...]) -> Array:
+    return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+def _split(key: Array, shape: tuple[int, ...]) -> Array:
+    return _new_keys(key, _counters(shape))
+
+
+def _fold_in(key: Array, data: Array | int) -> Array:
+    return _new_keys(key, jnp.asarray(data, np.uint32))
+
+
+def _random_bits(key: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
+    if bit_width != 32 or math.prod(shape) >= 2**32:
+        return threefry_prng_impl.random_bits(key, bit_width, shape)
+    return _words(key, _counters(shape))
+
+
+UNROLLED = define_prng_impl(
+    key_shape=(2,),
+    seed=threefry_prng_impl.seed,
+    split=_split,
+    random_bits=_random_bits,
+    fold_in=_fold_in,
+    name="threefry2x32_unrolled",
+    tag="ufry",
+)
 
 
 def as_key(key: Any) -> Array:

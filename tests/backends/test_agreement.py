@@ -19,7 +19,7 @@ from purejaxppo.agent.networks import memory
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Tower
 from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.backends import adam, agreement
+from purejaxppo.backends import agreement, optimizer
 from purejaxppo.backends.optimizer import Optimizer
 from purejaxppo.backends.xla import XLABackend
 from purejaxppo.loop.batch import replay
@@ -78,7 +78,7 @@ PATCHES = {
     "a print": (PPO, "loss", with_a_print, {}, "layers"),
     "a Huber loss": (PPO, "value_loss", huber, {}, "layers"),
     "a later stop": (XLABackend, "minibatch_steps", stops_later, {}, "layers"),
-    "Adam's decay": (adam, "B2", 0.99, {}, "layers"),
+    "Adam's decay": (optimizer, "B2", 0.99, {}, "layers"),
     "gradients clipped one by one": (
         *(Optimizer, "step", lambda self, x, grads, *y: STEP(self, x, grads.clip(-1e3, 1e3), *y)),
         *({}, "layers"),
@@ -126,7 +126,7 @@ def test_a_patch_lowers_the_plan_if_the_kernel_would_miss_it(name, monkeypatch):
     [
         (Tower, "_activate", lambda self, x, layer: jnp.cos(x)),
         (PPO, "value_loss", lambda self, value, old, hparams: jnp.abs(value - old.target)),
-        (adam, "EPS", 0.1),
+        (optimizer, "EPS", 0.1),
     ],
 )
 def test_what_is_patched_is_what_trains(patch, monkeypatch):
@@ -191,7 +191,7 @@ def test_a_verdict_serves_later_processes_and_other_batches(monkeypatch):
     [
         ("algorithms/ppo.py", '"""Return', '"""Give', "the fused kernel, with"),
         ("algorithms/ppo.py", "- hparams[", "+ hparams[", "PPO's update has been edited"),
-        ("backends/adam.py", "+ _TINY) + step.eps", "+ step.eps**2)", "Adam has been edited"),
+        ("backends/optimizer.py", "+ _TINY) + step.eps", "+ step.eps**2)", "Adam has been edited"),
     ],
 )
 def test_info_tells_an_edit_in_a_checkout_from_a_docstring(tmp_path, file, old, new, expected):

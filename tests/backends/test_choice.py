@@ -9,7 +9,7 @@ from purejaxppo.backends.choice import MAX_AUTO_WIDTH
 from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.library import FORWARD, KernelUnavailableError
 from purejaxppo.cli import main
-from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import Programs
 from tests.helpers import tiny_config
 from tests.probes import Everything, Probe
 

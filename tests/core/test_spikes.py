@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 
 from purejaxppo import Config, make_train, make_trainer
-from purejaxppo.core.normalize import Moments, initial_moments, reward_scale
-from purejaxppo.core.spikes import least_advantage_std, no_peak, track_peak, without_spikes
+from purejaxppo.core.normalize import (
+    Moments,
+    initial_moments,
+    least_advantage_std,
+    no_peak,
+    reward_scale,
+    track_peak,
+    without_spikes,
+)
 from tests.helpers import keys, tiny_config
 from tests.probes import box, discrete
 

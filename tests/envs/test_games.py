@@ -13,8 +13,8 @@ from purejaxppo.cli import main
 from purejaxppo.core.types import Rollout
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import adapted, by_name
-from purejaxppo.loop.episodes import empty_log, track_episodes
-from purejaxppo.loop.turns import own_turn_gae
+from purejaxppo.loop.rewards import empty_log, track_episodes
+from purejaxppo.loop.values import own_turn_gae
 from tests.helpers import assert_close, keys, tiny_config
 from tests.lowered import host_waits
 

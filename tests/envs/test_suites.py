@@ -10,7 +10,7 @@ import pytest
 
 from purejaxppo import make_trainer
 from purejaxppo.envs import make_env
-from purejaxppo.envs.hidden_ends import FiveValueAdapter
+from purejaxppo.envs.old_gymnax import FiveValueAdapter
 from purejaxppo.envs.suites.physics import PhysicsAdapter
 from tests.helpers import all_finite, keys, recorded_updates, tiny_config
 

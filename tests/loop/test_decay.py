@@ -7,7 +7,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from purejaxppo import make_trainer
-from purejaxppo.loop.decay import decayed
+from purejaxppo.backends.optimizer import decayed
 from tests.helpers import assert_close, tiny_config
 
 

@@ -17,7 +17,7 @@ from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import brax
 from purejaxppo.presets import find_preset
-from purejaxppo.presets.translated import BRAX_DEFAULTS, BRAX_NETWORKS, from_brax
+from purejaxppo.presets.derived import BRAX_DEFAULTS, BRAX_NETWORKS, from_brax
 
 THEIRS = {
     **{"num_timesteps": 10**6, "num_envs": 8, "batch_size": 12, "num_minibatches": 2},

@@ -13,7 +13,7 @@ from purejaxppo.runs.analysis import evaluation
 from purejaxppo.runs.driver.versions import check_changes
 from purejaxppo.runs.store import agents
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.scaling import programs
+from purejaxppo.scaling import sharding
 from purejaxppo.util.platforms import DETERMINISTIC
 from tests.helpers import assert_close, assert_same_bits, tiny_config
 
@@ -53,7 +53,7 @@ def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monk
 
 
 def test_a_run_compiles_with_its_platforms_options(tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "compiler_options", lambda platform: {"no_such_option": True})
+    monkeypatch.setattr(sharding, "compiler_options", lambda platform: {"no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
         runs.train(CONFIG, tmp_path)
 
@@ -70,7 +70,7 @@ def test_a_resume_on_a_gpu_says_what_the_same_bits_need(flags, warns, monkeypatc
 )
 def test_several_hosts_get_no_compile_cache(command, monkeypatch):
     calls = []
-    monkeypatch.setattr("purejaxppo.cli.compile_cache.use_compile_cache", lambda: calls.append(1))
+    monkeypatch.setattr("purejaxppo.cli.startup.use_compile_cache", lambda: calls.append(1))
     for flags, expected in (("--process-id 0", 0), ("--devices 64", 1)):  # both are refused later
         with pytest.raises(SystemExit):
             main([*command.split(), *flags.split()])

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo.util.lookahead import count_operations, split_step
-from purejaxppo.util.loops import bounded_while, rollout_scan
+from purejaxppo.util.loops import bounded_while, count_operations, rollout_scan, split_step
 from purejaxppo.util.platforms import shaped_for
 from tests.helpers import assert_same_bits, keys
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
-from purejaxppo.agent.networks.initialize import orthogonal_matrices
+from purejaxppo.agent.networks.layers import orthogonal_matrices
 from purejaxppo.agent.networks.tower import Layers, Tower
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.carries import repeated

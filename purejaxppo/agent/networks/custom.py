@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.networks.initialize import never_batched_on_cpu
+from purejaxppo.agent.networks.layers import never_batched_on_cpu
 from purejaxppo.agent.networks.modules import ContractError, Module
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.carries import repeated, reset_where

@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.networks.attention import Attention
-from purejaxppo.agent.networks.convolution import Convolution, ConvolutionShape
-from purejaxppo.agent.networks.dense import Dense, batch_last
-from purejaxppo.agent.networks.memory import LongShortTermMemory, Memory
+from purejaxppo.agent.networks.layers import Convolution, ConvolutionShape, Dense, batch_last
+from purejaxppo.agent.networks.memory import Attention, LongShortTermMemory, Memory
 from purejaxppo.agent.observations import Field
 from purejaxppo.config import LSTM, Transformer
 from purejaxppo.core.types import Flat

@@ -11,9 +11,9 @@ from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.observations import network_inputs
-from purejaxppo.backends.adam import B1, B2, AdamStep, Vectors, plain_adam
 from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
 from purejaxppo.backends.cpu.network import Data
+from purejaxppo.backends.optimizer import B1, B2, AdamStep, Vectors, plain_adam
 from purejaxppo.backends.update import (
     METRICS,
     Inputs,

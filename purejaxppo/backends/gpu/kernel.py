@@ -11,7 +11,6 @@ another has stored, and each barrier below says which such pair it separates.
 import triton
 import triton.language as tl
 
-from purejaxppo.backends.adam import B1, B2
 from purejaxppo.backends.gpu.layers import (
     activate,
     before_activation,
@@ -22,6 +21,7 @@ from purejaxppo.backends.gpu.layers import (
     product,
 )
 from purejaxppo.backends.gpu.loss import actor_loss, critic_loss
+from purejaxppo.backends.optimizer import B1, B2
 
 _MEAN_WEIGHT, _SQUARE_WEIGHT = tl.constexpr(1 - B1), tl.constexpr(1 - B2)
 _COPIED = tl.constexpr(1024)

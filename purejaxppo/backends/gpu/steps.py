@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.backends.agreement import made_up
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.launch import Launch, Update
 from purejaxppo.backends.gpu.plan import make_plan
 from purejaxppo.backends.primitive import Apply, chosen_at_lowering, is_shared
-from purejaxppo.backends.samples import made_up
 from purejaxppo.backends.update import METRICS, Inputs, Results
 
 PLATFORM = "cuda"

@@ -16,9 +16,8 @@ from purejaxppo.agent.distributions import ActionArray, BoxActions
 from purejaxppo.agent.observations import MASK, PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
-from purejaxppo.envs.hidden_ends import copied
 from purejaxppo.envs.spaces import Box, Discrete, read_actions
-from purejaxppo.envs.suites.shared import raw_key
+from purejaxppo.envs.suites.shared import copied, raw_key
 from purejaxppo.envs.teams import Team
 from purejaxppo.util.errors import unknown_name
 

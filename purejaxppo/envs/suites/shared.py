@@ -68,3 +68,10 @@ def refuse_wrappers(env: Any, instead: str) -> None:
                 f"env is wrapped in {name}, but the trainer batches, times and resets episodes "
                 f"itself. Pass the bare environment, from {instead}."
             )
+
+
+def copied(env: Any, /, **changes: Any) -> Any:
+    """`copy.copy` never ends on a wrapper that forwards its attributes."""
+    copy = object.__new__(type(env))
+    vars(copy).update(vars(env), **changes)
+    return copy

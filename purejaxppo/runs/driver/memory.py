@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import Programs
 
 _MOST_KEPT = 100_000_000
 _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, advantage, target

@@ -1,21 +1,30 @@
-"""Return, speed and time left, on standard error: a live bar, or plain lines without a terminal."""
+"""Where updates are shown: on the terminal, to a callback, in TensorBoard and in W&B."""
 
 import datetime
+import math
+import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 from rich import progress
 from rich.console import Console
 
+from purejaxppo.runs.store.folder import RunFolder
+from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS
 from purejaxppo.scaling.hosts import is_leader
+from purejaxppo.util.extras import from_extra
 from purejaxppo.util.intervals import interquartile_mean
 
 MILESTONES = 20  # in a run
 _BAR_SECONDS, _MILESTONE_SECONDS, _LINE_SECONDS = 0.1, 10, 60  # the least between two reports
 _PATIENCE_SECONDS = 2
+Callback = Callable[[dict[str, Any]], object]
+Rows = Mapping[str, np.ndarray]  # columns
+Logger = Callable[[Rows], None]
 
 
 class Progress:
@@ -94,3 +103,69 @@ def announced(doing: str, say: Callable[[str], object]) -> Iterator[None]:
 def as_text(value: float | np.ndarray) -> str:
     """A return is unknown until an episode has ended."""
     return "-" if np.isnan(value) else f"{value:.{1 if np.abs(value) >= 10 else 3}f}"
+
+
+def records(rows: Rows) -> Iterator[dict[str, Any]]:
+    """Yield a dict of Python numbers for each row."""
+    for row in zip(*(column.tolist() for column in rows.values()), strict=True):
+        yield dict(zip(rows, row, strict=True))
+
+
+def import_tracker(name: str) -> Any:
+    return from_extra({"tensorboard": "tensorboardX"}.get(name, name), name)
+
+
+@contextmanager
+def tensorboard_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
+    """It starts from the first `updates` of `metrics.csv`, since a kill loses buffered events."""
+    library, folder = import_tracker("tensorboard"), run.path / "tensorboard"
+    shutil.rmtree(folder, ignore_errors=True)
+    with closing(library.FileWriter(str(folder), flush_secs=5)) as writer:
+
+        def log(rows: Rows) -> None:
+            # An event has a fixed cost, so all seeds and metrics of an update share one.
+            summary = library.summary.Summary()
+            for tag, value in _series(rows):
+                summary.value.add(tag=tag, simple_value=value)
+            writer.add_summary(summary, int(rows["step"][0]))
+
+        earlier = run.metrics(updates)
+        for update in range(updates):
+            log({name: column[:, update] for name, column in earlier.items()})
+        yield log
+
+
+@contextmanager
+def wandb_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
+    """Log to the W&B run that the caller has begun, or else to one that a resume finds again."""
+    wandb = import_tracker("wandb")
+    settings = {"id": run.metadata["wandb_id"], "name": run.path.name, "config": dict(run.metadata)}
+    is_ours = wandb.run is None
+    tracked = wandb.init(dir=run.path, resume="allow", **settings) if is_ours else wandb.run
+    defined: set[str] = set()
+
+    def log(rows: Rows) -> None:
+        # W&B's own step may not go back, as ours does after a kill.
+        for name in sorted(rows.keys() - defined - set(INDEX_COLUMNS)):
+            for series in ("seed_*", "iqm"):
+                tracked.define_metric(f"{name}/{series}", step_metric="step")
+        defined.update(rows)
+        tracked.log({"step": int(rows["step"][0]), **dict(_series(rows))})
+
+    try:
+        yield log
+    finally:
+        if is_ours:
+            tracked.finish()
+
+
+LOGGERS = {"tensorboard": tensorboard_logger, "wandb": wandb_logger}
+
+
+def _series(rows: Rows) -> Iterator[tuple[str, float]]:
+    """Name a series for each seed, and for several, one for their interquartile mean."""
+    for name in (name for name in rows if name not in INDEX_COLUMNS):
+        values = {f"seed_{seed}": value for seed, value in enumerate(rows[name].tolist())}
+        if len(values) > 1:
+            values["iqm"] = float(interquartile_mean(rows[name]))
+        yield from ((f"{name}/{tag}", x) for tag, x in values.items() if math.isfinite(x))

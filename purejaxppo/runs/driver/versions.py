@@ -15,7 +15,7 @@ from purejaxppo.core.types import ActorOutput, PyTree
 from purejaxppo.envs.host import HostSpec
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
-from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import Programs
 from purejaxppo.train import Trainer
 from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, shaped_for

@@ -19,7 +19,7 @@ from purejaxppo.envs.check import resets_itself
 from purejaxppo.envs.drawing import drawer_for, import_pygame
 from purejaxppo.envs.host import HostSpec
 from purejaxppo.envs.suites import by_name
-from purejaxppo.loop.acting import act_and_step, act_with
+from purejaxppo.loop.rollout import act_and_step, act_with
 from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.train import Trainer

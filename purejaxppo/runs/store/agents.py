@@ -11,20 +11,24 @@ import jax
 import numpy as np
 from jax import Array
 
-from purejaxppo.checkpoints.folder import read_manifest, read_state, save_checkpoint
-from purejaxppo.config import Config, checks
+from purejaxppo.agent.policy import Policy, load_policy, started_from
+from purejaxppo.checkpoints.folder import read_arrays, read_manifest, read_state, save_checkpoint
+from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
+from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.records import (
     ONLY_IN_TRAINING,
     differences,
     for_acting,
     from_record,
+    policy_settings,
     to_record,
 )
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs.suites import canonical_name
-from purejaxppo.extensions.evaluation import at_its_best
+from purejaxppo.extensions.builtin import at_its_best
 from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.train import Trainer, make_trainer
+from purejaxppo.util.errors import blamed_on
 from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, sync
 
 GivenConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
@@ -177,3 +181,50 @@ def newest_good(
 def _discard(checkpoint: Path) -> None:
     """Rename it first, so that a kill can't leave half of it under its old name."""
     checkpoint.rename(checkpoint.with_name(f"{UNFINISHED}-{uuid.uuid4().hex}"))
+
+
+def first_policies(source: Path, trainer: Trainer, seeds: int) -> Policy:
+    """Return one for each seed. If there are too few, they are used again in turn."""
+    fresh = jax.eval_shape(lambda: trainer.policy(trainer.init(jax.random.key(0))))
+    with blamed_on(f"The run can't start from {source}"):
+        if source.is_file():
+            policies = jax.tree.map(lambda x: x[None], _of_file(source, trainer))
+        else:
+            policies = _of_run(source, trainer, fresh)
+        jax.eval_shape(jax.vmap(started_from, (0, None)), policies, fresh)
+    chosen: Policy = jax.tree.map(lambda x: np.asarray(x)[np.arange(seeds) % len(x)], policies)
+    return chosen
+
+
+def _of_file(path: Path, trainer: Trainer) -> Policy:
+    network, distribution = trainer.config.network, trainer.config.distribution
+    own_network = None if built_in_name("network", network) else network
+    return load_policy(path, network=own_network, distribution=distribution)
+
+
+def _of_run(path: Path, trainer: Trainer, fresh: Policy) -> Policy:
+    """Only its arrays are read, so neither its environment nor its extensions are needed."""
+    run = open_run(path)
+    if changed := differences(policy_settings(run.record), trainer.config):
+        raise ValueError(f"{'; '.join(changed)}.")
+    if (run.record["algorithm"] == "q_learning") != (fresh.epsilon is not None):
+        raise ValueError("only one of them has Q-values in the place of a policy.")
+    stored = read_arrays(*newest_good(run, None))
+    if not _has_critic(run.record) or not fresh.network.has_critic:
+        fresh = fresh.replace(network=fresh.network.with_critic(False))
+        fresh = fresh.replace(params=fresh.params | {"critic": {}})
+    arrays = {}
+    for name, like in by_stored_name(fresh).items():
+        shape = (run.seeds, *like.shape)
+        is_stored = name.startswith(("params/", "obs_moments/", "return_moments/"))
+        arrays[name] = stored.get(name, np.empty(0)) if is_stored else np.zeros(shape, like.dtype)
+        if arrays[name].shape != shape:
+            found = f"shape {arrays[name].shape[1:]}" if name in stored else "no such array"
+            raise ValueError(
+                f"this config gives {name} the shape {like.shape}, and it has {found}."
+            )
+    return from_stored_names(arrays, fresh)
+
+
+def _has_critic(record: Mapping[str, Any]) -> bool:
+    return record["algorithm"] not in ("reinforce", "q_learning")

@@ -17,16 +17,15 @@ from purejaxppo.core.divergence import have_run_away
 from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.envs.params import as_arrays, override_params
 from purejaxppo.runs.driver import memory
+from purejaxppo.runs.driver.loop import is_given_up, train_by_updates
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.driver.progress import Progress
-from purejaxppo.runs.driver.updates import is_given_up, train_by_updates
 from purejaxppo.runs.store.agents import unused_key
 from purejaxppo.runs.sweeps.batches import Batch, Outcomes, begun_spans
 from purejaxppo.runs.sweeps.plan import ENV_PARAMS, Plan, Setting, config_with, entries
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
-from purejaxppo.scaling.programs import Programs, fetch
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.sharding import Programs, ShardedTrainer, fetch
 from purejaxppo.util.errors import blamed_on
 from purejaxppo.util.signals import Stop, unsaved_work
 

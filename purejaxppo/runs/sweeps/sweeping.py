@@ -12,8 +12,8 @@ import numpy as np
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
+from purejaxppo.runs.driver.loop import resumable
 from purejaxppo.runs.driver.progress import Progress
-from purejaxppo.runs.driver.updates import resumable
 from purejaxppo.runs.driver.versions import check_changes, check_versions
 from purejaxppo.runs.store.agents import GivenConfig
 from purejaxppo.runs.store.folder import SWEEP, check_is_free, new_folder, resume_command

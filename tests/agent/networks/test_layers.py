@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purejaxppo.agent.networks.convolution import ConvolutionShape, by_patches, natively
+from purejaxppo.agent.networks.layers import ConvolutionShape, by_patches, natively
 from purejaxppo.agent.networks.memory import Memory
 from tests.helpers import assert_close
 

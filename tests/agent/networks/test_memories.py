@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import LSTM, Config, Transformer, load_policy, make_train
-from purejaxppo.agent.networks.attention import Attention
-from purejaxppo.agent.networks.memory import LongShortTermMemory
+from purejaxppo.agent.networks.memory import Attention, LongShortTermMemory
 from purejaxppo.core.carries import reset_where
 from tests.helpers import assert_close, assert_same_bits, keys, random_policy, tiny_config
 

@@ -11,8 +11,7 @@ import pytest
 
 from purejaxppo import CNN
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, instruction_sets
-from purejaxppo.backends.cpu.network import Data
-from purejaxppo.backends.cpu.towers import Layer, TowerPlan
+from purejaxppo.backends.cpu.network import Data, Layer, TowerPlan
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.util.platforms import shaped_for
 from tests.backends.cpu.cases import (

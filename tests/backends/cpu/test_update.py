@@ -14,9 +14,9 @@ from jax.flatten_util import ravel_pytree
 from purejaxppo import Policy, make_train
 from purejaxppo.agent.policy import forward
 from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.backends.adam import init_adam
 from purejaxppo.backends.cpu.library import BACKWARD, UPDATE, instruction_sets
 from purejaxppo.backends.cpu.update import fused_update
+from purejaxppo.backends.optimizer import init_adam
 from purejaxppo.backends.update import METRICS, Inputs, plain_update
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.loop.batch import Batch

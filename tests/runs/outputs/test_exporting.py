@@ -6,8 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from purejaxppo.agent.exporting import as_bytes
-from purejaxppo.agent.onnx_model import to_onnx
+from purejaxppo.agent.exporting import as_bytes, to_onnx
 from tests.helpers import assert_close, keys, random_policy, tiny_config
 from tests.test_contract import CASES
 

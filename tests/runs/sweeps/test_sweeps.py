@@ -21,7 +21,7 @@ from purejaxppo.runs.sweeps.figure import write_figure
 from purejaxppo.runs.sweeps.plan import checked_space, choose_settings, make_plan
 from purejaxppo.runs.sweeps.ranking import rank
 from purejaxppo.scaling.devices import Devices, choose_devices
-from purejaxppo.scaling.programs import Programs
+from purejaxppo.scaling.sharding import Programs
 from purejaxppo.train import Trainer
 from tests.helpers import keys, tiny_config
 from tests.probes import Probe, ProbeParams, discrete

@@ -8,7 +8,7 @@
 
 namespace purejaxppo {
 
-// This and `LayerSpec` mirror `towers.py`, which says what each kind takes its fields to mean.
+// This and `LayerSpec` mirror `network.py`, which says what each kind takes its fields to mean.
 enum class Kind : int64_t {
   kInput,
   kPatches,

@@ -1,21 +1,46 @@
-"""`--dry-run`: every check, and JSON on standard output."""
+"""Commands that train nothing, but say what would run: `info` and `--dry-run`."""
 
 import json
+import platform
 import sys
+from collections import Counter
 from contextlib import redirect_stdout
+from importlib.metadata import version
 from typing import Any
 
+import jax
+
+from purejaxppo.backends.gpu import launch
 from purejaxppo.config import Config
 from purejaxppo.config.records import to_record
 from purejaxppo.runs.driver.memory import check_memory
-from purejaxppo.runs.store.agents import with_canonical_name
-from purejaxppo.runs.store.starts import first_policies
+from purejaxppo.runs.driver.versions import PACKAGES
+from purejaxppo.runs.store.agents import first_policies, with_canonical_name
 from purejaxppo.runs.sweeps.execution import group_settings
 from purejaxppo.runs.sweeps.plan import make_plan
 from purejaxppo.runs.sweeps.sweeping import sweep
 from purejaxppo.scaling.devices import choose_devices
-from purejaxppo.scaling.programs import Programs
-from purejaxppo.scaling.sharding import ShardedTrainer
+from purejaxppo.scaling.sharding import Programs, ShardedTrainer
+
+
+def print_information(config: Config) -> None:
+    kinds = Counter(device.device_kind for device in jax.devices())
+    rows = {
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+        "path": Programs(ShardedTrainer(config, choose_devices(1, 1)), 1).plan(),
+        "gpu kernel": _gpu_kernel(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: version(name) for name in PACKAGES},
+    }
+    for name, value in rows.items():
+        print(f"{name:<12}{value}")
+
+
+def _gpu_kernel() -> str:
+    if obstacle := launch.obstacle() if launch.card() else "JAX has no GPU":
+        return f"not available, because {obstacle}"
+    return f"Triton {version('triton')} for sm_{launch.compute_capability()}, with kernel='fused'"
 
 
 def print_config(config: Config, options: dict[str, Any]) -> None:

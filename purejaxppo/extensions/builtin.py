@@ -1,17 +1,24 @@
-"""`Config.schedules` and `anneal_lr`, as an extension."""
+"""The built-in extensions: `schedules` with `anneal_lr`, `log_info` and `eval_every`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import AdaptiveKL, Config, traced_checks, traced_values
-from purejaxppo.config.schedules import adaptive_rate
+from purejaxppo.config.extensions import adaptive_rate, info_entry
+from purejaxppo.core.types import TrainState
+from purejaxppo.envs import EnvSpec
+from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.update import Update
+from purejaxppo.loop.rewards import mean_or
 from purejaxppo.util.errors import blamed_on, summarize
+from purejaxppo.util.loops import short_scan
 
 _RATE_STEP = 1.5
 _CHECKED_POINTS = 100
@@ -92,3 +99,87 @@ def _check(config: Config, name: str, schedule: Callable[[Array], Any]) -> None:
     if (value := traced_values(config)[name]) and (most := float(np.max(factors))) > 1:
         with blamed_on(f"With schedules[{name!r}] at its largest"):
             traced_checks(config)[name](name, value * most)
+
+
+class InfoMetrics:
+    """Each metric is a mean over the episodes that ended, and is held as `episode_return` is.
+
+    The state is those means. For each environment it is the totals of the episode under way.
+    """
+
+    def __init__(self, config: Config, env: EnvSpec) -> None:
+        usual = getattr(env.env, "info_reduction", "last")
+        entries = {name: info_entry(name) for name in config.log_info}
+        self._entries = {name: (entry, how or usual) for name, (entry, how) in entries.items()}
+
+    def init(self, update: Update) -> dict[str, Any]:
+        zeros = jnp.zeros(update.num_envs, jnp.float32)
+        return {
+            "state": dict.fromkeys(self._entries, jnp.float32(jnp.nan)),
+            "per_env": {"lengths": zeros, "totals": dict.fromkeys(self._entries, zeros)},
+        }
+
+    def after_rollout(self, update: Update) -> dict[str, Any]:
+        def step(under_way: Any, now: tuple[dict[str, Array], Array]) -> tuple[Any, Any]:
+            (info, ended), lengths = now, under_way["lengths"] + 1
+            totals = {
+                name: _with_step(how, under_way["totals"][name], info[entry], lengths)
+                for name, (entry, how) in self._entries.items()
+            }
+            return {"lengths": jnp.where(ended, 0, lengths), "totals": totals}, totals
+
+        under_way, totals = short_scan(step, update.per_env, (dict(update.info), update.ended))
+        ended = update._rollout.completed
+        means = {x: mean_or(update.state[x], y, ended & jnp.isfinite(y)) for x, y in totals.items()}
+        metrics = {f"info/{name}": mean for name, mean in means.items()}
+        return {"state": means, "per_env": under_way, "metrics": metrics}
+
+
+def _with_step(how: str, total: Array, value: Array, length: Array) -> Array:
+    """Reduce an episode's first `length` values, given the result for all but the last.
+
+    A NaN means that the step has no such entry.
+    """
+    if how in ("sum", "mean"):
+        value = jnp.where(jnp.isnan(value), 0, value)
+    reduced = {
+        "last": jnp.where(jnp.isnan(value), total, value),
+        "sum": total + value,
+        "mean": total + (value - total) / length,
+        "max": jnp.fmax(total, value),
+    }
+    return jnp.where(length > 1, reduced[how], value)
+
+
+class EvaluationState(NamedTuple):
+    """Until there has been an evaluation, both returns are NaN and the best policy is the last."""
+
+    last_return: Array
+    best_return: Array
+    best_policy: Policy
+
+
+class Evaluation:
+    def __init__(self, config: Config) -> None:
+        self._every, self._episodes = config.eval_every or 1, config.eval_episodes
+        self._updates = config.num_updates
+
+    def init(self, update: Update) -> dict[str, Any]:
+        unknown = jnp.float32(jnp.nan)
+        return {"state": EvaluationState(unknown, unknown, update.policy)}
+
+    def after_update(self, update: Update) -> dict[str, Any]:
+        last, best, best_policy = update.state
+        done = update.index + 1
+        is_due = (done % self._every == 0) | (done == self._updates)
+        score = update.evaluate(self._episodes, when=is_due).returns.mean()
+        last, is_best = jnp.where(is_due, score, last), (score >= best) | jnp.isnan(best)
+        best, best_policy = optax.tree.where(is_best, (score, update.policy), (best, best_policy))
+        return {"state": EvaluationState(last, best, best_policy), "metrics": {"eval_return": last}}
+
+
+def at_its_best(state: TrainState) -> TrainState:
+    """Put the policy with the best evaluation in the place of the last one."""
+    if "evaluation" not in state.extensions.common:
+        raise ValueError("There is no best policy, as this was trained without eval_every.")
+    return with_policy(state, state.extensions.common["evaluation"].best_policy)
