@@ -18,9 +18,9 @@ from .config import (
 from .core.advantages import gae
 from .core.losses import clipped_objective
 from .core.types import EpisodeStats, TrainResult, TrainState
-from .extensions.minibatch import Minibatch
+from .extensions.update import Minibatch
 from .extensions.update import Update
-from .loop.steps import Steps
+from .loop.batch import Steps
 from .presets import preset
 from .scaling.pbt import PBTResult, make_pbt
 from .scaling.sharding import ShardedTrainer, make_sharded_trainer
