@@ -18,8 +18,7 @@ from .config import (
 from .core.advantages import gae
 from .core.losses import clipped_objective
 from .core.types import EpisodeStats, TrainResult, TrainState
-from .extensions.update import Minibatch
-from .extensions.update import Update
+from .extensions.update import Minibatch, Update
 from .loop.batch import Steps
 from .presets import preset
 from .scaling.pbt import PBTResult, make_pbt

@@ -239,6 +239,8 @@ class Trainer:
             greedy: Whether to take the likeliest actions, or sample as in training. It is static.
             env_params: Overrides of the state's. Those that it names are not randomised.
         """
+        num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
+        greedy = checks.switch("greedy", static("greedy", greedy))
         env = self._env.for_evaluation(env_params)
         if isinstance(state, Policy):
             env_params = env.params(env_params)
@@ -247,8 +249,6 @@ class Trainer:
             state = self._under_config(state)
             env_params = env.params(env_params, over=state.env_params)
             policy = self._fast_policy(state.replace(env_params=env_params))
-        num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
-        greedy = checks.switch("greedy", static("greedy", greedy))
         with env.own_errors():
             return evaluate_policy(env, env_params, policy, as_key(key), num_episodes, greedy)
 

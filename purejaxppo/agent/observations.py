@@ -103,10 +103,13 @@ class Observations:
     def nested(self, leaves: Sequence[Any], *, with_added_mask: bool = True) -> PyTree:
         """Nest a value for each field as the observation is nested."""
         count = self.structure.num_leaves
-        own = self.structure.unflatten(leaves[:count])
+        own = jax.tree.unflatten(self.structure, leaves[:count])
         if self.added_mask is None or not with_added_mask:
             return own
-        return {"obs": own, MASK: jax.tree.structure(self.added_mask).unflatten(leaves[count:])}
+        return {
+            "obs": own,
+            MASK: jax.tree.unflatten(jax.tree.structure(self.added_mask), leaves[count:]),
+        }
 
     @property
     def has_privileged(self) -> bool:

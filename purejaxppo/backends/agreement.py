@@ -53,8 +53,8 @@ _HPARAMS = {"clip_eps": 0.2, "vf_coef": 0.7, "ent_coef": 0.3}
 
 
 def made_up_network(
-    fields: tuple[Field, ...], params: Params, obs: Flat, seed: Any, corner: Corner
-) -> tuple[Params, Flat]:
+    fields: tuple[Field, ...], params: Params, obs: PyTree, seed: Any, corner: Corner
+) -> tuple[Params, PyTree]:
     """Fill the shapes of a network's parameters and of its observations."""
     random = np.random.default_rng(seed)
 
@@ -90,10 +90,10 @@ def made_up(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) -> Inputs:
     square = adam.mean_square + (1e-4 if corner.adam_steps else 0)
     adam = adam.replace(steps=adam.steps + corner.adam_steps, mean_square=square)
     numbers = _HPARAMS | corner._asdict() | {"learning_rate": corner.learning_rate / steps}
-    hparams = {name: np.float32(numbers.get(name, 0.9)) for name in like.hparams}
+    hparams: Any = {name: np.float32(numbers.get(name, 0.9)) for name in like.hparams}
     # Each minibatch is a run of samples, and so has an even share of the moves.
-    runs = np.arange(steps * size).reshape(steps, size) % batch.size
-    inputs = Inputs(params, adam, random.permuted(runs, axis=1), hparams, policy, batch)
+    runs: Any = random.permuted(np.arange(steps * size).reshape(steps, size) % batch.size, axis=1)
+    inputs = Inputs(params, adam, runs, hparams, policy, batch)
     return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), inputs, like)
 
 

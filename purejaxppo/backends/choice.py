@@ -105,8 +105,8 @@ class Backend:
                 whole = take_steps if platform == "gpu" else fused_update
                 return whole(described_by.function, described_by.clip_value, inputs).optimized()
         plain = XLABackend(self._config.optimizer)
-        if (plan := self._plans[platform]).level != "none" and platform == "cpu":
-            plain = XLABackend(self._config.optimizer, partial(fused_adam, plan.kernel))
+        if (kernel := self._plans[platform].kernel) and platform == "cpu":
+            plain = XLABackend(self._config.optimizer, partial(fused_adam, kernel))
         return plain.minibatch_steps(
             loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
         )

@@ -25,7 +25,7 @@ from purejaxppo.loop.hparams import check_same_meaning, meaning_of_params, resol
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.train import Trainer, make_trainer
-from purejaxppo.util.errors import summarize, warn
+from purejaxppo.util.errors import opening_stored, summarize, warn
 from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
 
 MANIFEST = "checkpoint.json"
@@ -78,6 +78,7 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
         shutil.rmtree(outdated)
 
 
+@opening_stored()
 def load_checkpoint(
     path: PathLike, config: Config | Mapping[str, Any] | None = None
 ) -> tuple[Config, TrainState]:

@@ -25,7 +25,7 @@ from purejaxppo.agent.observations import Field
 from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec, Outcome
-from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.errors import refuse_if_new, unknown_name
 from purejaxppo.util.signals import Interrupts
 
 _HANDLE, _TURNS, _SEED = 0, 1, slice(2, 4)  # the places in a ticket
@@ -295,14 +295,15 @@ def _check_logged(spec: HostSpec) -> None:
     for name in spec.logged:
         if name not in seen:
             error = unknown_name("entry of the environment's info", name, seen)
-            raise ValueError(f"{error} If it is only rare, put it in reset's info too.")
+            refuse_if_new(f"{error} If it is only rare, put it in reset's info too.")
         _entry(seen, name)
 
 
 def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndarray, Any]]:
     """Take the same legal actions at every call. Yield each step's numbers, and its `info`."""
     adapter, actions, rng = spec.env, spec.default_actions, np.random.default_rng(0)
-    zeros, reward, ends = np.zeros((1, actions.size), np.float32), 0, [False]
+    zeros: Any = np.zeros((1, actions.size), np.float32)
+    reward, ends = 0, [False]
     obs, info = adapter.reset(env, 0)
     for _ in range(steps):
         flat: Any = _flat(spec.observations.fields, [obs])
@@ -312,6 +313,6 @@ def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndar
             continue
         with jax.ensure_compile_time_eval():
             actor = ActorOutput(masked(zeros, spec.observations.mask(flat)), zeros)
-            action = actions.to_env(actions.sample(actor, rng.normal(size=zeros.shape)))
+            action = actions.to_env(actions.sample(actor, zeros + rng.normal(size=zeros.shape)))
         (own,) = adapter.own_actions(jax.tree.map(np.asarray, action))
         obs, reward, *ends, info = adapter.step(env, own)

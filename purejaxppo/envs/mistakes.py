@@ -18,6 +18,7 @@ from purejaxppo.envs.params import GYMNAX_LIMIT, has_placeholder_limit
 from purejaxppo.envs.spec import LONG_EPISODE, EnvSpec
 from purejaxppo.envs.suites import SUITES
 from purejaxppo.envs.suites.shared import inner_name, innermost, layers_of, package_of
+from purejaxppo.util.errors import refuse_if_new
 
 EXPECTS_FIVE = "too many values to unpack (expected 5"
 STATIC_PARAMS = "Non-hashable static arguments"
@@ -98,12 +99,12 @@ def check_episodes(spec: EnvSpec, env: Any, may_not_reset: bool) -> None:
         return
     ended, truncated = ends
     if has_placeholder and truncated.all():
-        raise ValueError(
+        refuse_if_new(
             f"Every episode of {name} lasts one step, as its params inherit {GYMNAX_LIMIT}=1 from "
             f"gymnax's EnvParams. Give them a {GYMNAX_LIMIT} of their own."
         )
     if may_not_reset and _never_restarts(ended, limit):
-        raise ValueError(
+        refuse_if_new(
             f"{name}.step seems not to start the next episode: after the first end, it ends at "
             "once or never again. Give the class auto_reset = False, for the trainer to reset it. "
             "If step does start it, declare auto_reset = True."

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +26,7 @@ from purejaxppo.util.errors import name_of, summarize
 
 
 class Randomizer(Protocol):
-    replaces: Collection[str]  # the fields that it draws anew, whatever their values were
+    replaces: tuple[str, ...]  # the fields that it draws anew, whatever their values were
 
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         """Return the values for an episode, by the name of their field."""
@@ -144,7 +144,7 @@ class FromRanges(_OfFields):
         if not (fields := fields_of(params)):
             raise ValueError("randomize needs env_params to draw, and this environment has none.")
         self._ranges = {field_named(name, fields): span for name, span in ranges.items()}
-        self.replaces = list(self._ranges)
+        self.replaces = tuple(self._ranges)
         self._whole = {name for name in self._ranges if is_whole(params, name)}
         traced = {_root(path) for path, _ in jax.tree.leaves_with_path(params)}
         for name, span in self._ranges.items():
@@ -203,7 +203,7 @@ class FromFunction(_OfFields):
         jaxpr = jax.make_jaxpr(partial(self.draw, jax.random.key(0)))(arrays).jaxpr
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         read = {_root(path) for path, _ in compress(jax.tree.leaves_with_path(arrays), is_read)}
-        self.replaces = [name for name in self._names if name not in read]
+        self.replaces = tuple(name for name in self._names if name not in read)
 
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         after = fields_of(override_params(params, self._function(key, copy.copy(params))))

@@ -74,7 +74,8 @@ def check_same_meaning(
     """Under another activation, say, the same parameters would be another policy."""
     now = dict(of_config)
     for name, value in of_agent:
-        if now.get(name, value) != value:
+        # Giving an image's shape may only confirm that its channels are last.
+        if now.get(name, value) != value and (name, value) != ("network.image_shape", "null"):
             raise ValueError(
                 f"This state has {name}={json.loads(value)!r}, but the config has "
                 f"{json.loads(now[name])!r}. Use the settings that it was trained with."

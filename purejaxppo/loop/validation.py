@@ -9,7 +9,7 @@ from purejaxppo.config import Config, built_in_name, traced_checks
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.host import HostSpec
-from purejaxppo.util.errors import warn
+from purejaxppo.util.errors import refuse_if_new, warn
 from purejaxppo.util.replicas import replica_count
 
 
@@ -48,7 +48,7 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
     if env.is_game and algorithm == "reinforce":
         raise ValueError("algorithm='reinforce' has one baseline, so it can't play two sides.")
     if env.hides_information and built_in_name("advantage", config.advantage) == "n_step":
-        raise ValueError(
+        refuse_if_new(
             "advantage='n_step' would bootstrap from the opponent's value, which can't see the "
             "player's cards. Use 'gae', 'td' or 'monte_carlo'."
         )

@@ -38,6 +38,7 @@ from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.sharding import Programs, ShardedTrainer
 from purejaxppo.train import Trainer
+from purejaxppo.util.errors import opening_stored
 from purejaxppo.util.storage import PathLike, write_json
 
 
@@ -126,6 +127,7 @@ def begin_run(path: Path, metadata: Mapping[str, Any]) -> MetricsWriter:
     return table
 
 
+@opening_stored()
 def resume(
     run: PathLike,
     *,

@@ -44,7 +44,7 @@ def _outputs(program: Any, inputs: list[str]) -> list[str]:
 
     def name_of(atom: Any) -> str:
         if isinstance(atom, core.Literal):
-            return digest(np.asarray(atom.val, atom.aval.dtype))
+            return digest(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
         return names.get(atom, "")
 
     for equation in jaxpr.eqns:

@@ -3,7 +3,10 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
+
+_IS_STORED = ContextVar("is_stored", default=False)
 
 
 class LostContactError(OSError):
@@ -13,6 +16,21 @@ class LostContactError(OSError):
 def warn(message: str) -> None:
     """Warn of a call that works, but probably not as it was meant."""
     warnings.warn(message, stacklevel=3)
+
+
+def refuse_if_new(message: str) -> None:
+    """Refuse to start what would learn wrongly. What an earlier release stored must still open."""
+    if not _IS_STORED.get():
+        raise ValueError(message)
+
+
+@contextmanager
+def opening_stored() -> Iterator[None]:
+    token = _IS_STORED.set(True)
+    try:
+        yield
+    finally:
+        _IS_STORED.reset(token)
 
 
 @contextmanager

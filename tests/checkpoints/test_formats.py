@@ -15,7 +15,8 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo import load_checkpoint, load_policy, make_trainer, rewards, runs, save_checkpoint
 from purejaxppo.checkpoints.names import as_name, by_stored_name
-from tests.helpers import assert_close, assert_same_bits
+from purejaxppo.util.errors import opening_stored
+from tests.helpers import assert_close, assert_same_bits, tiny_config
 
 DATA = Path(__file__).parents[1] / "data"
 FIRST = DATA / "format-1"
@@ -100,6 +101,18 @@ def test_versions_1_and_2_open_whole_and_alike(kind, tmp_path):
     ]
     assert sorted(kept) == sorted(listed_arrays(second))
     assert sum(math.prod(shape) for _, _, shape in kept) == sum(sizes)
+
+
+@pytest.mark.slow
+def test_a_run_opens_and_resumes_though_a_new_one_like_it_is_refused(tmp_path):
+    config = tiny_config("pgx/kuhn_poker", advantage="n_step", kernel="xla")
+    with pytest.raises(ValueError, match="n_step"):
+        runs.train(config, tmp_path)
+    with opening_stored():  # as an earlier release did
+        runs.train(config, tmp_path)
+    assert runs.load(tmp_path)[0] == load_checkpoint(tmp_path / "checkpoints/4")[0] == config
+    assert runs.evaluate(tmp_path, num_episodes=2).returns.shape == (1, 2)
+    assert runs.read_metrics(runs.resume(tmp_path, total_timesteps=160))["step"][0, -1] == 160
 
 
 def test_an_older_agent_keeps_the_clip_that_it_was_trained_with(tmp_path):

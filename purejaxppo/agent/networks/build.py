@@ -15,6 +15,7 @@ from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import Field, Observations
 from purejaxppo.config import CNN, LSTM, Config, Transformer, check_sequences, part_settings
 from purejaxppo.config.networks import Recurrent
+from purejaxppo.util.errors import refuse_if_new
 
 _FOR_GRIDS = CNN(channels=(16,))  # as in the MinAtar paper
 _FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 1))  # as in DQN
@@ -54,7 +55,7 @@ def _convolutions(cnn: CNN, observations: Observations) -> tuple[tuple[Convoluti
     """Give each field its convolutions, if it is an image that they fit."""
     for field in observations.fields:
         if field.is_quantity and _may_be_channels_first(field) and field.shape != cnn.image_shape:
-            raise ValueError(
+            refuse_if_new(
                 f"{field.name} has shape {field.shape}, which looks like channels first. A CNN "
                 "needs [height, width, channels]: move the axis with moveaxis(image, 0, -1). "
                 f"If its channels are last already, say so: CNN(image_shape={field.shape})."

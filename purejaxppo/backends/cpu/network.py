@@ -221,10 +221,10 @@ def _train_forward(passes: Passes, params: Array, data: Data) -> tuple[Computed,
 
 
 def _train_backward(passes: Passes, residuals: tuple, slopes: Computed) -> tuple[Array, Data]:
-    _, params, data = residuals
+    kept, params, data = residuals
     # Training never asks for this one, and the compiler then drops it.
     (by_data,) = jax.vjp(partial(shardable(passes.reference), params), data)[1](slopes)
-    return _backward(passes, *residuals, slopes), by_data
+    return _backward(passes, kept, params, data, slopes), by_data
 
 
 _train.defvjp(_train_forward, _train_backward)
@@ -273,4 +273,4 @@ class FusedNetwork(ActorCritic):
 
 def fused_network(network: Network) -> FusedNetwork:
     """Return a built-in network as the kernel computes it, with the widest instructions."""
-    return FusedNetwork(**vars(network) | {"instruction_set": library.instruction_sets()[0]})
+    return replace(FusedNetwork(**vars(network)), instruction_set=library.instruction_sets()[0])

@@ -19,6 +19,7 @@ from purejaxppo.agent.distributions import ActionArray
 from purejaxppo.agent.observations import MASK, Field
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete, read_observations
+from purejaxppo.util.errors import refuse_if_new
 
 USE_A_FACTORY = "Pass a function that builds a new one each time: env=lambda: gymnasium.make(...)."
 _ARRAY_OF_CHOICES = spaces.MultiDiscrete | spaces.MultiBinary
@@ -151,8 +152,8 @@ def _layers(env: Any) -> list[Any]:
 def _refuse_running_statistics(layers: list[Any]) -> None:
     for layer in layers:
         for kind, setting in _NORMALIZERS.items():
-            if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
-                raise ValueError(
+            if isinstance(layer, kind) and layer.update_running_mean:
+                refuse_if_new(
                     f"{kind.__name__} keeps statistics in each environment, which evaluation and "
                     f"a saved policy wouldn't have. Leave it off, and set {setting}=True."
                 )
@@ -166,7 +167,7 @@ def _copied(env: Any) -> Any:
         for layer in rebuilt:
             twin, attributes = twins[id(layer)], _copyable(layer)
             if len(attributes) < len(vars(layer)):  # its constructor supplies the rest
-                twin.__init__(*layer._ezpickle_args, **layer._ezpickle_kwargs)  # type: ignore[misc]
+                twin.__init__(*layer._ezpickle_args, **layer._ezpickle_kwargs)
             vars(twin).update(copy.deepcopy(attributes, twins))
         return copy.deepcopy(env, twins)
     except (TypeError, pickle.PickleError, copy.Error) as error:

@@ -59,7 +59,7 @@ def has_randomizer(name: str) -> bool:
 class ModelRandomizer:
     """A task's own randomiser. Playground calls it once for a run, and we do at each reset."""
 
-    replaces = ()  # it draws fields of the model, and none of env_params
+    replaces: tuple[str, ...] = ()  # it draws fields of the model, and none of env_params
 
     def __init__(self, name: str, adapter: PhysicsAdapter) -> None:
         self._randomize, self._model = registry.get_domain_randomizer(name), adapter._env.mjx_model

@@ -11,6 +11,7 @@ from xminigrid.envs.xland import XLandEnvParams, XLandMiniGrid
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import Traits, innermost, raw_key, refuse_wrappers
+from purejaxppo.util.errors import refuse_if_new
 
 
 def names() -> list[str]:
@@ -35,7 +36,7 @@ class XMinigridAdapter:
 
     def observation_space(self, params: Any) -> PyTree:
         if type(innermost(self._env)) is XLandMiniGrid and params.ruleset is XLandEnvParams.ruleset:
-            raise ValueError(
+            refuse_if_new(
                 "XLand has no goal without a ruleset, and never pays. Give it one: env_params="
                 "{'ruleset': xminigrid.load_benchmark('trivial-21k').get_ruleset(0)}."
             )

@@ -96,7 +96,8 @@ def train_by_updates(
             break
         (state, metrics), done, under_way = under_way, done + 1, after
         # Clocks and signals differ from process to process, but their steps must not.
-        stops, is_due = np.any(hosts.on_each(partial(decide, fetch(metrics, count))), axis=0)
+        decisions = hosts.on_each(partial(decide, fetch(metrics, count)))
+        stops, is_due = np.any(decisions, axis=0).tolist()
         if done < total and (stops or is_due):
             hosts.on_leader(partial(recorder.save, fetch(state, count)))
             saved_at = time.monotonic()

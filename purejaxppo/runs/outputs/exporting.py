@@ -10,7 +10,7 @@ from purejaxppo.config import checks
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.errors import opening_stored, unknown_name
 from purejaxppo.util.storage import PathLike, replacing
 
 FORMATS = ("stablehlo", "onnx", "npz")
@@ -58,6 +58,7 @@ def export(
     return path
 
 
+@opening_stored()
 def record(
     run: PathLike,
     out: PathLike | None = None,

@@ -28,7 +28,7 @@ from purejaxppo.envs.suites import canonical_name
 from purejaxppo.extensions.builtin import at_its_best
 from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.train import Trainer, make_trainer
-from purejaxppo.util.errors import blamed_on
+from purejaxppo.util.errors import blamed_on, opening_stored
 from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, sync
 
 GivenConfig = Config | Mapping[str, Any] | None  # to supply a user's own objects
@@ -37,6 +37,7 @@ _KEPT = 3
 _log = logging.getLogger(__name__)
 
 
+@opening_stored()
 def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainState]:
     """Return a run's config, and its newest good state with the axis `[seeds]` in front.
 
@@ -56,6 +57,7 @@ def load(run: PathLike, *, config: GivenConfig = None) -> tuple[Config, TrainSta
     return config, _newest_state(folder, config, trainer, only_to_act=False)
 
 
+@opening_stored()
 def open_agents(run: RunFolder, given: GivenConfig, best: bool) -> tuple[Trainer, TrainState]:
     """Open them to act, on any machine and with no extensions. The state is on the host."""
     record = for_acting(run.record)

@@ -32,6 +32,7 @@ from purejaxppo.runs.sweeps.plan import (
 from purejaxppo.runs.sweeps.ranking import SweepResult
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices, choose_devices
+from purejaxppo.util.errors import opening_stored
 from purejaxppo.util.signals import Stop
 from purejaxppo.util.storage import LOCK, PathLike, open_locked, replacing, write_json
 
@@ -96,6 +97,7 @@ def sweep(
     return _carry_out(plan, None if out is None else Path(out), chosen, progress)
 
 
+@opening_stored()
 def resume_sweep(
     folder: Path,
     config: GivenConfig,
