@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from purejaxppo.agent.families import check_distribution, with_distribution
-from purejaxppo.agent.networks.build import make_network
+from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.agent.observations import network_inputs, updated_obs_moments
 from purejaxppo.agent.policy import Policy, playing_in, started_from
 from purejaxppo.algorithms import algorithm_of

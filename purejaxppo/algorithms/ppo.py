@@ -11,7 +11,7 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.backends.update import PPOLoss
+from purejaxppo.backends.xla import PPOLoss
 from purejaxppo.core.advantages import gae
 from purejaxppo.core.losses import approx_kl, clipped_value_error
 from purejaxppo.core.normalize import least_advantage_std, standardize

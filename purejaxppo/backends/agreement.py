@@ -26,7 +26,7 @@ from purejaxppo.backends.cpu.library import cached_path
 from purejaxppo.backends.cpu.network import FusedNetwork, fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.optimizer import AdamPass, AdamStep, plain_adam
-from purejaxppo.backends.update import Inputs, PPOLoss, Results, plain_update
+from purejaxppo.backends.xla import Inputs, PPOLoss, Results, plain_update
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Flat, Params, PyTree
 from purejaxppo.util.digests import digest

@@ -19,8 +19,7 @@ from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.plan import size_obstacle
 from purejaxppo.backends.gpu.steps import say_why_not, take_steps
-from purejaxppo.backends.update import Inputs, PPOLoss
-from purejaxppo.backends.xla import Loss, Optimized, XLABackend
+from purejaxppo.backends.xla import Inputs, Loss, Optimized, PPOLoss, XLABackend
 from purejaxppo.config import Config, built_in_name
 from purejaxppo.config.extensions import extension_name
 from purejaxppo.core.types import Hparams, Params, PyTree

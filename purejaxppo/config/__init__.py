@@ -15,27 +15,3 @@ from purejaxppo.config.fields import (
 from purejaxppo.config.mapping import as_config
 from purejaxppo.config.networks import CNN, GRU, LSTM, Transformer
 from purejaxppo.config.ranges import Range
-
-__all__ = [
-    "A3C",
-    "CNN",
-    "GRU",
-    "LSTM",
-    "REINFORCE",
-    "TRPO",
-    "AdaptiveKL",
-    "Config",
-    "NStep",
-    "PPOPenalty",
-    "QLearning",
-    "Range",
-    "Transformer",
-    "as_config",
-    "built_in_name",
-    "check_field",
-    "check_has_effect",
-    "check_sequences",
-    "part_settings",
-    "traced_checks",
-    "traced_values",
-]

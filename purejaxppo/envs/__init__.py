@@ -2,5 +2,3 @@
 
 from purejaxppo.envs.make import env_of, make_env
 from purejaxppo.envs.spec import EnvSpec
-
-__all__ = ["EnvSpec", "env_of", "make_env"]

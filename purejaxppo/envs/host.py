@@ -29,7 +29,7 @@ from purejaxppo.util.errors import refuse_if_new, unknown_name
 from purejaxppo.util.signals import Interrupts
 
 _HANDLE, _TURNS, _SEED = 0, 1, slice(2, 4)  # the places in a ticket
-_STEPS_TO_COMPARE = 50  # of an environment and its copy
+_STEPS_TO_COMPARE = 64
 _STEPS_TO_FIND_INFO = 2000  # beyond one whole episode
 
 _log = logging.getLogger(__name__)
@@ -270,18 +270,16 @@ def on_host(
         key_impl=None,
     )
     spec.params(env_params)
-    if adapter.copies_may_differ and not _plays_like_its_copy(spec, env):
-        raise ValueError(f"A copy of this {adapter.name} behaves differently. {USE_A_FACTORY}")
+    if adapter.copies_may_differ:
+        copy, original = random_trace(spec, adapter.make()), random_trace(spec, env)
+        if not np.allclose(copy, original, equal_nan=True):
+            raise ValueError(f"A copy of this {adapter.name} behaves differently. {USE_A_FACTORY}")
     return spec
 
 
-def _plays_like_its_copy(spec: HostSpec, env: Any) -> bool:
-    with closing(spec.env.make()) as twin:
-        first, second = (
-            np.hstack([numbers for numbers, _ in _random_play(spec, x, _STEPS_TO_COMPARE)])
-            for x in (twin, env)
-        )
-    return np.allclose(first, second, equal_nan=True)
+def random_trace(spec: HostSpec, env: Any) -> np.ndarray:
+    """Return the numbers of the first steps of random play, by which to compare environments."""
+    return np.hstack([numbers for numbers, _ in _random_play(spec, env, _STEPS_TO_COMPARE)])
 
 
 def _check_logged(spec: HostSpec) -> None:

@@ -12,11 +12,7 @@ from purejaxppo.config.mapping import by_field, overlaid
 from purejaxppo.envs import make_env
 from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.envs.suites import canonical_name
-from purejaxppo.presets.derived import (
-    published_settings,
-    settings_for_algorithm,
-    settings_for_spaces,
-)
+from purejaxppo.presets.derived import TABLES, published_settings, settings_for_spaces
 
 # For each environment and algorithm, a table of settings.
 TUNED = tomllib.loads((files(__package__) / "tuned.toml").read_text("utf-8"))
@@ -66,7 +62,7 @@ def find_preset(given: Mapping[str, Any]) -> Preset:
     found = _by_name(env, name) if isinstance(env, str) else None
     if found is None:
         spaces, settings = settings_for_spaces(spec().observations, spec().default_actions)
-        found = Preset(settings | settings_for_algorithm(name), "untuned", spaces)
+        found = Preset(settings | TABLES["algorithms"].get(name, {}), "untuned", spaces)
 
     settings = found.settings | {"algorithm": name}
     if name == "reinforce":

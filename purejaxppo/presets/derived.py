@@ -1,7 +1,9 @@
 """Settings for a task that has no table: its suite's own, translated, or chosen by its spaces."""
 
 import math
+import tomllib
 from collections.abc import Mapping
+from importlib.resources import files
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,69 +11,14 @@ import jax.numpy as jnp
 from purejaxppo.agent.distributions import Actions, BoxActions
 from purejaxppo.agent.observations import Field, Observations
 
-# What `brax.training.agents.ppo.train` takes where a task says nothing.
-BRAX_DEFAULTS: dict[str, Any] = {
-    "action_repeat": 1,
-    "clipping_epsilon": 0.3,
-    "gae_lambda": 0.95,
-    "max_grad_norm": None,
-    "normalize_advantage": True,
-    "vf_loss_coefficient": 0.5,
-}
-BRAX_NETWORKS = {"policy_hidden_layer_sizes": (32,) * 4, "value_hidden_layer_sizes": (256,) * 5}
-
-# From Brax's training notebook, as its package has none. It trains hopper and walker2d with SAC.
-_COLUMNS = (
-    *("num_timesteps", "action_repeat", "unroll_length", "batch_size", "num_minibatches"),
-    *("num_updates_per_batch", "discounting", "learning_rate", "entropy_cost"),
-)
-_NOTEBOOK = {
-    "halfcheetah": (50_000_000, 1, 20, 512, 32, 8, 0.95, 3e-4, 1e-3),
-    "humanoid": (50_000_000, 1, 10, 1024, 32, 8, 0.97, 3e-4, 1e-3),
-    "humanoidstandup": (100_000_000, 1, 15, 1024, 32, 8, 0.97, 6e-4, 1e-2),
-    "inverted_double_pendulum": (20_000_000, 1, 5, 1024, 32, 4, 0.97, 3e-4, 1e-2),
-    "inverted_pendulum": (2_000_000, 1, 5, 1024, 32, 4, 0.97, 3e-4, 1e-2),
-    "pusher": (50_000_000, 1, 30, 512, 16, 8, 0.95, 3e-4, 1e-2),
-    "reacher": (50_000_000, 4, 50, 256, 32, 8, 0.95, 3e-4, 1e-3),
-}
+TABLES = tomllib.loads((files(__package__) / "derived.toml").read_text("utf-8"))
 _PIXELS_SIDE = 36  # the least that the CNN's layers for pixels take
-
-_BY_OBSERVATIONS: dict[str, dict[str, Any]] = {
-    "pixels": {
-        "network": "cnn",
-        "hidden_sizes": (256,),
-        "activation": "relu",
-        "shared_trunk": True,
-        "learning_rate": 3e-4,
-    },
-    "grids": {"activation": "relu"},
-    "vectors": {},
-}
-# In the range of the tuned presets for discrete actions.
-_DISCRETE = {"learning_rate": 3e-3, "gae_lambda": 0.9}
-_BY_ALGORITHM: dict[str, dict[str, Any]] = {
-    # With one step for each batch, or one for each worker, the batches must be small.
-    "a2c": {"num_steps": 32},
-    "a3c": {"num_steps": 32},
-    "reinforce": {"num_envs": 4},
-    # As in PQN (Gallici et al., 2024).
-    "q_learning": {
-        "num_steps": 32,
-        "update_epochs": 2,
-        "num_minibatches": 4,
-        "learning_rate": 1e-3,
-        "max_grad_norm": 10.0,
-        "activation": "relu",
-        "layer_norm": True,
-    },
-}
 
 
 def published_settings(env_name: str) -> dict[str, Any] | None:
     """Return a task's translated settings, if its suite has any. No environment is built."""
     suite, _, task = env_name.partition("/")
-    if suite == "brax" and task in _NOTEBOOK:
-        theirs = dict(zip(_COLUMNS, _NOTEBOOK[task], strict=True))
+    if suite == "brax" and (theirs := TABLES["brax_notebook"].get(task)):
         return from_brax(theirs | {"num_envs": 2048, "normalize_observations": True})
     return _of_playground(task) if suite == "playground" else None
 
@@ -87,8 +34,8 @@ def _of_playground(task: str) -> dict[str, Any] | None:
 
 def from_brax(arguments: Mapping[str, Any], own_repeat: int = 1) -> dict[str, Any]:
     """Translate the arguments of Brax's PPO. Our adapter repeats an action `own_repeat` times."""
-    brax = BRAX_DEFAULTS | dict(arguments)
-    networks = BRAX_NETWORKS | brax.get("network_factory", {})
+    brax = TABLES["brax_defaults"] | dict(arguments)
+    networks = TABLES["brax_networks"] | brax.get("network_factory", {})
     # Brax's batch_size is the sequences in one minibatch, and each environment unrolls several.
     unrolls = brax["batch_size"] * brax["num_minibatches"] // brax["num_envs"]
     repeat = brax["action_repeat"]
@@ -105,7 +52,7 @@ def from_brax(arguments: Mapping[str, Any], own_repeat: int = 1) -> dict[str, An
         "clip_eps": brax["clipping_epsilon"],
         "ent_coef": brax["entropy_cost"],
         "vf_coef": brax["vf_loss_coefficient"] / 2,  # Brax halves the squared error too
-        "max_grad_norm": brax["max_grad_norm"] or math.inf,
+        "max_grad_norm": brax.get("max_grad_norm") or math.inf,
         "normalize_advantages": brax["normalize_advantage"],
         "normalize_obs": brax["normalize_observations"],
         "normalize_reward": True,  # in place of a reward_scaling that is chosen for each task
@@ -121,22 +68,18 @@ def from_brax(arguments: Mapping[str, Any], own_repeat: int = 1) -> dict[str, An
     )
 
 
-def settings_for_algorithm(name: str) -> dict[str, Any]:
-    return _BY_ALGORITHM.get(name, {})
-
-
 def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[str, dict[str, Any]]:
     """Return the kind of spaces in words, and its settings."""
     fields = [field for field in observations.fields if field.is_quantity]
     of_actor = [field for field in fields if not field.is_privileged]
     has_grids = any(len(field.shape) > 1 for field in of_actor)
     seen = "pixels" if any(map(_is_picture, of_actor)) else "grids" if has_grids else "vectors"
-    settings = _BY_OBSERVATIONS[seen] | {
+    settings = TABLES["observations"][seen] | {
         "normalize_obs": seen != "pixels" and any(map(_has_any_scale, fields))
     }
     if isinstance(actions, BoxActions):
         return f"{seen} and continuous actions", settings
-    return f"{seen} and discrete actions", _DISCRETE | settings
+    return f"{seen} and discrete actions", TABLES["discrete_actions"] | settings
 
 
 def _is_picture(field: Field) -> bool:

@@ -1,12 +1,11 @@
 """Rewards learned from preferences or demonstrations. `docs/rewards.md` is the manual."""
 
 from purejaxppo.rewards.adversarial import AIRL, GAIL, imitate, learned_reward
-from purejaxppo.rewards.cloning import clone
 from purejaxppo.rewards.data import Preferences, Trajectories, load_demonstrations, load_preferences
 from purejaxppo.rewards.model import RewardModel, load_reward_model
 from purejaxppo.rewards.penalty import KLPenalty
 from purejaxppo.rewards.preferences import fit_reward_model, simulate_preferences
-from purejaxppo.rewards.recording import record
+from purejaxppo.rewards.recording import clone, record
 
 __all__ = [
     "AIRL",

@@ -24,7 +24,6 @@ from purejaxppo.envs.spec import LONG_EPISODE
 from purejaxppo.extensions.update import Update
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.rewards.archives import digest_of
-from purejaxppo.rewards.cloning import log_probs
 from purejaxppo.rewards.data import (
     Trajectories,
     Transitions,
@@ -41,6 +40,7 @@ from purejaxppo.rewards.networks import (
     output,
     with_more_moments,
 )
+from purejaxppo.rewards.recording import log_probs
 from purejaxppo.rewards.validation import check_suits, check_trajectories
 from purejaxppo.train import make_trainer, whole_run
 from purejaxppo.util.errors import name_of

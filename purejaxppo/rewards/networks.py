@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from purejaxppo.agent.distributions import DiscreteActions
-from purejaxppo.agent.networks.build import make_network
+from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.agent.networks.modules import ContractError, Module, as_module
 from purejaxppo.agent.observations import Observations, network_inputs, updated_obs_moments
 from purejaxppo.agent.policy import Policy, forward

@@ -17,8 +17,10 @@ from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import brax
 from purejaxppo.presets import find_preset
-from purejaxppo.presets.derived import BRAX_DEFAULTS, BRAX_NETWORKS, from_brax
+from purejaxppo.presets.derived import TABLES, from_brax
 
+BRAX_DEFAULTS = TABLES["brax_defaults"] | {"max_grad_norm": None}
+BRAX_NETWORKS = {name: tuple(sizes) for name, sizes in TABLES["brax_networks"].items()}
 THEIRS = {
     **{"num_timesteps": 10**6, "num_envs": 8, "batch_size": 12, "num_minibatches": 2},
     **{"unroll_length": 5, "num_updates_per_batch": 7, "normalize_observations": False},

@@ -22,7 +22,7 @@ from purejaxppo.agent.networks.tower import Tower
 from purejaxppo.agent.observations import Field
 from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, floats_kept, on_cpu
-from purejaxppo.backends.update import parameter_starts
+from purejaxppo.backends.xla import parameter_starts
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.replicas import shardable
 

@@ -14,7 +14,7 @@ from purejaxppo.agent.observations import network_inputs
 from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
 from purejaxppo.backends.cpu.network import Data
 from purejaxppo.backends.optimizer import B1, B2, AdamStep, Vectors, plain_adam
-from purejaxppo.backends.update import (
+from purejaxppo.backends.xla import (
     METRICS,
     Inputs,
     Results,

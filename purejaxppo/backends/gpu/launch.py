@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.observations import network_inputs
 from purejaxppo.backends.gpu.plan import WARPS, Plan
-from purejaxppo.backends.update import (
+from purejaxppo.backends.xla import (
     METRICS,
     Inputs,
     Results,

@@ -11,8 +11,7 @@ import jax
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_custom, is_factory, to_record
-from purejaxppo.core.types import ActorOutput, PyTree
-from purejaxppo.envs.host import HostSpec
+from purejaxppo.envs.host import HostSpec, random_trace
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.sharding import Programs
@@ -22,7 +21,6 @@ from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, shaped_fo
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
 _OWN_CODE = "own_code"
-_PROBE_STEPS = 64
 
 _log = logging.getLogger(__name__)
 
@@ -82,16 +80,5 @@ def _digest_of_training(config: Config) -> str:
 
 def _probe(env: HostSpec) -> str | None:
     """Digest random steps of an environment that has no jaxpr, if its seed decides them."""
-    actions, keys = env.default_actions, jax.random.split(jax.random.key(0), (_PROBE_STEPS, 1))
-    undecided = ActorOutput(jax.numpy.zeros((1, actions.size)), jax.numpy.zeros(actions.size))
-
-    def step(envs: PyTree, keys: jax.Array) -> PyTree:
-        legal = env.observations.mask(envs.obs)
-        actor = undecided if legal is None else undecided._replace(location=-1e30 * ~legal)
-        action = actions.to_env(actions.sample(actor, actions.noise(keys[0], (1,))))
-        return env.step(keys, envs, action, None)
-
-    play = jax.jit(lambda: jax.lax.scan(step, env.reset(keys[0], None), keys)[1])
-    with env.own_errors():
-        first, second = (digest(jax.tree.leaves(play())) for _ in range(2))
+    first, second = (digest(random_trace(env, env.env.make())) for _ in range(2))
     return first if first == second else None

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import CNN, load_policy, make_trainer
-from purejaxppo.agent.networks.build import make_network
-from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.networks.builtin import ActorCritic, make_network
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_observations

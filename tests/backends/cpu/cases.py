@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from purejaxppo import CNN, GRU, Config
-from purejaxppo.agent.networks.build import make_network
+from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.backends.cpu.network import Data, FusedNetwork
 from purejaxppo.config.fields import ACTIVATIONS

@@ -17,7 +17,7 @@ from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends.cpu.library import BACKWARD, UPDATE, instruction_sets
 from purejaxppo.backends.cpu.update import fused_update
 from purejaxppo.backends.optimizer import init_adam
-from purejaxppo.backends.update import METRICS, Inputs, plain_update
+from purejaxppo.backends.xla import METRICS, Inputs, plain_update
 from purejaxppo.envs.spaces import read_actions
 from purejaxppo.loop.batch import Batch
 from purejaxppo.util.platforms import shaped_for
