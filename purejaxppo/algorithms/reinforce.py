@@ -14,6 +14,7 @@ from purejaxppo.core.types import Hparams, Metrics, Params, Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.batch import Batch, Targets, as_replayed
 from purejaxppo.loop.rollout import Collected, collect_episodes
+from purejaxppo.util.errors import refuse_if_new
 from purejaxppo.util.replicas import mean_across
 
 
@@ -25,7 +26,7 @@ class REINFORCE(A2C):
     def check(self, env: EnvSpec) -> None:
         limit, steps = env.time_limit, self.config.num_steps
         if limit is not None and limit > steps:
-            raise ValueError(
+            refuse_if_new(
                 f"algorithm='reinforce' learns from whole episodes, so num_steps={steps} must "
                 f"cover the environment's time limit. Set num_steps={limit}."
             )

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.checkpoints.migrations import migrated
+from purejaxppo.checkpoints.migrations import migrated, with_masks
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
-from purejaxppo.config.records import from_record, is_custom, read_values, to_record
+from purejaxppo.config.records import as_once_meant, from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import env_of
 from purejaxppo.loop.hparams import check_same_meaning, meaning_of_params, resolve_hparams
@@ -119,6 +119,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise DamagedError(f"The checkpoint {path} is damaged: {summarize(error)}.") from error
     if not whole:
         raise DamagedError(f"The checkpoint {path} is damaged: its files fail their checksums.")
+    if manifest["format_version"] < 3:
+        manifest["config"] = as_once_meant(manifest["config"])
     return manifest
 
 
@@ -150,6 +152,7 @@ def read_state(
     arrays = read_arrays(path, manifest)
     if manifest["format_version"] < 3:
         arrays |= _configured_arrays(manifest["config"], trainer, arrays["updates"].shape)
+        arrays = with_masks(arrays, trainer._env.observations.fields)
     on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
     batch_shape = arrays["updates"].shape
 
@@ -162,11 +165,6 @@ def read_state(
     leaves = jax.eval_shape(by_stored_name, template)
     if only_to_act:
         arrays = {x: y for x, y in arrays.items() if x in leaves or x.startswith(_ENV_STATE)}
-    observations = trainer._env.observations
-    for index in range(observations.structure.num_leaves, len(observations.fields)):
-        # Earlier releases ignored Gymnasium's masks. Its episodes restart, so any value serves.
-        like = leaves[f"envs/obs/{index}"]
-        arrays.setdefault(f"envs/obs/{index}", np.ones(like.shape, like.dtype))
     misfits = _misfits(arrays, leaves)
     if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
         fresh = by_stored_name(jax.tree.map(_as_numbers, jax.jit(fresh_state)()))

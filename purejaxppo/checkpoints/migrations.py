@@ -4,11 +4,12 @@ A step knows only stored names, so nothing here changes when the source does.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from purejaxppo.agent.observations import Field
 from purejaxppo.checkpoints.names import as_name, split_vector
 from purejaxppo.core.normalize import EARLIER_OBS_CLIP
 
@@ -19,6 +20,24 @@ def migrated(arrays: Arrays, manifest: Mapping[str, Any]) -> Arrays:
     if manifest["format_version"] < 2:
         arrays = _from_version_1(arrays, manifest["config"])
     return _from_version_2(arrays) if manifest["format_version"] < 3 else arrays
+
+
+def with_masks(arrays: Arrays, fields: Sequence[Field]) -> Arrays:
+    """Make room for action masks that were once ignored, as Hanabi's and Gymnasium's were.
+
+    Every action counts as legal until the next step brings the true mask.
+    """
+    places = [index for index, field in enumerate(fields) if not field.is_mask]
+    if sum(name.startswith("envs/obs/") for name in arrays) != len(places):
+        return arrays
+
+    def renumbered(found: re.Match[str]) -> str:
+        return f"{found[1]}{places[int(found[2])]}"
+
+    rows = arrays["envs/obs/0"].shape[:-1]
+    masks = {f"envs/obs/{i}": np.ones((*rows, x.size), x.dtype) for i, x in enumerate(fields)}
+    numbered = re.compile(r"(^envs/obs/|obs_moments/)(\d+)")
+    return masks | {numbered.sub(renumbered, name): x for name, x in arrays.items()}
 
 
 def _from_version_2(arrays: Arrays) -> Arrays:

@@ -88,6 +88,13 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**_BEFORE_ADDED, **record}
 
 
+def as_once_meant(record: dict[str, Any]) -> dict[str, Any]:
+    """Spell out a record from before version 0.2, when any `env_kwargs` gave Go 19 lines."""
+    if record["env"] == "pgx/go_9x9" and record.get("env_kwargs"):
+        return record | {"env_kwargs": {"size": 19} | record["env_kwargs"]}
+    return record
+
+
 def for_acting(record: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out what only training needs, so that no one has to supply it again."""
     return {name: x for name, x in record.items() if name.split(".")[0] not in ONLY_IN_TRAINING}

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -116,11 +117,14 @@ class ShardedTrainer:
         if self.mesh.size == 1:
             return mapped(*arguments)
         # Unchecked, as the check would ask every loop in an environment to declare its axes.
-        sharded = jax.jit(
-            jax.shard_map(
-                mapped, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-            )
+        on_devices = jax.shard_map(
+            lambda *shards: mapped(*_with_new_empties(shards)),
+            mesh=self.mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            check_vma=False,
         )
+        sharded = jax.jit(lambda *arguments: _with_new_empties(on_devices(*arguments)))
         size = self._devices.padded_size(count)
         if size == count:
             return sharded(*arguments)
@@ -261,3 +265,8 @@ class Programs:
 def fetch(tree: PyTree, count: int) -> PyTree:
     """Return the first `count` agents, on the host."""
     return jax.tree.map(lambda x: x[:count], hosts.gathered(tree))
+
+
+def _with_new_empties(tree: PyTree) -> PyTree:
+    """XLA crashes on an empty array that crosses a shard_map's edge, and MJX's data has many."""
+    return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), tree)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purejaxppo.config.mapping import is_setting
-from purejaxppo.config.records import is_factory
+from purejaxppo.config.records import as_once_meant, is_factory
 from purejaxppo.runs.store.metrics_file import read_table
 from purejaxppo.util.errors import name_of
 from purejaxppo.util.extras import from_extra
@@ -117,7 +117,8 @@ def open_run(path: PathLike) -> RunFolder:
     for name, kind in _NEEDED.items():
         if not isinstance(metadata.get(name), kind):
             raise ValueError(f"{file} is damaged: its {name} is {metadata.get(name)!r}.")
-    return RunFolder(Path(path), metadata)
+    is_older = metadata.get("versions", {}).get("purejaxppo") == "0.1.0"
+    return RunFolder(Path(path), as_once_meant(metadata) if is_older else metadata)
 
 
 def open_runs(runs: PathLike | Iterable[PathLike], labels: Any) -> list[tuple[str, RunFolder]]:

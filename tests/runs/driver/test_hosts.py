@@ -76,7 +76,6 @@ def test_one_agent_on_two_hosts_survives_the_death_of_either(launch_two, tmp_pat
     assert metrics["episode_return"][:, -10:].mean() > 5.7
 
 
-@pytest.mark.xfail(strict=True, reason="XLA crashes as it compiles MJX inside a shard_map")
 def test_a_physics_task_trains_on_two_hosts(launch_two, tmp_path):
     line = "train playground/PendulumSwingup --no-preset --kernel xla --num-envs 4 --num-steps 4"
     line += f" --total-timesteps 32 --devices-per-agent 2 --out {tmp_path}"
