@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from purejaxppo import load_checkpoint, load_policy, make_trainer, rewards, runs, save_checkpoint
 from purejaxppo.checkpoints.names import as_name, by_stored_name
+from purejaxppo.config.records import as_once_meant
 from purejaxppo.util.errors import opening_stored
 from tests.helpers import assert_close, assert_same_bits, tiny_config
 
@@ -113,6 +114,33 @@ def test_a_run_opens_and_resumes_though_a_new_one_like_it_is_refused(tmp_path):
     assert runs.load(tmp_path)[0] == load_checkpoint(tmp_path / "checkpoints/4")[0] == config
     assert runs.evaluate(tmp_path, num_episodes=2).returns.shape == (1, 2)
     assert runs.read_metrics(runs.resume(tmp_path, total_timesteps=160))["step"][0, -1] == 160
+
+
+@pytest.mark.slow
+def test_a_run_from_before_hanabi_had_a_mask_keeps_its_observations_and_resumes(tmp_path):
+    run = shutil.copytree(DATA / "format-2-hanabi", tmp_path / "run")
+    shapes = {name: shape for name, _, shape in listed_arrays(run / "checkpoints/2")}
+    _, state = runs.load(run)
+    mask, agent, obs = state.envs.obs
+    assert (mask.all(), agent.ravel().tolist()) == (True, [0, 1, 0, 1])
+    assert list(obs.shape) == shapes["envs/obs/1"]
+    assert state.obs_moments[2].weight.min() == 32
+    assert runs.read_metrics(runs.resume(run, total_timesteps=32))["update"].shape == (1, 4)
+
+
+def test_an_older_record_of_go_names_the_board_that_it_had():
+    plain, with_komi = ({"env": "pgx/go_9x9", "env_kwargs": x} for x in (None, {"komi": 6.5}))
+    assert as_once_meant(plain) == plain
+    assert as_once_meant(with_komi)["env_kwargs"] == {"komi": 6.5, "size": 19}
+
+
+def test_version_3_opens_with_what_its_config_said_and_its_reward_peak(tmp_path):
+    config, state = load_checkpoint(DATA / "format-3/ppo")
+    assert (state.hparams["gamma"], state.configured.hparams["gamma"]) == (0.5, np.float32(0.99))
+    assert (state.env_params.gravity, state.configured.env_params.gravity) == (4, 3)
+    assert (*state.reward_peak, state.obs_moments[0].clip) == (1, 0, 0, np.float32(1e30))
+    save_checkpoint(tmp_path, config, state)
+    assert listed_arrays(tmp_path) == listed_arrays(DATA / "format-3/ppo")
 
 
 def test_an_older_agent_keeps_the_clip_that_it_was_trained_with(tmp_path):

@@ -117,7 +117,7 @@ def open_run(path: PathLike) -> RunFolder:
     for name, kind in _NEEDED.items():
         if not isinstance(metadata.get(name), kind):
             raise ValueError(f"{file} is damaged: its {name} is {metadata.get(name)!r}.")
-    is_older = metadata.get("versions", {}).get("purejaxppo") == "0.1.0"
+    is_older = "path" not in metadata.get("versions", {})  # which version 0.2 added
     return RunFolder(Path(path), as_once_meant(metadata) if is_older else metadata)
 
 
