@@ -32,8 +32,8 @@ def print_returns(
         "training return": training[:, -1]
         if training.size
         else np.full(len(stats.returns), np.nan),
-        f"{way} return ({episodes} episodes)": stats.returns.mean(1),
-        "length": stats.lengths.mean(1),
+        f"{way} return ({episodes} episodes)": np.asarray(stats.returns).mean(1),
+        "length": np.asarray(stats.lengths).mean(1),
     }
     values = np.array(list(columns.values())).T
     table = Table(box=box.SIMPLE_HEAD)
