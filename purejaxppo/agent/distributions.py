@@ -203,17 +203,26 @@ Actions = DiscreteActions | MultiDiscreteActions | BoxActions
 
 @dataclass(frozen=True)
 class ActionArray:
-    """The one array in which a suite takes a discrete action, and so a `Policy` gives it.
+    """The one array in which a suite takes an action, and so a `Policy` gives it.
 
-    The suite's adapter takes a tuple of the entries, or one index into all their combinations.
+    The suite's adapter takes a tuple of the entries, one index into all their combinations, or
+    for a team whose bounds differ, numbers on one scale.
     """
 
     shape: tuple[int, ...]
     dtype: str
     joint_sizes: tuple[int, ...] = ()  # the choices of each entry, if the adapter takes an index
     start: tuple[int, ...] = (0,)  # what the adapter adds to the entries
+    bounds: tuple[float, ...] = ()  # of such a team: `[low or high, agent, entry]`, flattened
 
-    def pack(self, action: Any) -> Array:
+    def pack(self, action: Any, obs: Any) -> Array:
+        if self.bounds:
+            lows, highs = jnp.array(self.bounds, jnp.float32).reshape(2, -1, *self.shape)
+            agent = jnp.asarray(obs["agent"])[..., None]
+            for index, (low, high) in enumerate(zip(lows, highs, strict=True)):
+                own = BoxActions(low, high, self.shape, self.dtype).to_env(action)
+                action = jnp.where(agent == index, own, action)
+            return jnp.asarray(action)
         parts = jax.tree.leaves(action)
         for size in reversed(self.joint_sizes[1:]):  # jax2onnx can't convert `unravel_index`
             rest = jax.lax.div(parts[0], jnp.int32(size))

@@ -93,7 +93,7 @@ class Policy(struct.PyTreeNode):
         actor, _, carry, _ = self._outputs(flat, carry)
         noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
         action = self.actions.to_env(self.actions.sample(actor, noise))
-        return self.action_array.pack(action) if self.action_array else action, carry
+        return self.action_array.pack(action, obs) if self.action_array else action, carry
 
     def save(self, path: PathLike) -> None:
         """Write all of it to the `.npz` file `path`. Of your own network, only the name is kept."""

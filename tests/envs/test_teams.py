@@ -8,7 +8,16 @@ import pytest
 from jaxmarl.environments import spaces
 from jaxmarl.wrappers.baselines import LogWrapper
 
-from purejaxppo import GRU, Config, make_sharded_trainer, make_train, make_trainer, rewards, runs
+from purejaxppo import (
+    GRU,
+    Config,
+    load_policy,
+    make_sharded_trainer,
+    make_train,
+    make_trainer,
+    rewards,
+    runs,
+)
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import by_name
@@ -231,12 +240,21 @@ def test_box_actions_that_differ_only_in_size_are_usable_as_they_are(bounds):
     assert_close((given[:, 0, 0], given[:, 1]), (actions[:, 0, 0], actions[:, 1]))
 
 
-@pytest.mark.parametrize(("high", "centre", "scale"), [(20.0, 10, 10), (np.inf, 0, 1)])
-def test_each_agent_rescales_box_actions_whose_bounds_differ(high, centre, scale):
-    actions, given = policy_and_echo(Echo(spaces.Box(2, 6, (1,)), spaces.Box(0, high, (3,))))
-    assert_close(given[:, 0, 0], np.clip(4 + 2 * actions[:, 0, 0], 2, 6))
-    assert_close(given[:, 1], np.clip(centre + scale * actions[:, 1], 0, high), atol=1e-5)
-    assert (actions.max() > 1) == (high == np.inf)
+@pytest.mark.parametrize("high", [20.0, np.inf])
+def test_a_policy_gives_each_agent_box_actions_in_its_own_bounds(high, tmp_path):
+    env = Echo(spaces.Box(2, 6, (1,)), spaces.Box(0, high, (3,)))
+    actions, given = policy_and_echo(env)
+    assert_close((given[:, 0, 0], given[:, 1]), (actions[:, 0, 0], actions[:, 1]), atol=1e-5)
+    assert 2 <= actions[:, 0, 0].min() < 3 < actions[:, 0, 0].max() <= 6
+
+    trainer = make_trainer(tiny_config(env))
+    state = jax.jit(trainer.init)(KEY)
+    trainer.policy(state).save(tmp_path / "team.npz")
+    policy = load_policy(tmp_path / "team.npz")
+    policy.export(tmp_path / "team.onnx")  # which checks it against the policy
+    greedy = policy.act(policy.observations.unflatten(state.envs.obs))
+    centre = 10 if high == 20 else 0
+    assert_close(greedy[:2], np.array([[4, 0, 0], [centre] * 3]), atol=0.5)
 
 
 def test_a_map_or_a_layout_goes_by_its_name():

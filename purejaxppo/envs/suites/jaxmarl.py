@@ -83,6 +83,8 @@ class JaxMARLAdapter(Team):
             self._space, self._rescales = _shared_space(self._spaces)
         if isinstance(self._space, tuple):
             self.action_array = ActionArray((len(self._space),), "int32")
+        elif self._rescales:
+            self.action_array = ActionArray(self._space.shape, "float32", bounds=self._bounds())
         self._is_central, self._step_env = False, _without_resets(env).step_env
         state = call(env, "reset", jax.eval_shape, env.reset, jax.random.PRNGKey(0))[1]
         self._longer = _with_later_limit(env, state)
@@ -180,6 +182,12 @@ class JaxMARLAdapter(Team):
             return None
         masks = [legal.get(x, np.ones(size)) for x, size in zip(self._names, sizes, strict=True)]
         return jax.tree.map(lambda *of_agents: _padded([*of_agents]).astype(bool), *masks)
+
+    def _bounds(self) -> tuple[float, ...]:
+        with jax.ensure_compile_time_eval():
+            boxes: list[Any] = [read_actions(space) for space in self._spaces]
+            sides = [_padded([getattr(x, side).ravel() for x in boxes]) for side in ("low", "high")]
+        return tuple(np.ravel(sides).tolist())
 
     def _own_action(self, index: int, actions: PyTree) -> Array:
         if isinstance(actions, tuple):
