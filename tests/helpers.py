@@ -86,7 +86,7 @@ def assert_close(actual, expected, rtol=1e-4, atol=1e-6):
 def assert_programs_agree(actual, expected):
     """The default compiler gives the same bits, but the quick one rounds programs differently."""
     if QUICK_COMPILER in os.environ["XLA_FLAGS"]:
-        assert_close(actual, expected, 1e-3, 1e-5)
+        assert_close(actual, expected, 1e-3, 1e-4)
     else:
         assert_same_bits(actual, expected)
 

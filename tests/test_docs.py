@@ -89,7 +89,7 @@ def test_a_public_name_explains_its_arguments_and_has_an_example(name):
     assert re.fullmatch(r"[A-Z].*\.", text.splitlines()[0])
     assert ">>> " in text
     if inspect.isfunction(PUBLIC[name]):
-        explained = re.findall(r"^    (\w+): ", text, re.M)
+        explained = re.findall(r"^    \**(\w+): ", text, re.M)
         assert explained == list(inspect.signature(PUBLIC[name]).parameters)
 
 

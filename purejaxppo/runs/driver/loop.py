@@ -136,7 +136,8 @@ class Loop:
             self._programs.trainer._trainer._env.own_errors(),
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
-            say(f"It runs on {self._programs.trainer._trainer._backend.plan}.")
+            if not (plan := self._programs.trainer._trainer._backend.plan).is_unbuilt:
+                say(f"It runs on {plan}.")  # or else a warning has said so
             done = self._train(state, done, stop)
             if done < total:
                 say(f"Saved after update {done}. To go on: {run.resume_command}")
