@@ -35,7 +35,8 @@ class PPO(Algorithm):
             advantages = other_advantages(self.config.advantage, state, rollout, steps, hparams)
         targets = advantages + values
         if self.config.normalize_advantages:
-            advantages = standardize(advantages, least_advantage_std(state.reward_peak))
+            least = least_advantage_std(state.reward_peak, state.return_moments, advantages.size)
+            advantages = standardize(advantages, least)
         return Targets(advantages, targets, values)
 
     def learn(

@@ -51,7 +51,8 @@ class REINFORCE(A2C):
         advantages = returns - _baseline(state, _mean(weight * returns))
         if self.config.normalize_advantages:  # but not centred, which would undo the baseline
             size = jnp.sqrt(_mean(weight * jnp.square(advantages)))
-            advantages /= jnp.maximum(size, least_advantage_std(state.reward_peak)) + EPSILON
+            least = least_advantage_std(state.reward_peak, state.return_moments, advantages.size)
+            advantages /= jnp.maximum(size, least) + EPSILON
         return Targets(advantages, returns, weight=weight)
 
     def loss(

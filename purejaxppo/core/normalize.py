@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from purejaxppo.util.replicas import max_across, sum_across
+from purejaxppo.util.replicas import max_across, replica_count, sum_across
 
 EPSILON = 1e-8
 _LINEAR_RANGE = 10.0  # standard deviations
@@ -19,6 +19,7 @@ _NO_CLIP = 1e30
 EARLIER_OBS_CLIP = 10.0  # of the agents in files that don't store their own
 _TINIEST = 1e-30
 _FACTOR = 1000.0  # ordinary runs stay far below it, so they are left exactly as they are
+_QUIET = 30.0  # how many times smaller a rollout's rewards must be than the largest ever
 _RARE = 1 / 8  # of the steps; a size that more of them have is the usual one
 _CUT_TO = 10.0
 
@@ -120,8 +121,7 @@ def without_spikes(values: Array, known: Moments) -> tuple[Array, Array]:
     rare = max(int(_RARE * len(values)), 1)
     peaks = _peaks(values)
     usual = jax.lax.top_k(peaks, rare + 1)[0][-1] if len(values) > rare else jnp.float32(0)
-    so_far = jnp.where(known.weight > 0, jnp.sqrt(jnp.square(known.mean) + known.var), 0)
-    usual = jnp.maximum(usual, jax.lax.stop_gradient(so_far).max())
+    usual = jnp.maximum(usual, _root_mean_square(known))
     is_spike = (_sizes(values) > _FACTOR * usual) & (usual > 0)
     cut = jnp.where(is_spike, jnp.sign(values) * _CUT_TO * usual, values)
     return cut.astype(values.dtype), sum_across(is_spike.sum(dtype=jnp.int32))
@@ -130,7 +130,7 @@ def without_spikes(values: Array, known: Moments) -> tuple[Array, Array]:
 class RewardPeak(NamedTuple):
     """The largest reward in the normaliser's statistics, and when to forget them because of it.
 
-    A rollout is quiet if its rewards are all 1,000 times smaller than that peak. The peak may have
+    A rollout is quiet if its rewards are all 30 times smaller than that peak. The peak may have
     been a glitch, which must be forgotten, or a rare part of the task, which must keep its weight.
     Only time tells them apart, so the normaliser starts afresh at the first quiet rollout, and each
     time that it does so, it becomes twice as patient.
@@ -145,10 +145,12 @@ def no_peak() -> RewardPeak:
     return RewardPeak(jnp.float32(0), jnp.float32(0), jnp.float32(0))
 
 
-def track_peak(old: RewardPeak, rewards: Array) -> tuple[RewardPeak, Array]:
-    """Return the peak after these rewards, and whether the normaliser must start afresh."""
+def track_peak(old: RewardPeak, rewards: Array, known: Moments) -> tuple[RewardPeak, Array]:
+    """Return the peak after these rewards, and whether the `known` moments must start afresh."""
+    # Moments from a policy or an older file come without a peak. A return sums a few hundred steps.
+    old = old._replace(size=jnp.where(old.size > 0, old.size, _root_mean_square(known) / 300))
     size = _peaks(rewards).max()
-    quiet = jnp.where(_FACTOR * size < old.size, old.quiet + 1, 0)
+    quiet = jnp.where(_QUIET * size < old.size, old.quiet + 1, 0)
     quiet = jnp.where(size > 0, quiet, old.quiet)  # rewards that are all 0 have no scale
     forget = quiet > old.patience
     return RewardPeak(
@@ -158,13 +160,22 @@ def track_peak(old: RewardPeak, rewards: Array) -> tuple[RewardPeak, Array]:
     ), forget
 
 
-def least_advantage_std(peak: RewardPeak | None) -> Array | float:
-    """Return the least that advantages are divided by, when they are normalised.
+def least_advantage_std(peak: RewardPeak | None, moments: Moments | None, count: int) -> Array:
+    """Return the least that `count` advantages are divided by, when they are normalised.
 
-    A quiet rollout's small advantages must stay small. Scaled up like any others, the many
-    rollouts without a crash would outweigh the few with one, whatever it costs.
+    In a quiet rollout it is the standard deviation that one peak would have given them, as GAE
+    spreads that over about nine steps. If they were scaled up like any others, the many rollouts
+    without a crash would outweigh the few with one, whatever it costs.
     """
-    return 0.0 if peak is None else jnp.where(peak.quiet > 0, 1.0, 0.0).astype(jnp.float32)
+    if peak is None:
+        return jnp.float32(0)
+    with_peak = peak.size / reward_scale(moments) * (9 / (count * replica_count())) ** 0.5
+    return jnp.where(peak.quiet > 0, with_peak, 0)
+
+
+def _root_mean_square(known: Moments) -> Array:
+    sizes = jnp.where(known.weight > 0, jnp.sqrt(jnp.square(known.mean) + known.var), 0)
+    return jax.lax.stop_gradient(sizes).max()
 
 
 def _sizes(values: Array) -> Array:

@@ -24,7 +24,7 @@ def prepare_rewards(
     spikes = jnp.int32(0)
     if moments is not None and peak is not None:
         _, spikes = without_spikes(rewards, moments)
-        peak, forget = track_peak(peak, rewards)
+        peak, forget = track_peak(peak, rewards, moments)
         moments = optax.tree.where(forget, initial_moments(jnp.float32(0)), moments)
         log = log._replace(discounted_returns=jnp.where(forget, 0, log.discounted_returns))
         # A quiet rollout's advantages are so small that an entropy bonus would undo the policy.

@@ -55,12 +55,12 @@ def test_a_change_of_scale_is_no_spike():
     assert without_spikes(jnp.array([1, 1e7] * 8), USED)[1] == 0
 
 
-def peaks_after(sizes):
+def peaks_after(sizes, known=NEW):
     """For rollouts with these largest rewards: which are quiet, and which restart the moments."""
     peak, quiet, forgets = no_peak(), "", ""
     for size in sizes:
-        peak, forget = track_peak(peak, jnp.array([[0.0], [size], [np.nan]]))
-        quiet += "q" if least_advantage_std(peak) == 1 else "-"
+        peak, forget = track_peak(peak, jnp.array([[0.0], [size], [np.nan]]), known)
+        quiet += "q" if size and least_advantage_std(peak, USED, 9) == peak.size / 4 else "-"
         forgets += "f" if forget else "-"
     return quiet, forgets
 
@@ -72,7 +72,12 @@ def test_a_huge_reward_is_forgotten_at_once_but_more_slowly_each_time_it_comes_b
 
 
 def test_ordinary_changes_and_rollouts_without_rewards_restart_nothing():
-    assert peaks_after([0, 1, 0, 900, 1, 0, 0, 1]) == ("-" * 8, "-" * 8)
+    assert peaks_after([0, 1, 0, 25, 1, 0, 0, 1]) == ("-" * 8, "-" * 8)
+
+
+def test_moments_that_come_without_a_peak_are_forgotten_only_if_they_are_huge():
+    assert peaks_after([1, 1], USED)[1] == "--"
+    assert peaks_after([1, 1], USED._replace(var=jnp.float32(1e16)))[1] == "f-"
 
 
 def test_a_spike_is_learned_from_at_its_true_size():
