@@ -44,12 +44,15 @@ class Corner(NamedTuple):
     value_error: float = 1
     adam_steps: float = 100
     learning_rate: float = 3e-3  # of all the steps together
-    max_grad_norm: float = 0.5
+    # These are unlike the defaults, which an edit might hard-code.
+    clip_eps: float = 0.23
+    vf_coef: float = 0.7
+    ent_coef: float = 0.3
+    max_grad_norm: float = 0.45
     target_kl: float = np.inf
 
 
 _ORDINARY = Corner()
-_HPARAMS = {"clip_eps": 0.2, "vf_coef": 0.7, "ent_coef": 0.3}
 
 
 def made_up_network(
@@ -89,7 +92,7 @@ def made_up(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) -> Inputs:
     adam = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.adam)
     square = adam.mean_square + (1e-4 if corner.adam_steps else 0)
     adam = adam.replace(steps=adam.steps + corner.adam_steps, mean_square=square)
-    numbers = _HPARAMS | corner._asdict() | {"learning_rate": corner.learning_rate / steps}
+    numbers = corner._asdict() | {"learning_rate": corner.learning_rate / steps}
     hparams: Any = {name: np.float32(numbers.get(name, 0.9)) for name in like.hparams}
     # Each minibatch is a run of samples, and so has an even share of the moves.
     runs: Any = random.permuted(np.arange(steps * size).reshape(steps, size) % batch.size, axis=1)
@@ -133,6 +136,7 @@ _CORNERS_OF_UPDATE = (
     *(Corner(value_error=x) for x in (-1e6, 1e6, np.nan)),
     *(Corner(adam_steps=0, max_grad_norm=x) for x in (1e-6, np.inf)),
     *(Corner(target_kl=x) for x in (0.09, 0.095)),  # the first step's `approx_kl` is between them
+    *(Corner(clip_eps=x, vf_coef=x, ent_coef=x) for x in (1e-4, 30)),
     Corner(adam_steps=1e6, learning_rate=30),
 )
 _STEPS, _SIZE = 3, 8

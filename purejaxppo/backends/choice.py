@@ -100,7 +100,7 @@ class Backend:
         if described_by and minibatches is not None and self._plans[platform].level == "update":
             policy = described_by.policy.replace(params={})
             inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
-            if self._check_update(described_by, inputs, platform):
+            if self._check_update(loss, described_by, inputs, platform):
                 whole = take_steps if platform == "gpu" else fused_update
                 return whole(described_by.function, described_by.clip_value, inputs).optimized()
         plain = XLABackend(self._config.optimizer)
@@ -116,12 +116,15 @@ class Backend:
             self._adopt("cpu", Plan("none", reason))
         return self._plans["cpu"].level != "none"
 
-    def _check_update(self, loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
+    def _check_update(self, loss: Loss, record: PPOLoss, inputs: Inputs, platform: str) -> bool:
+        # The kernel is compared with the record's function, so the loss must be just that.
+        bound = isinstance(loss, partial) and (loss.func, *map(id, loss.args), loss.keywords)
+        is_recorded = bound == (record.function, id(record.policy), id(inputs.hparams), {})
         if replica_count() > 1:
             reason = "only XLA can average one agent's gradients across devices"
         elif inputs.batch.data is not None:
             reason = "the kernel's approx_kl would count an extension's more_samples"
-        elif not update_agrees(loss, inputs, platform):
+        elif not is_recorded or not update_agrees(record, inputs, platform):
             reason = "PPO's update has been edited, and the kernel has the original"
         else:
             return True

@@ -37,6 +37,7 @@ class Extensions:
         }
         self._all = {part: x for part, x in built_in.items() if x} | self._own
         self.with_losses = [part.partition(".")[2] for part in self._having("loss")]
+        self._has_copies = False  # which only tracing an update shows
 
     def init(self, state: TrainState, key: Array, keeps_policy: bool) -> TrainState:
         for part in self._having("init"):
@@ -71,7 +72,8 @@ class Extensions:
         """Only the batch keeps the changes to samples, so statistics are of the real rollout."""
         after, data = self.call("after_advantages", now), None
         rollout, targets, own = changes.all_samples(policy, after)
-        if self.with_losses or after.more_samples:
+        self._has_copies = bool(after.more_samples)
+        if self.with_losses or self._has_copies:
             steps, envs = jnp.indices(rollout.reward.shape)
             versions, width = 1 + len(after.more_samples), rollout.reward.shape[1]
             data = {"next_obs": rollout.next_obs, "place": steps * width + envs, "own": own}
@@ -84,8 +86,6 @@ class Extensions:
 
         def total(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             losses, metrics = loss(params, minibatch)
-            if minibatch.data is None:
-                return losses, metrics
             old = as_replayed(policy, minibatch)
             # A copy's ratio doesn't start at 1. These weights make a mean that of the originals.
             weight = old.data["original"]
@@ -109,7 +109,7 @@ class Extensions:
                 losses += metrics[name]
             return losses, metrics
 
-        return total
+        return total if self.with_losses or self._has_copies else loss
 
     def _first_values(
         self, part: str, keeps_policy: bool, state: TrainState, key: Array

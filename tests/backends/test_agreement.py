@@ -22,6 +22,7 @@ from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends import agreement, optimizer
 from purejaxppo.backends.optimizer import Optimizer
 from purejaxppo.backends.xla import XLABackend
+from purejaxppo.extensions.chain import Extensions
 from purejaxppo.loop.batch import replay
 from purejaxppo.util.platforms import shaped_for
 from tests.backends.cpu.cases import KINDS, random_settings
@@ -73,7 +74,20 @@ def in_other_words(self, policy, hparams, params, minibatch):
     return loss + terms["policy_loss"], terms | others
 
 
+def with_eps(change):
+    def loss(self, policy, hparams, *rest):
+        return in_other_words(self, policy, hparams | {"clip_eps": change(hparams)}, *rest)
+
+    return loss
+
+
 PATCHES = {
+    "a fixed clip": (PPO, "loss", with_eps(lambda _: 0.2), {}, "layers"),
+    "a least clip": (PPO, "loss", with_eps(lambda x: x["clip_eps"].clip(0.1)), {}, "layers"),
+    "a loss that is changed on its way": (
+        *(Extensions, "add_losses", lambda self, loss, *_: lambda *x: loss(*x)),
+        *({}, "layers"),
+    ),
     "a dual clip": (PPO, "loss", dual_clip, {}, "layers"),
     "a print": (PPO, "loss", with_a_print, {}, "layers"),
     "a Huber loss": (PPO, "value_loss", huber, {}, "layers"),
