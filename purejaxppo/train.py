@@ -41,6 +41,7 @@ from purejaxppo.loop.rollout import resumed, staggered
 from purejaxppo.loop.validation import (
     check_fits,
     check_one_agent,
+    check_same_parts,
     check_suits_env,
     static,
     warn_if_finished,
@@ -146,7 +147,11 @@ class Trainer:
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         warn_if_finished(state, self.config, num_updates)
         state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
-        return self._run(self._under_config(state), num_updates)
+        try:
+            return self._run(self._under_config(state), num_updates)
+        except (AttributeError, TypeError, ValueError):
+            check_same_parts(state, jax.eval_shape(self.init, jax.random.key(0)))
+            raise
 
     def _configured(self) -> Configured:
         return Configured(resolve_hparams(self.config, None), self._env.params(None), self._meaning)

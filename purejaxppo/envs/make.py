@@ -34,8 +34,7 @@ def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
     spec = make_env(*given, needs_final_obs=needs_final_obs, squash_actions=squashed)
     if config.randomize:
         env: Any = Randomized(spec, _randomizer(config, spec), config.privileged_critic)
-        if isinstance(config.randomize, Mapping):
-            env.check_config(config.env_params)
+        env.check_config(config.env_params, spec.own_params)
         traits = spec.traits._replace(has_binary_obs=False)
         spec = _checked(env, spec.default_params, None, needs_final_obs, squashed, traits)
     elif config.privileged_critic and isinstance(spec.env, Team):

@@ -10,9 +10,10 @@ objects are never changed: they are copied, and the copies get the `step` that t
 """
 
 import inspect
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +73,7 @@ class FiveValueAdapter(_Adapter):
             later_obs, still_done = longer[0], jnp.asarray(longer[3], bool)
             if final_obs is None or told is None:
                 terminated = done & still_done
+            terminated &= still_done | jnp.asarray(info.get("terminated", True), bool)
             at_the_end = later_obs if final_obs is None else final_obs
             final_obs = jax.tree.map(
                 partial(jnp.where, still_done.reshape(())), at_the_end, later_obs
@@ -110,16 +112,17 @@ class WrapperAdapter(_Adapter):
 def reported_termination(done: Any, info: Any) -> Array | None:
     """Return whether the task has ended, if `info` tells that apart from a time limit."""
     info = info if isinstance(info, Mapping) else {}
-    if "terminated" in info:
-        return jnp.asarray(info["terminated"], bool)
     flag = info.get("truncated", info.get("truncation"))
-    return None if flag is None else jnp.asarray(done, bool) & (flag == 0)
+    told = [] if "terminated" not in info else [jnp.asarray(info["terminated"], bool)]
+    # An end that is no truncation terminates, even if only a wrapper knows of it.
+    told += [] if flag is None else [jnp.asarray(done, bool) & (flag == 0)]
+    return reduce(jnp.logical_or, told) if told else None
 
 
 def declared_limits(env: Any) -> dict[str, int]:
     """Return the time limits that are attributes of the environment itself."""
     found = {x: inspect.getattr_static(env, x, None) for x in ("time_limit", GYMNAX_LIMIT)}
-    return {name: limit for name, limit in found.items() if type(limit) is int}
+    return {name: int(x) for name, x in found.items() if isinstance(x, numbers.Integral)}
 
 
 def with_later_limits(env: Any) -> Any:

@@ -22,7 +22,7 @@ from purejaxppo.envs.check import resets_itself
 from purejaxppo.envs.params import as_arrays, field_named, fields_of, is_whole, override_params
 from purejaxppo.envs.spaces import Box, parts_of
 from purejaxppo.envs.spec import EnvSpec
-from purejaxppo.util.errors import name_of, summarize
+from purejaxppo.util.errors import name_of, refuse_if_new, summarize
 
 
 class Randomizer(Protocol):
@@ -51,23 +51,22 @@ class Randomized:
         self.action_space = env.action_space
         self.time_limit = getattr(env, "time_limit", None)
         self.info_reduction = getattr(env, "info_reduction", "last")
-        own = fields_of(spec.default_params if spec.own_params is None else spec.own_params)
-        self._unset = {name: own[name] for name in randomizer.replaces}
+        self._unset = {name: fields_of(spec.default_params)[name] for name in randomizer.replaces}
 
-    def check_config(self, env_params: Any) -> None:
-        """Refuse a config that gives a field both a value and a range."""
-        given = fields_of(self.default_params)
-        if len(fields_of(env_params)) < len(given):  # or else it is a whole object
+    def check_config(self, env_params: Any, own_params: PyTree) -> None:
+        """Refuse a config that names a drawn field, or changes it from the environment's own."""
+        if len(fields_of(env_params)) < len(fields_of(self.default_params)):  # not a whole object
             self.check_not_drawn(fields_of(env_params))
+        own = fields_of(self.default_params if own_params is None else own_params)
         with jax.ensure_compile_time_eval():
-            same = {x: given[x] is y or _are_equal(given[x], y) for x, y in self._unset.items()}
+            same = {x: own[x] is y or _are_equal(own[x], y) for x, y in self._unset.items()}
         self.check_not_drawn(x for x, y in same.items() if isinstance(y, jax.core.Tracer) or not y)
 
     def check_not_drawn(self, names: Iterable[str]) -> None:
         """A draw would take the place of a value that the user gave."""
         for name in names:
             if field_named(name, fields_of(self.default_params)) in self._unset.keys() - self._held:
-                raise ValueError(f"{name} is both in env_params and randomised. Keep one of them.")
+                refuse_if_new(f"{name} is both in env_params and randomised. Keep one of them.")
 
     def for_evaluation(self, env_params: Any) -> "Randomized":
         holding, fields = copy.copy(self), fields_of(self.default_params)

@@ -103,7 +103,7 @@ def _merged(structure: PyTree, own: PyTree, before: PyTree, now: PyTree) -> PyTr
     own, before, now = (dict(jax.tree.leaves_with_path(x)) for x in (own, before, now))
 
     def choose(path: Any, leaf: Any) -> Any:
-        if path not in now or path not in own:
+        if path not in now or path not in own or isinstance(own[path], jax.ShapeDtypeStruct):
             return leaf
         if path not in before or jnp.shape(before[path]) != jnp.shape(now[path]):
             return now[path]

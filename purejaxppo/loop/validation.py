@@ -79,6 +79,22 @@ def check_fits(state: TrainState, config: Config, agents: int) -> None:
         )
 
 
+def check_same_parts(state: TrainState, fresh: TrainState) -> None:
+    """Name the setting behind a failed update, if the state has other parts than a `fresh` one."""
+    settings = {
+        "envs": "env or randomize",
+        "opt_state": "optimizer or network",
+        "critic_opt_state": "extra_critic_steps",
+        "algorithm_state": "algorithm",
+    }
+    for part, setting in settings.items():
+        if len({jax.tree.structure(getattr(x, part)) for x in (state, fresh)}) > 1:
+            raise ValueError(
+                f"This state began with another {setting}. To go on under this config, start from "
+                "its policy: init(key, policy=...)."
+            )
+
+
 def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
     done = _known(state.update_index)
     past = num_updates + (0 if done is None else int(done.max())) - config.num_updates

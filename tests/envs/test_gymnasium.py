@@ -17,6 +17,7 @@ from gymnasium import spaces, wrappers
 from purejaxppo import load_policy, make_train, make_trainer, rewards, runs
 from purejaxppo.envs import make_env
 from purejaxppo.loop import evaluation
+from purejaxppo.runs.driver import versions
 from tests.helpers import keys, random_policy, tiny_config
 
 KEY = jax.random.key(0)
@@ -277,3 +278,42 @@ def test_a_name_may_bring_its_module_but_a_stored_one_is_not_imported(tmp_path, 
         runs.evaluate(run)
     assert runs.evaluate(run, num_episodes=2, config={"env": name}).lengths.tolist() == [[3, 3]]
     assert runs.render(run, config={"env": name}).exists()
+
+
+def test_a_mask_from_inside_an_action_wrapper_is_refused_until_the_wrapper_has_its_own():
+    class Reversed(gymnasium.ActionWrapper):
+        def action(self, action):
+            return 5 - action
+
+    class WithMask(Reversed):
+        @property
+        def action_masks(self):
+            return self.unwrapped.action_mask(self.unwrapped.s)[::-1]
+
+    name = next(x for x in gymnasium.registry if x.startswith("Taxi"))
+    with pytest.raises(ValueError, match=r"Reversed changes the actions.*action_masks\(\)"):
+        make_env(lambda: Reversed(gymnasium.make(name)))
+    adapter, env = (
+        make_env(lambda: WithMask(gymnasium.make(name))).env,
+        WithMask(gymnasium.make(name)),
+    )
+    obs, info = adapter.reset(env, 0)
+    assert obs["action_mask"].tolist() == info["action_mask"][::-1].tolist()
+
+
+def test_a_resume_notices_another_limit_wrapper_or_unseeded_reward():
+    class Noisy(Steps):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward * np.random.rand(), *rest
+
+    makers = [
+        partial(Noisy),
+        partial(Noisy, reward=-1.0),
+        lambda: wrappers.TimeLimit(Noisy(), 100),
+        lambda: wrappers.TimeLimit(Noisy(), 500),
+        lambda: wrappers.ClipReward(Noisy(), -1, 1),
+    ]
+    probes = [str(versions._probe(make_env(make))) for make in (*makers, makers[0])]
+    assert probes[0] == probes[-1]
+    assert len(set(probes)) == len(makers)

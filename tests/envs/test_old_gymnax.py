@@ -317,3 +317,23 @@ def test_a_refusal_gives_the_true_cause(build, message):
 def test_64_bit_mode_is_named_where_it_is_the_cause(name):
     with jax.enable_x64(), pytest.raises(ValueError, match="doesn't work with jax_enable_x64"):
         make_env(name)
+
+
+def test_an_end_that_a_wrapper_adds_terminates_whatever_the_inner_info_says():
+    class Failing:
+        def __init__(self, env):
+            self._env = env
+
+        def __getattr__(self, name):
+            return getattr(self._env, name)
+
+        def step(self, key, state, action, params):
+            obs, state, reward, done, info = self._env.step(key, state, action, params)
+            return obs, state, reward, done | (state.time == 1), info
+
+    env = Failing(LegacyStepAPIWrapper(gymnax.make("CartPole-v1")[0]))
+    env.auto_reset = True
+    spec, keys = make_env(env), jax.random.split(jax.random.key(0), 1)
+    params = spec.params(None)
+    _, outcome = spec.step(keys, spec.reset(keys, params), jnp.zeros(1, int), params)
+    assert (outcome.terminated.item(), outcome.truncated.item()) == (True, False)

@@ -107,9 +107,10 @@ def test_a_value_for_a_field_that_is_drawn_holds_or_is_refused(randomize):
     assert last_return(config.replace(extensions=[whole])) == 35
 
 
-def test_a_function_scales_the_value_that_it_is_given_and_gives_way_to_the_configs():
+def test_a_function_scales_the_value_that_it_is_given_but_never_ignores_one():
     assert 70 < last_return(tiny_config(Probe(), randomize=doubled), {"reward": 7.0}) < 105
-    assert last_return(tiny_config(Probe(), randomize=anew, env_params={"reward": 7.0})) == 35
+    with pytest.raises(ValueError, match="reward is both in env_params and randomised"):
+        make_train(tiny_config(Probe(), randomize=anew, env_params={"reward": 7.0}))
 
 
 def test_a_run_with_a_whole_object_of_params_opens_again(tmp_path):

@@ -176,3 +176,13 @@ def test_a_count_of_a_billion_is_refused_with_its_limit(name):
     with pytest.raises(ValueError, match=r"too large: the limit is \d"):
         checks.count(name, 1e9)
     assert checks.count(name, 50_000) == 50_000
+
+
+@pytest.mark.parametrize(
+    "change", [{"optimizer": "muon"}, {"extra_critic_steps": 2}, {"randomize": {"length": (1, 2)}}]
+)
+def test_a_config_that_needs_other_state_is_refused_by_name(change):
+    config = tiny_config("CartPole-v1", kernel="xla")
+    first, other = make_trainer(config), make_trainer(config.replace(**change))
+    with pytest.raises(ValueError, match=f"began with another .*{min(change)}.*policy="):
+        jax.eval_shape(lambda key: other.run(first.init(key), 1), jax.random.key(0))

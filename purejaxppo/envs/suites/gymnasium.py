@@ -56,6 +56,7 @@ class GymnasiumAdapter:
             )
         self.example, self.name, layers = env, type(env.unwrapped).__name__, _layers(env)
         _refuse_running_statistics(layers)
+        self.wrappers = [type(x).__name__ for x in layers[:-1]]
         limits = [x._max_episode_steps for x in layers if isinstance(x, wrappers.TimeLimit)]
         self.time_limit = min(limits, default=env.spec and env.spec.max_episode_steps)
         self.copies_may_differ = make is None and any(map(_is_hard_to_copy, layers))
@@ -69,10 +70,12 @@ class GymnasiumAdapter:
         fields = read_observations(self.observation_space(None)).fields
         observes_mask = any(field.is_mask for field in fields)
         self._may_add_mask = not observes_mask and not isinstance(space, spaces.Box)
-        self._has_mask_method = env.has_wrapper_attr("action_masks")
+        self._has_mask_method = any(map(_has_masks, layers))
         self.mask = self._all_legal = None
         with closing(self.make()) as other:  # only a reset shows whether there is a mask
             if (first := self._mask_of(other, other.reset(seed=0)[1], False)) is not None:
+                self._may_add_mask = _mask_is_of_outer_actions(layers)
+            if first is not None and self._may_add_mask:
                 self.mask = _mask_fields(first, (MASK,))
                 self._all_legal = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), self.mask)
 
@@ -135,8 +138,9 @@ class GymnasiumAdapter:
         """Read the mask by sb3-contrib's convention, or else by Gymnasium's."""
         if not self._may_add_mask:
             return None
-        if self._has_mask_method and callable(method := env.get_wrapper_attr("action_masks")):
-            return None if terminated else method()  # it needn't work once the task is over
+        if self._has_mask_method:  # which needn't work once the task is over
+            found = None if terminated else env.get_wrapper_attr("action_masks")
+            return found() if callable(found) else found
         return info.get(MASK) if info else None
 
 
@@ -147,6 +151,23 @@ def _layers(env: Any) -> list[Any]:
         inner = [x for x in vars(layer).values() if isinstance(x, gymnasium.Env)]
         found += [x for x in inner if not any(x is known for known in found)]
     return found
+
+
+def _has_masks(layer: Any) -> bool:
+    return inspect.getattr_static(layer, "action_masks", None) is not None
+
+
+def _mask_is_of_outer_actions(layers: list[Any]) -> bool:
+    for layer in layers:
+        if _has_masks(layer):
+            break
+        if isinstance(layer, gymnasium.ActionWrapper):
+            refuse_if_new(
+                f"{type(layer).__name__} changes the actions, so the mask from inside it doesn't "
+                "describe its own. Give it a method action_masks() that does."
+            )
+            return False
+    return True
 
 
 def _refuse_running_statistics(layers: list[Any]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_custom, is_factory, to_record
@@ -78,7 +79,11 @@ def _digest_of_training(config: Config) -> str:
     return digest(program, _probe(trainer._env) if isinstance(trainer._env, HostSpec) else None)
 
 
-def _probe(env: HostSpec) -> str | None:
-    """Digest random steps of an environment that has no jaxpr, if its seed decides them."""
-    first, second = (digest(random_trace(env, env.env.make())) for _ in range(2))
-    return first if first == second else None
+def _probe(env: HostSpec) -> list[Any]:
+    """Describe an environment that has no jaxpr, with random steps if seeds decide them."""
+    traces, callers = [], np.random.get_state()
+    for _ in range(2):
+        np.random.seed(0)  # which many environments draw from
+        traces.append(digest(random_trace(env, env.env.make())))
+    np.random.set_state(callers)
+    return [env.time_limit, env.env.wrappers, traces[0] == traces[1] and traces[0]]
