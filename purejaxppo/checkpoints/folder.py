@@ -172,7 +172,8 @@ def read_state(
     elif misfits:
         raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
 
-    if jax.config.jax_enable_x64 and all(x.dtype.itemsize < 8 for x in arrays.values()):
+    stored = (x for name, x in arrays.items() if not name.startswith("configured/"))
+    if jax.config.jax_enable_x64 and all(x.dtype.itemsize < 8 for x in stored):
         wide = {x: like.dtype for x, like in leaves.items() if not _is_key(like)}
         wide = {x: dtype for x, dtype in wide.items() if dtype.itemsize == 8}
         arrays |= {name: arrays[name].astype(dtype) for name, dtype in wide.items()}

@@ -85,6 +85,7 @@ def test_a_wrapped_craftax_that_does_not_reset_is_reset_for_it():
     for auto_reset in (False, True):
         inner = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset)
         wrapper = SimpleNamespace(_env=inner, reset=inner.reset, action_space=inner.action_space)
+        wrapper.observation_space = inner.observation_space
         assert FiveValueAdapter(wrapper).auto_reset == auto_reset
 
 

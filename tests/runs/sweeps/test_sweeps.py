@@ -22,7 +22,6 @@ from purejaxppo.runs.sweeps.plan import checked_space, choose_settings, make_pla
 from purejaxppo.runs.sweeps.ranking import rank
 from purejaxppo.scaling.devices import Devices, choose_devices
 from purejaxppo.scaling.sharding import Programs
-from purejaxppo.train import Trainer
 from tests.helpers import keys, tiny_config
 from tests.probes import Probe, ProbeParams, discrete
 
@@ -32,19 +31,19 @@ SPACE = {"learning_rate": [1e30, 0.01], "env_params.reward": [1, 3.0, 2]}
 OPTIONS = {"seeds": 3, "seed": 5, "fresh_seeds": 4, "num_episodes": 16, "greedy": False}
 OPTIONS |= {"max_parallel": 5, "checkpoint_seconds": 0}
 FILES = ("ranking.csv", "scores.csv", "best.json")
-TRACES = []
+COMPILED = set()
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    update = Trainer._update
+    compiled_update = Programs.compiled_update
 
     def counted(self, state):
-        TRACES.append(self.config)
-        return update(self, state)
+        COMPILED.add(program := compiled_update(self, state))
+        return program
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_update", counted)
+        patch.setattr(Programs, "compiled_update", counted)
         return runs.sweep(CONFIG, SPACE, tmp_path_factory.mktemp("sweeps") / "whole", **OPTIONS)
 
 
@@ -54,7 +53,7 @@ def assert_same_files(folder, finished):
 
 
 def test_traced_settings_and_fresh_seeds_share_one_program(finished):
-    assert len(TRACES) == 1
+    assert len(COMPILED) == 1
     assert len(list(finished.path.glob("batches/group-0/*.npz"))) == 4
 
 
