@@ -61,10 +61,12 @@ def test_own_objects_must_be_passed_again_and_then_training_goes_on_alike(tmp_pa
 
 def test_what_does_not_fit_is_explained(state, tmp_path):
     save_checkpoint(path := tmp_path / "saved", CONFIG, state)
-    with pytest.raises(ValueError, match=r"doesn't fit.*hidden_0.*\(2, 3, 8\).*\(2, 3, 5\)"):
+    with pytest.raises(ValueError, match=r"hidden_sizes=\[8\], but the config has \[5\]"):
         load_checkpoint(path, CONFIG.replace(hidden_sizes=(5,)))
-    with pytest.raises(ValueError, match=r"only one of them has obs_moments/0/mean"):
-        load_checkpoint(path, CONFIG.replace(normalize_obs=False))
+    with pytest.raises(ValueError, match=r"doesn't fit.*has shape.*but the config makes it"):
+        load_checkpoint(path, CONFIG.replace(num_envs=8))
+    with pytest.raises(ValueError, match=r"only one of them has critic_optimizer/"):
+        load_checkpoint(path, CONFIG.replace(extra_critic_steps=1))
     with pytest.raises(ValueError, match="holds other files"):
         save_checkpoint(tmp_path, CONFIG, state)
     with pytest.raises(FileNotFoundError, match="no checkpoint"):

@@ -41,7 +41,7 @@ def test_each_environment_is_cut_once_and_only_whole_episodes_count():
 def test_a_cut_is_bootstrapped_even_where_time_limits_are_not():
     rollout = recorded_updates(CONFIG, 1)[0].rollout
     assert rollout.truncated[-1].tolist() == [False, True, False, False]
-    at_limit = rollout._replace(truncated=rollout.truncated.at[-1, 0].set(True))
+    at_limit = rollout._replace(truncated=rollout.truncated | np.array([True, False, False, False]))
     assert at_limit.final(bootstrap_truncation=False)[-1].tolist() == [True, False, False, False]
     assert not at_limit.final(bootstrap_truncation=True).any()
 

@@ -1,6 +1,7 @@
 """A run that goes on past its budget, starts from another, or comes from Python."""
 
 import json
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -232,4 +233,4 @@ def test_a_sweep_varies_an_extensions_floats_in_one_program(tmp_path, capsys):
 @pytest.mark.usefixtures("kernel_is_built")
 def test_info_says_when_an_extension_needs_plain_jax(capsys):
     main(["info", ENV, "--extensions", MINE])
-    assert "plain JAX, because the extension tally adds a loss" in capsys.readouterr().out
+    assert re.search("plain JAX.*because the extension tally adds a loss", capsys.readouterr().out)
