@@ -197,7 +197,7 @@ def _obstacle_to_kernel(workload: Workload, precision: str) -> str | None:
     trainer = make_trainer(config)
     if not pays(workload.seeds, config.num_envs * config.num_steps // config.num_minibatches):
         return "there are too few agents for such large minibatches"
-    parts = trainer._network, trainer._env.default_actions
+    parts = trainer.network, trainer.env.default_actions
     return obstacle_to_gpu(config.replace(kernel="fused"), *parts) or launch.obstacle()
 
 

@@ -24,7 +24,7 @@ def describe() -> dict[str, Any]:
         "device_count": jax.device_count(),
         "cpu": _cpu_name(),
         "cpu_cores": os.cpu_count(),
-        "path": str(make_trainer(Config(env="CartPole-v1"))._backend.plan),
+        "path": str(make_trainer(Config(env="CartPole-v1")).backend.plan),
         "system": f"{platform.system()} {platform.machine()}",
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "python": platform.python_version(),

@@ -66,16 +66,16 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._env = env_of(config, needs_final_obs=config._is_on("bootstrap_truncation"))
-        actions = with_distribution(self._env.default_actions, config.distribution)
-        check_distribution(actions, self._env.observations, config)
-        spaces = self._env.observations, actions
-        self._network = make_network(config, *spaces)
-        check_suits_env(config, self._env, self._network.recurrent)
-        self._backend = Backend(config, self._network, actions)
+        self.env = env_of(config, needs_final_obs=config.effective.bootstrap_truncation)
+        actions = with_distribution(self.env.default_actions, config.distribution)
+        check_distribution(actions, self.env.observations, config)
+        spaces = self.env.observations, actions
+        self.network = make_network(config, *spaces)
+        check_suits_env(config, self.env, self.network.recurrent)
+        self.backend = Backend(config, self.network, actions)
         self._meaning = meaning_of_params(config)
-        self._extensions = Extensions(Setup(config, self._env, self._policy, self._fast_policy))
-        self._algorithm = algorithm_of(config)(config, self._env, self._backend, self._extensions)
+        self._extensions = Extensions(Setup(config, self.env, self._policy, self._fast_policy))
+        self.algorithm = algorithm_of(config)(config, self.env, self.backend, self._extensions)
         if config.extensions or config.log_info:  # whose mistakes show only in an update
             with shaped_for("cpu"):
                 jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
@@ -99,13 +99,13 @@ class Trainer:
         """
         config = self.config
         hparams = resolve_hparams(config, hparams)
-        env_params = self._env.params(env_params)
+        env_params = self.env.params(env_params)
         key, params_key, reset_key = jax.random.split(as_key(key), 3)
-        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * self._env.agents))
-        envs, observations = self._env.reset(reset_keys, env_params), self._env.observations
+        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * self.env.agents))
+        envs, observations = self.env.reset(reset_keys, env_params), self.env.observations
         obs_moments = observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
-        params = self._network.init(params_key, inputs)
+        params = self.network.init(params_key, inputs)
         if "log_std" in params["actor"]:
             params["actor"]["log_std"] += jnp.log(hparams["initial_std"])
         state = TrainState(
@@ -116,20 +116,20 @@ class Trainer:
             return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
             reward_peak=no_peak() if config.normalize_reward else None,
             envs=envs,
-            carry=repeated(self._network.initial_carry(), len(reset_keys)),
+            carry=repeated(self.network.initial_carry(), len(reset_keys)),
             episodes=empty_log(len(reset_keys)),
             opt_state=None,
             critic_opt_state=None,
             algorithm_state=None,
             extensions=ExtensionStates({}, {}),
-            configured=self._configured(),
+            configured=self.configured(),
             key_data=jax.random.key_data(key),
             update_index=jnp.int32(0),
         )
         if policy is not None:
             state = with_policy(state, started_from(policy, self._policy(state)))
         state = self._extensions.init(state, params_key, keeps_policy=policy is not None)
-        state = self._algorithm.init(state)
+        state = self.algorithm.init(state)
         if config.extra_critic_steps:
             state = state.replace(critic_opt_state=init_critic_optimizer(config, state))
         return jax.tree.map(jnp.copy, state)  # so that it can be donated without harm to others
@@ -143,7 +143,7 @@ class Trainer:
             num_updates: How many more to take. It is static under `jit`.
         """
         check_one_agent(state)
-        check_fits(state, self.config, self._env.agents)
+        check_fits(state, self.config, self.env.agents)
         num_updates = checks.count("num_updates", static("num_updates", num_updates))
         warn_if_finished(state, self.config, num_updates)
         state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
@@ -153,26 +153,26 @@ class Trainer:
             check_same_parts(state, jax.eval_shape(self.init, jax.random.key(0)))
             raise
 
-    def _configured(self) -> Configured:
-        return Configured(resolve_hparams(self.config, None), self._env.params(None), self._meaning)
+    def configured(self) -> Configured:
+        return Configured(resolve_hparams(self.config, None), self.env.params(None), self._meaning)
 
     def _under_config(self, state: TrainState) -> TrainState:
         """Check a caller's state, and apply what this config changes."""
         check_one_agent(state)
-        state = state.replace(env_params=self._env.tidied(state.env_params))
-        return with_changes(state, self._configured())
+        state = state.replace(env_params=self.env.tidied(state.env_params))
+        return with_changes(state, self.configured())
 
     def _run(self, state: TrainState, num_updates: int) -> TrainResult:
         def updates(state: TrainState) -> tuple[TrainState, Metrics]:
             return scan(lambda state, _: self._update(state), state, length=num_updates)
 
-        with self._env.own_errors():
+        with self.env.own_errors():
             return TrainResult(*for_each_platform(updates, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Take one update, with the extensions' changes before and after it."""
         key, rollout_key, update_key = jax.random.split(from_key_data(state.key_data), 3)
-        state = resumed(state, self._env, self._network.initial_carry())
+        state = resumed(state, self.env, self.network.initial_carry())
         now = self._extensions.call("before_update", Snapshot(state, update_key, {}, {}))
         now = self._collect_and_learn(now, *map(replica_key, (rollout_key, update_key)))
         # What changed before the update, as by a schedule, held for that update alone.
@@ -184,15 +184,15 @@ class Trainer:
 
     def _collect_and_learn(self, now: Snapshot, rollout_key: Array, key: Array) -> Snapshot:
         """Collect a rollout, estimate its advantages, and learn from it."""
-        algorithm, hparams = self._algorithm, now.state.hparams
+        algorithm, hparams = self.algorithm, now.state.hparams
         policy = self._fast_policy(now.state)
         if self.config.precision == "bfloat16":
-            policy = policy.replace(network=self._network.in_bfloat16())
+            policy = policy.replace(network=self.network.in_bfloat16())
 
         envs, carry, rollout = algorithm.collect(now.state, policy, rollout_key)
-        if self.config._is_on("stagger_resets"):
+        if self.config.effective.stagger_resets:
             envs, carry, rollout = staggered(
-                self.config, self._env, now.state, policy, (envs, carry, rollout), rollout_key
+                self.config, self.env, now.state, policy, (envs, carry, rollout), rollout_key
             )
         now = self._extensions.call("after_rollout", now._replace(rollout=rollout))
         assert now.rollout
@@ -203,7 +203,7 @@ class Trainer:
         if self.config.extra_critic_steps:
             state, skipped = extra_critic_steps(algorithm, state, policy, batch, hparams, key)
             metrics["skipped_steps"] += skipped
-        if self.config._is_on("weight_decay"):
+        if self.config.effective.weight_decay:
             rate = hparams["learning_rate"]
             state = state.replace(params=decayed(self.config, state.params, rate))
 
@@ -216,8 +216,8 @@ class Trainer:
             raise ValueError(f"An extension's loss needs another name for {min(twice)!r}.")
         metrics = dict.fromkeys(MAY_BE_NAN, jnp.float32(jnp.nan)) | of_rewards | metrics
         metrics["spikes"] += obs_spikes
-        if self._env.agents > 1:
-            metrics["episodes"] //= self._env.agents
+        if self.env.agents > 1:
+            metrics["episodes"] //= self.env.agents
         for name in ("learning_rate", *(self.config.schedules or ())):
             metrics[name] = hparams[name]
         return now._replace(state=state, metrics=now.metrics | metrics)
@@ -246,10 +246,10 @@ class Trainer:
         """
         num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
-        env = self._env.for_evaluation(env_params)
+        env = self.env.for_evaluation(env_params)
         if isinstance(state, Policy):
             env_params = env.params(env_params)
-            policy = playing_in(state, self._env.observations, self._env.actions(env_params))
+            policy = playing_in(state, self.env.observations, self.env.actions(env_params))
         else:
             state = self._under_config(state)
             env_params = env.params(env_params, over=state.env_params)
@@ -268,21 +268,21 @@ class Trainer:
         return self._policy(at_its_best(state) if best else state)
 
     def _policy(self, state: TrainState) -> Policy:
-        actions = self._env.actions(state.env_params)
+        actions = self.env.actions(state.env_params)
         return Policy(
             params={part: x for part, x in state.params.items() if part != "extensions"},
             obs_moments=state.obs_moments,
             return_moments=state.return_moments,
             actions=with_distribution(actions, self.config.distribution),
-            observations=self._env.observations,
-            network=self._network,
-            epsilon=self._algorithm.epsilon(state),
-            action_array=getattr(self._env.env, "action_array", None),
+            observations=self.env.observations,
+            network=self.network,
+            epsilon=self.algorithm.epsilon(state),
+            action_array=getattr(self.env.env, "action_array", None),
         )
 
     def _fast_policy(self, state: TrainState) -> Policy:
         # Users get the plain network instead, which runs anywhere and can be exported.
-        return self._backend.fastest(self._policy(state))
+        return self.backend.fastest(self._policy(state))
 
 
 class TrainFunction(Protocol):

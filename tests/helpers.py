@@ -24,7 +24,7 @@ def tiny_config(env, **changes):
 def recording_trainer(config):
     """Its metrics include each update's whole rollout."""
     trainer = make_trainer(config)
-    algorithm, rollouts = trainer._algorithm, []
+    algorithm, rollouts = trainer.algorithm, []
     estimate, learn = algorithm.estimate_advantages, algorithm.learn
 
     def note_rollout(state, policy, rollout, hparams):

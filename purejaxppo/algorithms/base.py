@@ -21,7 +21,7 @@ class Algorithm(ABC):
     def __init__(
         self, config: Config, env: EnvSpec, backend: Backend, extensions: Extensions
     ) -> None:
-        self.config = config.replace(clip_value=config._is_on("clip_value"))
+        self.config = config.replace(clip_value=config.effective.clip_value)
         self.settings = part_settings("algorithm", config.algorithm)
         self.env, self.backend, self.extensions = env, backend, extensions
         self.check(env)

@@ -43,7 +43,7 @@ class Surrogate(PPO):
             metrics["value_loss"] = self.value_loss(new.value, old, hparams)
             loss += hparams["vf_coef"] * metrics["value_loss"]
         metrics["entropy"] = steps.entropy
-        if "target_kl" not in self.config._ignored:
+        if "target_kl" not in self.config.ignored_fields:
             metrics["approx_kl"] = approx_kl(steps.log_ratio)
         return loss - hparams["ent_coef"] * steps.entropy, metrics
 

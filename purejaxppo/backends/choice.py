@@ -188,7 +188,7 @@ def _obstacle_to_cpu(config: Config, network: Network) -> str | None:
         return "the fused kernel multiplies in float32"
     if config.shared_trunk and network.has_own_critic:
         return "the fused kernel has no privileged observations or critic's layers beside a trunk"
-    if config._traits.needs_higher_derivatives:
+    if config.traits.needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
     widest = max(
         [*config.hidden_sizes, *(network.critic_sizes or ()), network.layers.memory_size or 0]

@@ -207,7 +207,7 @@ def decayed(config: Config, params: Params, learning_rate: Array) -> Params:
 
     It acts once for a whole update, so it suits any optimiser, and the kernels need not know of it.
     """
-    factor = jnp.exp(-learning_rate * config.weight_decay * config._gradient_steps)
+    factor = jnp.exp(-learning_rate * config.weight_decay * config.gradient_steps)
 
     def shrink(x: Array) -> Array:
         return (factor * x).astype(x.dtype) if x.ndim > 1 else x

@@ -152,7 +152,7 @@ def read_state(
     arrays = read_arrays(path, manifest)
     if manifest["format_version"] < 3:
         arrays |= _configured_arrays(manifest["config"], trainer, arrays["updates"].shape)
-        arrays = with_masks(arrays, trainer._env.observations.fields)
+        arrays = with_masks(arrays, trainer.env.observations.fields)
     on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
     batch_shape = arrays["updates"].shape
 
@@ -194,7 +194,7 @@ def _configured_arrays(
     record: Mapping[str, Any], trainer: Trainer, batch_shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
     """Work out what the recorded config said, which older checkpoints don't store."""
-    configured = trainer._configured()
+    configured = trainer.configured()
     numbers = {x: read_values([record[x]])[0] for x in configured.hparams if x in record}
     configured = configured.replace(hparams=resolve_hparams(trainer.config, numbers))
     (recorded,) = read_values([record["env_params"]])

@@ -53,7 +53,7 @@ def print_config(config: Config, options: dict[str, Any]) -> None:
         )
         check_memory(Programs(trainer, options.get("seeds", 1)))
         if source := options.get("init_from"):
-            first_policies(source, trainer._trainer, 1)
+            first_policies(source, trainer.unsharded, 1)
     print(json.dumps(to_record(config), indent=2))
 
 

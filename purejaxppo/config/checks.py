@@ -154,7 +154,7 @@ def optimizer(name: str, value: Any) -> Any:
 
 
 def reward_stage(name: str, value: Any) -> Any:
-    if isinstance(value, type) or not hasattr(value, "_stage"):
+    if isinstance(value, type) or not hasattr(value, "make_stage"):
         raise ValueError(
             f"{name}={value!r} must be None, or a stage from purejaxppo.rewards, such as "
             "KLPenalty(reference) or GAIL(demonstrations)."

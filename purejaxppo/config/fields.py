@@ -1,6 +1,7 @@
 """`Config`: each field is declared once, with its default, its check and whether it is traced."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -141,7 +142,7 @@ class Config:
         return dataclasses.replace(self, **changes)
 
     @property
-    def _traits(self) -> AlgorithmSettings:
+    def traits(self) -> AlgorithmSettings:
         """A user's own objective has the usual ones."""
         settings = part_settings("algorithm", self.algorithm)
         return settings if isinstance(settings, AlgorithmSettings) else AlgorithmSettings()
@@ -165,9 +166,9 @@ class Config:
         return {name: field for name, field in fields.items() if field.metadata["traced"]}
 
     @property
-    def _ignored(self) -> set[str]:
+    def ignored_fields(self) -> set[str]:
         """Return the fields that nothing reads, given the others."""
-        ignored = set(self._traits.ignores)
+        ignored = set(self.traits.ignores)
         if "learning_rate" in (self.schedules or {}):
             ignored.add("anneal_lr")
         if self.distribution != "gaussian":
@@ -178,27 +179,37 @@ class Config:
             ignored.discard("clip_eps")
         return ignored
 
-    def _is_on(self, switch: str) -> bool:
-        """Say whether this switch is set, and the algorithm reads it."""
-        return bool(getattr(self, switch)) and switch not in self._ignored
+    @functools.cached_property
+    def effective(self) -> Self:
+        """This config with every switch that its algorithm ignores turned off."""
+        off: dict[str, Any] = {
+            name: False for name in self.ignored_fields if getattr(self, name) is True
+        }
+        if self.weight_decay and "weight_decay" in self.ignored_fields:
+            off["weight_decay"] = 0.0
+        return self.replace(**off) if off else self
 
     @property
-    def _minibatches(self) -> int:
-        return 1 if "num_minibatches" in self._ignored else self.num_minibatches
+    def effective_minibatches(self) -> int:
+        return 1 if "num_minibatches" in self.ignored_fields else self.num_minibatches
 
     @property
-    def _gradient_steps(self) -> int:
+    def gradient_steps(self) -> int:
         """The policy takes so many in one update."""
-        return 1 if "update_epochs" in self._ignored else self.update_epochs * self._minibatches
+        return (
+            1
+            if "update_epochs" in self.ignored_fields
+            else self.update_epochs * self.effective_minibatches
+        )
 
     def _check_algorithm(self) -> None:
-        traits, algorithm = self._traits, f"algorithm={self.algorithm!r}"
+        traits, algorithm = self.traits, f"algorithm={self.algorithm!r}"
         if self.extra_critic_steps and not traits.has_critic:
             raise ValueError(
                 f"extra_critic_steps={self.extra_critic_steps} needs a critic, and {algorithm} has "
                 "none. Set it to 0."
             )
-        if self.advantage != "gae" and "advantage" in self._ignored:
+        if self.advantage != "gae" and "advantage" in self.ignored_fields:
             raise ValueError(
                 f"advantage={self.advantage!r} needs a critic, and {algorithm} has none: it learns "
                 "from the returns of whole episodes. See algorithm.returns."
@@ -228,11 +239,11 @@ class Config:
         if unknown := [name for name in self.schedules or {} if name not in changeable]:
             error = unknown_keys("number to schedule", unknown, changeable)
             raise ValueError(f"{error} No other setting can change during a run.")
-        if unread := self._ignored.intersection(self.schedules or {}):
+        if unread := self.ignored_fields.intersection(self.schedules or {}):
             raise ValueError(
                 f"A schedule for {min(unread)} has no effect with algorithm={self.algorithm!r}."
             )
-        if adaptive_rate(self.schedules) and "target_kl" in self._ignored:
+        if adaptive_rate(self.schedules) and "target_kl" in self.ignored_fields:
             raise ValueError(
                 "An adaptive learning rate follows the KL of an update's gradient steps, which "
                 f"algorithm={self.algorithm!r} doesn't measure."
@@ -244,7 +255,7 @@ class Config:
             raise ValueError(f"{batch} is too large: the most is {_INT32_MAX}.")
         if isinstance(part_settings("network", self.network), Recurrent):
             check_sequences(self)
-        if self.batch_size % self._minibatches:
+        if self.batch_size % self.effective_minibatches:
             raise ValueError(
                 f"num_minibatches={self.num_minibatches} does not divide {batch}. The nearest "
                 f"that does is {_nearest_divisor(self.batch_size, self.num_minibatches)}."
@@ -281,7 +292,7 @@ def check_field(name: str, value: Any) -> Any:
 
 def check_sequences(config: Config) -> None:
     """Raise unless the environments can be shared out among the minibatches."""
-    if config.num_envs % config._minibatches:
+    if config.num_envs % config.effective_minibatches:
         raise ValueError(
             f"num_minibatches={config.num_minibatches} does not divide num_envs={config.num_envs}, "
             "and a recurrent network learns from whole sequences, one from each environment. The "
@@ -310,7 +321,7 @@ def traced_values(config: Config) -> dict[str, Any]:
 def check_has_effect(name: str, configs: Iterable[Config]) -> None:
     """A search over a setting that nothing reads would take as long as any other."""
     for config in configs:
-        ignored = {*config._ignored, *["gae_lambda"] * (config.advantage != "gae")}
+        ignored = {*config.ignored_fields, *["gae_lambda"] * (config.advantage != "gae")}
         if name not in ignored:
             return
     if name == "initial_std":

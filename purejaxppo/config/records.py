@@ -147,7 +147,7 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
 def _part_record(part: str, value: Any) -> dict[str, Any]:
     name = built_in_name(part, value) or _OWN + name_of(value)
     if part == "reward":  # two of one kind differ in their data
-        name += f"#{value._digest()}"
+        name += f"#{value.content_digest()}"
     return {part: name, **_plain(dotted(part, part_settings(part, value)))}
 
 

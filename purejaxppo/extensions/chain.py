@@ -31,7 +31,7 @@ class Extensions:
         self._setup, self._own = setup, {extension_part(x): x for x in config.extensions}
         built_in = {
             "schedules": Schedules(config),
-            "reward": config.reward and config.reward._stage(config, env),
+            "reward": config.reward and config.reward.make_stage(config, env),
             "info": config.log_info and InfoMetrics(config, env),
             "evaluation": config.eval_every and Evaluation(config),
         }

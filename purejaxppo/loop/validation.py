@@ -40,7 +40,7 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
     algorithm = built_in_name("algorithm", config.algorithm)
     if algorithm == "a3c" and type(env) is not EnvSpec:
         raise ValueError("algorithm='a3c' is for JAX environments with one agent. Use 'a2c'.")
-    if config._is_on("stagger_resets") and (isinstance(env, HostSpec) or not env.time_limit):
+    if config.effective.stagger_resets and (isinstance(env, HostSpec) or not env.time_limit):
         raise ValueError(
             "stagger_resets=True is for JAX environments with a time limit, such as "
             "max_steps_in_episode. Set it to False."
@@ -99,7 +99,7 @@ def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> Non
     done = _known(state.update_index)
     past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
     falls = (config.schedules or {}).get("learning_rate") in ("linear", "cosine")
-    if past > 0 and (falls or config._is_on("anneal_lr")):
+    if past > 0 and (falls or config.effective.anneal_lr):
         cause, remedy = (
             ("Its schedule", "drop it") if falls else ("anneal_lr", "set anneal_lr=False")
         )

@@ -72,7 +72,7 @@ class _Adversarial(Settings):
             )
         check_reward_network("reward.network", self.network)
 
-    def _digest(self) -> str:
+    def content_digest(self) -> str:
         network = self.network if built_in_name("network", self.network) else name_of(self.network)
         return digest_of(
             (on_device(self.demonstrations), np.array(bytearray(repr(network), "utf-8")))
@@ -96,7 +96,7 @@ class GAIL(_Adversarial):
         >>> train = make_train(config.replace(reward=rewards.GAIL(demonstrations, steps=4)))
     """
 
-    def _stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
+    def make_stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
         return _GAILStage(self, config, env)
 
 
@@ -119,7 +119,7 @@ class AIRL(_Adversarial):
     # With the action too, `g` can copy the expert's policy, and then it teaches no new agent.
     inputs: tuple[str, ...] = static(("obs",), check_inputs)
 
-    def _stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
+    def make_stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
         if built_in_name("algorithm", config.algorithm) == "q_learning":
             raise ValueError("AIRL needs a policy's probabilities, and Q-learning learns none.")
         return _AIRLStage(self, config, env)

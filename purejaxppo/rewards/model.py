@@ -88,10 +88,10 @@ class RewardModel(struct.PyTreeNode, eq=False):
         transitions, real = time_major(data, index)
         return self._rewards(transitions).sum(0, where=real)
 
-    def _digest(self) -> str:
+    def content_digest(self) -> str:
         return digest_of(self)
 
-    def _stage(self, config: Config, env: EnvSpec) -> "Frozen":
+    def make_stage(self, config: Config, env: EnvSpec) -> "Frozen":
         def sizes(observations: Any) -> dict[str, Any]:
             return {
                 ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields

@@ -52,10 +52,10 @@ class KLPenalty(Settings):
         if not isinstance(self.reward_model, RewardModel | None):
             raise ValueError(f"reward_model must be a RewardModel, not {type(self.reward_model)}.")
 
-    def _digest(self) -> str:
+    def content_digest(self) -> str:
         return digest_of((self.reference, self.reward_model))
 
-    def _stage(self, config: Config, env: EnvSpec) -> "_Penalised":
+    def make_stage(self, config: Config, env: EnvSpec) -> "_Penalised":
         if (
             self.reference.epsilon is not None
             or built_in_name("algorithm", config.algorithm) == "q_learning"
@@ -73,7 +73,7 @@ class KLPenalty(Settings):
                 f"The reference has the spaces {expected}, but the config has {offered}."
             )
         if self.reward_model is not None:
-            self.reward_model._stage(config, env)  # which checks that it suits
+            self.reward_model.make_stage(config, env)  # which checks that it suits
         return _Penalised(self, config)
 
 

@@ -143,7 +143,7 @@ def clone(
     """
     trainer = make_trainer(as_config(config).replace(**ONLY_IN_TRAINING))
     batch_size = checks.count("batch_size", static("batch_size", batch_size))
-    check_suits(demonstrations, trainer._env)
+    check_suits(demonstrations, trainer.env)
     data, (init_key, fit_key) = on_device(demonstrations), jax.random.split(as_key(key))
     policy = trainer.policy(trainer.init(init_key))
     if policy.epsilon is not None:
@@ -152,7 +152,7 @@ def clone(
         every, real = time_major(data)
         policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
 
-    network = trainer._backend.fastest(policy).network
+    network = trainer.backend.fastest(policy).network
 
     def loss(params: Params, key: Array) -> Array:
         fitted = policy.replace(params=params, network=network)

@@ -50,15 +50,15 @@ def save(
     check_is_free(path)
     state, metrics = _by_seed(result if isinstance(result, list) else [result])
     trainer = ShardedTrainer(config, choose_devices(1, 1))
-    _check_is_of(trainer._trainer, state)
+    _check_is_of(trainer.unsharded, state)
     seeds, done = len(state.update_index), int(state.update_index[0])
     metrics = _whole_history(metrics, done)
     if done > config.num_updates:
         _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
-    metadata = to_record(config) | task_record(trainer._trainer)
+    metadata = to_record(config) | task_record(trainer.unsharded)
     metadata |= {"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False}
     metadata["versions"] = check_versions(Programs(trainer, 1), [config])
-    metadata["by_seed"] = _own_values(trainer._trainer, state)
+    metadata["by_seed"] = _own_values(trainer.unsharded, state)
     with closing(begin_run(path, metadata)) as table:
         for update in range(done):
             step = (update + 1) * config.batch_size
@@ -113,7 +113,7 @@ def _own_values(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
         leaves = jax.tree.leaves_with_path({"env_params": numbers.env_params} | numbers.hparams)
         return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
-    found, of_config = {}, by_name(trainer._configured())
+    found, of_config = {}, by_name(trainer.configured())
     for name, values in by_name(state).items():
         if all(np.array_equal(x, of_config[name], equal_nan=True) for x in values):
             continue

@@ -98,7 +98,7 @@ def train(
     check_memory(programs := Programs(trainer, int(seeds)))
     policies = _first_policies(settings, trainer)
 
-    metadata = settings | task_record(trainer._trainer)
+    metadata = settings | task_record(trainer.unsharded)
     metadata["versions"] = check_versions(programs, [config])
     if wandb:
         metadata["wandb_id"] = uuid.uuid4().hex
@@ -181,7 +181,7 @@ def resume(
         check_memory(programs := Programs(trainer, folder.seeds))
         if newest := hosts.on_leader(lock_folder):
             path = folder.path / CHECKPOINTS / newest
-            start: Any = read_state(path, read_manifest(path), trainer._trainer, on_host=True)
+            start: Any = read_state(path, read_manifest(path), trainer.unsharded, on_host=True)
         else:
             start = _first_policies(folder.metadata, trainer)
         versions = check_versions(programs, [config.replace(total_timesteps=folder.budgets[0])])
@@ -210,12 +210,12 @@ def _lengthened(run: RunFolder, given: GivenConfig, budget: int | None) -> tuple
 
 def _first_policies(metadata: Mapping[str, Any], trainer: ShardedTrainer) -> Policy | None:
     source = metadata.get("init_from")
-    return first_policies(Path(source), trainer._trainer, metadata["seeds"]) if source else None
+    return first_policies(Path(source), trainer.unsharded, metadata["seeds"]) if source else None
 
 
 def task_record(trainer: Trainer) -> dict[str, Any]:
     """Return what the diagnosis must know about the environment."""
-    env, actions = trainer._env, trainer._env.default_actions
+    env, actions = trainer.env, trainer.env.default_actions
     game = {"self_play": True} if env.is_game else {}
     space = {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}
     return {"action_space": space, "recorded_time_limit": env.time_limit}

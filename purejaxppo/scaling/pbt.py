@@ -73,7 +73,7 @@ def make_pbt(
         (4, 2)
     """
     trainer = make_trainer(config)
-    if trainer._env.is_game:
+    if trainer.env.is_game:
         raise ValueError(
             "Returns in self-play can't rank a population. A sweep plays a random player."
         )

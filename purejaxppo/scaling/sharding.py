@@ -56,18 +56,18 @@ class ShardedTrainer:
 
     def __init__(self, config: Config, devices: Devices) -> None:
         self.config, self.mesh = config, devices.mesh
-        self._devices, self._trainer = devices, Trainer(config)
-        if self.mesh.size > 1 and isinstance(self._trainer._env, HostSpec):
+        self.devices, self.unsharded = devices, Trainer(config)
+        if self.mesh.size > 1 and isinstance(self.unsharded.env, HostSpec):
             raise ValueError(
                 "Gymnasium steps on the host, so it trains on one device. Set devices=1."
             )
-        _check_shares(config, self._devices.per_agent, self._trainer._network.recurrent)
+        _check_shares(config, self.devices.per_agent, self.unsharded.network.recurrent)
 
     def train(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
         """Train the whole run, as `jax.vmap(make_train(config))` does."""
-        train = partial(whole_run, self._trainer)
+        train = partial(whole_run, self.unsharded)
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
     def init(
@@ -81,14 +81,14 @@ class ShardedTrainer:
         """Return the state before the first update, as `Trainer.init` does for each of `keys`."""
 
         def start(key: Array, hparams: Any, env_params: Any, policy: Any) -> TrainState:
-            return self._trainer.init(key, hparams, env_params, policy=policy)
+            return self.unsharded.init(key, hparams, env_params, policy=policy)
 
         return self._spread(start, BY_AGENT, STATE_SPECS, keys, hparams, env_params, policy)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
         """Train for `num_updates` more updates, as `Trainer.run` does."""
         check_is_state(state)
-        run = partial(self._trainer.run, num_updates=num_updates)
+        run = partial(self.unsharded.run, num_updates=num_updates)
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
 
     def evaluate(
@@ -104,7 +104,7 @@ class ShardedTrainer:
         check_is_state(state)
 
         def play(state: TrainState, key: Array, env_params: Any) -> EpisodeStats:
-            return self._trainer.evaluate(state, key, num_episodes, greedy, env_params=env_params)
+            return self.unsharded.evaluate(state, key, num_episodes, greedy, env_params=env_params)
 
         specs = (STATE_SPECS, BY_AGENT, BY_AGENT)
         return self._spread(play, specs, BY_AGENT, state, keys, env_params)
@@ -112,7 +112,7 @@ class ShardedTrainer:
     def _spread(
         self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, *arguments: Any
     ) -> Any:
-        as_replica = replicas.along(ENVS if self._devices.per_agent > 1 else None)
+        as_replica = replicas.along(ENVS if self.devices.per_agent > 1 else None)
         count, mapped = _count_agents(arguments), jax.vmap(as_replica(function))
         if self.mesh.size == 1:
             return mapped(*arguments)
@@ -125,7 +125,7 @@ class ShardedTrainer:
             check_vma=False,
         )
         sharded = jax.jit(lambda *arguments: _with_new_empties(on_devices(*arguments)))
-        size = self._devices.padded_size(count)
+        size = self.devices.padded_size(count)
         if size == count:
             return sharded(*arguments)
         return jax.tree.map(lambda x: x[:count], sharded(*padded(arguments, size)))
@@ -170,14 +170,14 @@ def _check_shares(config: Config, per_agent: int, recurrent: bool) -> None:
             f"devices_per_agent={per_agent} does not divide num_envs={config.num_envs}. The next "
             f"num_envs that it does is {config.num_envs + -config.num_envs % per_agent}."
         )
-    workers = getattr(config._traits, "workers", 1)
+    workers = getattr(config.traits, "workers", 1)
     if config.num_envs % (workers * per_agent):
         raise ValueError(
             f"Each of {workers} workers needs environments on all of "
             f"devices_per_agent={per_agent}, so num_envs={config.num_envs} must be a multiple of "
             f"{workers * per_agent}."
         )
-    size = (config.num_envs if recurrent else config.batch_size) // config._minibatches
+    size = (config.num_envs if recurrent else config.batch_size) // config.effective_minibatches
     if size % per_agent:
         raise ValueError(
             f"devices_per_agent={per_agent} does not divide the {size} "
@@ -190,7 +190,7 @@ class Programs:
     """They take up to `capacity` agents. Fewer are padded, so that each compiles once."""
 
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
-        self.trainer, self.size = trainer, trainer._devices.padded_size(capacity)
+        self.trainer, self.size = trainer, trainer.devices.padded_size(capacity)
         self.capacity = capacity
         self._init = jax.jit(trainer.init, out_shardings=self._shardings(STATE_SPECS))
         run = partial(trainer.run, num_updates=1)
@@ -200,7 +200,7 @@ class Programs:
 
     def suits(self, count: int) -> bool:
         """Say whether padding, or a second batch, would cost less than another compile."""
-        return self.size / 2 <= self.trainer._devices.padded_size(count) <= self.size * 2
+        return self.size / 2 <= self.trainer.devices.padded_size(count) <= self.size * 2
 
     def start(
         self, keys: Any, hparams: PyTree = None, env_params: PyTree = None, policy: PyTree = None
@@ -221,9 +221,9 @@ class Programs:
 
     def plan(self) -> Plan:
         """Say what a kernel computes. Compiling later reuses the trace that this takes."""
-        backend = self.trainer._trainer._backend
+        backend = self.trainer.unsharded.backend
         if backend.plan.kernel:
-            with shaped_for(self.trainer._devices.platform):
+            with shaped_for(self.trainer.devices.platform):
                 self._run.trace(self.shapes())
         return backend.plan
 
@@ -233,7 +233,7 @@ class Programs:
 
     def compiled_update(self, state: TrainState) -> Any:
         if self._update is None:
-            platform = self.trainer._devices.platform
+            platform = self.trainer.devices.platform
             with shaped_for(platform):  # which saves tracing the other shape
                 self._update = self._run.lower(state).compile(compiler_options(platform))
         return self._update

@@ -39,7 +39,7 @@ STEP, STEPS, GELU = Optimizer.step, XLABackend.minibatch_steps, nn.gelu
 def level_of(trainer):
     with shaped_for("cpu"):
         jax.eval_shape(lambda key: trainer.run(trainer.init(key), 1), jax.random.key(0))
-    return trainer._backend.plan.level
+    return trainer.backend.plan.level
 
 
 def dual_clip(self, policy, hparams, params, minibatch):

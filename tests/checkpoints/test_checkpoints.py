@@ -94,7 +94,7 @@ def test_a_config_survives_json(settings):
 def test_a_params_object_is_recorded_field_by_field():
     params = gymnax.make("Acrobot-v1")[1].replace(dt=0.5)
     config = from_record(to_record(Config(env="Acrobot-v1", env_params=params)), "")
-    assert_same_bits(make_trainer(config)._env.default_params, params)
+    assert_same_bits(make_trainer(config).env.default_params, params)
 
 
 def test_muon_goes_on_from_a_checkpoint_under_names_that_stay(tmp_path):

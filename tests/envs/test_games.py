@@ -43,7 +43,7 @@ def played(env, moves, count=4):
 def test_advantages_change_sign_with_the_player(advantage, expected, monkeypatch):
     """X takes 0, 1 and 8, and O wins with 3, 4 and 5. Then X opens the next game."""
     trainer = make_trainer(tiny_config(GAME, advantage=advantage, normalize_advantages=False))
-    outcome = played(trainer._env, [0, 3, 1, 4, 8, 5, 0])
+    outcome = played(trainer.env, [0, 3, 1, 4, 8, 5, 0])
     assert outcome.reward.T.tolist() == [[0, 0, 0, 0, 0, 1, 0]] * 4
     assert outcome.terminated.T.tolist() == [[False] * 5 + [True, False]] * 4
     rollout = Rollout(*[None] * 4, first_carry=(), **outcome._asdict())
@@ -53,7 +53,7 @@ def test_advantages_change_sign_with_the_player(advantage, expected, monkeypatch
     values = jnp.array([0.0, 0.0, 0.0, 0.0, 0.5, 0.5, 0.25, 1.0])[:, None].repeat(4, 1)
     monkeypatch.setattr(ppo, "rollout_values", lambda *_: (values[:-1], values[1:]))
     hparams = {"gamma": 0.5, "gae_lambda": 0.5}
-    targets = trainer._algorithm.estimate_advantages(None, None, rollout, hparams)
+    targets = trainer.algorithm.estimate_advantages(None, None, rollout, hparams)
     assert_close(targets.target[:, 0], np.array(expected))
 
 
@@ -99,7 +99,7 @@ def test_pokers_values_are_unbiased_at_any_lambda_and_across_rollouts(gae_lambda
     trainer, state = make_trainer(config), jax.jit(make_train(config))(KEY).state
     for card in (0, 2):
         obs, expected = kuhn_value(trainer, state, card)
-        mask = jnp.ones(trainer._env.default_actions.size, bool)
+        mask = jnp.ones(trainer.env.default_actions.size, bool)
         assert abs(expected) > 0.8
         assert_close(
             trainer.policy(state).value({"obs": obs, "action_mask": mask}), expected, atol=0.07

@@ -203,7 +203,7 @@ class Echo:
 def policy_and_echo(env):
     """An untrained policy's actions, and what each agent was given: `[100, agents, ...]`."""
     trainer = make_trainer(tiny_config(env, kernel="xla"))
-    spec = trainer._env
+    spec = trainer.env
 
     def act(key):
         envs = spec.reset(keys(200), None)

@@ -202,7 +202,7 @@ def make_network(
     """
     if config.normalize_obs:
         observations = observations.normalized()
-    outputs = actions.size, isinstance(actions, BoxActions), config._traits.has_critic
+    outputs = actions.size, isinstance(actions, BoxActions), config.traits.has_critic
     choice = part_settings("network", config.network if choice is None else choice)
     if choice is None or isinstance(choice, CNN | Recurrent):
         layers = Layers(

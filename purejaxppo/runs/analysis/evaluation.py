@@ -60,10 +60,10 @@ def evaluate(
     play_group, parts = jax.jit(jax.vmap(play)), []
     for start in range(0, folder.seeds, size):
         group = np.arange(start, start + size) % folder.seeds
-        with trainer._env.own_errors():
+        with trainer.env.own_errors():
             stats = play_group(pick_agents(state, group), keys[group])
             parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
     stats = EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
-    if not trainer._env.time_limit and not isinstance(trainer._env, HostSpec):  # which has said so
+    if not trainer.env.time_limit and not isinstance(trainer.env, HostSpec):  # which has said so
         report_cut_off(stats.lengths == MAX_EPISODE_STEPS, stats.lengths)
     return stats

@@ -133,10 +133,10 @@ class Loop:
             return
         with (
             resumable(run.resume_command) as stop,
-            self._programs.trainer._trainer._env.own_errors(),
+            self._programs.trainer.unsharded.env.own_errors(),
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
-            if not (plan := self._programs.trainer._trainer._backend.plan).is_unbuilt:
+            if not (plan := self._programs.trainer.unsharded.backend.plan).is_unbuilt:
                 say(f"It runs on {plan}.")  # or else a warning has said so
             done = self._train(state, done, stop)
             if done < total:

@@ -14,7 +14,7 @@ _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, adv
 
 def check_memory(programs: Programs) -> int:
     """Return the `least_bytes` of one agent."""
-    config, devices, seeds = programs.trainer.config, programs.trainer._devices, programs.capacity
+    config, devices, seeds = programs.trainer.config, programs.trainer.devices, programs.capacity
     needed = programs.size // devices.groups * (each := least_bytes(programs))
     if needed > (available := devices.capacity()):
         which = "the" if devices.layout["devices"] == 1 else "each"
@@ -45,7 +45,7 @@ def least_bytes(programs: Programs) -> int:
         4 * config.update_epochs * (config.num_envs if state.carry != () else config.batch_size)
     )
     shared_out = _bytes(state.envs) + rollout + shuffles
-    return _bytes(state) - _bytes(state.envs) + shared_out // trainer._devices.per_agent
+    return _bytes(state) - _bytes(state.envs) + shared_out // trainer.devices.per_agent
 
 
 def program_bytes(update: Any) -> int:

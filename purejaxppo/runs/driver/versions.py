@@ -36,7 +36,7 @@ def check_versions(programs: Programs, configs: Sequence[Config]) -> dict[str, A
         "kernel": plan.kernel,
         "path": str(plan),
     }
-    if programs.trainer._devices.per_agent > 1:
+    if programs.trainer.devices.per_agent > 1:
         hosts.check_agreement(versions)
     if own := [config for config in configs if _own_fields(config)]:
         names = sorted({name for config in own for name in _own_fields(config)})
@@ -76,7 +76,7 @@ def _digest_of_training(config: Config) -> str:
     trainer, key = Trainer(config.replace(kernel="xla")), jax.random.key(0)
     with shaped_for("cpu"), jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(lambda key: trainer.run(trainer.init(key), 1))(key)
-    return digest(program, _probe(trainer._env) if isinstance(trainer._env, HostSpec) else None)
+    return digest(program, _probe(trainer.env) if isinstance(trainer.env, HostSpec) else None)
 
 
 def _probe(env: HostSpec) -> list[Any]:

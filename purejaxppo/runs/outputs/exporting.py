@@ -97,7 +97,7 @@ def record(
     num_episodes = checks.count("num_episodes", num_episodes)
     max_steps = checks.optional(checks.count)("max_steps", max_steps)
     trainer, state = open_agent(folder, seed_index, config, best)
-    check_episodes(1, num_episodes, max_steps or trainer._env.time_limit or 1)
+    check_episodes(1, num_episodes, max_steps or trainer.env.time_limit or 1)
 
     def play(key: jax.Array) -> rewards.Trajectories:
         return rewards.record(

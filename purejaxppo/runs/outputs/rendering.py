@@ -60,10 +60,10 @@ def render(
         raise ValueError(f"out={str(out)!r} must end in .gif.")
     trainer, state = open_agent(folder, seed_index, config, best)
     episode = trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps
-    if isinstance(trainer._env, HostSpec):
+    if isinstance(trainer.env, HostSpec):
         frames, frames_per_second = _play_on_host(*episode)
     else:
-        draw, frames_per_second = drawer_for(trainer._env.env)
+        draw, frames_per_second = drawer_for(trainer.env.env)
         # Viewers slow a GIF down if it has more than 50 frames in a second.
         every = math.ceil(frames_per_second / _MOST_FRAMES)
         frames = draw(_play(*episode)[::every], state.env_params)
@@ -79,7 +79,7 @@ def _play(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> list[PyTree]:
     """Return the environment's state at each step of one episode."""
-    env, policy = trainer._env.for_evaluation(), trainer.policy(state)
+    env, policy = trainer.env.for_evaluation(), trainer.policy(state)
 
     @jax.jit
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:
@@ -112,7 +112,7 @@ def _play_on_host(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> tuple[Iterable[Any], float]:
     """Return the frames of one episode in a Gymnasium environment, and their rate."""
-    adapter, config = trainer._env.env, trainer.config
+    adapter, config = trainer.env.env, trainer.config
     policy = trainer.policy(state).replace(action_array=None)  # the adapter takes the parts
     import_pygame()
     is_registered = isinstance(config.env, str) and config.env.lower().startswith("gymnasium/")

@@ -42,7 +42,7 @@ class Group:
         self.least_bytes = check_memory(self.of_one)
         self.steps = config.num_updates * config.batch_size  # of each agent
         self.configs: dict[int, Config] = {}  # by the setting's index
-        self._env, self._static = self.trainer._trainer._env, _static_part(config, setting)
+        self._env, self._static = self.trainer.unsharded.env, _static_part(config, setting)
         self._first_changes = entries(setting, ENV_PARAMS)
         self._env_params: dict[int, PyTree] = {}
 
@@ -57,7 +57,7 @@ class Group:
             # They differ in a field that the environment marks as static, say.
             if _types(params) != _types(as_arrays(defaults)) or not self._env.keeps_layout(given):
                 return False
-            self.trainer._trainer._algorithm.check(replace(self._env, default_params=given))
+            self.trainer.unsharded.algorithm.check(replace(self._env, default_params=given))
             self._env_params[index] = params
         elif changes != self._first_changes:
             return False
@@ -114,12 +114,12 @@ class Executor:
 
     def __init__(self, plan: Plan, group: Group, progress: Progress, stop: Stop) -> None:
         self._plan, self._group, self._progress, self._stop = plan, group, progress, stop
-        self._config, self._rows = group.trainer.config, group.trainer._devices.groups
+        self._config, self._rows = group.trainer.config, group.trainer.devices.groups
         keys = jax.random.split(jax.random.key(plan.seed), plan.seeds + plan.fresh_seeds)
         self._keys, self._scoring_keys = (
             np.asarray(jax.random.key_data(x)) for x in (keys, jax.vmap(unused_key)(keys))
         )
-        self._budget = _MEMORY_SHARE * min(hosts.on_each(group.trainer._devices.capacity))
+        self._budget = _MEMORY_SHARE * min(hosts.on_each(group.trainer.devices.capacity))
         self._limit = self._first_limit()
         self._programs: Programs | None = None
 
@@ -156,7 +156,7 @@ class Executor:
 
     def _stored_state(self, batch: Batch) -> TrainState:
         manifest = read_manifest(batch.checkpoint)
-        return read_state(batch.checkpoint, manifest, self._group.trainer._trainer, on_host=True)
+        return read_state(batch.checkpoint, manifest, self._group.trainer.unsharded, on_host=True)
 
     def _train_batch(self, batch: Batch, agents: Sequence[Agent]) -> None:
         plan, programs = self._plan, self._programs

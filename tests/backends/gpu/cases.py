@@ -41,7 +41,7 @@ class Sized:
 def kernel_trainer(config):
     """It has the GPU's back end, whatever this machine's compilers and devices are."""
     trainer = make_trainer(config.replace(kernel="xla"))
-    trainer._backend._plans["gpu"] = Plan("update", None, "triton")
+    trainer.backend._plans["gpu"] = Plan("update", None, "triton")
     return trainer
 
 

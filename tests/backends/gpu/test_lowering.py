@@ -70,14 +70,14 @@ def test_it_is_for_cuda_and_on_request(setting, platform, triton):
 @pytest.mark.every_python
 def test_outside_what_it_covers_it_says_why_once(changes, reason, caplog):
     for _ in range(2):
-        plan = make_trainer(CONFIG.replace(**changes))._backend.plan
+        plan = make_trainer(CONFIG.replace(**changes)).backend.plan
     assert (plan.level, plan.kernel) == ("none", None)
     assert reason in plan.reason
     assert caplog.text.count(reason) == 1
 
 
 def test_runs_record_the_kernel(triton):
-    assert make_trainer(CONFIG)._backend.plan.kernel == "triton"
+    assert make_trainer(CONFIG).backend.plan.kernel == "triton"
 
 
 def test_a_missing_extra_is_named(monkeypatch):
