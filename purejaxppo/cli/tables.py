@@ -41,9 +41,10 @@ def print_returns(
         table.add_column(heading, justify="right")
     for index, row in enumerate(values):
         table.add_row(str(index), *map(as_text, row))
-    for label, _, seeds in open_run(run).settings("interquartile mean"):
-        if len(seeds) > 1:
-            table.add_row(label, *map(as_text, interquartile_mean(values[seeds])), style="bold")
+    for group in open_run(run).seed_groups("interquartile mean"):
+        if len(group.seeds) > 1:
+            means = interquartile_mean(values[group.seeds])
+            table.add_row(group.label, *map(as_text, means), style="bold")
     Console().print(table)
 
 

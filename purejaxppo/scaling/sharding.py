@@ -190,17 +190,18 @@ class Programs:
     """They take up to `capacity` agents. Fewer are padded, so that each compiles once."""
 
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
-        self.trainer, self.size = trainer, trainer.devices.padded_size(capacity)
-        self.capacity = capacity
+        self.config, self.devices, self.trainer = trainer.config, trainer.devices, trainer.unsharded
+        self.capacity, self.size = capacity, trainer.devices.padded_size(capacity)
         self._init = jax.jit(trainer.init, out_shardings=self._shardings(STATE_SPECS))
         run = partial(trainer.run, num_updates=1)
         self._run = jax.jit(run, out_shardings=self._shardings(RESULT_SPECS))
-        self._evaluate: Any = None
+        self._evaluate = jax.jit(trainer.evaluate, static_argnums=(2, 3))
+        self._evaluation: Any = None
         self._update: Any = None
 
     def suits(self, count: int) -> bool:
         """Say whether padding, or a second batch, would cost less than another compile."""
-        return self.size / 2 <= self.trainer.devices.padded_size(count) <= self.size * 2
+        return self.size / 2 <= self.devices.padded_size(count) <= self.size * 2
 
     def start(
         self, keys: Any, hparams: PyTree = None, env_params: PyTree = None, policy: PyTree = None
@@ -221,9 +222,9 @@ class Programs:
 
     def plan(self) -> Plan:
         """Say what a kernel computes. Compiling later reuses the trace that this takes."""
-        backend = self.trainer.unsharded.backend
+        backend = self.trainer.backend
         if backend.plan.kernel:
-            with shaped_for(self.trainer.devices.platform):
+            with shaped_for(self.devices.platform):
                 self._run.trace(self.shapes())
         return backend.plan
 
@@ -233,7 +234,7 @@ class Programs:
 
     def compiled_update(self, state: TrainState) -> Any:
         if self._update is None:
-            platform = self.trainer.devices.platform
+            platform = self.devices.platform
             with shaped_for(platform):  # which saves tracing the other shape
                 self._update = self._run.lower(state).compile(compiler_options(platform))
         return self._update
@@ -241,13 +242,12 @@ class Programs:
     def evaluator(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> Any:
         """Return a compiled function from such a state to its `EpisodeStats`, on the device."""
         keys = self._placed(keys, BY_AGENT)
-        if self._evaluate is None:
-            jitted = jax.jit(self.trainer.evaluate, static_argnums=(2, 3))
-            self._evaluate = jitted.lower(state, keys, episodes, greedy).compile()
-        return lambda state: self._evaluate(state, keys)
+        if self._evaluation is None:
+            self._evaluation = self._evaluate.lower(state, keys, episodes, greedy).compile()
+        return lambda state: self._evaluation(state, keys)
 
     def _shardings(self, specs: PyTree) -> PyTree:
-        mesh = self.trainer.mesh
+        mesh = self.devices.mesh
         return jax.tree.map(partial(jax.NamedSharding, mesh), specs) if mesh.size > 1 else None
 
     def _placed(self, tree: PyTree, specs: PyTree) -> PyTree:

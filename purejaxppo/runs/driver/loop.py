@@ -73,7 +73,7 @@ def train_by_updates(
 
     Saving the end is left to the caller.
     """
-    config, update, count = programs.trainer.config, programs.compiled_update(state), recorder.count
+    config, update, count = programs.config, programs.compiled_update(state), recorder.count
     total, saved_at = config.num_updates, time.monotonic()
     done = int(fetch(state.update_index, 1)[0])
     progress.skip(done * count * config.batch_size)
@@ -116,7 +116,7 @@ class Loop:
         show_progress: bool,
     ) -> None:
         self._run, self._programs, self._table, self._callback = run, programs, table, callback
-        self._config, self.count = programs.trainer.config, run.seeds
+        self._config, self.count = programs.config, run.seeds
         self._progress = Progress(show_progress)
         self._reported = 0
         self._loggers: list[Logger] = []
@@ -133,10 +133,10 @@ class Loop:
             return
         with (
             resumable(run.resume_command) as stop,
-            self._programs.trainer.unsharded.env.own_errors(),
+            self._programs.trainer.env.own_errors(),
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
-            if not (plan := self._programs.trainer.unsharded.backend.plan).is_unbuilt:
+            if not (plan := self._programs.trainer.backend.plan).is_unbuilt:
                 say(f"It runs on {plan}.")  # or else a warning has said so
             done = self._train(state, done, stop)
             if done < total:

@@ -14,7 +14,7 @@ _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, adv
 
 def check_memory(programs: Programs) -> int:
     """Return the `least_bytes` of one agent."""
-    config, devices, seeds = programs.trainer.config, programs.trainer.devices, programs.capacity
+    config, devices, seeds = programs.config, programs.devices, programs.capacity
     needed = programs.size // devices.groups * (each := least_bytes(programs))
     if needed > (available := devices.capacity()):
         which = "the" if devices.layout["devices"] == 1 else "each"
@@ -38,14 +38,14 @@ def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
 
 def least_bytes(programs: Programs) -> int:
     """Count an agent's state, rollout and shuffles on one device, but not its arithmetic."""
-    trainer, config = programs.trainer, programs.trainer.config
+    config = programs.config
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), programs.shapes())
     rollout = config.num_steps * _bytes(state.envs.obs) + 4 * _NUMBERS_PER_STEP * config.batch_size
     shuffles = (
         4 * config.update_epochs * (config.num_envs if state.carry != () else config.batch_size)
     )
     shared_out = _bytes(state.envs) + rollout + shuffles
-    return _bytes(state) - _bytes(state.envs) + shared_out // trainer.devices.per_agent
+    return _bytes(state) - _bytes(state.envs) + shared_out // programs.devices.per_agent
 
 
 def program_bytes(update: Any) -> int:

@@ -36,7 +36,7 @@ def check_versions(programs: Programs, configs: Sequence[Config]) -> dict[str, A
         "kernel": plan.kernel,
         "path": str(plan),
     }
-    if programs.trainer.devices.per_agent > 1:
+    if programs.devices.per_agent > 1:
         hosts.check_agreement(versions)
     if own := [config for config in configs if _own_fields(config)]:
         names = sorted({name for config in own for name in _own_fields(config)})

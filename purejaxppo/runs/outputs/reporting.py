@@ -110,7 +110,7 @@ def _by_setting(label: str, run: RunFolder, metric: str) -> Iterator[tuple[RunFo
             raise unknown_name("metric", metric, (x for x in metrics if x not in INDEX_COLUMNS))
     every = run.metadata["eval_every"] if metric == "eval_return" else 1
     env = run.metadata["env"].removeprefix("own object: ")
-    for setting in run.settings(label):
+    for setting in run.seed_groups(label):
         rows = {name: column[setting.seeds] for name, column in metrics.items()}
         metadata = {**run.metadata, **setting.values, "seeds": len(setting.seeds)}
         yield RunFolder(run.path, metadata), Curves(setting.label, env, rows, metric, every)

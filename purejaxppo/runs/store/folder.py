@@ -68,7 +68,7 @@ class RunFolder:
     def metrics(self, updates: int | None = None) -> dict[str, np.ndarray]:
         return read_table(self.path / METRICS, self.seeds, updates)
 
-    def settings(self, label: str) -> list["Setting"]:
+    def seed_groups(self, label: str) -> list["Setting"]:
         return settings_of(self.metadata, self.seeds, label)
 
     @property
@@ -172,7 +172,7 @@ def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | No
     tables = []
     for label, run in open_runs(runs, labels):
         table = pandas.DataFrame({"run": label, **{x: y.ravel() for x, y in run.metrics().items()}})
-        of_seed = {seed: x.label for x in run.settings(label) for seed in x.seeds}
+        of_seed = {seed: x.label for x in run.seed_groups(label) for seed in x.seeds}
         tables.append(table.assign(run=table["seed"].map(of_seed)))
     return pandas.concat(tables, ignore_index=True)
 
