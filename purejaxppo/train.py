@@ -159,14 +159,14 @@ class Trainer:
     def _under_config(self, state: TrainState) -> TrainState:
         """Check a caller's state, and apply what this config changes."""
         check_one_agent(state)
-        state = state.replace(env_params=self.env.tidied(state.env_params))
+        state = state.replace(env_params=self.env.normalized_params(state.env_params))
         return with_changes(state, self.configured())
 
     def _run(self, state: TrainState, num_updates: int) -> TrainResult:
         def updates(state: TrainState) -> tuple[TrainState, Metrics]:
             return scan(lambda state, _: self._update(state), state, length=num_updates)
 
-        with self.env.own_errors():
+        with self.env.original_errors():
             return TrainResult(*for_each_platform(updates, state))
 
     def _update(self, state: TrainState) -> tuple[TrainState, Metrics]:
@@ -254,7 +254,7 @@ class Trainer:
             state = self._under_config(state)
             env_params = env.params(env_params, over=state.env_params)
             policy = self._fast_policy(state.replace(env_params=env_params))
-        with env.own_errors():
+        with env.original_errors():
             return evaluate_policy(env, env_params, policy, as_key(key), num_episodes, greedy)
 
     def policy(self, state: TrainState, *, best: bool = False) -> Policy:
@@ -277,7 +277,7 @@ class Trainer:
             observations=self.env.observations,
             network=self.network,
             epsilon=self.algorithm.epsilon(state),
-            action_array=getattr(self.env.env, "action_array", None),
+            action_array=self.env.action_array,
         )
 
     def _fast_policy(self, state: TrainState) -> Policy:

@@ -25,6 +25,7 @@ from purejaxppo.agent.observations import Field
 from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
 from purejaxppo.envs.spec import EnvSpec, Outcome
+from purejaxppo.util.digests import digest
 from purejaxppo.util.errors import refuse_if_new, unknown_name
 from purejaxppo.util.signals import Interrupts
 
@@ -108,7 +109,7 @@ class _Pool:
             return ticket, obs, obs, np.full((3 + len(self._logged), count), np.nan, np.float32)
         numbers = np.zeros((count, 3 + len(self._logged)), np.float32)
         ended = []
-        for row, action in enumerate(self._adapter.own_actions(actions)):
+        for row, action in enumerate(self._adapter.split_actions(actions)):
             if row in live.finished:
                 continue
             live.obs[row], reward, *ends, info = self._adapter.step(live.envs[row], action)
@@ -182,6 +183,16 @@ def _close_all(live: Mapping[int, _Live]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class HostSpec(EnvSpec):
+    on_host = True
+
+    def fingerprint(self) -> list[Any]:
+        traces, callers = [], np.random.get_state()
+        for _ in range(2):
+            np.random.seed(0)  # which many environments draw from
+            traces.append(digest(random_trace(self, self.env.make())))
+        np.random.set_state(callers)
+        return [self.time_limit, self.env.wrappers, traces[0] == traces[1] and traces[0]]
+
     def __post_init__(self) -> None:
         if self.logged:
             _check_logged(self)
@@ -214,7 +225,7 @@ class HostSpec(EnvSpec):
         return EnvBatch(tuple(obs), ticket), outcome
 
     @contextmanager
-    def own_errors(self) -> Iterator[None]:
+    def original_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception:  # JAX passes on only the text of what a callback raised
@@ -312,5 +323,5 @@ def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndar
         with jax.ensure_compile_time_eval():
             actor = ActorOutput(masked(zeros, spec.observations.mask(flat)), zeros)
             action = actions.to_env(actions.sample(actor, zeros + rng.normal(size=zeros.shape)))
-        (own,) = adapter.own_actions(jax.tree.map(np.asarray, action))
+        (own,) = adapter.split_actions(jax.tree.map(np.asarray, action))
         obs, reward, *ends, info = adapter.step(env, own)

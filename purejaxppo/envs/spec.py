@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +81,24 @@ class EnvSpec:
     own_params: PyTree = None  # the environment's, before the config's overrides
     logged: tuple[str, ...] = ()  # the entries of `info` that each step keeps
 
+    on_host: ClassVar[bool] = False
+    is_team: ClassVar[bool] = False
+
+    @property
+    def auto_reset(self) -> bool:
+        return resets_itself(self.env)
+
+    @property
+    def action_array(self) -> Any:
+        return getattr(self.env, "action_array", None)
+
+    @property
+    def info_reduction(self) -> str:
+        return getattr(self.env, "info_reduction", "last")
+
+    def fingerprint(self) -> list[Any] | None:
+        return None
+
     @property
     def agents(self) -> int:
         return 1
@@ -116,7 +134,7 @@ class EnvSpec:
         """Get ready to step them. If they may have had to start again, say whether they did."""
         return envs, None
 
-    def own_errors(self) -> AbstractContextManager[None]:
+    def original_errors(self) -> AbstractContextManager[None]:
         """Raise what the environment itself raised, if the block fails because of it."""
         return nullcontext()
 
@@ -130,7 +148,7 @@ class EnvSpec:
             return None
         return int(limit) if math.isfinite(limit) else None
 
-    def tidied(self, params: Any) -> PyTree:
+    def normalized_params(self, params: Any) -> PyTree:
         """Tidy a state's parameters, which a user may have replaced by a dict or by numbers."""
         if isinstance(params, dict) and self.default_params is not None:
             return as_arrays(override_params(self.default_params, params))

@@ -52,6 +52,8 @@ class FirstAgent:
 class TeamSpec(EnvSpec):
     """An environment's agents have neighbouring rows. Its state stays one entry."""
 
+    is_team = True
+
     @property
     def agents(self) -> int:
         return int(self.env.size)

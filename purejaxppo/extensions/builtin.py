@@ -108,7 +108,7 @@ class InfoMetrics:
     """
 
     def __init__(self, config: Config, env: EnvSpec) -> None:
-        usual = getattr(env.env, "info_reduction", "last")
+        usual = env.info_reduction
         entries = {name: info_entry(name) for name in config.log_info}
         self._entries = {name: (entry, how or usual) for name, (entry, how) in entries.items()}
 

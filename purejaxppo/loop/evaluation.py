@@ -12,7 +12,6 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, EpisodeStats, PyTree
 from purejaxppo.envs import EnvSpec
-from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.rollout import act_and_step, act_with
 from purejaxppo.util.replicas import while_loop
 
@@ -41,7 +40,7 @@ def evaluate_policy(
     limit = jnp.maximum(
         getattr(env_params, "max_steps_in_episode", 0), max(env.time_limit or 0, MAX_EPISODE_STEPS)
     )
-    may_stall = isinstance(env, HostSpec) and not env.time_limit
+    may_stall = env.on_host and not env.time_limit
     act, rows = act_with(policy), num_episodes * env.agents
 
     def unfinished(progress: _Progress) -> Array:

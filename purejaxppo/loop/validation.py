@@ -8,7 +8,6 @@ import numpy as np
 from purejaxppo.config import Config, built_in_name, traced_checks
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.envs.host import HostSpec
 from purejaxppo.util.errors import refuse_if_new, warn
 from purejaxppo.util.replicas import replica_count
 
@@ -38,9 +37,9 @@ def check_one_agent(state: TrainState) -> None:
 
 def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
     algorithm = built_in_name("algorithm", config.algorithm)
-    if algorithm == "a3c" and type(env) is not EnvSpec:
+    if algorithm == "a3c" and (env.on_host or env.is_team):
         raise ValueError("algorithm='a3c' is for JAX environments with one agent. Use 'a2c'.")
-    if config.effective.stagger_resets and (isinstance(env, HostSpec) or not env.time_limit):
+    if config.effective.stagger_resets and (env.on_host or not env.time_limit):
         raise ValueError(
             "stagger_resets=True is for JAX environments with a time limit, such as "
             "max_steps_in_episode. Set it to False."

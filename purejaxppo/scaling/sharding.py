@@ -21,7 +21,6 @@ from purejaxppo.core.types import (
     TrainResult,
     TrainState,
 )
-from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, take_devices
@@ -57,7 +56,7 @@ class ShardedTrainer:
     def __init__(self, config: Config, devices: Devices) -> None:
         self.config, self.mesh = config, devices.mesh
         self.devices, self.unsharded = devices, Trainer(config)
-        if self.mesh.size > 1 and isinstance(self.unsharded.env, HostSpec):
+        if self.mesh.size > 1 and self.unsharded.env.on_host:
             raise ValueError(
                 "Gymnasium steps on the host, so it trains on one device. Set devices=1."
             )

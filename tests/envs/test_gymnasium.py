@@ -17,7 +17,6 @@ from gymnasium import spaces, wrappers
 from purejaxppo import load_policy, make_train, make_trainer, rewards, runs
 from purejaxppo.envs import make_env
 from purejaxppo.loop import evaluation
-from purejaxppo.runs.driver import versions
 from tests.helpers import keys, random_policy, tiny_config
 
 KEY = jax.random.key(0)
@@ -314,6 +313,6 @@ def test_a_resume_notices_another_limit_wrapper_or_unseeded_reward():
         lambda: wrappers.TimeLimit(Noisy(), 500),
         lambda: wrappers.ClipReward(Noisy(), -1, 1),
     ]
-    probes = [str(versions._probe(make_env(make))) for make in (*makers, makers[0])]
+    probes = [str(make_env(make).fingerprint()) for make in (*makers, makers[0])]
     assert probes[0] == probes[-1]
     assert len(set(probes)) == len(makers)

@@ -113,7 +113,7 @@ class GymnasiumAdapter:
         obs = self._with_mask(obs, self._mask_of(env, info, terminated))
         return obs, reward, terminated, truncated, info
 
-    def own_actions(self, actions: PyTree) -> Any:
+    def split_actions(self, actions: PyTree) -> Any:
         """Return a sequence with an action for each environment, as its space has them."""
         space = self._space
         if isinstance(space, spaces.Tuple):

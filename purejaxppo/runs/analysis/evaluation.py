@@ -10,7 +10,6 @@ from jax import Array
 
 from purejaxppo.config import checks
 from purejaxppo.core.types import EpisodeStats, TrainState
-from purejaxppo.envs.host import HostSpec
 from purejaxppo.loop.evaluation import MAX_EPISODE_STEPS, report_cut_off
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import (
@@ -60,10 +59,10 @@ def evaluate(
     play_group, parts = jax.jit(jax.vmap(play)), []
     for start in range(0, folder.seeds, size):
         group = np.arange(start, start + size) % folder.seeds
-        with trainer.env.own_errors():
+        with trainer.env.original_errors():
             stats = play_group(pick_agents(state, group), keys[group])
             parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
     stats = EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
-    if not trainer.env.time_limit and not isinstance(trainer.env, HostSpec):  # which has said so
+    if not trainer.env.time_limit and not trainer.env.on_host:  # which has said so
         report_cut_off(stats.lengths == MAX_EPISODE_STEPS, stats.lengths)
     return stats

@@ -133,7 +133,7 @@ class Loop:
             return
         with (
             resumable(run.resume_command) as stop,
-            self._programs.trainer.env.own_errors(),
+            self._programs.trainer.env.original_errors(),
         ):
             say(f"Training in {run.path}, from update {done} of {total}.")
             if not (plan := self._programs.trainer.backend.plan).is_unbuilt:

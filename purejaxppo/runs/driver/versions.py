@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from purejaxppo.config import Config
 from purejaxppo.config.records import is_custom, is_factory, to_record
-from purejaxppo.envs.host import HostSpec, random_trace
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.sharding import Programs
@@ -76,14 +74,4 @@ def _digest_of_training(config: Config) -> str:
     trainer, key = Trainer(config.replace(kernel="xla")), jax.random.key(0)
     with shaped_for("cpu"), jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(lambda key: trainer.run(trainer.init(key), 1))(key)
-    return digest(program, _probe(trainer.env) if isinstance(trainer.env, HostSpec) else None)
-
-
-def _probe(env: HostSpec) -> list[Any]:
-    """Describe an environment that has no jaxpr, with random steps if seeds decide them."""
-    traces, callers = [], np.random.get_state()
-    for _ in range(2):
-        np.random.seed(0)  # which many environments draw from
-        traces.append(digest(random_trace(env, env.env.make())))
-    np.random.set_state(callers)
-    return [env.time_limit, env.env.wrappers, traces[0] == traces[1] and traces[0]]
+    return digest(program, trainer.env.fingerprint())

@@ -15,9 +15,7 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.config import checks
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree, TrainState
-from purejaxppo.envs.check import resets_itself
 from purejaxppo.envs.drawing import drawer_for, import_pygame
-from purejaxppo.envs.host import HostSpec
 from purejaxppo.envs.suites import by_name
 from purejaxppo.loop.rollout import act_and_step, act_with
 from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
@@ -60,7 +58,7 @@ def render(
         raise ValueError(f"out={str(out)!r} must end in .gif.")
     trainer, state = open_agent(folder, seed_index, config, best)
     episode = trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps
-    if isinstance(trainer.env, HostSpec):
+    if trainer.env.on_host:
         frames, frames_per_second = _play_on_host(*episode)
     else:
         draw, frames_per_second = drawer_for(trainer.env.env)
@@ -101,7 +99,7 @@ def _play(
     carry, visited = repeated(policy.initial_carry(), env.agents), [envs.state]
     for step_key in step_keys:
         envs, carry, ended = step(envs, carry, step_key)
-        if not (ended and resets_itself(env.env)):  # or it is the next episode's already
+        if not (ended and env.auto_reset):  # or it is the next episode's already
             visited.append(envs.state)
         if ended:
             break
@@ -112,7 +110,8 @@ def _play_on_host(
     trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
 ) -> tuple[Iterable[Any], float]:
     """Return the frames of one episode in a Gymnasium environment, and their rate."""
-    adapter, config = trainer.env.env, trainer.config
+    adapter: Any = trainer.env.env  # a GymnasiumAdapter
+    config = trainer.config
     policy = trainer.policy(state).replace(action_array=None)  # the adapter takes the parts
     import_pygame()
     is_registered = isinstance(config.env, str) and config.env.lower().startswith("gymnasium/")
@@ -124,7 +123,7 @@ def _play_on_host(
         frames, step = [env.render()], jax.jit(Policy.step)
         for step_key in jax.random.split(key, max_steps):
             action, carry = step(policy, obs, carry, None if greedy else step_key)
-            (own,) = adapter.own_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
+            (own,) = adapter.split_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
             obs, _, terminated, truncated, _ = adapter.step(env, own)
             frames.append(env.render())
             if terminated or truncated:

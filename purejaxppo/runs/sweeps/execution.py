@@ -137,7 +137,7 @@ class Executor:
                 hosts.on_leader(batch.tidy)
                 self._progress.skip(batch.count * self._group.steps)
             else:
-                with self._group._env.own_errors():
+                with self._group._env.original_errors():
                     self._train_batch(batch, agents[start:stop])
             batches.append(batch)
             start = stop
