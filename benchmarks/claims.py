@@ -87,7 +87,7 @@ def trained(seeds: int, seed: int, folder: Path) -> Iterator[tuple[str, Metrics]
             train = programs.setdefault(
                 (config, estimator), jax.jit(jax.vmap(make_train(config), (0, None)))
             )
-            with mock.patch("purejaxppo.algorithms.ppo.gae", estimator):
+            with mock.patch("purejaxppo.algorithms.base.gae", estimator):
                 np.savez(file, **train(keys, hparams | (changes or {})).metrics)
         yield name, dict(np.load(file))
 

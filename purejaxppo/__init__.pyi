@@ -1,4 +1,5 @@
 from .agent.policy import Policy, load_policy
+from .algorithms.ppo import clipped_objective
 from .checkpoints.folder import load_checkpoint, save_checkpoint
 from .config import (
     A3C,
@@ -16,10 +17,9 @@ from .config import (
     Transformer,
 )
 from .core.advantages import gae
-from .core.losses import clipped_objective
 from .core.types import EpisodeStats, TrainResult, TrainState
-from .extensions.update import Minibatch, Update
-from .loop.batch import Steps
+from .extensions.minibatch import Minibatch, Steps
+from .extensions.update import Update
 from .presets import preset
 from .scaling.pbt import PBTResult, make_pbt
 from .scaling.sharding import ShardedTrainer, make_sharded_trainer

@@ -27,9 +27,9 @@ def recording_trainer(config):
     algorithm, rollouts = trainer.algorithm, []
     estimate, learn = algorithm.estimate_advantages, algorithm.learn
 
-    def note_rollout(state, policy, rollout, hparams):
+    def note_rollout(state, policy, rollout):
         rollouts.append(rollout)
-        return estimate(state, policy, rollout, hparams)
+        return estimate(state, policy, rollout)
 
     def report_rollout(*arguments):
         state, metrics = learn(*arguments)

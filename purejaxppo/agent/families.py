@@ -14,7 +14,7 @@ from jax import Array
 
 from purejaxppo.agent.distributions import Actions, BoxActions, DiscreteActions
 from purejaxppo.agent.observations import Observations
-from purejaxppo.config import Config, built_in_name
+from purejaxppo.config import Config
 from purejaxppo.core.types import ActorOutput, PyTree
 from purejaxppo.util.errors import name_of, summarize
 
@@ -198,8 +198,7 @@ def check_distribution(actions: AnyActions, observations: Observations, config: 
             raise ValueError("distribution='beta' needs both bounds of every action to be finite.")
     if not isinstance(actions, OwnActions):
         return
-    algorithm = built_in_name("algorithm", config.algorithm)
-    if algorithm == "q_learning" or any(field.is_mask for field in observations.fields):
+    if config.traits.has_q_values or any(field.is_mask for field in observations.fields):
         raise ValueError("Your own distribution can't be used with Q-learning or an action mask.")
     shape = (actions.space.size,) if isinstance(actions.space, BoxActions) else ()
 
@@ -211,7 +210,7 @@ def check_distribution(actions: AnyActions, observations: Observations, config: 
         first = actions._built(actor.location[0]).sample(seed=jax.random.key(0))
         if not shape and jnp.issubdtype(first.dtype, jnp.floating):
             raise ValueError("its actions are floats, and the space is Discrete.")
-        needs_kl = algorithm in ("trpo", "ppo_penalty")
+        needs_kl = config.traits.needs_exact_kl
         return (
             actions.log_prob(actor, drawn),
             actions.entropy(actor),

@@ -20,8 +20,8 @@ from purejaxppo.core.normalize import (
     initial_moments,
     normalize_obs,
     update_moments,
-    without_spikes,
 )
+from purejaxppo.core.spikes import without_spikes
 from purejaxppo.core.types import Flat, ObsMoments, PyTree
 
 MASK, PRIVILEGED = "action_mask", "privileged"

@@ -1,6 +1,6 @@
-"""Gradient steps on the critic's weights alone, which leave the policy as it is.
+"""Gradient steps on the critic's weights alone, for TRPO and `extra_critic_steps`.
 
-They have an optimiser state apart from the policy's, whose momentum would move the actor.
+These steps have an optimiser state apart from the policy's, whose momentum would move the actor.
 """
 
 import math
@@ -10,21 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.base import Algorithm
-from purejaxppo.backends.optimizer import init_optimizer
-from purejaxppo.backends.xla import Optimized
-from purejaxppo.config import Config
-from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
-from purejaxppo.loop.batch import Batch, minibatch_indices, replay
+from purejaxppo.algorithms.base import Algorithm, replay
+from purejaxppo.core import sgd
+from purejaxppo.core.types import Batch, Hparams, Metrics, PyTree, TrainState
 
 
-def init_critic_optimizer(config: Config, state: TrainState) -> PyTree:
+def init_critic_optimizer(algorithm: Algorithm, state: TrainState) -> PyTree:
     if not jax.tree.leaves(state.params["critic"]):
         raise ValueError(
             "TRPO and extra_critic_steps train the critic alone, but this network has no "
             "weights that are only the critic's. Start those layers' names with 'critic'."
         )
-    return init_optimizer(config.optimizer, state.params["critic"], state.hparams["learning_rate"])
+    return algorithm.init_optimizer(state, state.params["critic"])
 
 
 def critic_steps(
@@ -35,8 +32,8 @@ def critic_steps(
     hparams: Hparams,
     key: Array,
     steps: int,
-) -> Optimized:
-    """Take so many `steps` from `policy.params`, and return the whole network's parameters."""
+) -> sgd.Optimized:
+    """Take `steps` gradient steps from `policy.params`, and return the whole network's."""
 
     def loss(critic: PyTree, minibatch: Batch) -> tuple[Array, Metrics]:
         new, old = replay(policy, policy.params | {"critic": critic}, minibatch)
@@ -44,10 +41,9 @@ def critic_steps(
         return error, {"value_loss": error}
 
     count = algorithm.config.num_minibatches
-    minibatches = minibatch_indices(key, math.ceil(steps / count), count, batch.size // count)
-    result = algorithm.backend.minibatch_steps(
-        loss, policy.params["critic"], opt_state, batch, minibatches[:steps], hparams
-    )
+    minibatches = sgd.minibatch_indices(key, math.ceil(steps / count), count, batch.size // count)
+    optimizer = algorithm.backend.optimizer(policy.params["critic"])
+    result = sgd.descend(loss, optimizer, opt_state, batch, minibatches[:steps], hparams)
     return result._replace(params=policy.params | {"critic": result.params})
 
 
@@ -56,13 +52,15 @@ def extra_critic_steps(
     state: TrainState,
     policy: Policy,
     batch: Batch,
-    hparams: Hparams,
+    metrics: Metrics,
     key: Array,
-) -> tuple[TrainState, Array]:
-    """Take the config's extra steps after `learn`, and count those that were skipped."""
+) -> tuple[TrainState, Metrics]:
+    """Take the config's extra steps after `learn`, and add any that are skipped to its metrics."""
     policy, steps = policy.replace(params=state.params), algorithm.config.extra_critic_steps
-    params, opt_state, metrics = critic_steps(
-        algorithm, policy, state.critic_opt_state, batch, hparams, jax.random.fold_in(key, 9), steps
+    key = jax.random.fold_in(key, 9)
+    result = critic_steps(
+        algorithm, policy, state.critic_opt_state, batch, state.hparams, key, steps
     )
-    state = state.replace(params=params, critic_opt_state=opt_state)
-    return state, metrics.summary()["skipped_steps"]
+    skipped = metrics["skipped_steps"] + result.metrics.summary()["skipped_steps"]
+    state = state.replace(params=result.params, critic_opt_state=result.opt_state)
+    return state, metrics | {"skipped_steps": skipped}

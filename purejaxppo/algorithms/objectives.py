@@ -1,7 +1,6 @@
 """PPO's loss with other objectives: A2C's, a KL penalty (Schulman et al., 2017), a user's own."""
 
 from abc import abstractmethod
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,13 +9,13 @@ from jax import Array
 
 from purejaxppo.agent.families import with_distribution
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.algorithms.base import GradientDescent, replay
+from purejaxppo.algorithms.ppo import approx_kl, value_error
 from purejaxppo.config import traced_values
 from purejaxppo.config.parts import with_numbers
-from purejaxppo.core.losses import approx_kl
-from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, TrainState
+from purejaxppo.core.types import ActorOutput, Batch, Hparams, Metrics, Params, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.batch import Batch, Steps, replay
+from purejaxppo.extensions.minibatch import Steps
 from purejaxppo.util.errors import name_of, summarize
 from purejaxppo.util.replicas import mean_across
 
@@ -25,8 +24,8 @@ _MAX_FACTOR = 2.0**12  # so that a long spell off target is undone in a dozen up
 _CHECK_BATCH = 7
 
 
-class Surrogate(PPO):
-    """A subclass writes `objective`, and keeps PPO's advantages, epochs, value loss and entropy."""
+class Surrogate(GradientDescent):
+    """An actor-critic loss. A subclass writes `objective`, and keeps PPO's other terms."""
 
     @abstractmethod
     def objective(self, steps: Steps, hparams: Hparams) -> Array:
@@ -40,7 +39,8 @@ class Surrogate(PPO):
         loss = policy_loss = -self.objective(steps, hparams)
         metrics = {"policy_loss": policy_loss}
         if old.value is not None:
-            metrics["value_loss"] = self.value_loss(new.value, old, hparams)
+            clip_eps = hparams["clip_eps"] if self.config.clip_value else None
+            metrics["value_loss"] = value_error(new.value, old, clip_eps)
             loss += hparams["vf_coef"] * metrics["value_loss"]
         metrics["entropy"] = steps.entropy
         if "target_kl" not in self.config.ignored_fields:
@@ -48,25 +48,19 @@ class Surrogate(PPO):
         return loss - hparams["ent_coef"] * steps.entropy, metrics
 
 
-class A2C(Surrogate):
+class A2CAlgorithm(Surrogate):
     def objective(self, steps: Steps, hparams: Hparams) -> Array:
         return steps.log_prob * steps.advantage
 
-    def learn(
-        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
-    ) -> tuple[TrainState, Metrics]:
-        loss = self.extensions.add_losses(partial(self.loss, policy, hparams), state, policy, key)
-        params, opt_state, metrics = self.backend.minibatch_steps(
-            loss, state.params, state.opt_state, batch, None, hparams
-        )
-        return state.replace(params=params, opt_state=opt_state), metrics.summary()
+    def minibatches(self, batch: Batch, key: Array) -> None:
+        return None  # one gradient step on the whole batch
 
 
 class PenaltyState(NamedTuple):
-    beta_factor: Array  # on `algorithm.beta`, which so stays a hyperparameter
+    beta_factor: Array  # a factor on `algorithm.beta`, so that beta itself can still be swept
 
 
-class PPOPenalty(Surrogate):
+class PenaltyAlgorithm(Surrogate):
     def init(self, state: TrainState) -> TrainState:
         return super().init(state).replace(algorithm_state=PenaltyState(jnp.float32(1)))
 
@@ -74,18 +68,19 @@ class PPOPenalty(Surrogate):
         return steps.ratio * steps.advantage - hparams["algorithm.beta"] * steps.kl
 
     def learn(
-        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+        self, state: TrainState, policy: Policy, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
-        factor = state.algorithm_state.beta_factor
+        """Learn under the adapted beta, then double or halve it if the KL is off target."""
+        hparams, factor = state.hparams, state.algorithm_state.beta_factor
         adapted = hparams | {"algorithm.beta": hparams["algorithm.beta"] * factor}
-        state, metrics = super().learn(state, policy, batch, adapted, key)
+        state, metrics = super().learn(state.replace(hparams=adapted), policy, batch, key)
 
         new, old = replay(policy, state.params, batch)
         kl = mean_across(policy.actions.kl(old.actor, new.actor).mean())
         excess = kl / hparams["algorithm.desired_kl"]
         change = jnp.select([excess > _TOLERANCE, excess < 1 / _TOLERANCE], [2.0, 0.5], 1.0)
         factor = jnp.clip(factor * change, 1 / _MAX_FACTOR, _MAX_FACTOR).astype(jnp.float32)
-        return state.replace(algorithm_state=PenaltyState(factor)), metrics
+        return state.replace(hparams=hparams, algorithm_state=PenaltyState(factor)), metrics
 
 
 class CustomObjective(Surrogate):

@@ -10,13 +10,13 @@ from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions, DiscreteActions
 from purejaxppo.agent.policy import Policy
-from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.core.types import Hparams, Metrics, Params, TrainState
+from purejaxppo.algorithms.base import GradientDescent, replay
+from purejaxppo.config import Config
+from purejaxppo.core.types import Batch, Hparams, Metrics, Params, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.batch import Batch, replay
 
 
-class QLearning(PPO):
+class QLearningAlgorithm(GradientDescent):
     def check(self, env: EnvSpec) -> None:
         if not isinstance(actions := env.default_actions, DiscreteActions):
             raise ValueError(
@@ -25,12 +25,14 @@ class QLearning(PPO):
                 f"{'Box' if isinstance(actions, BoxActions) else 'Tuple'}: use 'ppo'."
             )
 
-    def epsilon(self, state: TrainState) -> Array:
+    @staticmethod
+    def epsilon(config: Config, state: TrainState) -> Array:
+        """Anneal the chance of a random action linearly, over the first part of the run."""
         start, end, fraction = (
             state.hparams[f"algorithm.{name}"]
             for name in ("epsilon_start", "epsilon_end", "exploration_fraction")
         )
-        updates = fraction * self.config.num_updates
+        updates = fraction * config.num_updates
         left = jnp.maximum(updates - state.update_index, 0) / jnp.maximum(updates, 1e-9)
         return jnp.asarray(end + (start - end) * left, jnp.float32)
 

@@ -8,11 +8,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
+from purejaxppo.algorithms.base import Algorithm, replay
 from purejaxppo.algorithms.critic import critic_steps, init_critic_optimizer
-from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.core.types import ActorOutput, Hparams, Metrics, Params, PyTree, TrainState
+from purejaxppo.core.types import ActorOutput, Batch, Hparams, Metrics, Params, PyTree, TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.batch import Batch, Steps, as_replayed, replay
+from purejaxppo.extensions.minibatch import Steps
 from purejaxppo.util.loops import bounded_while
 from purejaxppo.util.replicas import mean_across
 
@@ -20,8 +20,8 @@ _SHRINK = 0.7  # of the step, each time that the line search refuses it
 _TOLERANCE = 1e-5  # of the residual, relative to the gradient
 
 
-class TRPO(PPO):
-    """The optimiser is the critic's alone, as the policy takes one natural-gradient step."""
+class TRPOAlgorithm(Algorithm):
+    """The policy takes one natural-gradient step, and the optimiser trains the critic alone."""
 
     def check(self, env: EnvSpec) -> None:
         if names := self.extensions.with_losses:
@@ -31,25 +31,25 @@ class TRPO(PPO):
             )
 
     def init(self, state: TrainState) -> TrainState:
-        return state.replace(opt_state=init_critic_optimizer(self.config, state))
+        return state.replace(opt_state=init_critic_optimizer(self, state))
 
     def learn(
-        self, state: TrainState, policy: Policy, batch: Batch, hparams: Hparams, key: Array
+        self, state: TrainState, policy: Policy, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
-        params, of_actor = self._natural_step(policy, batch, hparams)
+        params, actor_metrics = self._natural_step(policy, batch, state.hparams)
+        policy = policy.replace(params=params)
         steps = self.config.update_epochs * self.config.num_minibatches
-        params, opt_state, each = critic_steps(
-            self, policy.replace(params=params), state.opt_state, batch, hparams, key, steps
-        )
-        of_critic = each.summary()
-        of_actor["skipped_steps"] += of_critic["skipped_steps"]
-        return state.replace(params=params, opt_state=opt_state), of_critic | of_actor
+        result = critic_steps(self, policy, state.opt_state, batch, state.hparams, key, steps)
+        critic_metrics = result.metrics.summary()
+        actor_metrics["skipped_steps"] += critic_metrics["skipped_steps"]
+        state = state.replace(params=result.params, opt_state=result.opt_state)
+        return state, critic_metrics | actor_metrics
 
     def _natural_step(
         self, policy: Policy, batch: Batch, hparams: Hparams
     ) -> tuple[Params, Metrics]:
         start, unflatten = ravel_pytree({x: policy.params[x] for x in ("actor", "shared")})
-        old, max_kl = as_replayed(policy, batch), hparams["algorithm.max_kl"]
+        old, max_kl = batch.transposed(), hparams["algorithm.max_kl"]
 
         def actor_at(weights: Array) -> ActorOutput:
             return replay(policy, policy.params | unflatten(weights), batch)[0].actor
@@ -70,20 +70,22 @@ class TRPO(PPO):
             product = mean_across(backwards(curvature(forwards(vector)))[0])
             return jnp.asarray(product + hparams["algorithm.damping"] * vector)
 
-        measured, slope = jax.value_and_grad(measure, has_aux=True)(actor)
-        (before, metrics), gradient = mean_across((measured, backwards(slope)[0]))
+        measured, actor_gradient = jax.value_and_grad(measure, has_aux=True)(actor)
+        (before, metrics), gradient = mean_across((measured, backwards(actor_gradient)[0]))
         direction = _conjugate_gradients(fisher_times, gradient, self.settings.cg_steps)
         step = direction * jnp.sqrt(2 * max_kl / (direction @ fisher_times(direction)))
 
-        def attempt(share: Array) -> tuple[Array, Array]:
-            after, moved = mean_across(measure(actor_at(start + share * step)))
+        def attempt(fraction: Array) -> tuple[Array, Array]:
+            after, moved = mean_across(measure(actor_at(start + fraction * step)))
             return (after > before) & (moved["approx_kl"] <= max_kl), moved["approx_kl"]
 
-        share, accepted, kl = _line_search(attempt, self.settings.line_search_steps, start)
+        fraction, accepted, kl = _line_search(attempt, self.settings.line_search_steps, start)
         metrics["approx_kl"] = jnp.where(accepted, kl, 0)
         metrics["grad_norm"] = jnp.linalg.norm(gradient)
         metrics["skipped_steps"] = (~jnp.isfinite(metrics["grad_norm"] + before)).astype(jnp.int32)
-        return policy.params | unflatten(jnp.where(accepted, start + share * step, start)), metrics
+        return policy.params | unflatten(
+            jnp.where(accepted, start + fraction * step, start)
+        ), metrics
 
 
 def _conjugate_gradients(times: Callable[[Array], Array], target: Array, limit: int) -> Array:
@@ -102,7 +104,7 @@ def _conjugate_gradients(times: Callable[[Array], Array], target: Array, limit: 
         first = jnp.zeros_like(target), target, target, error
         return bounded_while(lambda x: x[-1] > _TOLERANCE**2 * error, step, first, limit)[0]
 
-    # It gives the derivative of the solution, which a while loop doesn't have.
+    # A while loop has no reverse derivative, so this supplies that of the solution.
     solution: Array = jax.lax.custom_linear_solve(times, target, solve, symmetric=True)
     return solution
 
@@ -114,7 +116,7 @@ def _dot(first: Array, second: Array) -> Array:
 def _line_search(
     attempt: Callable[[Array], tuple[Array, Array]], limit: int, reads: Array
 ) -> tuple[Array, Array, Array]:
-    """Return the last share of the step that was tried, whether it was accepted, and its KL."""
+    """Return the last fraction of the step that was tried, whether it was accepted, and its KL."""
 
     def try_next(progress: PyTree) -> PyTree:
         tried = progress[0]

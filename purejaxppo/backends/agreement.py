@@ -22,12 +22,12 @@ from jax.flatten_util import ravel_pytree
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.observations import Field
 from purejaxppo.agent.policy import Policy, forward
+from purejaxppo.backends.arrays import Inputs, PPOLoss, Results, plain_update
 from purejaxppo.backends.cpu.library import cached_path
 from purejaxppo.backends.cpu.network import FusedNetwork, fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
-from purejaxppo.backends.optimizer import AdamPass, AdamStep, plain_adam
-from purejaxppo.backends.xla import Inputs, PPOLoss, Results, plain_update
 from purejaxppo.core.carries import repeated
+from purejaxppo.core.sgd import AdamPass, AdamStep, plain_adam
 from purejaxppo.core.types import Flat, Params, PyTree
 from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import shaped_for
@@ -196,7 +196,9 @@ def _use_layers(
     outputs, pull_back = jax.vjp(replay, params)
     gradient = ravel_pytree(pull_back(jnp.cos(jnp.arange(len(outputs), dtype=outputs.dtype))))[0]
     sizes = jnp.asarray(np.logspace(-9, 9, 19), jnp.float32)
-    step = AdamStep(taken=1, grad_scale=-0.7, mean_weight=0.3, square_weight=0.2, rate=30, eps=1e-5)
+    step = AdamStep(
+        taken=1, grad_scale=-0.7, mean_weight=0.3, square_weight=0.2, learning_rate=30, eps=1e-5
+    )
     moved, mean, square = adam_pass((0 * sizes, sizes, sizes**2), sizes, step)
     return [ravel_pytree(acted)[0], outputs, gradient, moved, mean / sizes, square / sizes**2]
 

@@ -1,7 +1,13 @@
-"""What `Config.kernel` comes to: a plan for each platform, and the calls that follow it."""
+"""The plan: which kernel runs, if any, and why no faster one does.
 
+`_plan_for_cpu` and `_plan_for_gpu` list every reason that follows from the config. The others show
+only when an update is traced, and are in `Backend`. `purejaxppo info`, a run's log and its record
+all print the same `Plan`.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import Array
@@ -12,6 +18,7 @@ from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.agreement import layers_agree, update_agrees
+from purejaxppo.backends.arrays import METRICS, Inputs, PPOLoss
 from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.library import KernelUnavailableError
 from purejaxppo.backends.cpu.network import fused_network
@@ -19,10 +26,10 @@ from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.plan import size_obstacle
 from purejaxppo.backends.gpu.steps import say_why_not, take_steps
-from purejaxppo.backends.xla import Inputs, Loss, Optimized, PPOLoss, XLABackend
 from purejaxppo.config import Config, built_in_name
 from purejaxppo.config.extensions import extension_name
-from purejaxppo.core.types import Hparams, Params, PyTree
+from purejaxppo.core.sgd import Loss, Optimized, Optimizer, StepMetrics
+from purejaxppo.core.types import Batch, Params, TrainState
 from purejaxppo.util.platforms import default_platform, on_accelerator
 from purejaxppo.util.replicas import replica_count
 
@@ -50,7 +57,7 @@ class Plan(NamedTuple):
 
 
 class Backend:
-    """A backend acts and takes gradient steps, with a kernel wherever its plan allows one.
+    """The kernels, behind three calls: `fastest`, `optimizer` and `fused_steps`.
 
     The config sets the most that a kernel may do. Code can be patched at any time, so each trace
     compares it with the kernel, and lowers the plan if they differ.
@@ -62,8 +69,8 @@ class Backend:
             "cpu": _plan_for_cpu(config, network, actions),
             "gpu": _plan_for_gpu(config, network, actions),
         }
-        if self._platform == "gpu" and self.plan.kernel and (obstacle := launch.obstacle()):
-            raise _refusal(obstacle)
+        if self._platform == "gpu" and self.plan.kernel and (reason := launch.obstacle()):
+            raise _refusal(reason)
         self._adopt(self._platform, self.plan)
         if config.kernel == "fused" and self._plans["cpu"].kernel:  # so that a refusal comes now
             assert isinstance(network, ActorCritic)
@@ -74,7 +81,7 @@ class Backend:
 
     @property
     def plan(self) -> Plan:
-        """Return the default device's. An edit shows in it once an update has been traced."""
+        """The default device's plan. An edit to the code shows once an update is traced."""
         return self._plans[self._platform]
 
     def fastest(self, policy: Policy) -> Policy:
@@ -83,56 +90,64 @@ class Backend:
             return policy
         return policy.replace(network=fused_network(policy.network))
 
-    def minibatch_steps(
+    def optimizer(self, params: Params) -> Optimizer:
+        """Return the config's optimiser at `params`, with the kernel's Adam if the plan has it."""
+        if not on_accelerator() and (kernel := self._plans["cpu"].kernel):
+            return Optimizer(self._config.optimizer, params, partial(fused_adam, kernel))
+        return Optimizer(self._config.optimizer, params)
+
+    def fused_steps(
         self,
         loss: Loss,
-        params: Params,
-        opt_state: PyTree,
-        batch: PyTree,
+        algorithm_loss: Callable[..., Any],
+        policy: Policy,
+        state: TrainState,
+        batch: Batch,
         minibatches: Array | None,
-        hparams: Hparams,
-        *,
-        described_by: PPOLoss | None = None,
-        gradient_at: Params | None = None,
-    ) -> Optimized:
-        """Do as `XLABackend.minibatch_steps`. A kernel may compute what `described_by` names."""
+    ) -> Optimized | None:
+        """Do what `sgd.descend` would in one call to a kernel, or return None if none may run.
+
+        Args:
+            loss: What to minimise.
+            algorithm_loss: The method that `loss` was made from, to check the kernel against.
+            policy: Its network, action distribution and observation moments are used.
+            state: Its parameters, optimiser's state and hparams are used.
+            batch: The samples.
+            minibatches: The indices of each step's samples.
+        """
         platform = "gpu" if on_accelerator() else "cpu"
-        if described_by and minibatches is not None and self._plans[platform].level == "update":
-            policy = described_by.policy.replace(params={})
-            inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
-            if self._check_update(loss, described_by, inputs, platform):
-                whole = take_steps if platform == "gpu" else fused_update
-                return whole(described_by.function, described_by.clip_value, inputs).optimized()
-        plain = XLABackend(self._config.optimizer)
-        if (kernel := self._plans[platform].kernel) and platform == "cpu":
-            plain = XLABackend(self._config.optimizer, partial(fused_adam, kernel))
-        return plain.minibatch_steps(
-            loss, params, opt_state, batch, minibatches, hparams, gradient_at=gradient_at
+        if minibatches is None or self._plans[platform].level != "update":
+            return None
+        hparams, record = state.hparams, PPOLoss(algorithm_loss, self._config.clip_value)
+        inputs = Inputs(
+            state.params, state.opt_state, minibatches, hparams, policy.replace(params={}), batch
         )
+        if replica_count() > 1:
+            reason = "only XLA can average one agent's gradients across devices"
+        elif batch.data is not None:
+            reason = "the kernel's approx_kl would count an extension's more_samples"
+        elif not (
+            _is_partial(loss, algorithm_loss, policy, hparams)
+            and update_agrees(record, inputs, platform)
+        ):
+            reason = "PPO's update has been edited, and the kernel has the original"
+        else:
+            kernel = take_steps if platform == "gpu" else fused_update
+            results = kernel(record.function, record.clip_value, inputs)
+            return Optimized(results.params, results.adam, StepMetrics(METRICS, results.rows))
+        layers = self._plans["cpu"]._replace(level="layers", reason=reason)
+        self._adopt(platform, layers if platform == "cpu" else Plan("none", reason))
+        return None
 
     def _check_layers(self, network: Network, params: Params) -> bool:
+        """Say whether the CPU kernel's layers may run, and lower the plan if they differ."""
         if self._plans["cpu"].kernel and not layers_agree(fused_network(network), params):
             reason = "the network or Adam has been edited, and the kernel has the original"
             self._adopt("cpu", Plan("none", reason))
         return self._plans["cpu"].level != "none"
 
-    def _check_update(self, loss: Loss, record: PPOLoss, inputs: Inputs, platform: str) -> bool:
-        # The kernel is compared with the record's function, so the loss must be just that.
-        bound = isinstance(loss, partial) and (loss.func, *map(id, loss.args), loss.keywords)
-        is_recorded = bound == (record.function, id(record.policy), id(inputs.hparams), {})
-        if replica_count() > 1:
-            reason = "only XLA can average one agent's gradients across devices"
-        elif inputs.batch.data is not None:
-            reason = "the kernel's approx_kl would count an extension's more_samples"
-        elif not is_recorded or not update_agrees(record, inputs, platform):
-            reason = "PPO's update has been edited, and the kernel has the original"
-        else:
-            return True
-        layers = self._plans["cpu"]._replace(level="layers", reason=reason)
-        self._adopt(platform, layers if platform == "cpu" else Plan("none", reason))
-        return False
-
     def _adopt(self, platform: str, plan: Plan) -> None:
+        """Store a plan. If the user asked for the kernel and it can't run, raise or warn."""
         if self._config.kernel == "fused" and platform == self._platform and plan.level == "none":
             if platform == "cpu":
                 raise _refusal(plan.reason)
@@ -140,8 +155,15 @@ class Backend:
         self._plans[platform] = plan
 
 
+def _is_partial(loss: Loss, function: Callable[..., Any], *arguments: Any) -> bool:
+    """Say whether `loss` is `partial(function, *arguments)`, with nothing wrapped around it."""
+    if not isinstance(loss, partial) or loss.func != function or loss.keywords:
+        return False
+    return [id(x) for x in loss.args] == [id(x) for x in arguments]
+
+
 def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan:
-    if reason := _obstacle_to_cpu(config, network):
+    if reason := _why_no_cpu_kernel(config, network):
         return Plan("none", reason)
     try:
         kernel = library.instruction_sets()[0]
@@ -175,7 +197,7 @@ def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
     return None if config.optimizer == "adam" else "the kernel's update is for optimizer='adam'"
 
 
-def _obstacle_to_cpu(config: Config, network: Network) -> str | None:
+def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
     if config.kernel == "xla":
         return "kernel='xla'"
     if (platform := default_platform()) != "cpu":
@@ -218,5 +240,5 @@ def obstacle_to_gpu(config: Config, network: Network, actions: AnyActions) -> st
     return size_obstacle(inputs, config.hidden_sizes, actions.size)
 
 
-def _refusal(obstacle: str | None) -> ValueError:
-    return ValueError(f"kernel='fused' can't be used, because {obstacle}. Set kernel='xla'.")
+def _refusal(reason: str | None) -> ValueError:
+    return ValueError(f"kernel='fused' can't be used, because {reason}. Set kernel='xla'.")

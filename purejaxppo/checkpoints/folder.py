@@ -194,7 +194,7 @@ def _configured_arrays(
     record: Mapping[str, Any], trainer: Trainer, batch_shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
     """Work out what the recorded config said, which older checkpoints don't store."""
-    configured = trainer.configured()
+    configured = trainer.setup.configured()
     numbers = {x: read_values([record[x]])[0] for x in configured.hparams if x in record}
     configured = configured.replace(hparams=resolve_hparams(trainer.config, numbers))
     (recorded,) = read_values([record["env_params"]])

@@ -19,14 +19,15 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a3c import A3CState
 from purejaxppo.algorithms.objectives import PenaltyState
 from purejaxppo.algorithms.reinforce import ReinforceState
-from purejaxppo.backends.optimizer import AdamState
-from purejaxppo.core.normalize import Moments, RewardPeak
+from purejaxppo.core.normalize import Moments
 from purejaxppo.core.types import (
+    AdamState,
     Configured,
     EnvBatch,
     EpisodeLog,
     ExtensionStates,
     PyTree,
+    RewardPeak,
     TrainState,
 )
 from purejaxppo.envs.randomized import RandomizedState

@@ -17,12 +17,15 @@ _NEVER_CALLED = ("loss", "estimate_advantages", "value_loss", "learn", "collect"
 class AlgorithmSettings(Settings):
     part = "algorithm"
     has_critic: ClassVar[bool] = True
+    has_q_values: ClassVar[bool] = False  # in place of a policy's probabilities
+    needs_exact_kl: ClassVar[bool] = False
+    resets_every_update: ClassVar[bool] = False
     needs_higher_derivatives: ClassVar[bool] = False  # second or forward-mode ones
     ignores: ClassVar[tuple[str, ...]] = ("clip_eps",)  # of `Config`'s fields
 
 
 @dataclass(frozen=True)
-class PPO(AlgorithmSettings):
+class PPOSettings(AlgorithmSettings):
     """All its settings are `Config`'s own."""
 
     ignores = ()
@@ -42,6 +45,8 @@ class PPOPenalty(AlgorithmSettings):
 
     beta: float = traced(1.0, checks.number(0))
     desired_kl: float = traced(0.01, _POSITIVE)
+
+    needs_exact_kl = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +68,7 @@ class TRPO(AlgorithmSettings):
     cg_steps: int = static(10, checks.count)
     line_search_steps: int = static(10, checks.count)
 
+    needs_exact_kl = True
     needs_higher_derivatives = True
     ignores = ("clip_eps", "clip_value", "vf_coef", "target_kl", "weight_decay")
 
@@ -107,6 +113,7 @@ class REINFORCE(AlgorithmSettings):
     baseline_rate: float = traced(0.1, _SHARE)
 
     has_critic = False
+    resets_every_update = True
     ignores = (*A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation")
     ignores += ("stagger_resets",)
 
@@ -129,6 +136,7 @@ class QLearning(AlgorithmSettings):
     exploration_fraction: float = traced(0.2, _SHARE)
 
     has_critic = False
+    has_q_values = True
     ignores = (
         *("clip_eps", "clip_value", "ent_coef", "vf_coef"),
         *("target_kl", "normalize_advantages"),
@@ -152,7 +160,7 @@ class NStep(Settings):
 
 
 ALGORITHMS: dict[str, Any] = {
-    "ppo": PPO(),
+    "ppo": PPOSettings(),
     "ppo_penalty": PPOPenalty(),
     "trpo": TRPO(),
     "a2c": A2C(),

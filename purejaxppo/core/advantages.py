@@ -1,11 +1,11 @@
-"""Advantage estimation."""
+"""Generalised advantage estimation, and the normalisation of advantages."""
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from purejaxppo.core.normalize import EPSILON, finite_moments
 from purejaxppo.util.loops import short_scan
 from purejaxppo.util.replicas import mean_across
 
@@ -25,7 +25,7 @@ def gae(
         A[t] = delta[t] + gamma * gae_lambda * (1 - (terminated[t] | truncated[t])) * A[t + 1]
 
     Args:
-        rewards: `[T, ...]`, as are the next four and the result.
+        rewards: `[T, ...]`, as are the next four.
         values: The value of the observation before each step.
         next_values: The value of the observation that each step led to, before any reset.
         terminated: Where the task ended, so that nothing more is earned.
@@ -34,12 +34,15 @@ def gae(
             opponent, whose gains are losses.
         gae_lambda: From one-step TD at 0 to Monte Carlo at 1.
 
+    Returns:
+        The advantages `A`, of shape `[T, ...]`.
+
     Examples:
         >>> zeros, ends = jnp.zeros(3), jnp.array([False, True, False])
         >>> gae(jnp.ones(3), zeros, zeros, ends, ends, gamma=0.5, gae_lambda=1.0).tolist()
         [1.5, 1.0, 1.0]
     """
-    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
+    deltas, ended = td_residuals(rewards, values, next_values, terminated, truncated, gamma)
 
     def step_back(later: Array, delta: Array, ended: Array, gamma: ArrayLike = gamma) -> tuple:
         advantage = delta + jnp.where(ended, 0.0, later * gamma * gae_lambda)
@@ -51,30 +54,7 @@ def gae(
     return short_scan(lambda later, step: step_back(later, *step), last, steps, reverse=True)[1]
 
 
-def n_step(
-    rewards: ArrayLike,
-    values: ArrayLike,
-    next_values: ArrayLike,
-    terminated: ArrayLike,
-    truncated: ArrayLike,
-    gamma: ArrayLike,
-    steps: int,
-) -> Array:
-    """Compute `A[t] = delta[t] + gamma * delta[t + 1] + ...`, with `delta` as in `gae`.
-
-    There are `steps` terms, or fewer where the episode or the arrays end.
-    """
-    deltas, ended = _residuals(rewards, values, next_values, terminated, truncated, gamma)
-
-    def one_more(_: int, advantages: Array) -> Array:
-        later = jnp.roll(advantages, -1, axis=0).at[-1].set(0)
-        return deltas + jnp.where(ended, 0.0, later * gamma)
-
-    advantages: Array = jax.lax.fori_loop(1, min(steps, len(deltas)), one_more, deltas)
-    return advantages
-
-
-def _residuals(
+def td_residuals(
     rewards: ArrayLike,
     values: ArrayLike,
     next_values: ArrayLike,
@@ -82,12 +62,19 @@ def _residuals(
     truncated: ArrayLike,
     gamma: ArrayLike,
 ) -> tuple[Array, Array]:
+    """Return `delta` as in `gae`, and where an episode ended."""
     rewards, values, next_values = map(jnp.asarray, (rewards, values, next_values))
     terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
     # Selecting, rather than multiplying by 0, keeps a NaN inside its own episode.
     deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
     return deltas, terminated | truncated
+
+
+def standardize(values: Array, least_std: Array | float = 0.0) -> Array:
+    """Subtract the mean of all `values`, and divide by their standard deviation or `least_std`."""
+    moments = finite_moments(values.ravel())
+    return (values - moments.mean) / (jnp.maximum(jnp.sqrt(moments.var), least_std) + EPSILON)
 
 
 def explained_variance(values: Array, targets: Array) -> Array:

@@ -10,6 +10,7 @@ from purejaxppo.core.types import PyTree
 
 
 def repeated(initial: PyTree, count: int) -> PyTree:
+    """Give `count` episodes the same initial carry."""
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), initial)
 
 
@@ -23,7 +24,7 @@ def reset_where(ended: Array, carry: PyTree, initial: PyTree) -> PyTree:
 
 
 def without_nan(carry: PyTree, initial: PyTree) -> PyTree:
-    """One NaN observation would otherwise spoil the rest of its episode, however long."""
+    """Reset carries that hold a NaN, or one NaN observation would spoil a whole episode."""
     spoilt = [jnp.isnan(rows).reshape(len(rows), -1).any(1) for rows in jax.tree.leaves(carry)]
     return reset_where(jnp.stack(spoilt).any(0), carry, initial) if spoilt else carry
 

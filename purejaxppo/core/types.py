@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax
 from flax import struct
 from jax import Array
 
-from purejaxppo.core.normalize import Moments, RewardPeak
+from purejaxppo.core.normalize import Moments
 
 PyTree = Any
 Params = dict[str, PyTree]
@@ -14,9 +15,19 @@ Metrics = dict[str, Array]
 Flat = tuple[Array, ...]  # an observation: each of its arrays as a vector
 ObsMoments = tuple[Moments | None, ...]  # for each of those arrays, if it is normalised
 
+# Every run reports these metrics, as NaN if its algorithm has no such thing.
+OPTIONAL_METRICS = (
+    "approx_kl",
+    "clip_fraction",
+    "entropy",
+    "explained_variance",
+    "policy_loss",
+    "value_loss",
+)
+
 
 class ActorOutput(NamedTuple):
-    """What the actor says about its action distribution."""
+    """The parameters of the actor's action distribution."""
 
     location: Array  # logits for discrete actions, the mean for continuous ones
     log_std: Array | None  # continuous actions only
@@ -24,7 +35,7 @@ class ActorOutput(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What a network says about a batch of observations."""
+    """A network's outputs for a batch of observations."""
 
     actor: ActorOutput
     value: Array
@@ -44,12 +55,12 @@ class Rollout(NamedTuple):
     truncated: Array
     next_obs: Flat  # what the step led to, before any reset; valid if it ended, or is the last
     first_carry: PyTree  # the network's memory before the first step, `[num_envs, ...]`
-    counted: Array | None = None  # if only each environment's first episode is
+    counted: Array | None = None  # in REINFORCE, the steps of each environment's first episode
     info: dict[str, Array] | None = None  # the entries that `Config.log_info` names
     side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
     next_side: Array | None = None  # likewise, for whoever is to move next
     cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
-    waiter: tuple[Array, Array] | None = None  # `[1, num_envs]`, from `until_the_turn_passes`
+    waiter: tuple[Array, Array] | None = None  # `[1, num_envs]`, from `with_waiting_player`
 
     @property
     def ended(self) -> Array:
@@ -70,6 +81,64 @@ class Rollout(NamedTuple):
         return gamma if self.side is None else gamma * self.side * self.next_side  # type: ignore[operator]
 
 
+class Targets(NamedTuple):
+    """What is estimated for each step of a rollout. Every array is `[num_steps, num_envs]`."""
+
+    advantage: Array
+    target: Array  # for the critic
+    value: Array | None = None  # the critic's, before the update
+    weight: Array | None = None  # with mean 1, if the steps don't all count the same
+
+
+class Batch(NamedTuple):
+    """The samples that an update learns from. They are on the first axis of every array.
+
+    A sample is one step. For a recurrent network it is one environment's whole sequence, with the
+    steps on the second axis. The compiler drops the arrays that a loss doesn't read.
+    """
+
+    obs: Flat
+    action: Array
+    log_prob: Array
+    actor: ActorOutput  # the distribution that the action was drawn from
+    advantage: Array
+    target: Array
+    value: Array | None = None
+    weight: Any = None
+    ended: Array | None = None  # for sequences only, as is the next
+    first_carry: PyTree = ()
+    data: PyTree = None  # for the losses of extensions
+
+    @property
+    def size(self) -> int:
+        return len(self.advantage)
+
+    def transposed(self) -> "Batch":
+        """Swap the sequence and time axes, if it has them. A network's inputs are time-major."""
+        if self.ended is None:
+            return self
+        swapped: Batch = jax.tree.map(lambda x: x.swapaxes(0, 1), self._replace(first_carry=()))
+        return swapped._replace(first_carry=self.first_carry)
+
+
+class AdamState(struct.PyTreeNode):
+    """Adam's count of steps and its two moments, each as one vector over all parameters."""
+
+    steps: Array
+    mean: Array
+    mean_square: Array
+    # The path and shape of each parameter in those vectors, so that files can name the pieces.
+    layout: tuple[tuple[str, tuple[int, ...]], ...] = struct.field(pytree_node=False, repr=False)
+
+
+class RewardPeak(NamedTuple):
+    """The largest reward in the return moments, and when to forget it. See `spikes.py`."""
+
+    size: Array
+    quiet: Array  # how many quiet rollouts there have been in a row
+    patience: Array  # how many there may be before the moments start afresh
+
+
 class EnvBatch(NamedTuple):
     """The parallel environments between two rollouts."""
 
@@ -88,7 +157,7 @@ class EpisodeLog(NamedTuple):
 
 
 class ExtensionStates(NamedTuple):
-    """What the extensions keep. Each is a dict with an entry for each of them."""
+    """What the extensions keep between updates, in two dicts with an entry for each extension."""
 
     common: Any
     by_env: Any  # with the environments on the first axis
@@ -104,9 +173,9 @@ class Configured(struct.PyTreeNode):
 
 
 class TrainState(struct.PyTreeNode):
-    """A state is a pytree of all that a run carries between updates. Change it with `.replace`.
+    """A pytree of all that a run carries between updates. Change it with `.replace`.
 
-    Its other fields are private, and may change.
+    The fields that are not listed here are private, and may change.
 
     Attributes:
         params: The network's layers, under the keys `"actor"`, `"critic"` and `"shared"`. Those of
@@ -139,7 +208,7 @@ class TrainState(struct.PyTreeNode):
 
 
 class TrainResult(NamedTuple):
-    """A result is what training returns. `vmap` adds its axes in front of every array.
+    """What training returns. `vmap` adds its axes in front of every array.
 
     Attributes:
         state: The `TrainState` after the last update.
@@ -164,7 +233,7 @@ class TrainResult(NamedTuple):
 
 
 class EpisodeStats(NamedTuple):
-    """These are the outcomes of evaluated episodes.
+    """The outcomes of evaluated episodes.
 
     Attributes:
         returns: `[num_episodes]`, undiscounted and in raw reward units.

@@ -1,4 +1,4 @@
-"""The built-in extensions: `schedules` with `anneal_lr`, `log_info` and `eval_every`."""
+"""The extensions behind `schedules`, `log_info` and `eval_every`, on the public contract."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ from jax import Array
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import AdaptiveKL, Config, traced_checks, traced_values
 from purejaxppo.config.extensions import adaptive_rate, info_entry
+from purejaxppo.core.normalize import mean_or
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
-from purejaxppo.extensions.changes import with_policy
 from purejaxppo.extensions.update import Update
-from purejaxppo.loop.rewards import mean_or
+from purejaxppo.loop.setup import with_policy
 from purejaxppo.util.errors import blamed_on, summarize
 from purejaxppo.util.loops import short_scan
 
@@ -25,18 +25,17 @@ _CHECKED_POINTS = 100
 
 
 class Schedules:
-    """Its state is the adaptive rate's factor, so that `learning_rate` stays a hyperparameter."""
+    """Multiply each scheduled number by its factor, and report the result as a metric.
+
+    An adaptive learning rate keeps its factor as the state, so `learning_rate` can still be swept.
+    """
 
     def __init__(self, config: Config) -> None:
         self._updates, self._adapts = config.num_updates, bool(adaptive_rate(config.schedules))
-        self._schedules = {"learning_rate": "linear"} if config.anneal_lr else {}
-        self._schedules |= config.schedules or {}
+        self._schedules = config.schedules or {}
         for name, schedule in self._schedules.items():
             if callable(schedule):
                 _check(config, name, schedule)
-
-    def __bool__(self) -> bool:
-        return bool(self._schedules)
 
     def init(self, update: Update) -> dict[str, Any]:
         return {"state": {"rate_factor": jnp.float32(1)}} if self._adapts else {}
@@ -47,23 +46,31 @@ class Schedules:
             value = update.hparams[name]
             scaled = value * self._factor(schedule, update)
             # A limit that is infinite stays off, even at a factor of 0.
-            is_rate = name == "learning_rate"
-            hparams[name] = scaled if is_rate else jnp.where(jnp.isinf(value), value, scaled)
+            if name != "learning_rate":
+                scaled = jnp.where(jnp.isinf(value), value, scaled)
+            hparams[name] = scaled
         return {"hparams": hparams}
 
     def after_update(self, update: Update) -> dict[str, Any]:
-        if not self._adapts:
-            return {}
-        numbers = update._now.scheduled or update.hparams  # these may have schedules too
+        used = update.scheduled_hparams
+        # The update itself reports the learning rate.
+        changes = {"metrics": {x: used[x] for x in self._schedules if x != "learning_rate"}}
+        if self._adapts:
+            changes["state"] = {"rate_factor": self._adapted_factor(update)}
+        return changes
+
+    def _adapted_factor(self, update: Update) -> Array:
+        """Lower the learning rate at twice the desired KL, and raise it at half of it."""
+        numbers = update.scheduled_hparams  # these may have schedules too
         desired, low, high = (
             numbers[f"{AdaptiveKL.part}.{x}"] for x in ("desired_kl", "min_rate", "max_rate")
         )
         kl, rate = update.metrics["approx_kl"], update.hparams["learning_rate"]
-        # With one gradient step the KL is 0, which says nothing about the rate.
+        # With one gradient step the KL is 0, which says nothing about the learning rate.
         is_low = (kl < desired / 2) & (kl > 1e-10)
         step = jnp.select([kl > 2 * desired, is_low], [1 / _RATE_STEP, _RATE_STEP], 1.0)
         factor = jnp.clip(update.state["rate_factor"] * step, low / rate, high / rate)
-        return {"state": {"rate_factor": jnp.where(rate > 0, factor, 1)}}
+        return jnp.where(rate > 0, factor, 1)
 
     def _factor(self, schedule: Any, update: Update) -> Array:
         if callable(schedule):
@@ -78,6 +85,7 @@ class Schedules:
 
 
 def _check(config: Config, name: str, schedule: Callable[[Array], Any]) -> None:
+    """Try a user's schedule at 100 points of the run, before anything compiles."""
     contract = f"schedules[{name!r}] must map a traced progress, from 0 to 1, to one factor"
     updates = np.linspace(0, config.num_updates - 1, _CHECKED_POINTS).round()
     points = (updates / config.num_updates).astype(np.float32)
@@ -102,9 +110,9 @@ def _check(config: Config, name: str, schedule: Callable[[Array], Any]) -> None:
 
 
 class InfoMetrics:
-    """Each metric is a mean over the episodes that ended, and is held as `episode_return` is.
+    """Report entries of `info` as means over finished episodes, as `episode_return` is.
 
-    The state is those means. For each environment it is the totals of the episode under way.
+    The state holds the last means, and `per_env` the totals of each episode under way.
     """
 
     def __init__(self, config: Config, env: EnvSpec) -> None:
@@ -129,7 +137,7 @@ class InfoMetrics:
             return {"lengths": jnp.where(ended, 0, lengths), "totals": totals}, totals
 
         under_way, totals = short_scan(step, update.per_env, (dict(update.info), update.ended))
-        ended = update._rollout.completed
+        ended = update.completed
         means = {x: mean_or(update.state[x], y, ended & jnp.isfinite(y)) for x, y in totals.items()}
         metrics = {f"info/{name}": mean for name, mean in means.items()}
         return {"state": means, "per_env": under_way, "metrics": metrics}
@@ -160,6 +168,8 @@ class EvaluationState(NamedTuple):
 
 
 class Evaluation:
+    """Evaluate every `eval_every` updates and after the last, and keep the best policy."""
+
     def __init__(self, config: Config) -> None:
         self._every, self._episodes = config.eval_every or 1, config.eval_episodes
         self._updates = config.num_updates
@@ -169,16 +179,17 @@ class Evaluation:
         return {"state": EvaluationState(unknown, unknown, update.policy)}
 
     def after_update(self, update: Update) -> dict[str, Any]:
-        last, best, best_policy = update.state
+        last, best = update.state.last_return, update.state.best_return
         done = update.index + 1
         is_due = (done % self._every == 0) | (done == self._updates)
         score = update.evaluate(self._episodes, when=is_due).returns.mean()
         last, is_best = jnp.where(is_due, score, last), (score >= best) | jnp.isnan(best)
-        best, best_policy = optax.tree.where(is_best, (score, update.policy), (best, best_policy))
+        best_policy = optax.tree.where(is_best, update.policy, update.state.best_policy)
+        best = jnp.where(is_best, score, best)
         return {"state": EvaluationState(last, best, best_policy), "metrics": {"eval_return": last}}
 
 
-def at_its_best(state: TrainState) -> TrainState:
+def with_best_policy(state: TrainState) -> TrainState:
     """Put the policy with the best evaluation in the place of the last one."""
     if "evaluation" not in state.extensions.common:
         raise ValueError("There is no best policy, as this was trained without eval_every.")

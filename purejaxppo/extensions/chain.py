@@ -1,4 +1,4 @@
-"""A run's extensions, built in and the user's own, called in order."""
+"""Calling a run's extensions, built in and custom, at each point of an update."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,54 +11,76 @@ from jax import Array
 
 from purejaxppo.agent.networks.layers import never_batched_on_cpu
 from purejaxppo.agent.policy import Policy
-from purejaxppo.backends.xla import Loss
 from purejaxppo.config.extensions import extension_part
 from purejaxppo.config.parts import with_numbers
-from purejaxppo.core.types import Metrics, Params, TrainState
+from purejaxppo.core.sgd import Loss
+from purejaxppo.core.types import Batch, Metrics, Params, Rollout, Targets, TrainState
 from purejaxppo.extensions import changes, contract
 from purejaxppo.extensions.builtin import Evaluation, InfoMetrics, Schedules
-from purejaxppo.extensions.update import Minibatch, Setup, Snapshot, Update, with_next_obs
-from purejaxppo.loop.batch import Batch, as_replayed, make_batch
+from purejaxppo.extensions.minibatch import Minibatch
+from purejaxppo.extensions.update import Call, Update, UpdateSoFar, with_next_obs
+from purejaxppo.loop.rollout import make_batch
+from purejaxppo.loop.setup import Setup
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.replicas import agreed
 
 
 class Extensions:
-    """Each goes by its part: what the names of its settings and its stored arrays start with."""
+    """A run's extensions, in order. One that is switched off is not among them.
+
+    Each is known by its *part*, the prefix of its settings' names and of its stored arrays: for
+    example "schedules" or "extensions.rnd".
+    """
 
     def __init__(self, setup: Setup) -> None:
         config, env = setup.config, setup.env
-        self._setup, self._own = setup, {extension_part(x): x for x in config.extensions}
-        built_in = {
-            "schedules": Schedules(config),
-            "reward": config.reward and config.reward.make_stage(config, env),
-            "info": config.log_info and InfoMetrics(config, env),
-            "evaluation": config.eval_every and Evaluation(config),
-        }
-        self._all = {part: x for part, x in built_in.items() if x} | self._own
+        self._setup = setup
+        self._by_part: dict[str, Any] = {}
+        if config.schedules:
+            self._by_part["schedules"] = Schedules(config)
+        if config.reward:
+            self._by_part["reward"] = config.reward.make_stage(config, env)
+        if config.log_info:
+            self._by_part["info"] = InfoMetrics(config, env)
+        if config.eval_every:
+            self._by_part["evaluation"] = Evaluation(config)
+        self._by_part |= {extension_part(x): x for x in config.extensions}
+        self.has_custom = bool(config.extensions)
+        self.reads_next_obs = bool(config.extensions or config.reward)
         self.with_losses = [part.partition(".")[2] for part in self._having("loss")]
-        self._has_copies = False  # which only tracing an update shows
 
     def init(self, state: TrainState, key: Array, keeps_policy: bool) -> TrainState:
+        """Call each `init`. With `keeps_policy`, none may replace the caller's policy."""
+
+        def first_values(part: str, state: TrainState, key: Array) -> dict[str, Any]:
+            call = Call(self._setup, UpdateSoFar(state, key, {}, {}), part, "init")
+            with self._naming_the_method(call):
+                given = self._result(call)
+                if keeps_policy:
+                    given["policy"] = None
+                if given.get("params") is not None and part not in self._having("loss"):
+                    raise ValueError("only a method loss would train its params. Use its state.")
+                return changes.first_values(call, given)
+
         for part in self._having("init"):
-            first = partial(self._first_values, part, keeps_policy)
-            if part in self._own:  # whose layers may well start orthogonal
-                values = never_batched_on_cpu(first, jax.lax.stop_gradient(state), key)
+            if part.startswith("extensions."):
+                # A user's init may call QR, which can deadlock under `vmap` on a CPU.
+                frozen = jax.lax.stop_gradient(state)
+                values = never_batched_on_cpu(partial(first_values, part), frozen, key)
             else:
-                values = first(state, key)
+                values = first_values(part, state, key)
             state = changes.with_values(state, part, values)
         return state
 
-    def call(self, hook: str, now: Snapshot) -> Snapshot:
-        if hook == "after_rollout" and now.rollout and (self._own or "reward" in self._all):
-            now = now._replace(rollout=with_next_obs(now.rollout))
+    def call(self, hook: str, now: UpdateSoFar) -> UpdateSoFar:
+        """Call this method of each extension that has it, and apply what it returns."""
         for part in self._having(hook):
-            update = Update(self._setup, now, part, hook)
-            with self._blaming(update):
-                given = self._result(update)
-                values, metrics = changes.next_values(update, given), given.get("metrics", {})
-                now = changes.with_samples(update, given)
-                if part in self._own:
+            call = Call(self._setup, now, part, hook)
+            with self._naming_the_method(call):
+                given = self._result(call)
+                values, metrics = changes.next_values(call, given), given.get("metrics", {})
+                now = changes.with_samples(call, given)
+                if call.is_custom:
                     known = now.metrics | now.state.hparams
                     metrics = agreed(contract.checked_metrics(metrics, known))
                     values |= agreed({x: y for x, y in values.items() if x != "per_env"})
@@ -68,76 +90,110 @@ class Extensions:
             now = now._replace(state=state, metrics=now.metrics | metrics)
         return now
 
-    def make_batch(self, now: Snapshot, policy: Policy) -> tuple[Snapshot, Batch]:
-        """Only the batch keeps the changes to samples, so statistics are of the real rollout."""
-        after, data = self.call("after_advantages", now), None
-        rollout, targets, own = changes.all_samples(policy, after)
-        self._has_copies = bool(after.more_samples)
-        if self.with_losses or self._has_copies:
-            steps, envs = jnp.indices(rollout.reward.shape)
-            versions, width = 1 + len(after.more_samples), rollout.reward.shape[1]
-            data = {"next_obs": rollout.next_obs, "place": steps * width + envs, "own": own}
-            data["original"] = jnp.where(envs < width // versions, jnp.float32(versions), 0)
-        now = now._replace(state=after.state, metrics=after.metrics)
-        return now, make_batch(policy, rollout, targets, data)
-
-    def add_losses(self, loss: Loss, state: TrainState, policy: Policy, key: Array) -> Loss:
-        """Return `loss` with theirs on top. Copies of samples are left out of its KL."""
+    def add_losses(
+        self, loss: Loss, state: TrainState, policy: Policy, batch: Batch, key: Array
+    ) -> Loss:
+        """Return `loss` plus the extensions' losses. Copies of samples are left out of its KL."""
+        if batch.data is None:  # no extension has a loss, and none has added samples
+            return loss
 
         def total(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             losses, metrics = loss(params, minibatch)
-            old = as_replayed(policy, minibatch)
-            # A copy's ratio doesn't start at 1. These weights make a mean that of the originals.
+            old = minibatch.transposed()
+            # A copy's ratio doesn't start at 1. With these weights, a mean is over the originals.
             weight = old.data["original"]
             for name in metrics.keys() & {"approx_kl", "clip_fraction"}:
                 metrics[name] = jnp.where(weight > 0, weight * metrics[name], 0)
-            # Its samples tell one gradient step from another.
+            # Each gradient step gets its own key, from a hash of which samples it has.
             places = old.data["place"].ravel().astype(jnp.uint32)
             weights = jax.random.bits(key, places.shape, jnp.uint32)
             step_key = jax.random.fold_in(key, (places * weights).sum(dtype=jnp.uint32))
             trained = state.params | {x: params[x] for x in params if x == "extensions"}
-            now = Snapshot(state.replace(params=trained), step_key, {}, {})
+            now = UpdateSoFar(state.replace(params=trained), step_key, {}, {})
             fast, plain = (x.replace(params=params) for x in (policy, self._setup.policy(state)))
             for part in self._having("loss"):
-                update = Update(self._setup, now, part, "loss")
-                with self._blaming(update):
-                    given = self._result(update, Minibatch(fast, plain, old, update))
+                call = Call(self._setup, now, part, "loss")
+                with self._naming_the_method(call):
+                    given = self._result(call, Minibatch(fast, plain, old, call))
                     added = contract.one_or_each("the loss", given.get("loss", 0.0), losses.shape)
                     own = contract.checked_metrics(given.get("metrics", {}), metrics, losses.shape)
-                own[name := f"{part.partition('.')[2]}/loss"] = added
+                name = f"{part.partition('.')[2]}/loss"
+                own[name] = added
                 metrics |= {x: y if old.weight is None else y * old.weight for x, y in own.items()}
                 losses += metrics[name]
             return losses, metrics
 
-        return total if self.with_losses or self._has_copies else loss
-
-    def _first_values(
-        self, part: str, keeps_policy: bool, state: TrainState, key: Array
-    ) -> dict[str, Any]:
-        update = Update(self._setup, Snapshot(state, key, {}, {}), part, "init")
-        with self._blaming(update):
-            given = self._result(update) | ({"policy": None} if keeps_policy else {})
-            if given.get("params") is not None and part not in self._having("loss"):
-                raise ValueError("only a method loss would train its params. Call them its state.")
-            return changes.first_values(update, given)
+        return total
 
     def _having(self, hook: str) -> list[str]:
-        return [part for part, x in self._all.items() if callable(getattr(x, hook, None))]
+        return [part for part, x in self._by_part.items() if callable(getattr(x, hook, None))]
 
-    def _result(self, update: Update, *arguments: Any) -> dict[str, Any]:
-        hparams = update._now.scheduled or update._now.state.hparams
-        extension = with_numbers(update._part, self._all[update._part], hparams)
-        result = getattr(extension, update._hook)(update, *arguments)
-        return contract.changes_of(update._hook, result)
+    def _result(self, call: Call, *arguments: Any) -> dict[str, Any]:
+        update = Update(call)
+        extension = with_numbers(call.part, self._by_part[call.part], update.scheduled_hparams)
+        return contract.changes_of(call.hook, getattr(extension, call.hook)(update, *arguments))
 
     @contextmanager
-    def _blaming(self, update: Update) -> Iterator[None]:
+    def _naming_the_method(self, call: Call) -> Iterator[None]:
+        """Start the message of any error in a custom extension with its class and method."""
         try:
             yield
         except Exception as error:
-            if update._part not in self._own:
+            if not call.is_custom:
                 raise
-            arguments = "update, minibatch" if update._hook == "loss" else "update"
-            method = f"{type(self._own[update._part]).__name__}.{update._hook}({arguments})"
+            arguments = "update, minibatch" if call.hook == "loss" else "update"
+            method = f"{type(self._by_part[call.part]).__name__}.{call.hook}({arguments})"
             problem = error if type(error) is ValueError else summarize(error)
             raise ValueError(f"In {method}: {problem}") from error
+
+
+class Hooks:
+    """The four points of one update at which extensions run, in the order that it calls them.
+
+    The object remembers what each point was shown, so that later ones can show it too.
+    """
+
+    def __init__(self, extensions: Extensions, state: TrainState, key: Array) -> None:
+        self._extensions, self._now = extensions, UpdateSoFar(state, key, {}, {})
+
+    def before_update(self, state: TrainState) -> TrainState:
+        self._now = self._call("before_update", state=state)
+        self._scheduled = self._now.state.hparams
+        return self._now.state
+
+    def after_rollout(self, state: TrainState, rollout: Rollout) -> tuple[TrainState, Array]:
+        """Return the state, and the rewards to learn from."""
+        if self._extensions.reads_next_obs:
+            rollout = with_next_obs(rollout)
+        self._now = self._call("after_rollout", state=state, rollout=rollout)
+        assert self._now.rollout
+        return self._now.state, self._now.rollout.reward
+
+    def after_advantages(
+        self, state: TrainState, policy: Policy, targets: Targets, batch: Batch
+    ) -> tuple[TrainState, Batch]:
+        """Return the state, and the batch with any samples that were changed or added."""
+        if not self._extensions.has_custom:
+            return state, batch
+        after = self._call("after_advantages", state=state, targets=targets)
+        # Only the batch keeps the changes to samples, so statistics are of the real rollout.
+        self._now = self._now._replace(targets=targets, metrics=after.metrics)
+        rollout, targets, own = changes.all_samples(policy, after)
+        data = None
+        if self._extensions.with_losses or after.more_samples:
+            steps, envs = jnp.indices(rollout.reward.shape)
+            versions, width = 1 + len(after.more_samples), rollout.reward.shape[1]
+            data = {"next_obs": rollout.next_obs, "place": steps * width + envs, "own": own}
+            data["original"] = jnp.where(envs < width // versions, jnp.float32(versions), 0)
+        return after.state, make_batch(policy, rollout, targets, data)
+
+    def after_update(self, state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        """Return the state, and the update's metrics together with the extensions' own."""
+        if twice := metrics.keys() & self._now.metrics.keys():
+            raise ValueError(f"An extension's loss needs another name for {min(twice)!r}.")
+        metrics = self._now.metrics | metrics
+        now = self._call("after_update", state=state, metrics=metrics, scheduled=self._scheduled)
+        return now.state, now.metrics
+
+    def _call(self, hook: str, **news: Any) -> UpdateSoFar:
+        return self._extensions.call(hook, self._now._replace(**news))

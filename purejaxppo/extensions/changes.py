@@ -1,4 +1,4 @@
-"""From what an extension's method returns to the update with those changes."""
+"""Applying what an extension's method returns to the state, the rollout and the samples."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.agent.policy import Policy, forward, started_from
-from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, TrainState
+from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, Targets, TrainState
 from purejaxppo.extensions import contract
-from purejaxppo.extensions.update import Snapshot, Update
-from purejaxppo.loop.batch import Targets
+from purejaxppo.extensions.update import Call, Update, UpdateSoFar
+from purejaxppo.loop.setup import with_policy
 from purejaxppo.util.errors import unknown_name
 
 
-def first_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
+def first_values(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
     """Check what `init` returned."""
+    update = Update(call)
     count, policy = (update.num_envs,), given.get("policy")
     return {
         "state": contract.as_arrays("state", given.get("state")),
@@ -25,8 +26,9 @@ def first_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def next_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the changes to the state, and make each whole."""
+def next_values(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the changes to the state. Partial `hparams` and `env_params` are completed."""
+    update = Update(call)
     values = {
         name: contract.like(name, given[name], getattr(update, name))
         for name in ("state", "per_env", "params", "policy")
@@ -35,21 +37,24 @@ def next_values(update: Update, given: Mapping[str, Any]) -> dict[str, Any]:
     if "hparams" in given:
         if not isinstance(given["hparams"], Mapping):
             raise ValueError("hparams must be a dict of those that change.")
-        for name in (name for name in given["hparams"] if name not in update.hparams):
-            raise unknown_name("hyperparameter", name, update.hparams)
+        for name in given["hparams"]:
+            if name not in update.hparams:
+                raise unknown_name("hyperparameter", name, update.hparams)
         old = dict(update.hparams)
         values["hparams"] = contract.like("hparams", old | dict(given["hparams"]), old)
     if "env_params" in given:
-        params = update._setup.env.params(given["env_params"], over=update.env_params)
+        params = call.setup.env.params(given["env_params"], over=update.env_params)
         values["env_params"] = contract.like("env_params", params, update.env_params)
     return values
 
 
 def with_values(state: TrainState, part: str, values: Mapping[str, Any]) -> TrainState:
+    """Store the checked values of the extension `part` in the state."""
+
     def with_entry(entries: dict[str, PyTree], key: str, name: str) -> dict[str, PyTree]:
         return entries if values.get(name) is None else entries | {key: values[name]}
 
-    common, by_env = state.extensions
+    common, by_env = state.extensions.common, state.extensions.by_env
     own = with_entry(state.params.get("extensions", {}), part.partition(".")[2], "params")
     state = state.replace(
         extensions=ExtensionStates(
@@ -61,26 +66,19 @@ def with_values(state: TrainState, part: str, values: Mapping[str, Any]) -> Trai
     return state if values.get("policy") is None else with_policy(state, values["policy"])
 
 
-def with_policy(state: TrainState, policy: Policy) -> TrainState:
-    return state.replace(
-        params=state.params | policy.params,
-        obs_moments=policy.obs_moments,
-        return_moments=policy.return_moments,
-    )
-
-
-def with_samples(update: Update, given: Mapping[str, Any]) -> Snapshot:
+def with_samples(call: Call, given: Mapping[str, Any]) -> UpdateSoFar:
     """Apply the changes to the rollout, its targets, and the data for a loss."""
-    now = update._now
+    update, now = Update(call), call.now
     if "reward" in given:
+        assert now.rollout
         reward = contract.like("reward", given["reward"], update.reward)
-        now = now._replace(rollout=update._rollout._replace(reward=reward))
+        now = now._replace(rollout=now.rollout._replace(reward=reward))
     if "data" in given:
         shape, axes = update.reward.shape, "[num_steps, num_envs]"
         data = contract.starting_with("data", given["data"], shape, axes)
         if isinstance(data, dict) and isinstance(update.data, dict):
             data = update.data | data
-        now = now._replace(data=now.data | {update._part: data})
+        now = now._replace(data=now.data | {call.part: data})
     if rewritten := {name: given[name] for name in contract.OF_SAMPLES if name in given}:
         rollout, targets = _rewritten(update.policy, now, rewritten)
         now = now._replace(rollout=rollout, targets=targets)
@@ -93,11 +91,11 @@ def with_samples(update: Update, given: Mapping[str, Any]) -> Snapshot:
     return now
 
 
-def all_samples(policy: Policy, now: Snapshot) -> tuple[Rollout, Targets, PyTree]:
-    """Copies count as more environments, so that each is a whole sequence."""
+def all_samples(policy: Policy, now: UpdateSoFar) -> tuple[Rollout, Targets, PyTree]:
+    """Join the rollout and its copies. A copy adds environments, so sequences stay whole."""
     assert now.rollout
-    # A copy stands for its original. The policy that acted may all but never take the copy's
-    # action, and a ratio over that chance would explode.
+    # A copy stands for its original. The policy that acted may almost never take the copy's
+    # action, and a ratio over that probability would explode.
     kept = {"log_prob": now.rollout.log_prob}
     copies = [_rewritten(policy, now, kept | dict(changes)) for changes in ({}, *now.more_samples)]
     if len(copies) == 1:
@@ -109,7 +107,7 @@ def all_samples(policy: Policy, now: Snapshot) -> tuple[Rollout, Targets, PyTree
 
 
 def _rewritten(
-    policy: Policy, now: Snapshot, changes: Mapping[str, Any]
+    policy: Policy, now: UpdateSoFar, changes: Mapping[str, Any]
 ) -> tuple[Rollout, Targets]:
     rollout, targets = now.rollout, now.targets
     assert rollout
@@ -126,7 +124,8 @@ def _rewritten(
             raise unknown_name("key in more_samples", name, contract.OF_SAMPLES)
     if "obs" in changes:
         ended = rollout.ended if policy.network.recurrent else None
-        actor, value, *_ = forward(policy, rollout.obs, rollout.first_carry, ended)
+        outputs = forward(policy, rollout.obs, rollout.first_carry, ended)
+        actor, value = outputs.actor, outputs.value
         actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
         rollout = rollout._replace(actor=actor)
         targets = targets._replace(value=None if targets.value is None else value)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.agent.observations import Observations
-from purejaxppo.core.types import Flat, Metrics, PyTree
+from purejaxppo.core.types import OPTIONAL_METRICS, Flat, Metrics, PyTree
 from purejaxppo.util.errors import unknown_name
 
 OF_SAMPLES = ("obs", "next_obs", "action", "log_prob", "advantage", "target")
@@ -21,18 +21,26 @@ _CHANGES = {
     "loss": ("loss", "metrics"),
     "after_update": (*_ALWAYS, "hparams", "env_params", "params", "policy"),
 }
-MAY_BE_NAN = (  # the metrics that some algorithm lacks
-    *("approx_kl", "clip_fraction", "entropy"),
-    *("explained_variance", "policy_loss", "value_loss"),
-)
-_TAKEN = (
-    *MAY_BE_NAN,
-    *("episode_return", "episode_length", "episodes", "spikes", "grad_norm", "skipped_steps"),
-    *("learning_rate", "eval_return", "seed", "update", "step", "wall_time", "run"),
+_RESERVED_METRICS = (
+    *OPTIONAL_METRICS,
+    "episode_return",
+    "episode_length",
+    "episodes",
+    "spikes",
+    "grad_norm",
+    "skipped_steps",
+    "learning_rate",
+    "eval_return",
+    "seed",
+    "update",
+    "step",
+    "wall_time",
+    "run",
 )
 
 
 def changes_of(hook: str, result: Any) -> dict[str, Any]:
+    """Return a method's result as a dict, after checking its keys."""
     allowed = _CHANGES[hook]
     if hook == "loss" and not isinstance(result, Mapping):
         result = {"loss": result}
@@ -41,8 +49,9 @@ def changes_of(hook: str, result: Any) -> dict[str, Any]:
             f"it must return a dict of what it changes, with keys among {', '.join(allowed)}, but "
             f"it returned a {type(result).__name__}."
         )
-    for name in (name for name in result or {} if name not in allowed):
-        raise unknown_name("key in its result", name, allowed)
+    for name in result or {}:
+        if name not in allowed:
+            raise unknown_name("key in its result", name, allowed)
     return dict(result or {})
 
 
@@ -53,7 +62,7 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
         if not isinstance(leaf, int | float) and not hasattr(leaf, "dtype"):
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} must be an array, but it is {leaf!r}. Keep "
-                "what isn't one on the extension itself."
+                "anything else as an attribute of the extension."
             )
         array = jnp.asarray(leaf)
         return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
@@ -81,6 +90,7 @@ def like(name: str, given: PyTree, expected: PyTree) -> PyTree:
 
 
 def starting_with(name: str, tree: PyTree, shape: tuple[int, ...], axes: str) -> PyTree:
+    """Check that every array's shape starts with `shape`. `axes` names it in the message."""
     tree = as_arrays(name, tree)
     for path, leaf in jax.tree.leaves_with_path(tree):
         if leaf.shape[: len(shape)] != shape:
@@ -108,14 +118,14 @@ def flat_like(name: str, obs: PyTree, observations: Observations, old: Flat) -> 
 
 
 def checked_metrics(given: Any, known: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Metrics:
-    """Each is one number, or has that `shape`. A count stays a whole number."""
+    """Check that each metric has a new name, and is one number or has this `shape`."""
     if not isinstance(given, Mapping):
         raise ValueError(f"metrics must be a dict of numbers, not a {type(given).__name__}.")
     metrics = {}
     for name, value in given.items():
         if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w/.-]*", name):
             raise ValueError(f"the metric {name!r} must be named in letters, digits and _ / . -")
-        if name in known or name in _TAKEN:
+        if name in known or name in _RESERVED_METRICS:
             raise ValueError(f"there is already a metric {name!r}. Choose another name.")
         value = one_or_each(f"metrics[{name!r}]", value, shape)
         is_count = jnp.issubdtype(value.dtype, jnp.integer)

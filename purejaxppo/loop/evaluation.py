@@ -12,14 +12,14 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, EpisodeStats, PyTree
 from purejaxppo.envs import EnvSpec
-from purejaxppo.loop.rollout import act_and_step, act_with
+from purejaxppo.loop.rollout import act_with
 from purejaxppo.util.replicas import while_loop
 
 # A loop on the device can't be interrupted, so an episode that never ends is cut off here,
 # or at the environment's own time limit if that is later.
 MAX_EPISODE_STEPS = 100_000
-# Python is too slow for that. Without a time limit, its episodes are also cut off once none has
-# ended for this many steps in all, and for this many in each.
+# Gymnasium is too slow for that limit. Without a time limit of its own, its episodes are also cut
+# off once none has ended for this many steps in all environments, and this many in each.
 _HOST_STEPS_IN_ALL, _HOST_STEPS_IN_EACH = 400_000, 1000
 
 _log = logging.getLogger(__name__)
@@ -51,11 +51,12 @@ def evaluate_policy(
         return jnp.any(running & (lengths < limit))
 
     def step(progress: _Progress) -> _Progress:
-        key, envs, carry, running, stats = progress
-        key, action_key, env_key = jax.random.split(key, 3)
+        envs, running, stats = progress.envs, progress.running, progress.stats
+        key, action_key, env_key = jax.random.split(progress.key, 3)
         noise = 0.0 if greedy else policy.actions.noise(action_key, (rows,))
         keys = jax.random.split(env_key, rows)
-        envs, decision, outcome = act_and_step(act, env, env_params, envs, carry, noise, keys)
+        decision = act(envs.obs, progress.carry, noise)
+        envs, outcome = env.step(keys, envs, decision.env_action, env_params, restart=False)
         returns = stats.returns + jnp.where(running, outcome.reward, 0)
         stats = EpisodeStats(returns, stats.lengths + running)
         return _Progress(key, envs, decision.carry, running & ~outcome.ended, stats)
@@ -84,5 +85,7 @@ def report_cut_off(is_cut: Array, lengths: Array) -> None:
         _log.warning(
             "%d of %d episodes hadn't ended after %d steps and were cut off, so their returns are "
             "partial. To choose where they end, give the environment a time limit.",
-            *(count, is_cut.size, np.max(np.asarray(lengths))),
+            count,
+            is_cut.size,
+            np.max(np.asarray(lengths)),
         )

@@ -14,7 +14,11 @@ from purejaxppo.config.records import ONLY_IN_TRAINING, is_custom, policy_settin
 from purejaxppo.core.types import Configured, Hparams, PyTree, TrainState
 
 _OF_BUILT_IN_NETWORKS = (
-    *("hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm"),
+    "hidden_sizes",
+    "critic_hidden_sizes",
+    "activation",
+    "shared_trunk",
+    "layer_norm",
 )
 
 
@@ -40,7 +44,7 @@ def resolve_hparams(config: Config, overrides: Mapping[str, Any] | None) -> Hpar
 
 
 def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Keys are spelled as in a config mapping: in any letter case, or as PureJaxRL's `LR`."""
+    """Rename the keys, which may be in any letter case or be PureJaxRL's `LR`."""
     names = {"lr": "learning_rate"} | {x.lower(): x for x in known}
     named = {key: key if key in known else names.get(str(key).lower()) for key in overrides}
     if unknown := [key for key, name in named.items() if name not in known]:
@@ -50,7 +54,7 @@ def _by_name(overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, 
                 f"{error} An extension must be a dataclass, with a field of type float."
             )
         raise ValueError(f"{error} Every other setting is static: set it in the Config.")
-    # Another spelling is the later word, as in `{**state.hparams, "LR": rate}`.
+    # If a name and its alias are both given, the alias wins: `{**state.hparams, "LR": 1e-4}`.
     keys = sorted(overrides, key=lambda key: key not in known)
     return {str(named[key]): overrides[key] for key in keys}
 
@@ -71,7 +75,7 @@ def meaning_of_params(config: Config | dict[str, Any]) -> tuple[tuple[str, str],
 def check_same_meaning(
     of_agent: tuple[tuple[str, str], ...], of_config: tuple[tuple[str, str], ...]
 ) -> None:
-    """Under another activation, say, the same parameters would be another policy."""
+    """Refuse a config, such as one with another activation, that would change the policy."""
     now = dict(of_config)
     for name, value in of_agent:
         # Giving an image's shape may only confirm that its channels are last.
@@ -100,6 +104,7 @@ def with_changes(state: TrainState, now: Configured) -> TrainState:
 
 
 def _merged(structure: PyTree, own: PyTree, before: PyTree, now: PyTree) -> PyTree:
+    """Fill `structure` with the leaves of `own`, or of `now` where that differs from `before`."""
     own, before, now = (dict(jax.tree.leaves_with_path(x)) for x in (own, before, now))
 
     def choose(path: Any, leaf: Any) -> Any:

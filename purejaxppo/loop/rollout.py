@@ -1,90 +1,82 @@
-"""Collecting the steps that an update learns from."""
+"""A rollout: collecting it, logging its episodes, scaling its rewards and flattening it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array
 
 from purejaxppo.agent.policy import Policy, frozen_forward
-from purejaxppo.config import Config
-from purejaxppo.core.carries import repeated, reset_where, without_nan
-from purejaxppo.core.types import ActorOutput, EnvBatch, Flat, PyTree, Rollout, TrainState
+from purejaxppo.core.carries import reset_where, without_nan
+from purejaxppo.core.normalize import mean_or, reward_scale, update_moments
+from purejaxppo.core.spikes import watch_for_spikes
+from purejaxppo.core.types import (
+    ActorOutput,
+    Batch,
+    EnvBatch,
+    EpisodeLog,
+    Flat,
+    Metrics,
+    PyTree,
+    Rollout,
+    Targets,
+    TrainState,
+)
 from purejaxppo.envs import EnvSpec
-from purejaxppo.envs.spec import Outcome
-from purejaxppo.loop.rewards import empty_log
-from purejaxppo.util.loops import rollout_scan
-from purejaxppo.util.replicas import replica_rows, while_loop
-
-Collected = tuple[EnvBatch, PyTree, Rollout]  # with the environments and the carry after it
+from purejaxppo.util.loops import rollout_scan, short_scan
+from purejaxppo.util.replicas import sum_across
 
 
 class Decision(NamedTuple):
     env_action: PyTree  # as the environment receives it
     carry: PyTree  # the network's memory afterwards
     action: Array | None = None  # as it was sampled, before it was fitted to the bounds
-    actor: ActorOutput | None = None  # what it was sampled from
+    actor: ActorOutput | None = None  # the distribution that it was sampled from
 
 
-Act = Callable[[Flat, PyTree, Any], Decision]  # from observations, a carry and noise
+class Collected(NamedTuple):
+    envs: EnvBatch  # after the last step
+    carry: PyTree  # the network's memory after the last step
+    rollout: Rollout
 
 
-def act_with(policy: Policy) -> Act:
-    """Call this before the loop. Noise comes from `policy.actions.noise`, or is 0 to be greedy."""
+def act_with(policy: Policy) -> Callable[[Flat, PyTree, Any], Decision]:
+    """Return `act(obs, carry, noise)`. The noise is `policy.actions.noise`, or 0 to be greedy."""
     forward = frozen_forward(policy)
 
     def act(obs: Flat, carry: PyTree, noise: Array | float) -> Decision:
-        actor, _, carry, _ = forward(obs, carry)
-        # To a meta-gradient the data is fixed, whether actions are discrete or continuous.
-        action = jax.lax.stop_gradient(policy.actions.sample(actor, noise))
-        return Decision(policy.actions.to_env(action), carry, action, actor)
+        outputs = forward(obs, carry)
+        # A meta-gradient treats the data as fixed, whether actions are discrete or continuous.
+        action = jax.lax.stop_gradient(policy.actions.sample(outputs.actor, noise))
+        return Decision(policy.actions.to_env(action), outputs.carry, action, outputs.actor)
 
     return act
-
-
-def act_and_step(
-    act: Act,
-    env: EnvSpec,
-    env_params: PyTree,
-    envs: EnvBatch,
-    carry: PyTree,
-    noise: Any,
-    keys: Array,
-    *,
-    restart: bool = False,
-) -> tuple[EnvBatch, Decision, Outcome]:
-    """Act in each environment. With `restart`, those whose episode ends start the next one."""
-    decision = act(envs.obs, carry, noise)
-    envs, outcome = env.step(keys, envs, decision.env_action, env_params, restart=restart)
-    return envs, decision, outcome
 
 
 def collect_rollout(
     env: EnvSpec, state: TrainState, policy: Policy, key: Array, num_steps: int
 ) -> Collected:
-    """Take `num_steps` sampled steps in each environment.
+    """Take `num_steps` sampled steps in each environment, restarting episodes as they end.
 
     The loop holds only what the next step depends on. Random numbers are drawn before it and
     log-probabilities computed after it, each as one large operation instead of many small ones.
     """
-    shape = (num_steps, len(state.envs.obs[0]))
-    noise_key, env_key = jax.random.split(key)
     act, initial_carry = act_with(policy), policy.initial_carry()
 
     def step(now: tuple[EnvBatch, PyTree], randomness: tuple[Array, Array]) -> PyTree:
-        envs, decision, outcome = act_and_step(
-            act, env, state.env_params, *now, *randomness, restart=True
-        )
+        (envs, carry), (noise, keys) = now, randomness
+        decision = act(envs.obs, carry, noise)
+        after, outcome = env.step(keys, envs, decision.env_action, state.env_params, restart=True)
         carry = reset_where(outcome.ended, decision.carry, initial_carry)
-        return (envs, carry), (now[0].obs, decision.actor, decision.action, outcome)
+        return (after, carry), (envs.obs, decision.actor, decision.action, outcome)
 
+    shape = (num_steps, len(state.envs.obs[0]))
+    noise_key, env_key = jax.random.split(key)
     randomness = policy.actions.noise(noise_key, shape), jax.random.split(env_key, shape)
-    (envs, carry), (obs, actor, action, outcome) = rollout_scan(
-        step, (state.envs, state.carry), randomness
-    )
+    (envs, carry), steps = rollout_scan(step, (state.envs, state.carry), randomness)
+    obs, actor, action, outcome = steps
+
     if actor.log_std is not None and actor.log_std.ndim < actor.location.ndim:
         # `log_std` is constant, so don't stack a copy for each step.
         actor = ActorOutput(actor.location, frozen_forward(policy)(envs.obs, carry).actor.log_std)
@@ -92,108 +84,75 @@ def collect_rollout(
     actor = jax.tree.map(lambda x: jnp.broadcast_to(x, actor.location.shape), actor)
     rollout = Rollout(obs, action, log_prob, actor, **outcome._asdict(), first_carry=state.carry)
 
+    # An environment only has to fill in `next_obs` where an episode ends.
     def with_last_obs(next_obs: Array, current: Array) -> Array:
-        """Where an episode goes on, an environment needn't fill in the final observation."""
         return next_obs.at[-1].set(jnp.where(rollout.ended[-1, :, None], next_obs[-1], current))
 
     rollout = rollout._replace(next_obs=jax.tree.map(with_last_obs, rollout.next_obs, envs.obs))
-    if env.hides_information:
-        waiter = until_the_turn_passes(env, state, policy, envs, jax.random.fold_in(key, 3))
-        rollout = rollout._replace(waiter=waiter)
-    return envs, without_nan(carry, initial_carry), rollout
+    return Collected(envs, without_nan(carry, initial_carry), rollout)
 
 
-def collect_episodes(
-    env: EnvSpec, state: TrainState, policy: Policy, key: Array, num_steps: int
-) -> Collected:
-    """Reset every environment, and count only its first episode, cut off at `num_steps`."""
-    reset_key, key = jax.random.split(key)
-    count = len(state.envs.obs[0])
-    envs = env.reset(jax.random.split(reset_key, count), state.env_params)
-    carry = repeated(policy.initial_carry(), count)
-    state = state.replace(envs=envs, carry=carry)
-    envs, carry, rollout = collect_rollout(env, state, policy, key, num_steps)
-    rollout = rollout._replace(truncated=rollout.truncated.at[-1].set(True))
-    return envs, carry, rollout._replace(counted=rollout.ended.cumsum(0) == rollout.ended)
+def normalize_rewards(
+    state: TrainState, rollout: Rollout, rewards: Array, agents: int
+) -> tuple[TrainState, Rollout, Metrics]:
+    """Log the episodes, and divide `rewards` by the standard deviation of their discounted return.
 
-
-def next_observations(rollout: Rollout) -> Flat:
-    """Return what every step led to, before any reset."""
-    is_kept = rollout.ended.at[-1].set(True)[..., None]
-    pairs = zip(rollout.next_obs, rollout.obs, strict=True)
-    return tuple(jnp.where(is_kept, kept, jnp.roll(obs, -1, 0)) for kept, obs in pairs)
-
-
-def resumed(state: TrainState, env: EnvSpec, initial_carry: PyTree) -> TrainState:
-    """Forget the episodes under way, if their environments lived on the host and are gone."""
-    envs, is_lost = env.resumed(state.envs)
-    if is_lost is None:
-        return state
-    log, count = state.episodes, len(envs.obs[0])
-    fresh = empty_log(count)._replace(mean_return=log.mean_return, mean_length=log.mean_length)
-    log, carry = optax.tree.where(
-        is_lost, (fresh, repeated(initial_carry, count)), (log, state.carry)
-    )
-    by_env = dict(state.extensions.by_env)
-    if "info" in by_env:  # the totals of `log_info`
-        by_env["info"] = jax.tree.map(lambda x: jnp.where(is_lost, 0, x), by_env["info"])
-    extensions = state.extensions._replace(by_env=by_env)
-    return state.replace(envs=envs, episodes=log, carry=carry, extensions=extensions)
-
-
-def staggered(
-    config: Config,
-    env: EnvSpec,
-    state: TrainState,
-    policy: Policy,
-    collected: Collected,
-    key: Array,
-) -> Collected:
-    """Truncate and reset the environments whose turn it is. Each has one turn at most.
-
-    This spreads them over the episode. Where episodes all last to the time limit, every rollout
-    otherwise shows one stretch, and the networks forget the others before they come round again.
+    `rewards` are the rollout's own, unless an extension has changed them. With
+    `normalize_reward=False` the state has no moments, and they are divided by 1.
     """
-    envs, carry, rollout = collected
-    assert env.time_limit
-    rollouts = -(-env.time_limit // config.num_steps)  # in one episode
-    turns = np.arange(config.num_envs) * rollouts // config.num_envs
-    is_due = replica_rows(jnp.asarray(turns)) == state.update_index + 1
-    rows = jnp.repeat(is_due, env.agents)
-
-    # A key of its own, so that the rollout's random numbers are those of an unstaggered run.
-    fresh = env.reset(jax.random.split(jax.random.fold_in(key, 2), len(rows)), state.env_params)
-    choose = jax.vmap(optax.tree.where)
-    envs = EnvBatch(choose(rows, fresh.obs, envs.obs), choose(is_due, fresh.state, envs.state))
-    cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
-    rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
-    return envs, reset_where(rows, carry, policy.initial_carry()), rollout
+    state, spikes = watch_for_spikes(state, rewards)
+    log, returns, metrics = track_episodes(state.episodes, rollout, rewards, state.hparams["gamma"])
+    if agents > 1:  # each agent of a team has counted the episode
+        metrics["episodes"] //= agents
+    moments = state.return_moments
+    if moments is not None:
+        moments = update_moments(moments, returns)
+    state = state.replace(episodes=log, return_moments=moments)
+    rollout = rollout._replace(reward=rewards / reward_scale(moments))
+    return state, rollout, metrics | {"spikes": spikes}
 
 
-def until_the_turn_passes(
-    env: EnvSpec, state: TrainState, policy: Policy, envs: EnvBatch, key: Array
-) -> tuple[Array, Array]:
-    """Play on in a copy of each game, to see what awaits the player who is not to move.
+def empty_log(num_envs: int) -> EpisodeLog:
+    zeros, unknown = jnp.zeros(num_envs, jnp.float32), jnp.float32(jnp.nan)
+    return EpisodeLog(zeros, zeros, jnp.zeros(num_envs, jnp.int32), unknown, unknown)
 
-    Returns:
-        That player's discounted rewards up to its next turn, and the discounted value there.
+
+def track_episodes(
+    log: EpisodeLog, rollout: Rollout, learned_from: Array, gamma: Array
+) -> tuple[EpisodeLog, Array, Metrics]:
+    """Return the log after `rollout`, each step's running discounted return, and the metrics.
+
+    That return sums the rewards `learned_from`. The metrics sum the environment's own.
     """
-    policy, gamma, params = jax.lax.stop_gradient(
-        (policy, state.hparams["gamma"], state.env_params)
+
+    def step(totals: PyTree, transition: tuple[Array, ...]) -> tuple[PyTree, PyTree]:
+        (returns, discounted, lengths), (reward, learned, ended) = totals, transition
+        totals = (returns + reward, gamma * discounted + learned, lengths + 1)
+        return tuple(jnp.where(ended, 0, total) for total in totals), totals
+
+    # A game's return is its first player's.
+    rewards = rollout.reward if rollout.side is None else rollout.reward * rollout.side
+    under_way = (log.returns, log.discounted_returns, log.lengths)
+    under_way, (returns, discounted, lengths) = short_scan(
+        step, under_way, (rewards, learned_from, rollout.ended)
     )
-    act, forward, count = act_with(policy), frozen_forward(policy), len(envs.obs[0])
+    ended = rollout.completed
+    mean_return = mean_or(log.mean_return, returns, ended & jnp.isfinite(returns))
+    mean_length = mean_or(log.mean_length, lengths, ended)
+    metrics = {
+        "episode_return": mean_return,
+        "episode_length": mean_length,
+        "episodes": sum_across(ended.sum(dtype=jnp.int32)),
+    }
+    return EpisodeLog._make((*under_way, mean_return, mean_length)), discounted, metrics
 
-    def move(progress: PyTree) -> PyTree:
-        waiting, envs, key, discount, reward, value = progress
-        key, noise_key, env_key = jax.random.split(key, 3)
-        noise, keys = policy.actions.noise(noise_key, (count,)), jax.random.split(env_key, count)
-        envs, _, outcome = act_and_step(act, env, params, envs, (), noise, keys)
-        reward -= jnp.where(waiting, discount * outcome.reward, 0)
-        has_turn = waiting & ~outcome.ended & (outcome.next_side != outcome.side)
-        value = jnp.where(has_turn, discount * gamma * forward(envs.obs, ()).value, value)
-        return waiting & ~outcome.ended & ~has_turn, envs, key, discount * gamma, reward, value
 
-    zeros = jnp.zeros(count, jnp.float32)
-    start = jnp.ones(count, bool), jax.lax.stop_gradient(envs), key, jnp.float32(1), zeros, zeros
-    *_, reward, value = while_loop(lambda x: x[0].any(), move, start, (policy, gamma, params))
-    return reward[None], value[None]
+def make_batch(policy: Policy, rollout: Rollout, targets: Targets, data: PyTree = None) -> Batch:
+    """Put the samples on the first axis: steps, or for a recurrent network whole sequences."""
+    steps = Batch(
+        rollout.obs, rollout.action, rollout.log_prob, rollout.actor, **targets._asdict(), data=data
+    )
+    if policy.network.recurrent:
+        return steps._replace(ended=rollout.ended, first_carry=rollout.first_carry).transposed()
+    batch: Batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), steps)
+    return batch

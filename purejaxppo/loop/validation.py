@@ -13,6 +13,7 @@ from purejaxppo.util.replicas import replica_count
 
 
 def static(name: str, value: Any) -> Any:
+    """Return an argument that must not be traced, or raise `ValueError` with the remedy."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
             f"{name} shapes the program, so it can't be traced. Use jax.jit(..., "
@@ -36,16 +37,12 @@ def check_one_agent(state: TrainState) -> None:
 
 
 def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
-    algorithm = built_in_name("algorithm", config.algorithm)
-    if algorithm == "a3c" and (env.on_host or env.is_team):
-        raise ValueError("algorithm='a3c' is for JAX environments with one agent. Use 'a2c'.")
-    if config.effective.stagger_resets and (env.on_host or not env.time_limit):
+    """Refuse the settings that this environment can't be trained with."""
+    if config.stagger_resets and (env.on_host or not env.time_limit):
         raise ValueError(
             "stagger_resets=True is for JAX environments with a time limit, such as "
             "max_steps_in_episode. Set it to False."
         )
-    if env.is_game and algorithm == "reinforce":
-        raise ValueError("algorithm='reinforce' has one baseline, so it can't play two sides.")
     if env.hides_information and built_in_name("advantage", config.advantage) == "n_step":
         refuse_if_new(
             "advantage='n_step' would bootstrap from the opponent's value, which can't see the "
@@ -58,8 +55,9 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
         )
 
 
-def check_fits(state: TrainState, config: Config, agents: int) -> None:
-    """A state from another config would otherwise train on the wrong samples, in silence."""
+def check_can_run(state: TrainState, config: Config, agents: int, num_updates: int) -> None:
+    """Refuse a state that doesn't fit the config, which would train wrongly in silence."""
+    check_one_agent(state)
     if (count := len(state.envs.obs[0]) * replica_count() // agents) != config.num_envs:
         raise ValueError(
             f"This state has num_envs={count}, but the config has {config.num_envs}. To go on "
@@ -76,6 +74,7 @@ def check_fits(state: TrainState, config: Config, agents: int) -> None:
             f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "
             "state.replace(hparams={**state.hparams, 'learning_rate': ...})."
         )
+    _warn_if_finished(state, config, num_updates)
 
 
 def check_same_parts(state: TrainState, fresh: TrainState) -> None:
@@ -94,7 +93,7 @@ def check_same_parts(state: TrainState, fresh: TrainState) -> None:
             )
 
 
-def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
+def _warn_if_finished(state: TrainState, config: Config, num_updates: int) -> None:
     done = _known(state.update_index)
     past = num_updates + (0 if done is None else int(done.max())) - config.num_updates
     falls = (config.schedules or {}).get("learning_rate") in ("linear", "cosine")
@@ -110,7 +109,7 @@ def warn_if_finished(state: TrainState, config: Config, num_updates: int) -> Non
 
 
 def _known(value: Any) -> np.ndarray | None:
-    """Return its numbers, for all agents under `vmap`. Under `jit` there are none yet."""
+    """Return a concrete value, for all agents under `vmap`. Under `jit`, return None."""
     while isinstance(value, jax.core.Tracer):
         value = getattr(value, "val", None)
     is_here = value is not None and getattr(value, "is_fully_addressable", True)

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.agent.policy import Policy
-from purejaxppo.backends.optimizer import init_optimizer
-from purejaxppo.backends.xla import XLABackend
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.parts import Settings, static, traced
+from purejaxppo.core import sgd
+from purejaxppo.core.sgd import init_optimizer
 from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.spec import LONG_EPISODE
@@ -120,7 +120,7 @@ class AIRL(_Adversarial):
     inputs: tuple[str, ...] = static(("obs",), check_inputs)
 
     def make_stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
-        if built_in_name("algorithm", config.algorithm) == "q_learning":
+        if config.traits.has_q_values:
             raise ValueError("AIRL needs a policy's probabilities, and Q-learning learns none.")
         return _AIRLStage(self, config, env)
 
@@ -161,10 +161,10 @@ class _GAILStage:
 
     def after_rollout(self, update: Update) -> dict[str, Any]:
         (model, others, opt_state, counts), hparams = update.state, dict(update.hparams)
-        rollout, policy = update._rollout, update._setup.fast_policy(update._now.state)
+        actor, policy = update.action_distribution, update.fast_policy
         data, played = on_device(self._settings.demonstrations), transitions_of(update)
         # Of the action as it was carried out, since no more is known of the expert's.
-        played["log_prob"] = policy.actions.log_prob_in_env(rollout.actor, played["action"])
+        played["log_prob"] = policy.actions.log_prob_in_env(actor, played["action"])
         nets = {"reward": model._net, **others}
         nets = {name: with_more_moments(net, played) for name, net in nets.items()}
 
@@ -174,19 +174,18 @@ class _GAILStage:
             return error, {"error": error}
 
         sides, indices = self._minibatches(played, data, policy, update.key)
-        weights, opt_state, fitted = XLABackend().minibatch_steps(
-            loss, _weights(nets), opt_state, sides, indices, _of_optimiser(hparams)
-        )
-        nets = _with_weights(nets, weights)
+        optimizer = sgd.Optimizer("adam", _weights(nets))
+        fitted = sgd.descend(loss, optimizer, opt_state, sides, indices, _of_optimiser(hparams))
+        nets, opt_state = _with_weights(nets, fitted.params), fitted.opt_state
 
-        added = jnp.array([rollout.terminated.sum(), rollout.terminated.size], jnp.float32)
+        added = jnp.array([update.terminated.sum(), update.terminated.size], jnp.float32)
         counts += sum_across(added)
         paid = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
-        rewards = self._as_reward(self.logits(nets, played, hparams)) + paid * rollout.terminated
+        rewards = self._as_reward(self.logits(nets, played, hparams)) + paid * update.terminated
         model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
         metrics = {
             "learned_reward": update.mean(rewards),
-            "discriminator_loss": fitted.summary()["error"],
+            "discriminator_loss": fitted.metrics.summary()["error"],
         }
         state = Discriminator(model, nets, opt_state, counts)
         return {"reward": rewards, "state": state, "metrics": metrics}

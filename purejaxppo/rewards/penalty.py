@@ -9,7 +9,7 @@ from jax import Array
 
 from purejaxppo.agent.families import with_distribution
 from purejaxppo.agent.policy import Policy, forward
-from purejaxppo.config import Config, built_in_name, checks
+from purejaxppo.config import Config, checks
 from purejaxppo.config.parts import Settings, traced
 from purejaxppo.core.carries import repeated, without_nan
 from purejaxppo.core.normalize import settled
@@ -56,10 +56,7 @@ class KLPenalty(Settings):
         return digest_of((self.reference, self.reward_model))
 
     def make_stage(self, config: Config, env: EnvSpec) -> "_Penalised":
-        if (
-            self.reference.epsilon is not None
-            or built_in_name("algorithm", config.algorithm) == "q_learning"
-        ):
+        if self.reference.epsilon is not None or config.traits.has_q_values:
             raise ValueError("KLPenalty compares probabilities, and Q-learning doesn't learn any.")
         expected, offered = (
             (observations, jax.tree.structure(actions))
@@ -88,6 +85,7 @@ class _Penalised:
 
     def __init__(self, settings: KLPenalty, config: Config) -> None:
         self._reference, self._model = settings.reference, settings.reward_model
+        self._resets_every_update = config.traits.resets_every_update
         is_scaled_alike = (self._reference.return_moments is not None) == config.normalize_reward
         self._keeps_critic = is_scaled_alike and settings.reward_model is None
 
@@ -111,18 +109,19 @@ class _Penalised:
 
     def after_rollout(self, update: Update) -> dict[str, Any]:
         (reference, model, log_factor), carry = update.state, update.per_env
-        rollout, actions, hparams = update._rollout, update.policy.actions, update.hparams
+        actions, hparams = update.policy.actions, update.hparams
         initial = reference.initial_carry()
-        if rollout.counted is not None:  # every environment was reset
+        if self._resets_every_update:
             carry = repeated(initial, update.num_envs)
-        ended = rollout.ended if reference.network.recurrent else None
-        actor, _, carry, _ = forward(reference, rollout.obs, carry, ended)
+        ended = update.ended if reference.network.recurrent else None
+        outputs = forward(reference, update.policy.observations.flatten(update.obs), carry, ended)
+        actor, carry = outputs.actor, outputs.carry
         # The sampled term, as the exact KL doesn't depend on the action and so blames none.
         log_ratio = update.log_prob - actions.log_prob(actor, update.action)
         paid: dict[str, Any] = {} if model is None else paid_by(model, update)
         beta = hparams["reward.beta"] * jnp.exp(log_factor)
 
-        kl = update.mean(actions.kl(rollout.actor, actor))
+        kl = update.mean(actions.kl(update.action_distribution, actor))
         excess = jnp.log(jnp.maximum(kl, 1e-30) / hparams["reward.desired_kl"])
         adapts = jnp.isfinite(hparams["reward.desired_kl"]) & jnp.isfinite(kl)
         log_factor += jnp.where(adapts, hparams["reward.adaptation_rate"] * excess.clip(-1, 1), 0)

@@ -15,7 +15,7 @@ from purejaxppo.config.records import ONLY_IN_TRAINING
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import Flat, Metrics, Params, PyTree
 from purejaxppo.envs import env_of
-from purejaxppo.loop.rollout import Decision, act_and_step
+from purejaxppo.loop.rollout import Decision
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import (
     Trajectories,
@@ -88,7 +88,8 @@ def record(
     def step(now: PyTree, key: Array) -> tuple[PyTree, PyTree]:
         (envs, carry, running), (action_key, env_key) = now, jax.random.split(key)
         keys = jax.random.split(env_key, count)
-        envs, decision, outcome = act_and_step(act, env, params, envs, carry, action_key, keys)
+        decision = act(envs.obs, carry, action_key)
+        envs, outcome = env.step(keys, envs, decision.env_action, params, restart=False)
         next_obs = env.observations.unflatten(_where(outcome.ended, outcome.next_obs, envs.obs))
         kept = next_obs, decision.env_action, running, outcome.terminated, outcome.reward
         padding = jax.tree.map(jnp.zeros_like, kept)

@@ -113,7 +113,7 @@ def _own_values(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
         leaves = jax.tree.leaves_with_path({"env_params": numbers.env_params} | numbers.hparams)
         return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
-    found, of_config = {}, by_name(trainer.configured())
+    found, of_config = {}, by_name(trainer.setup.configured())
     for name, values in by_name(state).items():
         if all(np.array_equal(x, of_config[name], equal_nan=True) for x in values):
             continue

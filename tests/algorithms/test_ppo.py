@@ -69,7 +69,7 @@ def recorded_rollout(state):
     ],
 )
 def test_two_updates_match_numpy(continuous, settings, kernel, monkeypatch):
-    monkeypatch.setattr("purejaxppo.algorithms.ppo.minibatch_indices", lambda *_: MINIBATCHES)
+    monkeypatch.setattr("purejaxppo.core.sgd.minibatch_indices", lambda *_: MINIBATCHES)
     numbers = {"learning_rate": 0.03, "gamma": 0.9, "gae_lambda": 0.8, "clip_eps": 0.1}
     config = tiny_config(
         Recorder(continuous), hidden_sizes=(4, 3), update_epochs=3, **numbers, **settings

@@ -18,12 +18,13 @@ from purejaxppo.agent import distributions
 from purejaxppo.agent.networks import memory
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Tower
+from purejaxppo.algorithms import ppo
+from purejaxppo.algorithms.base import replay
 from purejaxppo.algorithms.ppo import PPO
-from purejaxppo.backends import agreement, optimizer
-from purejaxppo.backends.optimizer import Optimizer
-from purejaxppo.backends.xla import XLABackend
+from purejaxppo.backends import agreement
+from purejaxppo.core import sgd
+from purejaxppo.core.sgd import Optimizer
 from purejaxppo.extensions.chain import Extensions
-from purejaxppo.loop.batch import replay
 from purejaxppo.util.platforms import shaped_for
 from tests.backends.cpu.cases import KINDS, random_settings
 from tests.helpers import assert_close, keys, tiny_config
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
 CONFIG = tiny_config("CartPole-v1")
 LOSS, ACTIVATE, FREEZE = PPO.loss, Tower._activate, ActorCritic.freeze
-STEP, STEPS, GELU = Optimizer.step, XLABackend.minibatch_steps, nn.gelu
+STEP, STEPS, GELU = Optimizer.step, sgd.descend, nn.gelu
 
 
 def level_of(trainer):
@@ -53,13 +54,13 @@ def with_a_print(*arguments):
     return LOSS(*arguments)
 
 
-def huber(self, value, old, hparams):
+def huber(value, old, clip_eps):
     return 2 * optax.huber_loss(value, old.target, delta=1000)
 
 
-def stops_later(self, loss, params, opt_state, batch, minibatches, hparams, **options):
+def stops_later(loss, optimizer, opt_state, batch, minibatches, hparams):
     hparams = hparams | {"target_kl": 1.5 * hparams["target_kl"]}
-    return STEPS(self, loss, params, opt_state, batch, minibatches, hparams, **options)
+    return STEPS(loss, optimizer, opt_state, batch, minibatches, hparams)
 
 
 def in_other_words(self, policy, hparams, params, minibatch):
@@ -90,9 +91,9 @@ PATCHES = {
     ),
     "a dual clip": (PPO, "loss", dual_clip, {}, "layers"),
     "a print": (PPO, "loss", with_a_print, {}, "layers"),
-    "a Huber loss": (PPO, "value_loss", huber, {}, "layers"),
-    "a later stop": (XLABackend, "minibatch_steps", stops_later, {}, "layers"),
-    "Adam's decay": (optimizer, "B2", 0.99, {}, "layers"),
+    "a Huber loss": (ppo, "value_error", huber, {}, "layers"),
+    "a later stop": (sgd, "descend", stops_later, {}, "layers"),
+    "Adam's decay": (sgd, "B2", 0.99, {}, "layers"),
     "gradients clipped one by one": (
         *(Optimizer, "step", lambda self, x, grads, *y: STEP(self, x, grads.clip(-1e3, 1e3), *y)),
         *({}, "layers"),
@@ -139,8 +140,8 @@ def test_a_patch_lowers_the_plan_if_the_kernel_would_miss_it(name, monkeypatch):
     "patch",
     [
         (Tower, "_activate", lambda self, x, layer: jnp.cos(x)),
-        (PPO, "value_loss", lambda self, value, old, hparams: jnp.abs(value - old.target)),
-        (optimizer, "EPS", 0.1),
+        (ppo, "value_error", lambda value, old, clip_eps: jnp.abs(value - old.target)),
+        (sgd, "EPS", 0.1),
     ],
 )
 def test_what_is_patched_is_what_trains(patch, monkeypatch):
@@ -205,7 +206,7 @@ def test_a_verdict_serves_later_processes_and_other_batches(monkeypatch):
     [
         ("algorithms/ppo.py", '"""Return', '"""Give', "the fused kernel, with"),
         ("algorithms/ppo.py", "- hparams[", "+ hparams[", "PPO's update has been edited"),
-        ("backends/optimizer.py", "+ _TINY) + step.eps", "+ step.eps**2)", "Adam has been edited"),
+        ("core/sgd.py", "+ _TINY) + step.eps", "+ step.eps**2)", "Adam has been edited"),
     ],
 )
 def test_info_tells_an_edit_in_a_checkout_from_a_docstring(tmp_path, file, old, new, expected):

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from purejaxppo import gae
-from purejaxppo.core.advantages import explained_variance, n_step
+from purejaxppo.core.advantages import explained_variance
+from purejaxppo.loop.estimators import n_step
 
 
 def slow_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from purejaxppo.loop.batch import minibatch_indices
+from purejaxppo.core.sgd import minibatch_indices
 from tests.helpers import keys
 
 

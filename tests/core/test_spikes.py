@@ -1,18 +1,13 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from purejaxppo import Config, make_train, make_trainer
-from purejaxppo.core.normalize import (
-    Moments,
-    initial_moments,
-    least_advantage_std,
-    no_peak,
-    reward_scale,
-    track_peak,
-    without_spikes,
-)
+from purejaxppo.core.normalize import Moments, initial_moments, reward_scale
+from purejaxppo.core.spikes import least_advantage_std, no_peak, track_peak, without_spikes
 from tests.helpers import keys, tiny_config
 from tests.probes import box, discrete
 
@@ -60,7 +55,8 @@ def peaks_after(sizes, known=NEW):
     peak, quiet, forgets = no_peak(), "", ""
     for size in sizes:
         peak, forget = track_peak(peak, jnp.array([[0.0], [size], [np.nan]]), known)
-        quiet += "q" if size and least_advantage_std(peak, USED, 9) == peak.size / 4 else "-"
+        state = SimpleNamespace(reward_peak=peak, return_moments=USED)
+        quiet += "q" if size and least_advantage_std(state, 9) == peak.size / 4 else "-"
         forgets += "f" if forget else "-"
     return quiet, forgets
 

@@ -1,5 +1,7 @@
 """pgx and xminigrid."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +10,13 @@ import pytest
 import xminigrid
 
 from purejaxppo import Config, NStep, Range, make_pbt, make_train, make_trainer, runs
-from purejaxppo.algorithms import ppo
+from purejaxppo.algorithms import base
 from purejaxppo.cli import main
 from purejaxppo.core.types import Rollout
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import adapted, by_name
-from purejaxppo.loop.rewards import empty_log, track_episodes
-from purejaxppo.loop.values import own_turn_gae
+from purejaxppo.loop.estimators import own_turn_gae
+from purejaxppo.loop.rollout import empty_log, track_episodes
 from tests.helpers import assert_close, keys, tiny_config
 from tests.lowered import host_waits
 
@@ -51,9 +53,9 @@ def test_advantages_change_sign_with_the_player(advantage, expected, monkeypatch
     assert metrics["episode_return"] == -1  # the first player's
 
     values = jnp.array([0.0, 0.0, 0.0, 0.0, 0.5, 0.5, 0.25, 1.0])[:, None].repeat(4, 1)
-    monkeypatch.setattr(ppo, "rollout_values", lambda *_: (values[:-1], values[1:]))
-    hparams = {"gamma": 0.5, "gae_lambda": 0.5}
-    targets = trainer.algorithm.estimate_advantages(None, None, rollout, hparams)
+    monkeypatch.setattr(base, "rollout_values", lambda *_: (values[:-1], values[1:]))
+    state = SimpleNamespace(hparams={"gamma": 0.5, "gae_lambda": 0.5})
+    targets = trainer.algorithm.estimate_advantages(state, None, rollout)
     assert_close(targets.target[:, 0], np.array(expected))
 
 

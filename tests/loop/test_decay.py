@@ -7,7 +7,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from purejaxppo import make_trainer
-from purejaxppo.backends.optimizer import decayed
+from purejaxppo.core.optimizers import with_weight_decay
 from tests.helpers import assert_close, tiny_config
 
 
@@ -39,5 +39,5 @@ def test_matrices_shrink_as_under_adamw_at_the_annealed_rate(algorithm, steps):
 
 def test_an_extensions_parameters_are_left_alone():
     params = {"actor": {"w": np.ones((2, 2), "f")}, "extensions": {"own": np.ones((2, 2), "f")}}
-    after = decayed(tiny_config("CartPole-v1", weight_decay=1), params, 0.25)
+    after = with_weight_decay(tiny_config("CartPole-v1", weight_decay=1), params, 0.25)
     assert_close((after["actor"]["w"], after["extensions"]["own"]), (np.exp(-1), 1))

@@ -1,7 +1,7 @@
 import numpy as np
 
 from purejaxppo.core.types import Rollout
-from purejaxppo.loop.rewards import empty_log, track_episodes
+from purejaxppo.loop.rollout import empty_log, track_episodes
 
 
 def test_an_episode_counts_its_last_step_and_those_of_earlier_rollouts():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import load_checkpoint, make_sharded_trainer, make_train, save_checkpoint
-from purejaxppo.loop.rollout import collect_rollout
+from purejaxppo.loop.rollout import Collected, collect_rollout
 from tests.helpers import all_finite, assert_close, assert_same_bits, keys, tiny_config
 from tests.probes import Probe
 
@@ -59,7 +59,7 @@ def the_same_rollout(env, state, policy, key, num_steps):
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, share, axis), tree)
 
     steps = own(rollout._replace(first_carry=()), 1)
-    return *own(after, 0), steps._replace(first_carry=state.carry)
+    return Collected(*own(after, 0), steps._replace(first_carry=state.carry))
 
 
 def the_same_minibatches(key, num_epochs, num_minibatches, size):
@@ -70,10 +70,7 @@ def the_same_minibatches(key, num_epochs, num_minibatches, size):
 @pytest.fixture
 def the_same_data(monkeypatch):
     monkeypatch.setattr("purejaxppo.algorithms.base.collect_rollout", the_same_rollout)
-    for module in ("ppo", "critic"):
-        monkeypatch.setattr(
-            f"purejaxppo.algorithms.{module}.minibatch_indices", the_same_minibatches
-        )
+    monkeypatch.setattr("purejaxppo.core.sgd.minibatch_indices", the_same_minibatches)
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Tower
 from purejaxppo.agent.observations import Field
+from purejaxppo.backends.arrays import parameter_starts
 from purejaxppo.backends.cpu import library
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, floats_kept, on_cpu
-from purejaxppo.backends.xla import parameter_starts
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.replicas import shardable
 

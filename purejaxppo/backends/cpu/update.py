@@ -11,10 +11,7 @@ from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.observations import network_inputs
-from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
-from purejaxppo.backends.cpu.network import Data
-from purejaxppo.backends.optimizer import B1, B2, AdamStep, Vectors, plain_adam
-from purejaxppo.backends.xla import (
+from purejaxppo.backends.arrays import (
     METRICS,
     Inputs,
     Results,
@@ -24,6 +21,9 @@ from purejaxppo.backends.xla import (
     results_from,
     schedule,
 )
+from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
+from purejaxppo.backends.cpu.network import Data
+from purejaxppo.core.sgd import B1, B2, AdamStep, Vectors, plain_adam
 
 
 def fused_update(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:

@@ -21,7 +21,7 @@ from purejaxppo.backends.gpu.layers import (
     product,
 )
 from purejaxppo.backends.gpu.loss import actor_loss, critic_loss
-from purejaxppo.backends.optimizer import B1, B2
+from purejaxppo.core.sgd import B1, B2
 
 _MEAN_WEIGHT, _SQUARE_WEIGHT = tl.constexpr(1 - B1), tl.constexpr(1 - B2)
 _COPIED = tl.constexpr(1024)

@@ -11,8 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.observations import network_inputs
-from purejaxppo.backends.gpu.plan import WARPS, Plan
-from purejaxppo.backends.xla import (
+from purejaxppo.backends.arrays import (
     METRICS,
     Inputs,
     Results,
@@ -21,6 +20,7 @@ from purejaxppo.backends.xla import (
     results_from,
     schedule,
 )
+from purejaxppo.backends.gpu.plan import WARPS, Plan
 from purejaxppo.util.platforms import shaped_for
 
 

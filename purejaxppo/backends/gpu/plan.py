@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 
 from purejaxppo.agent.networks.builtin import ActorCritic
-from purejaxppo.backends.xla import parameter_starts
+from purejaxppo.backends.arrays import parameter_starts
 from purejaxppo.core.types import Params
 
 WARPS = 8

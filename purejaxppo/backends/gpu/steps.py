@@ -17,11 +17,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.backends.agreement import made_up
+from purejaxppo.backends.arrays import METRICS, Inputs, Results
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.launch import Launch, Update
 from purejaxppo.backends.gpu.plan import make_plan
 from purejaxppo.backends.primitive import Apply, chosen_at_lowering, is_shared
-from purejaxppo.backends.xla import METRICS, Inputs, Results
 
 PLATFORM = "cuda"
 # `docs/gpu.md` derives both.

@@ -17,7 +17,7 @@ from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree, TrainState
 from purejaxppo.envs.drawing import drawer_for, import_pygame
 from purejaxppo.envs.suites import by_name
-from purejaxppo.loop.rollout import act_and_step, act_with
+from purejaxppo.loop.rollout import act_with
 from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.train import Trainer
@@ -83,15 +83,9 @@ def _play(
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:
         action_key, env_key = jax.random.split(key)
         noise = 0.0 if greedy else policy.actions.noise(action_key, (env.agents,))
-        envs, decision, outcome = act_and_step(
-            act_with(policy),
-            env,
-            state.env_params,
-            envs,
-            carry,
-            noise,
-            jnp.repeat(env_key[None], env.agents),
-        )
+        decision = act_with(policy)(envs.obs, carry, noise)
+        keys = jnp.repeat(env_key[None], env.agents)
+        envs, outcome = env.step(keys, envs, decision.env_action, state.env_params, restart=False)
         return envs, decision.carry, outcome.ended[0]
 
     reset_key, *step_keys = jax.random.split(key, max_steps + 1)

@@ -25,7 +25,7 @@ from purejaxppo.config.records import (
 )
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs.suites import canonical_name
-from purejaxppo.extensions.builtin import at_its_best
+from purejaxppo.extensions.builtin import with_best_policy
 from purejaxppo.runs.store.folder import CHECKPOINTS, RunFolder, open_run
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.util.errors import blamed_on, opening_stored
@@ -70,7 +70,7 @@ def open_agents(run: RunFolder, given: GivenConfig, best: bool) -> tuple[Trainer
             "%s is unfinished: this is from after %d of its %d updates.",
             *(run.path, done, config.num_updates),
         )
-    return trainer, at_its_best(state) if checks.switch("best", best) else state
+    return trainer, with_best_policy(state) if checks.switch("best", best) else state
 
 
 def open_agent(

@@ -14,12 +14,12 @@ from jax.flatten_util import ravel_pytree
 from purejaxppo import Policy, make_train
 from purejaxppo.agent.policy import forward
 from purejaxppo.algorithms.ppo import PPO
+from purejaxppo.backends.arrays import METRICS, Inputs, plain_update
 from purejaxppo.backends.cpu.library import BACKWARD, UPDATE, instruction_sets
 from purejaxppo.backends.cpu.update import fused_update
-from purejaxppo.backends.optimizer import init_adam
-from purejaxppo.backends.xla import METRICS, Inputs, plain_update
+from purejaxppo.core.sgd import init_optimizer
+from purejaxppo.core.types import Batch
 from purejaxppo.envs.spaces import read_actions
-from purejaxppo.loop.batch import Batch
 from purejaxppo.util.platforms import shaped_for
 from tests.backends.cpu.cases import (
     KINDS,
@@ -73,7 +73,7 @@ def draw(seed=0, actions="discrete", spaces=None, size=20, steps=3, **settings):
     batch = Batch(obs, action, log_prob + moves[0], None, *numbers, ended=ended)
     if network.recurrent:
         batch = jax.tree.map(lambda x: x.swapaxes(0, 1), batch)._replace(first_carry=carry)
-    adam = init_adam(params, ravel_pytree(params)[0])
+    adam = init_optimizer("adam", params, 0.0)
     # With a mean square that is already large, a step is in proportion to its gradient.
     adam = adam.replace(steps=adam.steps + 9, mean_square=adam.mean_square + 1e-4)
     hparams = jax.tree.map(np.float32, HPARAMS | {"target_kl": np.inf, "learning_rate": 1e-3})

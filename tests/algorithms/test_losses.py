@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
 from purejaxppo import clipped_objective
-from purejaxppo.core.losses import approx_kl, clipped_value_error
+from purejaxppo.algorithms.ppo import approx_kl, value_error
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,8 @@ def test_clipped_objective_refuses_a_column_against_a_row():
 
 
 def test_value_clipping_takes_the_larger_error():
-    errors = clipped_value_error(np.array([0.1, 0.9, -1.0]), np.zeros(3), np.ones(3), 0.2)
+    old = SimpleNamespace(value=np.zeros(3), target=np.ones(3))
+    errors = value_error(np.array([0.1, 0.9, -1.0]), old, 0.2)
     np.testing.assert_allclose(errors, [0.81, 0.64, 4.0], 1e-6)
 
 

@@ -9,7 +9,7 @@ import pytest
 from purejaxppo import make_train, make_trainer
 from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.backends.cpu.update import fused_adam
-from purejaxppo.backends.optimizer import Optimizer, init_optimizer, plain_adam
+from purejaxppo.core.sgd import Optimizer, init_optimizer, plain_adam
 from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
 from tests.probes import Probe
 

@@ -1,0 +1,56 @@
+"""Episodes that are cut short between rollouts: by `stagger_resets`, or by a resume."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from purejaxppo.core.carries import repeated, reset_where
+from purejaxppo.core.types import EnvBatch, TrainState
+from purejaxppo.loop.rollout import Collected, empty_log
+from purejaxppo.loop.setup import Setup
+from purejaxppo.util.replicas import replica_rows
+
+
+def drop_lost_episodes(setup: Setup, state: TrainState) -> TrainState:
+    """Forget the episodes under way, if their Gymnasium environments died with an earlier process.
+
+    A JAX environment is a part of the state, so it is never lost and this does nothing.
+    """
+    envs, is_lost = setup.env.resumed(state.envs)
+    if is_lost is None:
+        return state
+    log, count = state.episodes, len(envs.obs[0])
+    fresh_log = empty_log(count)._replace(mean_return=log.mean_return, mean_length=log.mean_length)
+    fresh_carry = repeated(setup.network.initial_carry(), count)
+    log, carry = optax.tree.where(is_lost, (fresh_log, fresh_carry), (log, state.carry))
+    by_env = dict(state.extensions.by_env)
+    if "info" in by_env:  # the running totals of `log_info`
+        by_env["info"] = jax.tree.map(lambda x: jnp.where(is_lost, 0, x), by_env["info"])
+    extensions = state.extensions._replace(by_env=by_env)
+    return state.replace(envs=envs, episodes=log, carry=carry, extensions=extensions)
+
+
+def stagger_resets(setup: Setup, state: TrainState, collected: Collected, key: Array) -> Collected:
+    """Truncate and reset the environments that are due at this update. Each is due at most once.
+
+    This spreads the environments over the length of an episode. Without it, where all episodes last
+    to the time limit, every rollout shows the same stretch of each, and the networks forget the
+    other stretches before they come round again.
+    """
+    config, env, envs, rollout = setup.config, setup.env, collected.envs, collected.rollout
+    assert env.time_limit
+    rollouts_per_episode = -(-env.time_limit // config.num_steps)
+    due_at = np.arange(config.num_envs) * rollouts_per_episode // config.num_envs
+    is_due = replica_rows(jnp.asarray(due_at)) == state.update_index + 1
+    rows = jnp.repeat(is_due, env.agents)
+
+    # With a key of its own, the rollout's random numbers stay those of an unstaggered run.
+    fresh = env.reset(jax.random.split(jax.random.fold_in(key, 2), len(rows)), state.env_params)
+    choose = jax.vmap(optax.tree.where)
+    envs = EnvBatch(choose(rows, fresh.obs, envs.obs), choose(is_due, fresh.state, envs.state))
+    cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
+    rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
+    carry = reset_where(rows, collected.carry, setup.network.initial_carry())
+    return Collected(envs, carry, rollout)

@@ -1,0 +1,136 @@
+"""What stays fixed through a run, and the states and policies that are made from it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purejaxppo.agent.families import check_distribution, with_distribution
+from purejaxppo.agent.networks.builtin import make_network
+from purejaxppo.agent.observations import network_inputs
+from purejaxppo.agent.policy import Policy, started_from
+from purejaxppo.backends.choice import Backend
+from purejaxppo.config import Config
+from purejaxppo.core.carries import repeated
+from purejaxppo.core.normalize import initial_moments
+from purejaxppo.core.spikes import no_peak
+from purejaxppo.core.types import Configured, ExtensionStates, TrainState
+from purejaxppo.envs import env_of
+from purejaxppo.loop.hparams import meaning_of_params, resolve_hparams, with_changes
+from purejaxppo.loop.rollout import empty_log
+from purejaxppo.loop.validation import check_one_agent, check_suits_env
+from purejaxppo.util.replicas import replica_rows
+
+
+class Setup:
+    """A run's config, environment, network and backend. It knows no algorithm or extension.
+
+    Args:
+        config: The user's config. `self.config` has the switches that the algorithm ignores off.
+        epsilon: The algorithm's `Algorithm.epsilon`, which a `Policy` needs to explore.
+    """
+
+    def __init__(
+        self, config: Config, epsilon: Callable[[Config, TrainState], Array | None]
+    ) -> None:
+        self.config = config.effective
+        self.env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
+        actions = with_distribution(self.env.default_actions, config.distribution)
+        check_distribution(actions, self.env.observations, config)
+        self.network = make_network(config, self.env.observations, actions)
+        check_suits_env(self.config, self.env, self.network.recurrent)
+        self.backend = Backend(config, self.network, actions)
+        self._epsilon, self._policy_settings = epsilon, meaning_of_params(config)
+
+    def initial_state(
+        self, key: Array, hparams: Mapping[str, Any] | None, env_params: Any, policy: Policy | None
+    ) -> tuple[TrainState, Array]:
+        """Reset the environments and initialise the network. The arguments are `Trainer.init`'s.
+
+        Returns:
+            A state that still lacks the optimiser's and the extensions' parts, and the key that
+            the network was initialised with.
+        """
+        config, env = self.config, self.env
+        hparams, env_params = resolve_hparams(config, hparams), env.params(env_params)
+        key, params_key, reset_key = jax.random.split(key, 3)
+        reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * env.agents))
+        envs = env.reset(reset_keys, env_params)
+        obs_moments = env.observations.moments(envs.obs) if config.normalize_obs else None
+        inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
+        params = self.network.init(params_key, inputs)
+        if "log_std" in params["actor"]:
+            params["actor"]["log_std"] += jnp.log(hparams["initial_std"])
+        state = TrainState(
+            params=params,
+            hparams=hparams,
+            env_params=env_params,
+            obs_moments=obs_moments,
+            return_moments=initial_moments(jnp.float32(0)) if config.normalize_reward else None,
+            reward_peak=no_peak() if config.normalize_reward else None,
+            envs=envs,
+            carry=repeated(self.network.initial_carry(), len(reset_keys)),
+            episodes=empty_log(len(reset_keys)),
+            opt_state=None,
+            critic_opt_state=None,
+            algorithm_state=None,
+            extensions=ExtensionStates({}, {}),
+            configured=self.configured(),
+            key_data=jax.random.key_data(key),
+            update_index=jnp.int32(0),
+        )
+        if policy is not None:
+            state = with_policy(state, started_from(policy, self.policy(state)))
+        return state, params_key
+
+    def configured(self) -> Configured:
+        """Return the config's own values, before any override."""
+        hparams = resolve_hparams(self.config, None)
+        return Configured(hparams, self.env.params(None), self._policy_settings)
+
+    def with_config_changes(self, state: TrainState) -> TrainState:
+        """Give a caller's state the values in which this config differs from the state's own."""
+        check_one_agent(state)
+        state = state.replace(env_params=self.env.normalized_params(state.env_params))
+        return with_changes(state, self.configured())
+
+    def ready_to_train(self, state: TrainState) -> TrainState:
+        """Do as `with_config_changes`, after checking any hparams that the caller has put in."""
+        state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
+        return self.with_config_changes(state)
+
+    def policy(self, state: TrainState) -> Policy:
+        """Return the state's policy in plain JAX, which runs anywhere and can be exported."""
+        actions = self.env.actions(state.env_params)
+        return Policy(
+            params={part: x for part, x in state.params.items() if part != "extensions"},
+            obs_moments=state.obs_moments,
+            return_moments=state.return_moments,
+            actions=with_distribution(actions, self.config.distribution),
+            observations=self.env.observations,
+            network=self.network,
+            epsilon=self._epsilon(self.config, state),
+            action_array=self.env.action_array,
+        )
+
+    def fast_policy(self, state: TrainState) -> Policy:
+        """Return the state's policy, on the kernel's layers where the plan allows it."""
+        return self.backend.fastest(self.policy(state))
+
+    def training_policy(self, state: TrainState) -> Policy:
+        """Return `fast_policy`, in the precision that the config trains in."""
+        policy = self.fast_policy(state)
+        if self.config.precision == "bfloat16":
+            return policy.replace(network=self.network.in_bfloat16())
+        return policy
+
+
+def with_policy(state: TrainState, policy: Policy) -> TrainState:
+    """Put a policy's parameters and normalisers into a state."""
+    return state.replace(
+        params=state.params | policy.params,
+        obs_moments=policy.obs_moments,
+        return_moments=policy.return_moments,
+    )
