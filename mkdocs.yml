@@ -34,19 +34,6 @@ nav:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            members_order: source
-            docstring_section_style: list
-            filters: ["!^_", "^__call__$"]
 
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }

@@ -8,6 +8,7 @@ import pytest
 
 import purejaxppo
 from purejaxppo import Config, rewards, runs
+from tools import reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,8 +80,12 @@ def test_the_source_names_only_pages_that_exist():
 
 
 def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(PUBLIC)
+    listed = re.findall(r"^### (.*)", reference.PAGE.read_text(), re.M)
+    assert sorted(f"purejaxppo.{name}" for name in listed) == sorted(PUBLIC)
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.page(), "Run python -m tools.reference."
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -91,6 +96,8 @@ def test_a_public_name_explains_its_arguments_and_has_an_example(name):
     if inspect.isfunction(PUBLIC[name]):
         explained = re.findall(r"^    \**(\w+): ", text, re.M)
         assert explained == list(inspect.signature(PUBLIC[name]).parameters)
+        returns = inspect.signature(PUBLIC[name]).return_annotation not in (None, "None")
+        assert ("Returns:" in text) == returns
 
 
 @pytest.mark.slow
