@@ -1,1 +1,1 @@
-"""A config and a `TrainState` in a folder. `docs/formats.md` describes it."""
+"""Checkpoints: a config and a `TrainState` in a folder. `docs/formats.md` gives the format."""

@@ -1,4 +1,4 @@
-"""Writing a checkpoint through Orbax, and reading it back with every file checked."""
+"""Writing a checkpoint through Orbax, and reading it back with every file's checksum verified."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.checkpoints.migrations import migrated, with_masks
+from purejaxppo.checkpoints.migrations import Arrays, migrated, with_masks
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import as_once_meant, from_record, is_custom, read_values, to_record
@@ -34,13 +35,16 @@ _ENV_STATE = "envs/state"
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
-    """Write a state and its config to a folder. One that is there goes once the new one is whole.
+    """Write a state and its config to a folder.
+
+    A checkpoint that is already there is replaced atomically, so a crash leaves the old one or
+    the new one.
 
     Args:
-        path: A folder that is new, empty or a checkpoint.
-        config: The config that the state belongs to.
-        state: One agent, or a batch with any leading axes. If it is spread over several processes,
-            all must call this, and the first writes it.
+        path: A folder that is new, is empty, or holds a checkpoint.
+        config: The config that the state was trained with.
+        state: One agent's state, or a batch with any leading axes. If it is spread over several
+            processes, all of them must call this function, and process 0 writes the files.
 
     Examples:
         >>> save_checkpoint("saved", config, state)
@@ -53,20 +57,20 @@ def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: T
         hosts.on_leader(lambda: _write_checkpoint(path, config, whole))
     elif hosts.is_leader():
         _write_checkpoint(path, config, state)
-    else:  # Orbax would write no arrays, in silence
+    else:  # Orbax would silently write no arrays
         raise ValueError("Only process 0 can save a state that is not spread over the processes.")
 
 
 def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None:
     record, folder = to_record(config), Path(path).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    if any(not x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
+    if not all(x.name.startswith((MANIFEST, _ARRAYS, UNFINISHED)) for x in folder.iterdir()):
         raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
 
-    arrays = by_stored_name(jax.tree.map(_as_numbers, state))
+    arrays = _named_arrays(state)
     stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
     _write_arrays(stored, list(arrays.values()))
-    # Until this file names them, the new arrays are not part of the checkpoint.
+    # Replacing the manifest is the one atomic step that switches from the old arrays to the new.
     contents = {
         "config": record,
         "folder": stored.name,
@@ -82,25 +86,30 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
 def load_checkpoint(
     path: PathLike, config: Config | Mapping[str, Any] | None = None
 ) -> tuple[Config, TrainState]:
-    """Return the config and the state that `save_checkpoint` wrote, in this or an earlier release.
+    """Read a checkpoint that this release or an earlier one wrote.
 
     Args:
         path: The checkpoint's folder.
-        config: Your own objects and functions, such as a network or extensions, of which only
-            names are saved. It is the whole `Config`, or a mapping such as `{"env": MyEnv()}`.
+        config: Your custom objects and functions, such as a network or extensions, since a
+            checkpoint records only their names. Give the whole `Config`, or a mapping with just
+            those fields, such as `{"env": MyEnv()}`.
+
+    Returns:
+        `(config, state)`, as they were given to `save_checkpoint`. The state holds NumPy arrays if
+        it would fill more than half of the device's memory.
 
     Examples:
         >>> save_checkpoint("saved", config, state)
         >>> load_checkpoint("saved")[0] == config
         True
     """
-    manifest = read_manifest(Path(path))
-    config = from_record(manifest["config"], path, config)
-    return config, read_state(Path(path), manifest, make_trainer(config.replace(kernel="xla")))
+    checkpoint = open_checkpoint(Path(path))
+    config = from_record(checkpoint.record, path, config)
+    return config, checkpoint.read_state(make_trainer(config.replace(kernel="xla")))
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    """Raise `DamagedError` unless every file of the checkpoint is as it was written."""
+def open_checkpoint(path: Path) -> "Checkpoint":
+    """Read a checkpoint's manifest. Raise `DamagedError` if any file fails its checksum."""
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
     if (path / "checkpoints").is_dir():
@@ -108,7 +117,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = parse_json((path / MANIFEST).read_bytes(), "checkpoint", path / MANIFEST)
         contents = {name: manifest[name] for name in ("config", "folder", "files", "arrays")}
-        whole = (
+        is_intact = (
             _digest_of(contents) == manifest["sha256"]
             and re.fullmatch(f"{_ARRAYS}[0-9a-f]+", manifest["folder"])
             and _digests(path / manifest["folder"]) == manifest["files"]
@@ -117,83 +126,102 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise
     except (OSError, KeyError) as error:
         raise DamagedError(f"The checkpoint {path} is damaged: {summarize(error)}.") from error
-    if not whole:
+    if not is_intact:
         raise DamagedError(f"The checkpoint {path} is damaged: its files fail their checksums.")
     if manifest["format_version"] < 3:
         manifest["config"] = as_once_meant(manifest["config"])
-    return manifest
+    return Checkpoint(path, manifest)
 
 
-def read_arrays(path: Path, manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return them under today's names."""
-    stored = _checkpointer().restore(path.resolve() / manifest["folder"])
-    arrays = {
-        name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
-        for index, (name, dtype, shape) in enumerate(manifest["arrays"])
-    }
-    return migrated(arrays, manifest)
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint on the disk whose checksums have been verified. `open_checkpoint` builds one."""
 
+    path: Path
+    manifest: Mapping[str, Any]  # the contents of `checkpoint.json`
 
-def read_state(
-    path: Path,
-    manifest: Mapping[str, Any],
-    trainer: Trainer,
-    *,
-    only_to_act: bool = False,
-    on_host: bool = False,
-) -> TrainState:
-    """Read the arrays into a state of `trainer`, in any version of the format.
+    @property
+    def record(self) -> dict[str, Any]:
+        """Return the recorded config."""
+        return dict(self.manifest["config"])
 
-    If it is `only_to_act`, environments that no longer fit their library are started afresh, and
-    what only training needs is left out. The arrays are NumPy's if `on_host`, or if they would
-    crowd a device.
-    """
-    check_same_meaning(meaning_of_params(manifest["config"]), meaning_of_params(trainer.config))
-    arrays = read_arrays(path, manifest)
-    if manifest["format_version"] < 3:
-        arrays |= _configured_arrays(manifest["config"], trainer, arrays["updates"].shape)
-        arrays = with_masks(arrays, trainer.env.observations.fields)
-    on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
-    batch_shape = arrays["updates"].shape
+    def read_arrays(self) -> Arrays:
+        """Read the arrays, under the names of the current format."""
+        stored = _checkpointer().restore(self.path.resolve() / self.manifest["folder"])
+        arrays = {
+            name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
+            for index, (name, dtype, shape) in enumerate(self.manifest["arrays"])
+        }
+        return migrated(arrays, self.manifest)
 
-    def fresh_state() -> TrainState:
-        state = trainer.init(jax.random.key(0))
-        state = state.replace(opt_state=None, critic_opt_state=None) if only_to_act else state
-        return jax.tree.map(lambda x: jax.lax.broadcast(x, batch_shape), state)
+    def read_state(
+        self, trainer: Trainer, *, only_to_act: bool = False, on_host: bool = False
+    ) -> TrainState:
+        """Read the arrays into a `TrainState`, from any version of the format.
 
-    template = jax.eval_shape(fresh_state)
-    leaves = jax.eval_shape(by_stored_name, template)
-    if only_to_act:
-        arrays = {x: y for x, y in arrays.items() if x in leaves or x.startswith(_ENV_STATE)}
-    misfits = _misfits(arrays, leaves)
-    if only_to_act and misfits and all(name.startswith(_ENV_STATE) for name in misfits):
-        fresh = by_stored_name(jax.tree.map(_as_numbers, jax.jit(fresh_state)()))
-        arrays |= {name: x for name, x in fresh.items() if name.startswith("envs/")}
-    elif misfits:
-        raise ValueError(f"The config doesn't fit {path}: {next(iter(misfits.values()))}.")
+        Args:
+            trainer: The trainer whose states have the structure to read into.
+            only_to_act: Leave out what only training needs, such as the optimiser's state. If the
+                stored environment states no longer fit their library, reset them and don't fail.
+            on_host: Return NumPy arrays. A state too large for half a device always gets them.
+        """
+        check_same_meaning(meaning_of_params(self.record), meaning_of_params(trainer.config))
+        arrays = self.read_arrays()
+        batch_shape = arrays["updates"].shape
+        if self.manifest["format_version"] < 3:
+            arrays |= _configured_arrays(self.record, trainer, batch_shape)
+            arrays = with_masks(arrays, trainer.env.observations.fields)
+        on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
 
-    stored = (x for name, x in arrays.items() if not name.startswith("configured/"))
-    if jax.config.jax_enable_x64 and all(x.dtype.itemsize < 8 for x in stored):
-        wide = {x: like.dtype for x, like in leaves.items() if not _is_key(like)}
-        wide = {x: dtype for x, dtype in wide.items() if dtype.itemsize == 8}
-        arrays |= {name: arrays[name].astype(dtype) for name, dtype in wide.items()}
-        if wide:
-            warn(f"{path} was saved without JAX_ENABLE_X64, so the numbers from here may differ.")
+        def fresh_state() -> TrainState:
+            state = trainer.init(jax.random.key(0))
+            state = state.replace(opt_state=None, critic_opt_state=None) if only_to_act else state
+            return jax.tree.map(lambda x: jax.lax.broadcast(x, batch_shape), state)
 
-    def restore(array: np.ndarray, like: Any) -> Any:
-        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-            raise ValueError(f"{path} was saved in 64-bit mode. Set JAX_ENABLE_X64=1 to open it.")
-        restored: Any = array if on_host else jnp.asarray(array)
-        return jax.random.wrap_key_data(restored, dtype=like.dtype) if _is_key(like) else restored
+        template = jax.eval_shape(fresh_state)
+        expected = jax.eval_shape(by_stored_name, template)
+        if only_to_act:
+            arrays = {x: arrays[x] for x in arrays if x in expected or x.startswith(_ENV_STATE)}
+        mismatches = _mismatches(arrays, expected)
+        if only_to_act and mismatches and all(name.startswith(_ENV_STATE) for name in mismatches):
+            fresh = _named_arrays(jax.jit(fresh_state)())
+            arrays |= {name: x for name, x in fresh.items() if name.startswith("envs/")}
+        elif mismatches:
+            first = next(iter(mismatches.values()))
+            raise ValueError(f"The config doesn't fit {self.path}: {first}.")
+        if jax.config.jax_enable_x64:
+            arrays |= self._widened(arrays, expected)
 
-    state: TrainState = jax.tree.map(restore, from_stored_names(arrays, template), template)
-    return state
+        def restore(array: np.ndarray, like: Any) -> Any:
+            if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+                raise ValueError(
+                    f"{self.path} was saved in 64-bit mode. Set JAX_ENABLE_X64=1 to open it."
+                )
+            leaf: Any = array if on_host else jnp.asarray(array)
+            return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
+
+        state: TrainState = jax.tree.map(restore, from_stored_names(arrays, template), template)
+        return state
+
+    def _widened(self, arrays: Arrays, expected: Mapping[str, Any]) -> Arrays:
+        """If the checkpoint is from 32-bit mode, convert the arrays that now need 64 bits."""
+        # `configured/` is left out because an older format's has just been computed, in 64 bits.
+        if any(x.itemsize >= 8 for name, x in arrays.items() if not name.startswith("configured/")):
+            return {}
+        widened = {
+            name: arrays[name].astype(like.dtype)
+            for name, like in expected.items()
+            if not _is_key(like) and like.dtype.itemsize == 8
+        }
+        if widened:
+            warn(f"{self.path} was saved without JAX_ENABLE_X64, so later results may differ.")
+        return widened
 
 
 def _configured_arrays(
     record: Mapping[str, Any], trainer: Trainer, batch_shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
-    """Work out what the recorded config said, which older checkpoints don't store."""
+    """Rebuild `configured/`, which formats 1 and 2 lack, from the recorded config."""
     configured = trainer.setup.configured()
     numbers = {x: read_values([record[x]])[0] for x in configured.hparams if x in record}
     configured = configured.replace(hparams=resolve_hparams(trainer.config, numbers))
@@ -203,7 +231,7 @@ def _configured_arrays(
         configured = configured.replace(env_params=env.params(None))
     return {
         f"configured/{name}": np.broadcast_to(array, batch_shape + array.shape)
-        for name, array in by_stored_name(jax.tree.map(_as_numbers, configured)).items()
+        for name, array in _named_arrays(configured).items()
     }
 
 
@@ -212,8 +240,8 @@ def _device_bytes() -> float:
 
 
 def _checkpointer() -> Any:
-    """Return one that waits for no other process."""
-    import orbax.checkpoint as orbax  # takes seconds
+    """Return an Orbax checkpointer that doesn't wait for other processes."""
+    import orbax.checkpoint as orbax  # imported here because it takes seconds
 
     process = jax.process_index()
     alone = orbax.options.MultiprocessingOptions(primary_host=process, active_processes={process})
@@ -222,14 +250,15 @@ def _checkpointer() -> Any:
 
 
 def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
-    # Orbax refuses empty arrays, and gives some characters in a name a meaning.
+    # Orbax refuses empty arrays, and treats some characters in a name specially.
     by_index = {str(index): array for index, array in enumerate(arrays) if array.size}
-    log = logging.getLogger("absl")  # where it prints the traceback of what it then raises
+    log = logging.getLogger("absl")  # Orbax logs the traceback of an error before raising it
     was_disabled, log.disabled = log.disabled, True
     try:
         _checkpointer().save(folder, by_index)
     except Exception as error:
-        cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]  # the system's
+        # Keep only the operating system's part of the message, such as "No space left on device".
+        cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]
         raise OSError(f"A checkpoint can't be written in {folder.parent}: {cause}") from error
     finally:
         log.disabled = was_disabled
@@ -237,22 +266,29 @@ def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
         sync(part)
 
 
-def _misfits(arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> dict[str, str]:
-    misfits = {x: f"only one of them has {x}" for x in sorted(arrays.keys() ^ expected.keys())}
-    for name in filter(arrays.__contains__, expected):
-        shape, like = arrays[name].shape, expected[name]
-        if shape[: -1 if _is_key(like) else None] != like.shape:
-            misfits[name] = f"{name} has shape {shape}, but the config makes it {like.shape}"
-    return misfits
+def _mismatches(arrays: Arrays, expected: Mapping[str, Any]) -> dict[str, str]:
+    """Describe each array that is missing, unexpected, or of the wrong shape."""
+    found = {x: f"only one of them has {x}" for x in sorted(arrays.keys() ^ expected.keys())}
+    for name, like in expected.items():
+        if name in arrays:
+            shape = arrays[name].shape
+            if (shape[:-1] if _is_key(like) else shape) != like.shape:
+                found[name] = f"{name} has shape {shape}, but the config makes it {like.shape}"
+    return found
 
 
 def _is_key(array: Any) -> bool:
     return hasattr(array, "dtype") and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _as_numbers(leaf: Any) -> np.ndarray:
-    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-    return np.asarray(leaf, jnp.result_type(leaf))
+def _named_arrays(tree: Any) -> Arrays:
+    """Return NumPy arrays under their stored names. Random keys become their integers."""
+
+    def as_numpy(leaf: Any) -> np.ndarray:
+        leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        return np.asarray(leaf, jnp.result_type(leaf))
+
+    return by_stored_name(jax.tree.map(as_numpy, tree))
 
 
 def _digest_of(contents: Mapping[str, Any]) -> str:
@@ -260,6 +296,7 @@ def _digest_of(contents: Mapping[str, Any]) -> str:
 
 
 def _digests(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file in a folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {
         path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,6 +1,6 @@
-"""From the arrays of an earlier version of the checkpoint format to today's.
+"""Converting the arrays of an earlier checkpoint format to the current one.
 
-A step knows only stored names, so nothing here changes when the source does.
+Each step works only with stored names, so renaming something in the source changes nothing here.
 """
 
 import re
@@ -17,13 +17,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def migrated(arrays: Arrays, manifest: Mapping[str, Any]) -> Arrays:
+    """Apply every step from the manifest's format version to the current one."""
     if manifest["format_version"] < 2:
         arrays = _from_version_1(arrays, manifest["config"])
     return _from_version_2(arrays) if manifest["format_version"] < 3 else arrays
 
 
 def with_masks(arrays: Arrays, fields: Sequence[Field]) -> Arrays:
-    """Make room for action masks that were once ignored, as Hanabi's and Gymnasium's were.
+    """Add the action masks that earlier releases ignored, such as Hanabi's and Gymnasium's.
 
     Every action counts as legal until the next step brings the true mask.
     """
@@ -41,9 +42,9 @@ def with_masks(arrays: Arrays, fields: Sequence[Field]) -> Arrays:
 
 
 def _from_version_2(arrays: Arrays) -> Arrays:
-    """Version 2 has no reward peak, nor the clip of observations, which was always the same.
+    """Add the reward peak, and the observation clip, which in version 2 was a constant.
 
-    It also lacks `configured/`, which needs the environment, so `read_state` adds that.
+    Version 2 also lacks `configured/`. That needs the environment, so `read_state` adds it.
     """
     clip = np.full(arrays["updates"].shape, EARLIER_OBS_CLIP, np.float32)
     if "return_moments/mean" in arrays:
@@ -54,7 +55,7 @@ def _from_version_2(arrays: Arrays) -> Arrays:
 
 
 def _from_version_1(stored: Arrays, config: Mapping[str, Any]) -> Arrays:
-    """Version 1 has JAX's paths for names, and each of Adam's moments as one vector."""
+    """Rename JAX's paths to stored names, and split each of Adam's moments by parameter."""
     arrays = {as_name(path): array for path, array in stored.items()}
     algorithm, has_extra_steps = config.get("algorithm"), config.get("extra_critic_steps")
     state = "algorithm_state/0" if has_extra_steps else "algorithm_state"
@@ -82,7 +83,7 @@ def _from_version_1(stored: Arrays, config: Mapping[str, Any]) -> Arrays:
         arrays = {_renamed(name, old, new): array for name, array in arrays.items()}
 
     def shapes(folder: str, under: str = "") -> dict[str, tuple[int, ...]]:
-        """A vector has the parameters in the order in which the checkpoint lists them."""
+        """Return the parameters' shapes, in the order in which Adam's vector holds them."""
         found = (name for name in arrays if name.startswith(folder))
         agents = arrays["updates"].ndim
         return {under + x.removeprefix(folder): arrays[x].shape[agents:] for x in found}

@@ -1,7 +1,8 @@
-"""The names of a state's arrays in a checkpoint. They belong to the format, not to the source.
+"""The names of a state's arrays in a checkpoint, which stay the same when the source changes.
 
-A name is a path, such as `params/actor/output/bias`. To rename a field, change its key in `_NAMES`.
-Changing a value there changes the format, and needs a new version and a step in `migrations.py`.
+A stored name is a path, such as `params/actor/output/bias`. `_NAMES` maps each field's name in the
+source to its stored name. To rename a field, change its key there. Changing a value changes the
+format, which needs a new version and a step in `migrations.py`.
 """
 
 import math
@@ -83,11 +84,11 @@ _PATH_ENTRY = re.compile(
 )
 
 Tree = TypeVar("Tree", TrainState, Policy)
-Pieces = dict[str, tuple[int, ...]]  # of a vector: the name and shape of each parameter in it
+Pieces = dict[str, tuple[int, ...]]  # the name and shape of each parameter in a flat vector
 
 
 def by_stored_name(state: TrainState | Policy | Configured) -> dict[str, Any]:
-    """Name every array. Adam's moments, one vector in memory, get an array for each parameter."""
+    """Return each array by its stored name. Adam's flat moments are split by parameter."""
     arrays: dict[str, Any] = {}
     for name, leaf, pieces in _leaves(state):
         arrays |= {name: leaf} if pieces is None else split_vector(leaf, pieces)
@@ -118,17 +119,18 @@ def split_vector(vector: Any, pieces: Pieces) -> dict[str, Any]:
 
 
 def as_name(path: str) -> str:
-    """Spell JAX's `.params['actor'][0]` as `params/actor/0`. An odd key keeps its brackets."""
+    """Turn JAX's `.params['actor'][0]` into `params/actor/0`. Unusual keys keep their brackets."""
     return _PATH_ENTRY.sub(lambda entry: f"/{entry[entry.lastindex or 0]}", path).removeprefix("/")
 
 
 def _leaves(state: PyTree) -> Iterator[tuple[str, Any, Pieces | None]]:
-    """An extension's part comes first in a name, as in `reward/common/`."""
+    """Yield each leaf's stored name, the leaf, and its pieces if it is one of Adam's moments."""
     for name, leaf, pieces in _paths(state):
         yield _part_first(name), leaf, pieces and {_part_first(x): y for x, y in pieces.items()}
 
 
 def _part_first(name: str) -> str:
+    """Put an extension's name first: `extensions/common/reward` becomes `reward/common`."""
     return re.sub(r"^extensions/(common|by_env)/([^/]+)", r"\2/\1", name)
 
 

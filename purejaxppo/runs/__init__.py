@@ -1,4 +1,4 @@
-"""Runs and sweeps kept in folders. Each command of the `purejaxppo` program is a function here."""
+"""Runs and sweeps, kept in folders. Each `purejaxppo` command but `info` is a function here."""
 
 import lazy_loader
 

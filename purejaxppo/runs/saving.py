@@ -1,9 +1,8 @@
-"""What was trained in Python, as a run's folder."""
+"""Writing a result that was trained in Python as a run's folder."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from purejaxppo.loop.hparams import check_same_meaning
 from purejaxppo.runs.driver.versions import check_versions
 from purejaxppo.runs.store.agents import add_checkpoint, with_canonical_name
 from purejaxppo.runs.store.folder import RunFolder, check_is_free
-from purejaxppo.runs.store.metrics_file import WALL_TIME
-from purejaxppo.runs.training import begin_run, task_record
+from purejaxppo.runs.store.metrics_file import rows_of_update
+from purejaxppo.runs.training import creating_run, task_record
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import choose_devices
 from purejaxppo.scaling.sharding import Programs, ShardedTrainer
@@ -32,14 +31,17 @@ _log = logging.getLogger(__name__)
 def save(
     config: Config | Mapping[str, Any], result: TrainResult | Sequence[TrainResult], out: PathLike
 ) -> Path:
-    """Write a result as a run's folder, which every command then takes, and return its path.
+    """Write a training result as a run's folder, which all the commands can then use.
 
     Args:
-        config: The config that it was trained with.
-        result: Of one agent or a batch, whose axes become the run's seeds. Reports keep those
-            with other `hparams` or `env_params` apart. If it was trained in chunks, a list of their
-            results gives the whole history.
+        config: The config that the result was trained with.
+        result: The `TrainResult` of one agent or of a batch, whose leading axes become the run's
+            seeds. Reports keep agents with different `hparams` or `env_params` apart. After
+            training in chunks, give a list of all their results to keep the whole history.
         out: A new or empty folder.
+
+    Returns:
+        The path of the run's folder.
 
     Examples:
         >>> out = jax.jit(jax.vmap(make_train(config)))(keys)
@@ -49,26 +51,23 @@ def save(
     config, path = with_canonical_name(as_config(config)), Path(out)
     check_is_free(path)
     state, metrics = _by_seed(result if isinstance(result, list) else [result])
-    trainer = ShardedTrainer(config, choose_devices(1, 1))
-    _check_is_of(trainer.unsharded, state)
+    programs = Programs(ShardedTrainer(config, choose_devices(1, 1)), 1)
+    _check_matches(programs.trainer, state)
     seeds, done = len(state.update_index), int(state.update_index[0])
-    metrics = _whole_history(metrics, done)
+    metrics = _padded_history(metrics, done)
     if done > config.num_updates:
         _log.warning("The result has %d updates, and the config only %d.", done, config.num_updates)
-    metadata = to_record(config) | task_record(trainer.unsharded)
+    metadata = to_record(config) | task_record(programs.trainer)
     metadata |= {"seeds": seeds, "seed": 0, "checkpoint_seconds": 60, "tensorboard": False}
-    metadata["versions"] = check_versions(Programs(trainer, 1), [config])
-    metadata["by_seed"] = _own_values(trainer.unsharded, state)
-    with closing(begin_run(path, metadata)) as table:
+    metadata["versions"] = check_versions(programs, [config])
+    metadata["by_seed"] = _values_by_seed(programs.trainer, state)
+    run = RunFolder(path, metadata)
+    with creating_run(run) as table:
         for update in range(done):
-            step = (update + 1) * config.batch_size
-            rows: dict[str, Any] = {"seed": np.arange(seeds), "update": update, "step": step}
-            rows |= {name: values[:, update] for name, values in metrics.items()}
-            table.write(
-                {x: np.broadcast_to(y, seeds) for x, y in (rows | {WALL_TIME: np.nan}).items()}
-            )
+            of_update = {name: values[:, update] for name, values in metrics.items()}
+            table.write(rows_of_update(update, config.batch_size, of_update, wall_time=np.nan))
         table.sync()
-        add_checkpoint(RunFolder(path, metadata), config, state, done)
+        add_checkpoint(run, config, state, done)
     return path
 
 
@@ -91,23 +90,24 @@ def _by_seed(results: Sequence[Any]) -> tuple[TrainState, dict[str, np.ndarray]]
     return jax.tree.map(flattened, state), metrics
 
 
-def _check_is_of(trainer: Trainer, state: TrainState) -> None:
-    """A folder whose config doesn't fit its checkpoint could never be opened."""
+def _check_matches(trainer: Trainer, state: TrainState) -> None:
+    """Refuse a state that doesn't fit the config, since the folder could never be opened."""
     fresh = jax.eval_shape(trainer.init, jax.random.key(0))
     check_same_meaning(state.configured.policy_settings, fresh.configured.policy_settings)
     expected = {jax.tree_util.keystr(k): x.shape for k, x in jax.tree.leaves_with_path(fresh)}
     got = {jax.tree_util.keystr(k): x.shape[1:] for k, x in jax.tree.leaves_with_path(state)}
-    for name in sorted(x for x in expected | got if expected.get(x) != got.get(x)):
-        raise ValueError(
-            f"This result is not of this config: state{name} has the shape {got.get(name)}, but "
-            f"the config gives it {expected.get(name)}."
-        )
+    for name in sorted(expected | got):
+        if expected.get(name) != got.get(name):
+            raise ValueError(
+                f"This result is from another config: state{name} has the shape {got.get(name)}, "
+                f"but this config gives it {expected.get(name)}."
+            )
     if len(set(state.update_index.tolist())) > 1:
-        raise ValueError("These agents have had different numbers of updates. Save them apart.")
+        raise ValueError("The agents have had different numbers of updates. Save them separately.")
 
 
-def _own_values(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
-    """Return each agent's value of the numbers in which any of them departs from the config."""
+def _values_by_seed(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
+    """Return each agent's value of every number that differs from the config's in any agent."""
 
     def by_name(numbers: Any) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path({"env_params": numbers.env_params} | numbers.hparams)
@@ -125,16 +125,18 @@ def _own_values(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]:
     return found
 
 
-def _whole_history(metrics: Mapping[str, np.ndarray], done: int) -> dict[str, np.ndarray]:
+def _padded_history(metrics: Mapping[str, np.ndarray], done: int) -> dict[str, np.ndarray]:
+    """Pad the metrics at the front with NaN, until they cover all `done` updates."""
     missing = done - metrics["episode_return"].shape[1]
     if missing < 0:
-        raise ValueError(f"The metrics are of more updates than the last state's {done}.")
+        raise ValueError(f"The metrics cover more updates than the {done} of the last state.")
     if not missing:
         return dict(metrics)
     _log.warning(
         "The metrics of the first %d of %d updates are left as NaN. For the whole history, pass "
         "a list of every chunk's result.",
-        *(missing, done),
+        missing,
+        done,
     )
     padding = (0, 0), (missing, 0)
     return {x: np.pad(y.astype("f"), padding, constant_values=np.nan) for x, y in metrics.items()}

@@ -1,26 +1,27 @@
-"""Starting a run in a folder, and picking it up again."""
+"""Starting a run in a folder, and resuming it."""
 
 import uuid
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.policy import Policy
-from purejaxppo.checkpoints.folder import read_manifest, read_state
+from purejaxppo.checkpoints.folder import open_checkpoint
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import from_record, to_record
+from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.driver.progress import Callback, import_tracker
 from purejaxppo.runs.driver.versions import check_changes, check_versions
 from purejaxppo.runs.store.agents import (
     GivenConfig,
-    config_of,
     first_policies,
-    newest_good,
+    newest_checkpoint,
+    recorded_config,
     with_canonical_name,
 )
 from purejaxppo.runs.store.folder import (
@@ -57,23 +58,28 @@ def train(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Train agents side by side in a new run folder, and return its path.
+    """Train several seeds side by side, and write their metrics and checkpoints to a new folder.
 
-    They are those of `jax.vmap(make_train(config))(jax.random.split(jax.random.key(seed), seeds))`.
+    The agents are the same as those of
+    `jax.vmap(make_train(config))(jax.random.split(jax.random.key(seed), seeds))`.
 
     Args:
-        config: As for `make_train`.
+        config: A `Config`, or a mapping with its keys or PureJaxRL's.
         out: A new or empty folder. By default it is `runs/ENV-DATE-TIME`.
-        seeds: How many agents.
-        seed: The number that all their keys derive from.
-        init_from: Another run's folder, whose policies they start from, or a policy's file.
-        devices: How many devices to spread them over.
-        devices_per_agent: So many of those share out each agent's environments.
+        seeds: The number of agents to train.
+        seed: The integer that all their random keys derive from.
+        init_from: Another run's folder or a policy's file, whose policies the agents start from.
+        devices: The number of devices to use. By default it is `devices_per_agent`, or with
+            several hosts, all their devices.
+        devices_per_agent: The number of devices that split each agent's environments.
         checkpoint_seconds: The time between checkpoints, or 0 for one at every 5% of the run.
-        tensorboard: Whether to log to the folder's `tensorboard/` too.
-        wandb: Whether to log to Weights & Biases too, with a series for each seed.
-        callback: It receives each row of `metrics.csv` as a dict of numbers.
+        tensorboard: Whether to also log to `tensorboard/` in the run's folder.
+        wandb: Whether to also log to Weights & Biases, with a series for each seed.
+        callback: A function that is called with each row of `metrics.csv`, as a dict of numbers.
         progress: Whether to show progress on standard error.
+
+    Returns:
+        The path of the run's folder.
 
     Examples:
         >>> print(runs.train(config, "runs/b", seeds=2))
@@ -81,50 +87,45 @@ def train(
     """
     chosen = choose_devices(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))
-    trackers = {"tensorboard": tensorboard, "wandb": wandb}
     settings = to_record(config) | {
         "seeds": checks.count("seeds", seeds),
         "seed": checks.seed("seed", seed),
         **chosen.layout,
         "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
-        **{name: checks.switch(name, wanted) for name, wanted in trackers.items()},
+        "tensorboard": checks.switch("tensorboard", tensorboard),
+        "wandb": checks.switch("wandb", wandb),
         "init_from": None if init_from is None else str(Path(init_from).resolve()),
     }
     hosts.check_agreement(settings)
     hosts.on_leader(lambda: None if out is None else check_is_free(Path(out)))
-    for name in filter(trackers.get, trackers):
-        import_tracker(name)
-    trainer = ShardedTrainer(config, chosen)
-    check_memory(programs := Programs(trainer, int(seeds)))
-    policies = _first_policies(settings, trainer)
+    for name in ("tensorboard", "wandb"):
+        if settings[name]:
+            import_tracker(name)  # to fail before the folder is created
+    programs = Programs(ShardedTrainer(config, chosen), settings["seeds"])
+    check_memory(programs)
+    policies = _first_policies(settings, programs.trainer)
 
-    metadata = settings | task_record(trainer.unsharded)
+    metadata = settings | task_record(programs.trainer)
     metadata["versions"] = check_versions(programs, [config])
     if wandb:
         metadata["wandb_id"] = uuid.uuid4().hex
-    table = None
-    with ExitStack() as stack:
-
-        def create() -> str:
-            nonlocal table
-            path = new_folder("runs", config.env) if out is None else Path(out)
-            table = stack.enter_context(closing(begin_run(path, metadata)))
-            return str(path)
-
-        folder = RunFolder(Path(hosts.on_leader(create)), metadata)
+    path = hosts.on_leader(
+        lambda: str(new_folder("runs", config.env) if out is None else Path(out))
+    )
+    folder = RunFolder(Path(path), metadata)
+    with hosts.entered_on_leader(partial(creating_run, folder)) as table:
         Loop(folder, programs, table, callback, progress).finish(policies)
     return folder.path
 
 
-def begin_run(path: Path, metadata: Mapping[str, Any]) -> MetricsWriter:
-    """Take the folder, and write its `config.json`. Closing the result lets go of it."""
-    path.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        table = stack.enter_context(closing(MetricsWriter(path / METRICS)))
-        check_is_free(path)  # again, now that no other process can take it
-        write_json(path / CONFIG, "run", metadata)
-        stack.pop_all()
-    return table
+@contextmanager
+def creating_run(run: RunFolder) -> Iterator[MetricsWriter]:
+    """Create and lock the run's folder, and write its `config.json`."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    with closing(MetricsWriter(run.path / METRICS)) as table:
+        check_is_free(run.path)  # again, now that no other process can take the folder
+        write_json(run.path / CONFIG, "run", run.metadata)
+        yield table
 
 
 @opening_stored()
@@ -138,24 +139,31 @@ def resume(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Path:
-    """Go on with a run or a sweep, to the bits of an unbroken one, and return its path.
+    """Continue a run or a sweep from its newest undamaged checkpoint.
+
+    On the same machine, devices and versions, the result is bit for bit that of an uninterrupted
+    run.
 
     Args:
-        run: Its folder.
-        config: Your own objects, as for `load`.
-        total_timesteps: A larger budget for the whole run. From here on, its schedules are those of
-            a run that had that budget from the start.
-        devices: How many devices to use. By default, as many as it began on.
-        devices_per_agent: As for `train`, and by default as before.
-        callback: As for `train`. It gets the rows that it hasn't had.
-        progress: As for `train`.
+        run: The folder of the run or the sweep.
+        config: Your custom objects, as for `load`.
+        total_timesteps: A larger budget for the whole run. From here on, the schedules are those
+            of a run that had this budget from the start.
+        devices: The number of devices to use. By default, as many as the run began on.
+        devices_per_agent: The number of devices that split each agent's environments. By default,
+            as many as before.
+        callback: A function that is called with each new row of `metrics.csv`, as for `train`.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The path of the folder.
 
     Examples:
         >>> print(runs.resume("runs/a"))
         runs/a
     """
     if Path(run, SWEEP).exists():
-        from purejaxppo.runs.sweeps.sweeping import resume_sweep  # it imports Matplotlib
+        from purejaxppo.runs.sweeps.sweeping import resume_sweep  # slow: it needs Matplotlib
 
         if total_timesteps is not None:
             raise ValueError(f"{run} is a sweep, which keeps no agents to train further.")
@@ -166,24 +174,10 @@ def resume(
     chosen = choose_devices(devices, devices_per_agent, found.metadata)
     folder, config = _lengthened(found, config, total_timesteps)
     hosts.check_agreement({**folder.record, **chosen.layout})
-    table = None
-    with ExitStack() as stack:
-
-        def lock_folder() -> str | None:
-            nonlocal table
-            table = stack.enter_context(closing(MetricsWriter(folder.path / METRICS)))
-            # With neither, it was killed before its first checkpoint.
-            if folder.checkpoints() or (folder.path / METRICS).stat().st_size:
-                return newest_good(folder, config, set_aside=True)[0].name
-            return None
-
-        trainer = ShardedTrainer(config, chosen)
-        check_memory(programs := Programs(trainer, folder.seeds))
-        if newest := hosts.on_leader(lock_folder):
-            path = folder.path / CHECKPOINTS / newest
-            start: Any = read_state(path, read_manifest(path), trainer.unsharded, on_host=True)
-        else:
-            start = _first_policies(folder.metadata, trainer)
+    with hosts.entered_on_leader(lambda: closing(MetricsWriter(folder.path / METRICS))) as table:
+        programs = Programs(ShardedTrainer(config, chosen), folder.seeds)
+        check_memory(programs)
+        start = _resume_point(folder, programs.trainer)
         versions = check_versions(programs, [config.replace(total_timesteps=folder.budgets[0])])
         check_changes(folder.path / CONFIG, folder.metadata, chosen, versions)
         if folder is not found:
@@ -192,30 +186,45 @@ def resume(
     return folder.path
 
 
+def _resume_point(run: RunFolder, trainer: Trainer) -> TrainState | Policy | None:
+    """Return the newest checkpoint's state, or what the run first started from if it has none."""
+
+    def find_newest() -> str | None:
+        if not run.checkpoints() and not (run.path / METRICS).stat().st_size:
+            return None  # the run was killed before its first checkpoint
+        return newest_checkpoint(run, trainer.config, set_aside=True).path.name
+
+    if name := hosts.on_leader(find_newest):
+        return open_checkpoint(run.path / CHECKPOINTS / name).read_state(trainer, on_host=True)
+    return _first_policies(run.metadata, trainer)
+
+
 def _lengthened(run: RunFolder, given: GivenConfig, budget: int | None) -> tuple[RunFolder, Config]:
+    """Return the run and its config, with `budget` as their `total_timesteps` if it is given."""
     before = run.metadata["total_timesteps"]
     if budget is None:
-        return run, config_of(run, given)
+        return run, recorded_config(run.record, run.path, given)
     if (budget := checks.count("total_timesteps", budget)) < before:
         raise ValueError(
             f"total_timesteps={budget:,} is the whole run's new budget, so it can't be under the "
             f"{before:,} that {run.path} has."
         )
-    # A whole config may have either budget.
+    # A whole `Config` from the user may have the old budget or the new one.
     config = from_record(run.record, run.path, given).replace(total_timesteps=before)
-    config = config_of(run, config).replace(total_timesteps=budget)
+    config = recorded_config(run.record, run.path, config).replace(total_timesteps=budget)
     changes = {"total_timesteps": budget, "earlier_timesteps": run.budgets}
     return run if budget == before else RunFolder(run.path, {**run.metadata, **changes}), config
 
 
-def _first_policies(metadata: Mapping[str, Any], trainer: ShardedTrainer) -> Policy | None:
+def _first_policies(metadata: Mapping[str, Any], trainer: Trainer) -> Policy | None:
     source = metadata.get("init_from")
-    return first_policies(Path(source), trainer.unsharded, metadata["seeds"]) if source else None
+    return first_policies(Path(source), trainer, metadata["seeds"]) if source else None
 
 
 def task_record(trainer: Trainer) -> dict[str, Any]:
-    """Return what the diagnosis must know about the environment."""
+    """Return the facts about the environment that `diagnose` reads from `config.json`."""
     env, actions = trainer.env, trainer.env.default_actions
-    game = {"self_play": True} if env.is_game else {}
-    space = {"continuous": isinstance(actions, BoxActions), "size": actions.size, **game}
+    space = {"continuous": isinstance(actions, BoxActions), "size": actions.size}
+    if env.is_game:
+        space["self_play"] = True
     return {"action_space": space, "recorded_time_limit": env.time_limit}

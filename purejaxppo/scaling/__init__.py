@@ -1,1 +1,1 @@
-"""Many agents at once: across devices and hosts, and as a population."""
+"""Training many agents at once: across devices and hosts, and as a population."""

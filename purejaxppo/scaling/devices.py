@@ -1,4 +1,4 @@
-"""The devices that agents train on: a mesh with a row of devices for each group of agents."""
+"""Choosing the devices to train on, as a mesh with the axes `"seeds"` and `"envs"`."""
 
 import math
 import os
@@ -15,18 +15,18 @@ from jax.sharding import Mesh
 from purejaxppo.config import checks
 
 SEEDS, ENVS = "seeds", "envs"
-_MOST_CPU_DEVICES = 1024  # each has threads of its own
+_MAX_CPU_DEVICES = 1024  # each one starts threads
 
 
 @dataclass(frozen=True)
 class Devices:
-    """What the host's side needs to know of a mesh."""
+    """A mesh of devices. Each row trains some of the agents, and splits their environments."""
 
     mesh: Mesh
 
     @property
     def groups(self) -> int:
-        """Count the rows, each of which trains agents of its own."""
+        """Return the number of rows."""
         return int(self.mesh.shape[SEEDS])
 
     @property
@@ -35,6 +35,7 @@ class Devices:
 
     @property
     def layout(self) -> dict[str, int]:
+        """Return the mesh's shape as a run or a sweep records it."""
         return {"devices": self.mesh.size, "devices_per_agent": self.per_agent}
 
     @property
@@ -42,7 +43,7 @@ class Devices:
         return str(self.mesh.local_devices[0].platform)
 
     def capacity(self) -> int:
-        """Return the bytes of one device. The devices of a CPU share its memory."""
+        """Return one device's memory in bytes. The devices of a split CPU share its memory."""
         if limit := (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
             return int(limit)
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -51,14 +52,18 @@ class Devices:
         return total // len(self.mesh.local_devices)
 
     def padded_size(self, agents: int) -> int:
-        """Round a number of agents up, so that every group gets as many."""
+        """Round a number of agents up to a multiple of the number of rows."""
         return agents + -agents % self.groups
 
 
 def choose_devices(
     devices: int | None, devices_per_agent: int | None, before: Mapping[str, Any] | None = None
 ) -> Devices:
-    """By default, take all the devices of several processes, or in one as few as will do."""
+    """Choose the devices for a run or a sweep, filling in whichever argument is None.
+
+    Several processes use all their devices. One process uses as many as `before` records, if it is
+    resuming, or else as few as it can.
+    """
     stored = {"devices": None, "devices_per_agent": 1, **(before or {})}
     devices = checks.optional(checks.count)("devices", devices)
     if devices is None and jax.distributed.is_initialized():
@@ -72,7 +77,7 @@ def choose_devices(
 
 
 def take_devices(devices: int | None, devices_per_agent: int) -> Devices:
-    """Take the first `devices` devices, or all. A CPU is split to suit, if JAX hasn't started."""
+    """Build a mesh of the first `devices` devices, or of all. A CPU is split if that is needed."""
     per_agent = checks.count("devices_per_agent", devices_per_agent)
     count = checks.optional(checks.count)("devices", devices)
     if count and count % per_agent:
@@ -90,13 +95,13 @@ def take_devices(devices: int | None, devices_per_agent: int) -> Devices:
         raise ValueError(_too_few(max(count, per_agent)))
     if count % per_agent:
         raise ValueError(f"devices_per_agent={per_agent} does not divide the {count} devices.")
-    # Neighbours share an agent, as they are the likeliest to share a host.
+    # Neighbouring devices share an agent, since they are the most likely to be on one host.
     return Devices(Mesh(np.array(available[:count]).reshape(-1, per_agent), (SEEDS, ENVS)))
 
 
 def split_cpu(count: int) -> None:
-    """It changes nothing once JAX has started, or where the devices are accelerators."""
-    if max(jax.config.jax_num_cpu_devices, 1) < count <= _MOST_CPU_DEVICES:
+    """Make the CPU appear as `count` devices. This has no effect once JAX has started."""
+    if max(jax.config.jax_num_cpu_devices, 1) < count <= _MAX_CPU_DEVICES:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
@@ -105,8 +110,8 @@ def _too_few(count: int) -> str:
     found = f"{count} devices are asked for, but JAX has {jax.device_count()}"
     if jax.default_backend() != "cpu":
         return f"{found} of kind {jax.devices()[0].device_kind}. Set devices to no more than that."
-    if count > _MOST_CPU_DEVICES:
-        return f"{found}, and the limit for splitting a CPU is {_MOST_CPU_DEVICES:,}."
+    if count > _MAX_CPU_DEVICES:
+        return f"{found}, and the limit for splitting a CPU is {_MAX_CPU_DEVICES:,}."
     return (
         f"{found}, and it can split the CPU only before its first operation. Start the program "
         f"with jax.config.update('jax_num_cpu_devices', {count})."

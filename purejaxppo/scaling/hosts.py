@@ -1,12 +1,12 @@
-"""Processes joined by `jax.distributed`. All must call these functions, in the same order.
+"""Coordinating the processes that `jax.distributed` has joined.
 
-With one process, none of them sends anything.
+Every process must call these functions, in the same order. A single process sends nothing.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import jax
@@ -21,12 +21,15 @@ _NETWORK_STATUS = re.compile("(UNKNOWN|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED): |
 
 
 def is_leader() -> bool:
-    """Say whether this is the one process that writes files."""
+    """Say whether this is process 0, the only one that writes files."""
     return jax.process_index() == 0
 
 
 def on_each(function: Callable[[], Result]) -> list[Result]:
-    """Gather each process's result as JSON. If one raises, all do, so that none waits."""
+    """Call `function` in every process, and return all the results, which must be JSON values.
+
+    If it raises in one process, an error is raised in all, so that none is left waiting.
+    """
     if jax.process_count() == 1:
         return [function()]
     try:
@@ -45,13 +48,24 @@ def on_each(function: Callable[[], Result]) -> list[Result]:
 
 
 def on_leader(function: Callable[[], Result]) -> Result:
-    """Only the leader calls `function`. All wait for its result, or raise with it."""
+    """Call `function` in the leader alone. Every process gets its result, or an error."""
     results: list[Any] = on_each(lambda: function() if is_leader() else None)
     return results[0]
 
 
+@contextmanager
+def entered_on_leader(
+    open_context: Callable[[], AbstractContextManager[Result]],
+) -> Iterator[Result | None]:
+    """Enter a context, such as a lock, in the leader alone. The other processes get None."""
+    entered: list[Result] = []
+    with ExitStack() as stack:
+        on_leader(lambda: entered.append(stack.enter_context(open_context())))
+        yield entered[0] if entered else None
+
+
 def check_agreement(settings: dict[str, Any]) -> None:
-    """Processes that differ would hang, or average gradients that don't belong together."""
+    """Raise unless all processes have these settings, or they would hang or mix their gradients."""
     first, *others = on_each(lambda: settings)
     for index, other in enumerate(others, 1):
         for name in sorted(first.keys() | other.keys()):
@@ -63,26 +77,26 @@ def check_agreement(settings: dict[str, Any]) -> None:
 
 
 def is_spread(tree: Any) -> bool:
-    """Say whether other processes hold part of it."""
+    """Say whether other processes hold part of `tree`."""
     return not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(tree))
 
 
 def gathered(tree: Any) -> Any:
-    """Bring all of `tree` into this process's own memory. Its arrays must share a mesh."""
+    """Return all of `tree` in this process's host memory. Its arrays must share a mesh."""
     if is_spread(tree):
         everywhere = jax.NamedSharding(jax.tree.leaves(tree)[0].sharding.mesh, jax.P())
         with watching_contact():
-            tree = jax.block_until_ready(jax.jit(_same, out_shardings=everywhere)(tree))
+            tree = jax.block_until_ready(jax.jit(_identity, out_shardings=everywhere)(tree))
         tree = jax.tree.map(lambda x: x.addressable_data(0), tree)
     return jax.device_get(tree)
 
 
 @contextmanager
 def watching_contact() -> Iterator[None]:
-    """Say in plain words what a failed collective operation means."""
+    """Turn the error of a failed collective operation into a `LostContactError`."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # which, depends on who waited
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
         if jax.process_count() == 1 or not _NETWORK_STATUS.match(str(error)):
             raise
         raise LostContactError(
@@ -92,12 +106,13 @@ def watching_contact() -> Iterator[None]:
 
 
 def _exchange(value: Any) -> list[Any]:
+    """Send a JSON value to every process, and return the values of all."""
     text = json.dumps(value).encode()
     with watching_contact():
         longest = int(process_allgather(np.int32(len(text))).max())
-        padded = text.ljust(max(256, 1 << longest.bit_length()))  # each length is a compile
+        padded = text.ljust(max(256, 1 << longest.bit_length()))  # each new length compiles
         return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, "u1"))]
 
 
-def _same(tree: Any) -> Any:
+def _identity(tree: Any) -> Any:
     return tree

@@ -19,14 +19,18 @@ from purejaxppo.util.keys import as_key
 
 
 class PBTResult(NamedTuple):
-    """This is the last population, fittest first. A history follows a member's own ancestors.
+    """The final population of `make_pbt`, with the fittest member first.
+
+    Row `i` of `metrics`, `schedules` and `lineage` follows member `i` back through its ancestors.
 
     Attributes:
-        state: A `TrainState` with the axis `[population]` in front.
+        state: A `TrainState` whose arrays have a leading `[population]` axis.
         fitness: `[population]`, the mean return of the episodes that ended in the last round.
         metrics: `[population, updates]` for each metric.
-        schedules: `[population, updates]` for each name in the space, before any schedule acts.
-        lineage: `[population, updates]`, the ancestor's place. It changes where a copy was made.
+        schedules: `[population, updates]` for each hyperparameter in the space: its value at each
+            update, before `anneal_lr` or another schedule scales it.
+        lineage: `[population, updates]`, the index of the ancestor in the population at each
+            update. It changes where a member was copied.
 
     Examples:
         >>> out = jax.jit(make_pbt(config, {"gamma": Range(0.9, 1.0)}, population=2))(key)
@@ -34,18 +38,18 @@ class PBTResult(NamedTuple):
     """
 
     state: TrainState
-    fitness: Array  # the mean return of the episodes that ended in the last round
-    metrics: Metrics  # `[population, updates]`, as are the next two
+    fitness: Array
+    metrics: Metrics
     schedules: Hparams
-    lineage: Array  # which place in the population held the ancestor
+    lineage: Array
 
 
 class _Population(NamedTuple):
     state: TrainState
-    positions: dict[str, Array]  # in each range, from 0 to 1
-    episodes: Array  # that have ended in this round
-    total_return: Array  # of those
-    skipping: Array  # the latest updates in a row that dropped a step as not finite
+    positions: dict[str, Array]  # where each hyperparameter is in its range, from 0 to 1
+    episodes: Array  # the number that have ended in this round
+    total_return: Array  # of those episodes
+    skipping: Array  # how many updates in a row have skipped a non-finite gradient step
 
 
 def make_pbt(
@@ -57,15 +61,22 @@ def make_pbt(
     replace_fraction: float = 0.25,
     mutation_scale: float = 0.15,
 ) -> Callable[[Array], PBTResult]:
-    """Build population-based training as one pure function, from a key to a `PBTResult`.
+    """Build population-based training as one pure function, to `jax.jit` and `jax.vmap`.
+
+    The members train side by side. After each round, the worst become copies of the best, with
+    perturbed hyperparameters.
 
     Args:
-        config: What every member trains, as for `make_train`.
-        space: A `Range` for each traced number to search. Members start from random draws.
-        population: How many members train side by side.
-        interval: The updates between two selections. By default it is a tenth of the run.
-        replace_fraction: The share of the worst that become copies of the best at each selection.
-        mutation_scale: The deviation of a copy's step in each number, as a share of its range.
+        config: A `Config`, or a mapping with its keys or PureJaxRL's.
+        space: A `Range` for each traced hyperparameter to search. Members start at random draws.
+        population: The number of members.
+        interval: The number of updates in a round. By default it is a tenth of the run.
+        replace_fraction: The fraction of the population that is replaced after each round.
+        mutation_scale: The standard deviation of the perturbation of each hyperparameter, as a
+            fraction of its range.
+
+    Returns:
+        A function from one random key to a `PBTResult`.
 
     Examples:
         >>> pbt = make_pbt(config, {"learning_rate": Range(1e-4, 1e-2, log=True)}, population=4)
@@ -75,7 +86,8 @@ def make_pbt(
     trainer = make_trainer(config)
     if trainer.env.is_game:
         raise ValueError(
-            "Returns in self-play can't rank a population. A sweep plays a random player."
+            "Returns in self-play can't rank a population. Use a sweep, which scores "
+            "each agent against a random player."
         )
     space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
     if (population := checks.count("population", population)) < 2:
@@ -88,17 +100,17 @@ def make_pbt(
         )
     interval = interval or max(num_updates // 10, 1)
     fraction = checks.number(0, 0.5)("replace_fraction", replace_fraction)
-    losers = min(max(round(fraction * population), fraction > 0), population // 2)
+    losers = min(max(round(fraction * population), 1), population // 2) if fraction else 0
     select = partial(_select, space, losers, checks.number(0, 1)("mutation_scale", mutation_scale))
 
-    def update(members: _Population, now: tuple[Array, Array]) -> tuple[_Population, PyTree]:
-        done, key = now
+    def update(members: _Population, inputs: tuple[Array, Array]) -> tuple[_Population, PyTree]:
+        done, key = inputs
         # A short last round would rank on noise, so the remainder joins the round before.
         round_starts = (done > 0) & (done % interval == 0) & (done + interval <= num_updates)
         unchanged = members, jnp.arange(population)
         members, parents = jax.lax.platform_dependent(
             cpu=lambda: jax.lax.cond(round_starts, lambda: select(members, key), lambda: unchanged),
-            # The host would have to read a branch's condition.
+            # On an accelerator, `cond` would make the host wait for the condition.
             default=lambda: optax.tree.where(round_starts, select(members, key), unchanged),
         )
         state, metrics = jax.vmap(partial(trainer.run, num_updates=1))(members.state)
@@ -135,7 +147,7 @@ def make_pbt(
 def _select(
     space: Mapping[str, Range], losers: int, mutation: float, members: _Population, key: Array
 ) -> tuple[_Population, Array]:
-    """Return the next round's population, and the place of each member's parent."""
+    """Replace the `losers` worst members. Return the new population and each member's parent."""
     parent_key, step_key = jax.random.split(key)
     order = _ranking(members)
     places = jnp.arange(len(order))
@@ -147,7 +159,7 @@ def _select(
     steps = mutation * jax.random.normal(step_key, (len(space), len(order)), jnp.float32)
     steps = jnp.where(parents != places, steps, 0)
     positions = {x: jnp.clip(positions[x] + steps[i], 0, 1) for i, x in enumerate(space)}
-    # A copy keeps its own key, or it would take its parent's every step.
+    # A copy keeps its own random key, so that it doesn't repeat its parent's rollouts.
     state = state.replace(
         hparams=state.hparams | _hparams(space, positions), key_data=members.state.key_data
     )
@@ -156,7 +168,7 @@ def _select(
 
 
 def _fitness(members: _Population) -> Array:
-    """If no episode has ended in this round, the last return that is known. NaN if diverged."""
+    """Return each member's mean return in this round, or its last known one. NaN if it diverged."""
     mean = members.total_return / jnp.maximum(members.episodes, 1)
     mean = jnp.where(members.episodes > 0, mean, members.state.episodes.mean_return)
     diverged = have_run_away(members.state.params) | (members.skipping >= SKIPPING_STREAK)
@@ -164,7 +176,7 @@ def _fitness(members: _Population) -> Array:
 
 
 def _ranking(members: _Population) -> Array:
-    """Put the fittest first. NaN sorts last."""
+    """Return the members' indices, the fittest first and NaN last."""
     return jnp.argsort(-_fitness(members))
 
 
@@ -180,7 +192,7 @@ def _checked(space: Mapping[str, Range], config: Config) -> dict[str, Range]:
     if not isinstance(space, Mapping) or not space:
         raise ValueError(f"space must be a dict such as {{'learning_rate': {example}}}.")
     changeable = traced_checks(config)
-    del changeable["initial_std"]  # which only `init` reads
+    del changeable["initial_std"]  # only `init` reads it
     for name, span in space.items():
         if name not in changeable:
             error = unknown_name("hyperparameter", name, changeable)

@@ -1,4 +1,4 @@
-"""A batch of agents on several devices: `Trainer` under `vmap`, under `shard_map`."""
+"""Training a batch of agents on several devices: `Trainer` under `vmap`, under `shard_map`."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -29,23 +29,27 @@ from purejaxppo.util import replicas
 from purejaxppo.util.platforms import compiler_options, shaped_for
 
 BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
-# The shapes are those of one device, so a state moves freely between meshes.
+# A state has the same shapes on every mesh, so a checkpoint opens on any number of devices.
 _BY_AGENT_ALONE: dict[str, Any] = {field.name: BY_AGENT for field in dataclasses.fields(TrainState)}
 STATE_SPECS = TrainState(**_BY_AGENT_ALONE).replace(
     extensions=ExtensionStates(BY_AGENT, BY_ENV),
     envs=BY_ENV,
     carry=BY_ENV,
-    episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),
+    episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),  # running totals, then means
 )
 RESULT_SPECS = TrainResult._make((STATE_SPECS, BY_AGENT))
 
 
 class ShardedTrainer:
-    """A sharded trainer is a `Trainer` for a batch of agents on several devices.
+    """A `Trainer` for a batch of agents on several devices.
 
-    Build it with `make_sharded_trainer`. Every array, given or returned, has the agents on its
-    first axis, as under `jax.vmap`. The methods are pure, so apply `jax.jit` yourself. It has the
-    attributes `config` and `mesh`.
+    Build one with `make_sharded_trainer`. Every array that a method takes or returns has the
+    agents on its first axis, as under `jax.vmap`. The methods are pure, so apply `jax.jit`
+    yourself.
+
+    Attributes:
+        config: The `Config`.
+        mesh: The `jax.sharding.Mesh`, with the axes `"seeds"` and `"envs"`.
 
     Examples:
         >>> out = jax.jit(make_sharded_trainer(config).train)(keys)
@@ -60,12 +64,21 @@ class ShardedTrainer:
             raise ValueError(
                 "Gymnasium steps on the host, so it trains on one device. Set devices=1."
             )
-        _check_shares(config, self.devices.per_agent, self.unsharded.network.recurrent)
+        _check_divisible(config, self.devices.per_agent, self.unsharded.network.recurrent)
 
     def train(
         self, keys: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
-        """Train the whole run, as `jax.vmap(make_train(config))` does."""
+        """Train every agent for the whole run, as `jax.vmap(make_train(config))` does.
+
+        Args:
+            keys: A random key for each agent.
+            hparams: Overrides of the config's traced numbers, each with a value for each agent.
+            env_params: The environment's parameters, or a dict of fields to override, likewise.
+
+        Returns:
+            A `TrainResult` whose metrics have the shape `[agents, config.num_updates]`.
+        """
         train = partial(whole_run, self.unsharded)
         return self._spread(train, BY_AGENT, RESULT_SPECS, keys, hparams, env_params)
 
@@ -77,7 +90,17 @@ class ShardedTrainer:
         *,
         policy: Policy | None = None,
     ) -> TrainState:
-        """Return the state before the first update, as `Trainer.init` does for each of `keys`."""
+        """Initialise every agent, as `Trainer.init` does for one.
+
+        Args:
+            keys: A random key for each agent.
+            hparams: Overrides of the config's traced numbers, each with a value for each agent.
+            env_params: The environment's parameters, or a dict of fields to override, likewise.
+            policy: A batch of policies to start from, one for each agent.
+
+        Returns:
+            The `TrainState` before the first update.
+        """
 
         def start(key: Array, hparams: Any, env_params: Any, policy: Any) -> TrainState:
             return self.unsharded.init(key, hparams, env_params, policy=policy)
@@ -85,7 +108,15 @@ class ShardedTrainer:
         return self._spread(start, BY_AGENT, STATE_SPECS, keys, hparams, env_params, policy)
 
     def run(self, state: TrainState, num_updates: int) -> TrainResult:
-        """Train for `num_updates` more updates, as `Trainer.run` does."""
+        """Continue training every agent, as `Trainer.run` does for one.
+
+        Args:
+            state: A batch of states, from `init`, `run` or a checkpoint.
+            num_updates: The number of further updates. It is static under `jit`.
+
+        Returns:
+            A `TrainResult` whose metrics have the shape `[agents, num_updates]`.
+        """
         check_is_state(state)
         run = partial(self.unsharded.run, num_updates=num_updates)
         return self._spread(run, (STATE_SPECS,), RESULT_SPECS, state)
@@ -99,7 +130,18 @@ class ShardedTrainer:
         *,
         env_params: Any = None,
     ) -> EpisodeStats:
-        """Play whole episodes with each agent, as `Trainer.evaluate` does."""
+        """Play whole episodes with every agent, as `Trainer.evaluate` does with one.
+
+        Args:
+            state: A batch of states.
+            keys: A random key for each agent.
+            num_episodes: The number of episodes for each agent. It is static under `jit`.
+            greedy: Whether to take the most likely actions, instead of sampling. It is static.
+            env_params: Overrides of the state's, each with a value for each agent.
+
+        Returns:
+            `EpisodeStats`, whose `returns` and `lengths` have the shape `[agents, num_episodes]`.
+        """
         check_is_state(state)
 
         def play(state: TrainState, key: Array, env_params: Any) -> EpisodeStats:
@@ -111,11 +153,12 @@ class ShardedTrainer:
     def _spread(
         self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, *arguments: Any
     ) -> Any:
+        """Call a function of one agent on a batch, padded so that every mesh row gets as many."""
         as_replica = replicas.along(ENVS if self.devices.per_agent > 1 else None)
         count, mapped = _count_agents(arguments), jax.vmap(as_replica(function))
         if self.mesh.size == 1:
             return mapped(*arguments)
-        # Unchecked, as the check would ask every loop in an environment to declare its axes.
+        # `check_vma` would require every loop in an environment to declare its varying axes.
         on_devices = jax.shard_map(
             lambda *shards: mapped(*_with_new_empties(shards)),
             mesh=self.mesh,
@@ -133,12 +176,16 @@ class ShardedTrainer:
 def make_sharded_trainer(
     config: Config | Mapping[str, Any], devices: int | None = None, devices_per_agent: int = 1
 ) -> ShardedTrainer:
-    """Build a `ShardedTrainer`, which spreads a batch of agents over devices.
+    """Build a trainer that spreads a batch of agents over several devices.
 
     Args:
-        config: As for `make_train`.
-        devices: How many to use, by default all. A CPU is split to suit, if JAX has not started.
-        devices_per_agent: So many of them share out each agent's environments.
+        config: A `Config`, or a mapping with its keys or PureJaxRL's.
+        devices: The number of devices to use. By default, all of them. A CPU is split into this
+            many, provided that JAX has not yet run anything.
+        devices_per_agent: The number of devices that split each agent's environments.
+
+    Returns:
+        A `ShardedTrainer`.
 
     Examples:
         >>> make_sharded_trainer(config, devices=1).mesh.axis_names
@@ -163,11 +210,12 @@ def _count_agents(arguments: PyTree) -> int:
     return int(lengths.pop()[0])
 
 
-def _check_shares(config: Config, per_agent: int, recurrent: bool) -> None:
+def _check_divisible(config: Config, per_agent: int, recurrent: bool) -> None:
+    """Check that the environments and the minibatches split evenly over an agent's devices."""
     if config.num_envs % per_agent:
         raise ValueError(
             f"devices_per_agent={per_agent} does not divide num_envs={config.num_envs}. The next "
-            f"num_envs that it does is {config.num_envs + -config.num_envs % per_agent}."
+            f"num_envs that it divides is {config.num_envs + -config.num_envs % per_agent}."
         )
     workers = getattr(config.traits, "workers", 1)
     if config.num_envs % (workers * per_agent):
@@ -186,7 +234,12 @@ def _check_shares(config: Config, per_agent: int, recurrent: bool) -> None:
 
 
 class Programs:
-    """They take up to `capacity` agents. Fewer are padded, so that each compiles once."""
+    """A sharded trainer's jitted `init`, single update and evaluation, for runs and sweeps.
+
+    Each program is compiled once, for a batch of `size` agents: `capacity`, rounded up to fill the
+    mesh. A smaller batch is padded with repeats, which `fetch` drops again. `trainer` is the plain
+    `Trainer` of one agent.
+    """
 
     def __init__(self, trainer: ShardedTrainer, capacity: int) -> None:
         self.config, self.devices, self.trainer = trainer.config, trainer.devices, trainer.unsharded
@@ -199,23 +252,24 @@ class Programs:
         self._update: Any = None
 
     def suits(self, count: int) -> bool:
-        """Say whether padding, or a second batch, would cost less than another compile."""
+        """Say whether reusing these programs for `count` agents is cheaper than compiling again."""
         return self.size / 2 <= self.devices.padded_size(count) <= self.size * 2
 
     def start(
         self, keys: Any, hparams: PyTree = None, env_params: PyTree = None, policy: PyTree = None
     ) -> TrainState:
+        """Initialise the agents on the devices. The arguments are `ShardedTrainer.init`'s."""
         *arguments, policy = self._placed((keys, hparams, env_params, policy), BY_AGENT)
         state: TrainState = self._init(*arguments, policy=policy)
         return state
 
     def preview(self, keys: Any, hparams: PyTree = None, env_params: PyTree = None) -> TrainState:
-        """Return the shapes of what `start` returns. They take no memory, and serve to compile."""
+        """Return the shapes of what `start` would return, to compile with before allocating."""
         arguments = self._placed((keys, hparams, env_params), BY_AGENT)
         return self._init.eval_shape(*arguments, policy=None)
 
     def shapes(self) -> TrainState:
-        """Return those of a state with the config's own numbers. `start` reuses the trace."""
+        """Return the shapes of a state that has no overrides. `start` reuses the trace."""
         keys = jax.ShapeDtypeStruct((self.size,), jax.eval_shape(jax.random.key, 0).dtype)
         return self._init.eval_shape(keys, None, None, policy=None)
 
@@ -232,14 +286,15 @@ class Programs:
         return self._placed(state, STATE_SPECS)
 
     def compiled_update(self, state: TrainState) -> Any:
+        """Return the compiled function from a state to the `TrainResult` of one update."""
         if self._update is None:
             platform = self.devices.platform
-            with shaped_for(platform):  # which saves tracing the other shape
+            with shaped_for(platform):  # so that the other variant isn't traced
                 self._update = self._run.lower(state).compile(compiler_options(platform))
         return self._update
 
     def evaluator(self, state: TrainState, keys: Any, episodes: int, greedy: bool) -> Any:
-        """Return a compiled function from such a state to its `EpisodeStats`, on the device."""
+        """Return a compiled function from a state to its `EpisodeStats`, left on the device."""
         keys = self._placed(keys, BY_AGENT)
         if self._evaluation is None:
             self._evaluation = self._evaluate.lower(state, keys, episodes, greedy).compile()
@@ -250,7 +305,7 @@ class Programs:
         return jax.tree.map(partial(jax.NamedSharding, mesh), specs) if mesh.size > 1 else None
 
     def _placed(self, tree: PyTree, specs: PyTree) -> PyTree:
-        """Every process has all of `tree`, and hands its own devices their parts."""
+        """Pad `tree` and shard it. Each process has all of it, and fills only its own devices."""
         tree = padded(jax.device_get(tree), self.size)
         if (shardings := self._shardings(specs)) is None:
             return tree
@@ -262,10 +317,10 @@ class Programs:
 
 
 def fetch(tree: PyTree, count: int) -> PyTree:
-    """Return the first `count` agents, on the host."""
+    """Return the first `count` agents of a batch, in host memory."""
     return jax.tree.map(lambda x: x[:count], hosts.gathered(tree))
 
 
 def _with_new_empties(tree: PyTree) -> PyTree:
-    """XLA crashes on an empty array that crosses a shard_map's edge, and MJX's data has many."""
+    """Recreate empty arrays, of which MJX has many. XLA crashes if one crosses a `shard_map`."""
     return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), tree)

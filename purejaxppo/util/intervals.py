@@ -1,4 +1,4 @@
-"""Summaries over seeds, which are on the first axis. Values that are not finite are left out."""
+"""Statistics over seeds, which are on the first axis. Values that are not finite are left out."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ _RESAMPLES = 1000
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Average the middle half, as `scipy.stats.trim_mean(values, 0.25)` does but for NaN."""
+    """Average the middle half, like `scipy.stats.trim_mean(values, 0.25)` but ignoring NaN."""
     finite = np.isfinite(values)
     ordered, count = np.sort(np.where(finite, values, np.nan), axis=0), finite.sum(0)
     rank = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
@@ -22,6 +22,7 @@ def bootstrap_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (np.full(values.shape[1:], np.nan),) * 2
     draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
     means = np.array([interquartile_mean(values[draw]) for draw in draws])
-    means = np.where(np.isnan(means), interquartile_mean(values), means)  # drew only unknowns
+    # A resample may hold nothing but NaN.
+    means = np.where(np.isnan(means), interquartile_mean(values), means)
     low, high = np.quantile(means, [0.025, 0.975], axis=0)
     return low, high

@@ -47,7 +47,9 @@ def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monk
     assert sizes == [3, 3]
 
     trainer, state = agents.open_agents(open_run(spread), OWN, best=False)
-    play = jax.vmap(lambda state, key: trainer.evaluate(state, agents.unused_key(key), 40, False))
+    play = jax.vmap(
+        lambda state, key: trainer.evaluate(state, agents.evaluation_key(key), 40, False)
+    )
     assert_close(found, jax.jit(play)(state, agents.seed_keys(open_run(spread))))
     assert len(np.unique(found.returns, axis=0)) == 5
 

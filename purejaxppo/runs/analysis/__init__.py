@@ -1,1 +1,1 @@
-"""What a run's agents score, and what its metrics say."""
+"""Evaluating a run's agents, and diagnosing its metrics."""

@@ -1,4 +1,4 @@
-"""Whole episodes with each of a run's agents."""
+"""Evaluating every seed of a run over whole episodes."""
 
 import math
 from typing import Any
@@ -14,10 +14,10 @@ from purejaxppo.loop.evaluation import MAX_EPISODE_STEPS, report_cut_off
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import (
     GivenConfig,
+    evaluation_key,
     open_agents,
     pick_agents,
     seed_keys,
-    unused_key,
 )
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.storage import PathLike
@@ -32,15 +32,18 @@ def evaluate(
     best: bool = False,
     config: GivenConfig = None,
 ) -> EpisodeStats:
-    """Play whole episodes with each of a run's agents. Every call gives the same ones.
+    """Play whole episodes with every seed of a run. Repeated calls play the same episodes.
 
     Args:
-        run: Its folder.
-        num_episodes: How many for each agent. Both arrays are `[seeds, num_episodes]`.
-        greedy: Whether to take the likeliest actions, or sample as in training.
-        env_params: Overrides of the run's, such as `{"gravity": 3.7}`.
-        best: Whether to take the policy with the best `eval_return`, and not the last.
-        config: Your own objects, as for `load`.
+        run: The run's folder.
+        num_episodes: The number of episodes for each seed.
+        greedy: Whether to take the most likely actions, instead of sampling as in training.
+        env_params: Overrides of the run's environment parameters, such as `{"gravity": 3.7}`.
+        best: Whether to use the policy with the best `eval_return`, instead of the last one.
+        config: Your custom objects, as for `load`.
+
+    Returns:
+        `EpisodeStats`, whose `returns` and `lengths` have the shape `[seeds, num_episodes]`.
 
     Examples:
         >>> runs.evaluate("runs/a", num_episodes=8).returns.shape
@@ -51,7 +54,9 @@ def evaluate(
     trainer, state = open_agents(folder, config, best)
 
     def play(state: TrainState, key: Array) -> EpisodeStats:
-        return trainer.evaluate(state, unused_key(key), num_episodes, greedy, env_params=env_params)
+        return trainer.evaluate(
+            state, evaluation_key(key), num_episodes, greedy, env_params=env_params
+        )
 
     # A run on several devices may not fit on one, so its agents play in the groups they trained in.
     groups = folder.metadata.get("devices", 1) // folder.metadata.get("devices_per_agent", 1)
@@ -61,8 +66,9 @@ def evaluate(
         group = np.arange(start, start + size) % folder.seeds
         with trainer.env.original_errors():
             stats = play_group(pick_agents(state, group), keys[group])
-            parts.append(jax.block_until_ready(stats))  # which Ctrl-C can interrupt
+            parts.append(jax.block_until_ready(stats))  # Ctrl-C can interrupt this wait
     stats = EpisodeStats(*(jnp.concatenate(x)[: folder.seeds] for x in zip(*parts, strict=True)))
-    if not trainer.env.time_limit and not trainer.env.on_host:  # which has said so
+    # Gymnasium's evaluation reports cut-off episodes itself, through a callback.
+    if not trainer.env.time_limit and not trainer.env.on_host:
         report_cut_off(stats.lengths == MAX_EPISODE_STEPS, stats.lengths)
     return stats

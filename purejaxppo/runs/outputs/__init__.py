@@ -1,1 +1,1 @@
-"""Files made from a run: exports, reports, pictures and demonstrations."""
+"""Files made from a run: exported policies, demonstrations, GIFs and reports."""

@@ -1,5 +1,6 @@
-"""Files made from a run's agent: its greedy policy, and its episodes as demonstrations."""
+"""Exporting a run's policy, and recording its episodes as demonstrations."""
 
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -8,10 +9,10 @@ from purejaxppo import rewards
 from purejaxppo.agent.exporting import as_bytes
 from purejaxppo.config import checks
 from purejaxppo.runs.driver.memory import check_episodes
-from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
+from purejaxppo.runs.store.agents import GivenConfig, open_agent, output_path
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.errors import opening_stored, unknown_name
-from purejaxppo.util.storage import PathLike, replacing
+from purejaxppo.util.storage import PathLike, write_bytes
 
 FORMATS = ("stablehlo", "onnx", "npz")
 
@@ -25,15 +26,19 @@ def export(
     best: bool = False,
     config: GivenConfig = None,
 ) -> Path:
-    """Write one agent's policy to a file, and return its path. `docs/export.md` shows its use.
+    """Write one seed's policy to a file. `docs/export.md` shows how to use each format.
 
     Args:
         run: The run's folder.
-        out: The file. By default it is in that folder.
-        format: `"stablehlo"`, `"onnx"` or `"npz"`. By default the suffix of `out`, or the first.
-        seed_index: Whose policy, from 0.
-        best: Whether to take the policy with the best `eval_return`, and not the last.
-        config: Your own objects, as for `load`.
+        out: The file to write. By default it is `seed-I.FORMAT` in the run's folder.
+        format: `"stablehlo"`, `"onnx"` or `"npz"`. By default the suffix of `out` decides, and
+            without one it is `"stablehlo"`.
+        seed_index: Which seed to export, counted from 0.
+        best: Whether to use the policy with the best `eval_return`, instead of the last one.
+        config: Your custom objects, as for `load`.
+
+    Returns:
+        The path of the file.
 
     Examples:
         >>> print(runs.export("runs/a", seed_index=1))
@@ -46,15 +51,12 @@ def export(
     if suffix in FORMATS and suffix != format:
         raise ValueError(f"out={str(out)!r} would hold {format}, not {suffix}. Change one of them.")
     folder = open_run(run)
-    path = folder.path / f"seed-{seed_index}{'-best' * best}.{format}" if out is None else Path(out)
-    trainer, state = open_agent(folder, seed_index, config, best)
-    policy = trainer.policy(state)
+    path = output_path(folder, out, seed_index, best, f".{format}")
+    agent = open_agent(folder, seed_index, config, best)
     if format == "npz":
-        policy.save(path)
-        return path
-    contents = as_bytes(policy, format, state.envs.obs)
-    with replacing(path) as file:
-        file.write(contents)
+        agent.policy.save(path)
+    else:
+        write_bytes(path, as_bytes(agent.policy, format, agent.state.envs.obs))
     return path
 
 
@@ -70,44 +72,34 @@ def record(
     best: bool = False,
     config: GivenConfig = None,
 ) -> Path:
-    """Write one agent's episodes as a file of demonstrations, and return its path.
+    """Play episodes with one seed's policy, and write them as a file of demonstrations.
 
     Args:
         run: The run's folder.
-        out: The `.npz` file. By default it is in that folder.
-        seed_index: Whose episodes, from 0.
-        num_episodes: How many.
-        greedy: Whether to take the likeliest actions.
-        max_steps: Where an episode is cut off. By default it is the time limit.
-        best: Whether to take the policy with the best `eval_return`, and not the last.
-        config: Your own objects, as for `load`.
+        out: The `.npz` file to write. By default it is in the run's folder.
+        seed_index: Which seed plays, counted from 0.
+        num_episodes: The number of episodes.
+        greedy: Whether to take the most likely actions, instead of sampling as in training.
+        max_steps: The step at which an episode is cut off. By default it is the time limit.
+        best: Whether to use the policy with the best `eval_return`, instead of the last one.
+        config: Your custom objects, as for `load`.
+
+    Returns:
+        The path of the file, which `rewards.load_demonstrations` reads.
 
     Examples:
         >>> rewards.load_demonstrations(runs.record("runs/a", num_episodes=3)).lengths.shape
         (3,)
     """
     folder = open_run(run)
-    path = (
-        folder.path / f"seed-{seed_index}{'-best' * best}-demonstrations.npz"
-        if out is None
-        else Path(out)
-    )
+    path = output_path(folder, out, seed_index, best, "-demonstrations.npz")
     if path.suffix.lower() != ".npz":
         raise ValueError(f"out={str(out)!r} must end in .npz.")
     num_episodes = checks.count("num_episodes", num_episodes)
     max_steps = checks.optional(checks.count)("max_steps", max_steps)
-    trainer, state = open_agent(folder, seed_index, config, best)
-    check_episodes(1, num_episodes, max_steps or trainer.env.time_limit or 1)
-
-    def play(key: jax.Array) -> rewards.Trajectories:
-        return rewards.record(
-            trainer.config,
-            trainer.policy(state),
-            key,
-            num_episodes,
-            greedy=greedy,
-            max_steps=max_steps,
-        )
-
-    jax.jit(play)(unused_key(seed_keys(folder)[seed_index])).save(path)
+    agent = open_agent(folder, seed_index, config, best)
+    check_episodes(1, num_episodes, max_steps or agent.trainer.env.time_limit or 1)
+    play = partial(rewards.record, num_episodes=num_episodes, greedy=greedy, max_steps=max_steps)
+    episodes = jax.jit(partial(play, agent.trainer.config, agent.policy))(agent.key)
+    episodes.save(path)
     return path

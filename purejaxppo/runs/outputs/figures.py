@@ -1,4 +1,4 @@
-"""The figures of a report."""
+"""The figures of a report: learning curves, final values and diagnostics."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from purejaxppo.runs.analysis.diagnosis import (
 )
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
-# Okabe and Ito's, which stay apart for colour-blind readers. Green is kept for healthy ranges.
+# The Okabe-Ito palette, which colour-blind readers can tell apart. Green marks healthy ranges.
 _COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _LINES = ("-", "--", ":", "-.")
 _HEALTHY, _TROUBLE = "#009E73", "#B00020"
@@ -31,17 +31,17 @@ Size = tuple[float, float] | None  # in inches
 
 
 class Curves(NamedTuple):
-    """One run, as the figures need it."""
+    """The metrics of one run, with what the figures need to label them."""
 
     label: str
     env: str
     metrics: Mapping[str, np.ndarray]  # each of shape `[seeds, updates]`
     metric: str = "episode_return"  # the one to compare
-    every: int = 1  # updates from one of its measurements to the next, which hold it
+    every: int = 1  # the metric is measured every so many updates, and repeated in between
 
     @property
     def measured(self) -> "Curves":
-        """Keep the updates that measured the metric. The last one does, unless it was cut off."""
+        """Keep the updates at which the metric was measured, and the last update."""
         count = self.metrics["step"].shape[1]
         kept = sorted({*range(self.every - 1, count, self.every), count - 1})
         return self._replace(
@@ -56,11 +56,13 @@ class Curves(NamedTuple):
     def finals(self) -> np.ndarray:
         """Return each seed's mean over the last twentieth of the measurements."""
         values = self.measured.metrics[self.metric]
-        last = _known(values[:, -max(values.shape[1] // 20, 1) :])
+        last = np.ma.masked_invalid(values[:, -max(values.shape[1] // 20, 1) :].astype(float))
         return np.asarray(last.mean(axis=1).filled(np.nan))
 
 
 class _Panel(NamedTuple):
+    """One panel of the diagnostics. `band` is the healthy range, and `trouble` a limit to mark."""
+
     metric: str
     healthy: str
     scale: str = "linear"
@@ -69,7 +71,13 @@ class _Panel(NamedTuple):
 
 
 _DIAGNOSTICS = (
-    _Panel("approx_kl", "0.001 to 0.01, fading as the rate anneals", "log", HEALTHY_KL, HIGH_KL),
+    _Panel(
+        "approx_kl",
+        "0.001 to 0.01, falling as the learning rate anneals",
+        "log",
+        HEALTHY_KL,
+        HIGH_KL,
+    ),
     _Panel("clip_fraction", "0.05 to 0.2", band=HEALTHY_CLIP_FRACTION, trouble=HIGH_CLIP_FRACTION),
     _Panel("entropy", "falls slowly"),
     _Panel("value_loss", "level, or falling", "log"),
@@ -79,7 +87,7 @@ _DIAGNOSTICS = (
 
 
 def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
-    """Draw a panel for each environment, since their returns have different scales."""
+    """Draw the metric against steps. Each environment gets a panel, since their scales differ."""
     figure, panels = _by_env(runs, size, height=3.6)
     for index, run in _coloured(runs):
         _draw_curve(panels[run.env], run.measured, run.metric, index, _POINTS_OF_CURVE)
@@ -90,6 +98,7 @@ def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
 
 
 def diagnostics(runs: Sequence[Curves], _: Size = None) -> Figure:
+    """Draw the KL, entropy and other signs of health, at a fixed size."""
     figure = _figure((12, 6.4))
     for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
         tidy(axes)
@@ -114,30 +123,28 @@ def diagnostics(runs: Sequence[Curves], _: Size = None) -> Figure:
 
 
 def comparison(runs: Sequence[Curves], size: Size = None) -> Figure:
-    """Draw each run's final value: the interquartile mean, its interval, and every seed."""
+    """Draw each run's final value of the metric, with a panel for each environment."""
     figure, panels = _by_env(runs, size, height=1.3 + 0.4 * len(runs))
     for env, axes in panels.items():
         of_env = [(index, run) for index, run in _coloured(runs) if run.env == env]
         for row, (index, run) in enumerate(of_env):
-            colour, finals = style(index)["color"], run.finals
-            axes.barh(
-                row,
-                np.ptp(bootstrap_interval(finals)),
-                0.5,
-                bootstrap_interval(finals)[0],
-                color=colour,
-                alpha=0.25,
-            )
-            axes.plot(finals, np.full(len(finals), row), "o", color=colour, markersize=3.5)
-            axes.plot(interquartile_mean(finals), row, "|", color=colour, markersize=22, mew=2.5)
+            draw_seeds(axes, row, run.finals, style(index)["color"], tick_size=22)
         axes.set_yticks(range(len(of_env)), [run.label for _, run in of_env])
         axes.use_sticky_edges = False
         axes.set(xlabel=f"final {runs[0].title}", ylim=(len(of_env) - 0.5, -0.5))
     return figure
 
 
+def draw_seeds(axes: Axes, row: int, scores: np.ndarray, colour: str, tick_size: int) -> None:
+    """Draw a dot for each seed, a tick at their interquartile mean, and a bar for its interval."""
+    low, high = bootstrap_interval(scores)
+    axes.barh(row, high - low, 0.5, low, color=colour, alpha=0.25)
+    axes.plot(scores, np.full(len(scores), row), "o", color=colour, markersize=3.5)
+    axes.plot(interquartile_mean(scores), row, "|", color=colour, markersize=tick_size, mew=2.5)
+
+
 def as_file(figure: Figure, format: str) -> bytes:
-    """If its text doesn't fit, the page grows, so that nothing is cut off."""
+    """Return the figure as a file's bytes. The page grows if the text would be cut off."""
     for _ in range(2):  # the layout changes the ticks, which change the layout
         figure.draw_without_rendering()
     page, file = Bbox.union([figure.bbox_inches, figure.get_tightbbox().padded(0.03)]), io.BytesIO()
@@ -150,7 +157,7 @@ def _figure(size: tuple[float, float]) -> Figure:
 
 
 def _coloured(runs: Sequence[Curves]) -> list[tuple[int, Curves]]:
-    """Give a label one style, in every panel."""
+    """Pair each run with the index of its style, which runs with the same label share."""
     labels = list(dict.fromkeys(run.label for run in runs))
     return [(labels.index(run.label), run) for run in runs]
 
@@ -172,8 +179,9 @@ def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -
     steps = _thinned(run.metrics["step"][:1], points)[0]
     values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
     seeds, look = len(values), style(index)
-    # A legend leaves out a label that starts with an underscore.
-    label = f"{' ' * run.label.startswith('_')}{run.label} ({seeds} seed{'s' * (seeds > 1)})"
+    label = f"{run.label} ({seeds} {'seeds' if seeds > 1 else 'seed'})"
+    if label.startswith("_"):  # Matplotlib would leave it out of the legend
+        label = f" {label}"
     marker = "o" if len(steps) < 3 else None
     axes.plot(steps, interquartile_mean(values), label=label, marker=marker, **look)
     axes.fill_between(steps, *bootstrap_interval(values), color=look["color"], alpha=0.2, lw=0)
@@ -182,22 +190,19 @@ def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -
 
 
 def _thinned(values: np.ndarray, points: int) -> np.ndarray:
-    """Merge neighbouring updates, so that a long run gives a readable line."""
-    groups = np.array_split(values, min(values.shape[1], points), axis=1)
-    return np.stack(
-        [np.ma.median(_known(group), axis=1).filled(np.nan) for group in groups], axis=1
-    )
-
-
-def _known(values: np.ndarray) -> Any:
-    return np.ma.masked_invalid(values.astype(float))
+    """Take medians of neighbouring updates, so that a long run has at most `points` points."""
+    known = np.ma.masked_invalid(values.astype(float))
+    groups = np.array_split(known, min(values.shape[1], points), axis=1)
+    return np.stack([np.ma.median(group, axis=1).filled(np.nan) for group in groups], axis=1)
 
 
 def style(index: int) -> dict[str, Any]:
-    turn, colour = divmod(index, len(_COLOURS))
-    return {"color": _COLOURS[colour], "linestyle": _LINES[turn % len(_LINES)]}
+    """Return the colour and line style of the curve with this index."""
+    cycle, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _LINES[cycle % len(_LINES)]}
 
 
 def tidy(axes: Axes) -> None:
+    """Give the axes a faint grid, and no top or right border."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -1,4 +1,4 @@
-"""One episode of a run's agent, as a GIF."""
+"""Drawing one episode of a run's agent as a GIF."""
 
 import math
 from collections.abc import Iterable
@@ -14,16 +14,15 @@ from PIL import Image
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import checks
 from purejaxppo.core.carries import repeated
-from purejaxppo.core.types import EnvBatch, PyTree, TrainState
+from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.drawing import drawer_for, import_pygame
 from purejaxppo.envs.suites import by_name
 from purejaxppo.loop.rollout import act_with
-from purejaxppo.runs.store.agents import GivenConfig, open_agent, seed_keys, unused_key
+from purejaxppo.runs.store.agents import GivenConfig, StoredAgent, open_agent, output_path
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.train import Trainer
 from purejaxppo.util.storage import PathLike, replacing
 
-_MOST_FRAMES = 50
+_MAX_FPS = 50  # viewers slow a faster GIF down
 _SMALLEST_SIDE = 256  # grids are enlarged to about this many pixels
 
 
@@ -37,34 +36,36 @@ def render(
     best: bool = False,
     config: GivenConfig = None,
 ) -> Path:
-    """Draw one agent's episode as a GIF, and return its path.
+    """Play one episode with one seed's policy, and draw it as a GIF.
 
     Args:
         run: The run's folder.
-        out: The `.gif` file. By default it is in that folder.
-        seed_index: Whose episode, from 0.
-        greedy: Whether to take the likeliest actions.
-        max_steps: Where the episode is cut off.
-        best: Whether to take the policy with the best `eval_return`, and not the last.
-        config: Your own objects, as for `load`.
+        out: The `.gif` file to write. By default it is `seed-I.gif` in the run's folder.
+        seed_index: Which seed plays, counted from 0.
+        greedy: Whether to take the most likely actions, instead of sampling as in training.
+        max_steps: The step at which the episode is cut off.
+        best: Whether to use the policy with the best `eval_return`, instead of the last one.
+        config: Your custom objects, as for `load`.
+
+    Returns:
+        The path of the file.
 
     Examples:
         >>> print(runs.render("runs/a", max_steps=5))
         runs/a/seed-0.gif
     """
     folder, max_steps = open_run(run), checks.count("max_steps", max_steps)
-    path = folder.path / f"seed-{seed_index}{'-best' * best}.gif" if out is None else Path(out)
+    path = output_path(folder, out, seed_index, best, ".gif")
     if path.suffix.lower() != ".gif":
         raise ValueError(f"out={str(out)!r} must end in .gif.")
-    trainer, state = open_agent(folder, seed_index, config, best)
-    episode = trainer, state, unused_key(seed_keys(folder)[seed_index]), greedy, max_steps
-    if trainer.env.on_host:
-        frames, frames_per_second = _play_on_host(*episode)
+    agent = open_agent(folder, seed_index, config, best)
+    env = agent.trainer.env
+    if env.on_host:
+        frames, frames_per_second = _play_on_host(agent, greedy, max_steps)
     else:
-        draw, frames_per_second = drawer_for(trainer.env.env)
-        # Viewers slow a GIF down if it has more than 50 frames in a second.
-        every = math.ceil(frames_per_second / _MOST_FRAMES)
-        frames = draw(_play(*episode)[::every], state.env_params)
+        draw, frames_per_second = drawer_for(env.env)
+        every = math.ceil(frames_per_second / _MAX_FPS)
+        frames = draw(_play(agent, greedy, max_steps)[::every], agent.state.env_params)
         frames_per_second /= every
     first, *rest = map(_as_image, frames)
     with replacing(path) as file:
@@ -73,11 +74,9 @@ def render(
     return path
 
 
-def _play(
-    trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
-) -> list[PyTree]:
+def _play(agent: StoredAgent, greedy: bool, max_steps: int) -> list[PyTree]:
     """Return the environment's state at each step of one episode."""
-    env, policy = trainer.env.for_evaluation(), trainer.policy(state)
+    env, policy, params = agent.trainer.env.for_evaluation(), agent.policy, agent.state.env_params
 
     @jax.jit
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:
@@ -85,44 +84,44 @@ def _play(
         noise = 0.0 if greedy else policy.actions.noise(action_key, (env.agents,))
         decision = act_with(policy)(envs.obs, carry, noise)
         keys = jnp.repeat(env_key[None], env.agents)
-        envs, outcome = env.step(keys, envs, decision.env_action, state.env_params, restart=False)
+        envs, outcome = env.step(keys, envs, decision.env_action, params, restart=False)
         return envs, decision.carry, outcome.ended[0]
 
-    reset_key, *step_keys = jax.random.split(key, max_steps + 1)
-    envs = jax.jit(env.reset)(jnp.repeat(reset_key[None], env.agents), state.env_params)
+    reset_key, *step_keys = jax.random.split(agent.key, max_steps + 1)
+    envs = jax.jit(env.reset)(jnp.repeat(reset_key[None], env.agents), params)
     carry, visited = repeated(policy.initial_carry(), env.agents), [envs.state]
     for step_key in step_keys:
         envs, carry, ended = step(envs, carry, step_key)
-        if not (ended and env.auto_reset):  # or it is the next episode's already
+        if not (ended and env.auto_reset):  # then the state is the next episode's
             visited.append(envs.state)
         if ended:
             break
     return [jax.tree.map(lambda x: x[0], env_state) for env_state in visited]
 
 
-def _play_on_host(
-    trainer: Trainer, state: TrainState, key: jax.Array, greedy: bool, max_steps: int
-) -> tuple[Iterable[Any], float]:
-    """Return the frames of one episode in a Gymnasium environment, and their rate."""
-    adapter: Any = trainer.env.env  # a GymnasiumAdapter
-    config = trainer.config
-    policy = trainer.policy(state).replace(action_array=None)  # the adapter takes the parts
+def _play_on_host(agent: StoredAgent, greedy: bool, max_steps: int) -> tuple[Iterable[Any], float]:
+    """Return the frames of one episode in a Gymnasium environment, and the frames per second."""
+    adapter: Any = agent.trainer.env.env  # a GymnasiumAdapter
+    config = agent.trainer.config
+    policy = agent.policy.replace(action_array=None)  # the adapter joins an action's parts itself
     import_pygame()
     is_registered = isinstance(config.env, str) and config.env.lower().startswith("gymnasium/")
     kwargs = {**(config.env_kwargs or {}), "render_mode": "rgb_array"}
     with closing(by_name(config.env, kwargs) if is_registered else adapter.make()) as env:
         if env.render_mode != "rgb_array":
             raise ValueError(f"To draw {adapter.name}, make it with render_mode='rgb_array'.")
-        obs, carry = adapter.reset(env, int(jax.random.bits(key)))[0], policy.initial_carry()
+        obs, carry = adapter.reset(env, int(jax.random.bits(agent.key)))[0], policy.initial_carry()
         frames, step = [env.render()], jax.jit(Policy.step)
-        for step_key in jax.random.split(key, max_steps):
+        for step_key in jax.random.split(agent.key, max_steps):
             action, carry = step(policy, obs, carry, None if greedy else step_key)
-            (own,) = adapter.split_actions(jax.tree.map(lambda x: np.asarray(x)[None], action))
-            obs, _, terminated, truncated, _ = adapter.step(env, own)
+            (env_action,) = adapter.split_actions(
+                jax.tree.map(lambda x: np.asarray(x)[None], action)
+            )
+            obs, _, terminated, truncated, _ = adapter.step(env, env_action)
             frames.append(env.render())
             if terminated or truncated:
                 break
-        return frames, min(env.metadata.get("render_fps", 25), _MOST_FRAMES)
+        return frames, min(env.metadata.get("render_fps", 25), _MAX_FPS)
 
 
 def _as_image(frame: Any) -> Image.Image:

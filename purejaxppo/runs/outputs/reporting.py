@@ -1,4 +1,4 @@
-"""A report on one or more runs: figures as PNG, PDF and SVG, and an HTML page with them all."""
+"""A report on one or more runs: figures as PNG, PDF and SVG, and an HTML page that has them all."""
 
 import base64
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from purejaxppo.runs.store.folder import RunFolder, open_runs
 from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS, WALL_TIME
 from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
-from purejaxppo.util.storage import PathLike, replacing
+from purejaxppo.util.storage import PathLike, write_bytes
 
 _NARROW = 4.5  # inches
 _FIGURES = {
@@ -42,7 +42,7 @@ th, td { text-align: left; padding: 0.25rem 1.5rem 0.25rem 0; border-bottom: 1px
 """
 
 
-# Names are never TeX. And many publishers refuse Matplotlib's default, Type 3 fonts.
+# Labels are not parsed as TeX. PDFs get TrueType fonts, since many publishers refuse Type 3.
 @matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42})
 def report(
     runs: PathLike | Iterable[PathLike],
@@ -52,15 +52,19 @@ def report(
     metric: str = "episode_return",
     size: tuple[float, float] | None = None,
 ) -> Path:
-    """Draw and compare runs, as PNG, PDF, SVG and one HTML page, and return the page's path.
+    """Plot and compare runs, as PNG, PDF and SVG figures and one self-contained HTML page.
 
     Args:
         runs: One run's folder, or several.
-        out: The report's folder. By default it is `report`, inside a single run or else here.
-        labels: A name for each run, by default its folder's. Runs in different environments may
-            share one, and then share a colour.
-        metric: What the curves and the comparison show: any column of `metrics.csv`.
+        out: The folder to write to. By default it is `report`, inside the run's folder if there is
+            one run, or else in the working folder.
+        labels: A name for each run. By default it is the folder's name. Runs in different
+            environments may share a label, and then share a colour.
+        metric: The column of `metrics.csv` that the learning curves and the comparison show.
         size: The width and height of those two figures, in inches.
+
+    Returns:
+        The path of the HTML page.
 
     Examples:
         >>> print(runs.report(["runs/a"], labels=["base"], metric="entropy", size=(3.25, 2.2)))
@@ -68,20 +72,19 @@ def report(
     """
     named = open_runs(runs, labels)
     target = Path(out or (named[0][1].path / "report" if len(named) == 1 else "report"))
-    parts = (part for label, run in named for part in _by_setting(label, run, metric))
+    parts = (part for label, run in named for part in _by_seed_group(label, run, metric))
     folders, curves = zip(*parts, strict=True)
     size = _checked_size(size)
 
     sections = [_results(folders, curves)]
     for name, (draw, caption) in _FIGURES.items():
-        # A figure for one column of a paper has the text of a caption.
+        # A figure that is sized for one column of a paper gets text as small as a caption's.
         is_narrow = size and size[0] < _NARROW and draw is not figures.diagnostics
         with matplotlib.rc_context({"font.size": 8} if is_narrow else {}):
             figure = draw(curves, size)
             files = {format: figures.as_file(figure, format) for format in ("png", "pdf", "svg")}
         for format, contents in files.items():
-            with replacing(target / f"{name}.{format}") as file:
-                file.write(contents)
+            write_bytes(target / f"{name}.{format}", contents)
         title, source = name.replace("-", " ").capitalize(), base64.b64encode(files["png"])
         sections.append(
             f'<h2>{title}</h2><figure><img alt="{title}" width="{figure.get_figwidth() * 110:.0f}" '
@@ -91,17 +94,17 @@ def report(
     sections += [_findings(named), _settings(folders, curves)]
 
     title = escape(", ".join(dict.fromkeys(curve.env for curve in curves)))
-    with replacing(target / "report.html") as file:
-        file.write(
-            '<!doctype html><html lang="en"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            f"<title>{title}</title><style>{_STYLE}</style>"
-            f"<h1>{title}</h1>{''.join(sections)}</html>\n".encode()
-        )
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{''.join(sections)}</html>\n"
+    )
+    write_bytes(target / "report.html", page.encode())
     return target / "report.html"
 
 
-def _by_setting(label: str, run: RunFolder, metric: str) -> Iterator[tuple[RunFolder, Curves]]:
+def _by_seed_group(label: str, run: RunFolder, metric: str) -> Iterator[tuple[RunFolder, Curves]]:
+    """Yield each group of seeds as if it were a run of its own, with its curves."""
     metrics = run.metrics()
     if not metrics["update"].size:
         raise ValueError(f"{run.path} has no metrics yet.")
@@ -110,10 +113,10 @@ def _by_setting(label: str, run: RunFolder, metric: str) -> Iterator[tuple[RunFo
             raise unknown_name("metric", metric, (x for x in metrics if x not in INDEX_COLUMNS))
     every = run.metadata["eval_every"] if metric == "eval_return" else 1
     env = run.metadata["env"].removeprefix("own object: ")
-    for setting in run.seed_groups(label):
-        rows = {name: column[setting.seeds] for name, column in metrics.items()}
-        metadata = {**run.metadata, **setting.values, "seeds": len(setting.seeds)}
-        yield RunFolder(run.path, metadata), Curves(setting.label, env, rows, metric, every)
+    for group in run.seed_groups(label):
+        rows = {name: column[group.seeds] for name, column in metrics.items()}
+        metadata = {**run.metadata, **group.values, "seeds": len(group.seeds)}
+        yield RunFolder(run.path, metadata), Curves(group.label, env, rows, metric, every)
 
 
 def _checked_size(size: Any) -> figures.Size:
@@ -126,10 +129,11 @@ def _checked_size(size: Any) -> figures.Size:
 
 
 def _results(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
+    """Return the HTML table of each run's steps, time and final value."""
     rows = []
     for run, curve in zip(runs, curves, strict=True):
         finals, steps = curve.finals, curve.metrics["step"][0, -1]
-        interval = " to ".join(map(as_text, bootstrap_interval(finals))) * (run.seeds > 1)
+        interval = " to ".join(map(as_text, bootstrap_interval(finals))) if run.seeds > 1 else ""
         done = f"{steps:,}" + ("" if steps >= run.planned_steps else f" of {run.planned_steps:,}")
         seconds = as_text(curve.metrics[WALL_TIME][0, -1] if WALL_TIME in curve.metrics else np.nan)
         mean = as_text(interquartile_mean(finals))
@@ -147,6 +151,7 @@ def _findings(runs: Sequence[tuple[str, RunFolder]]) -> str:
 
 
 def _settings(runs: Sequence[RunFolder], curves: Sequence[Curves]) -> str:
+    """Return HTML tables of the settings that differ between the runs, and of all settings."""
     settings: list[Mapping[str, object]] = [
         run.record
         | {name: run.metadata[name] for name in (*run.metadata.get("by_seed", ()), "seed")}

@@ -1,1 +1,1 @@
-"""A run's files: how they are named, locked, written and read."""
+"""The files of a run's folder: their names, and how they are locked, written and read."""

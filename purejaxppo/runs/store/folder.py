@@ -1,4 +1,4 @@
-"""A run's folder: taking one, where its files are, and what `config.json` says. It needs no JAX."""
+"""A run's folder: creating one, and reading its `config.json` and metrics. JAX is not needed."""
 
 import datetime
 import os
@@ -18,10 +18,10 @@ from purejaxppo.config.records import as_once_meant, is_factory
 from purejaxppo.runs.store.metrics_file import read_table
 from purejaxppo.util.errors import name_of
 from purejaxppo.util.extras import from_extra
-from purejaxppo.util.storage import LOCK, UNFINISHED, PathLike, local_path, parse_json
+from purejaxppo.util.storage import LOCK, UNFINISHED, PathLike, local_path, read_json
 
-CHECKPOINTS = "checkpoints"
-_NEEDED: dict[str, Any] = {
+CHECKPOINTS, CONFIG, METRICS, SWEEP = "checkpoints", "config.json", "metrics.csv", "sweep.json"
+_REQUIRED: dict[str, Any] = {  # in `config.json`
     **dict.fromkeys(("seed", "seeds", "num_envs", "num_steps", "total_timesteps"), int),
     "env": str,
     "checkpoint_seconds": int | float,
@@ -29,11 +29,23 @@ _NEEDED: dict[str, Any] = {
     "action_space": dict,
     "versions": dict,
 }
-CONFIG, METRICS, SWEEP = "config.json", "metrics.csv", "sweep.json"
+
+
+class SeedGroup(NamedTuple):
+    """The seeds of a run that share their hyperparameters and environment parameters.
+
+    A run has a single group, unless `runs.save` wrote it from a `vmap` over those numbers.
+    """
+
+    label: str
+    values: dict[str, Any]  # the numbers that replace the config's
+    seeds: list[int]
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run on the disk. `open_run` builds one."""
+
     path: Path
     metadata: Mapping[str, Any]  # all of `config.json`
 
@@ -52,59 +64,61 @@ class RunFolder:
 
     @property
     def budgets(self) -> list[int]:
-        """List each `total_timesteps` that the run has had, the present one last."""
+        """List each `total_timesteps` that the run has had, the current one last."""
         return [*self.metadata.get("earlier_timesteps", ()), self.metadata["total_timesteps"]]
 
     @property
     def record(self) -> dict[str, Any]:
-        """Return the config's own settings."""
+        """Return the part of `config.json` that records the `Config`."""
         return {name: value for name, value in self.metadata.items() if is_setting(name)}
 
     def checkpoints(self) -> list[Path]:
-        """List them, the newest first. Each is named for the updates that came before it."""
+        """List the checkpoints, newest first. Each is named for its number of updates."""
         found = (path for path in (self.path / CHECKPOINTS).glob("*") if path.name.isdecimal())
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
     def metrics(self, updates: int | None = None) -> dict[str, np.ndarray]:
+        """Read each metric as `[seeds, updates]`, for the first `updates` updates or for all."""
         return read_table(self.path / METRICS, self.seeds, updates)
 
-    def seed_groups(self, label: str) -> list["Setting"]:
-        return settings_of(self.metadata, self.seeds, label)
+    def seed_groups(self, label: str) -> list[SeedGroup]:
+        return group_seeds(self.metadata, self.seeds, label)
 
     @property
     def resume_command(self) -> str:
         return resume_command(self.path, self.metadata["env"])
 
 
-class Setting(NamedTuple):
-    """The seeds of a run that had the same numbers. Only a saved `vmap` has several such groups."""
-
-    label: str
-    values: dict[str, Any]  # in place of the config's
-    seeds: list[int]
-
-
-def settings_of(metadata: Mapping[str, Any], seeds: int, label: str = "") -> list[Setting]:
-    """Each label is the run's, and then the values that tell the settings apart."""
-    columns, found = metadata.get("by_seed", {}), dict[str, Setting]()
-    varied = [name for name, column in columns.items() if len(set(column)) > 1]
+def group_seeds(metadata: Mapping[str, Any], seeds: int, label: str = "") -> list[SeedGroup]:
+    """Group the seeds. A group's label is `label`, then the values that set the group apart."""
+    by_seed = metadata.get("by_seed", {})
+    varied = [name for name, column in by_seed.items() if len(set(column)) > 1]
+    groups: dict[str, SeedGroup] = {}
     for seed in range(seeds):
-        values = {name: column[seed] for name, column in columns.items()}
+        values = {name: column[seed] for name, column in by_seed.items()}
         text = ", ".join([label, *(f"{name}={values[name]}" for name in varied)])
-        found.setdefault(text, Setting(text, values, [])).seeds.append(seed)
-    return list(found.values())
+        groups.setdefault(text, SeedGroup(text, values, [])).seeds.append(seed)
+    return list(groups.values())
 
 
 def resume_command(path: Path, env: str) -> str:
-    return shlex.join(["purejaxppo", "resume", str(path), *["--env", env] * is_factory(env)])
+    """Return the shell command that resumes a run or a sweep."""
+    return _command("resume", str(path), env=env)
 
 
 def train_best_command(sweep: Path, env: Any = None) -> str:
-    words = ["--config", str(sweep / "best.json"), *["--env", env] * is_factory(env)]
-    return shlex.join(["purejaxppo", "train", *words])
+    """Return the shell command that trains a sweep's best setting."""
+    return _command("train", "--config", str(sweep / "best.json"), env=env)
+
+
+def _command(*words: str, env: Any) -> str:
+    # Code that a stored file names is imported only if the command names it too.
+    flags = ["--env", env] if is_factory(env) else []
+    return shlex.join(["purejaxppo", *words, *flags])
 
 
 def open_run(path: PathLike) -> RunFolder:
+    """Read a run's `config.json`, or raise a `ValueError` that says why `path` is not a run."""
     file = Path(path, CONFIG)
     if Path(path, SWEEP).exists():
         raise ValueError(
@@ -113,30 +127,27 @@ def open_run(path: PathLike) -> RunFolder:
         )
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")
-    metadata = parse_json(file.read_bytes(), "run", file)
-    for name, kind in _NEEDED.items():
-        if not isinstance(metadata.get(name), kind):
-            raise ValueError(f"{file} is damaged: its {name} is {metadata.get(name)!r}.")
-    is_older = "path" not in metadata.get("versions", {})  # which version 0.2 added
-    return RunFolder(Path(path), as_once_meant(metadata) if is_older else metadata)
+    metadata = read_json(file, "run", _REQUIRED)
+    is_before_0_2 = "path" not in metadata["versions"]
+    return RunFolder(Path(path), as_once_meant(metadata) if is_before_0_2 else metadata)
 
 
 def open_runs(runs: PathLike | Iterable[PathLike], labels: Any) -> list[tuple[str, RunFolder]]:
-    """Return each with its label, which by default is its folder's name."""
+    """Open one run or several, each with its label, which by default is its folder's name."""
     paths = [Path(runs)] if isinstance(runs, str | os.PathLike) else list(map(Path, runs))
     if not paths:
-        raise ValueError("This needs at least one run.")
+        raise ValueError("runs is empty: give the folder of at least one run.")
     if labels is None:
         paths = list(dict.fromkeys(paths))
-        labels = _telling_names([path.resolve() for path in paths])
+        labels = _distinct_names([path.resolve() for path in paths])
     labels = [labels] if isinstance(labels, str) else list(map(str, labels))
     if len(labels) != len(paths):
         raise ValueError(f"labels={labels} must have one entry for each of {len(paths)} runs.")
     return list(zip(labels, map(open_run, paths), strict=True))
 
 
-def _telling_names(paths: list[Path]) -> list[str]:
-    """Return the folders' names, with as many of their parents as tell them apart."""
+def _distinct_names(paths: list[Path]) -> list[str]:
+    """Return the folders' names, with as many parent folders as it takes to tell them apart."""
     for depth in range(1, max(len(path.parts) for path in paths) + 1):
         names = ["/".join(path.parts[-depth:]) for path in paths]
         if len(set(names)) == len(names):
@@ -145,10 +156,13 @@ def _telling_names(paths: list[Path]) -> list[str]:
 
 
 def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
-    """Return each column of a run's `metrics.csv`, with the shape `[seeds, updates]`.
+    """Read a run's `metrics.csv`.
 
     Args:
-        run: Its folder. It may still be training.
+        run: The run's folder. The run may still be training.
+
+    Returns:
+        A dict from each column's name to a NumPy array of shape `[seeds, updates]`.
 
     Examples:
         >>> runs.read_metrics("runs/a")["step"].tolist()
@@ -158,11 +172,15 @@ def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
 
 
 def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | None = None) -> Any:
-    """Return the metrics of runs as one pandas table, with a row for each seed and update.
+    """Read the metrics of one or more runs into a pandas table. This needs the `pandas` extra.
 
     Args:
         runs: One run's folder, or several.
-        labels: What the column `run` says for each. By default it is the folder's name.
+        labels: A name for each run. By default it is the folder's name.
+
+    Returns:
+        A `pandas.DataFrame` with a row for each run, seed and update. The column `run` holds the
+        label, and the other columns are those of `metrics.csv`.
 
     Examples:
         >>> runs.dataframe("runs/a").groupby(["run", "step"])["entropy"].mean().shape
@@ -171,14 +189,15 @@ def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | No
     pandas = from_extra("pandas", "pandas")
     tables = []
     for label, run in open_runs(runs, labels):
-        table = pandas.DataFrame({"run": label, **{x: y.ravel() for x, y in run.metrics().items()}})
-        of_seed = {seed: x.label for x in run.seed_groups(label) for seed in x.seeds}
-        tables.append(table.assign(run=table["seed"].map(of_seed)))
+        columns = {name: column.ravel() for name, column in run.metrics().items()}
+        table = pandas.DataFrame({"run": label, **columns})
+        labels_by_seed = {seed: x.label for x in run.seed_groups(label) for seed in x.seeds}
+        tables.append(table.assign(run=table["seed"].map(labels_by_seed)))
     return pandas.concat(tables, ignore_index=True)
 
 
 def new_folder(parent: str, env: Any) -> Path:
-    """Make an empty one, named for the environment and the time."""
+    """Create an empty folder in `parent`, named for the environment and the time."""
     env = env if isinstance(env, str) else name_of(env)
     name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', env)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     Path(parent).mkdir(exist_ok=True)
@@ -191,17 +210,18 @@ def new_folder(parent: str, env: Any) -> Path:
 
 
 def check_is_free(path: Path) -> None:
+    """Raise `ValueError` unless a new run or sweep may be written to `path`."""
     for name, kind in ((CONFIG, "run"), (SWEEP, "sweep")):
         if (local_path(path) / name).exists():
             raise ValueError(
                 f"{path} already exists and has a {name}. A {kind} is never overwritten: choose "
-                f"another folder, or go on with purejaxppo resume {path}."
+                f"another folder, or continue it with purejaxppo resume {path}."
             )
     if path.exists() and not (path.is_dir() and all(map(_is_leftover, path.iterdir()))):
         raise ValueError(f"{path} already exists and is not an empty folder. Choose another.")
 
 
 def _is_leftover(path: Path) -> bool:
-    """Say whether a process leaves this if it is killed before its work has begun."""
+    """Say whether a process that was killed before it wrote its config could have left `path`."""
     is_lock = path.name in (METRICS, LOCK) and not path.stat().st_size
     return is_lock or path.name.startswith(UNFINISHED)

@@ -1,4 +1,4 @@
-"""`metrics.csv`: a row for each update and seed. Its writer also holds the run's lock."""
+"""Writing and reading `metrics.csv`, which has a row for each update and seed."""
 
 import csv
 import io
@@ -17,11 +17,15 @@ WALL_TIME = "wall_time"  # the last column, unless an earlier release began the 
 
 
 class MetricsWriter:
-    """Rows that a killed process wrote after its checkpoint stay, if they come out the same."""
+    """A writer for `metrics.csv`, which holds the run's lock until it is closed.
+
+    A killed process may have written rows beyond its last checkpoint. A resumed run computes those
+    updates again, and the writer leaves the old rows in place as long as the new ones match.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        # A file of its own: on SMB, a lock would keep readers out too.
+        # The lock is a separate file, because on SMB a locked file can't be read by others.
         self._lock = open_locked(path.with_name(LOCK))
         self._file = path.open("a+b", buffering=0)
         self._position = 0  # where the next rows belong
@@ -32,7 +36,10 @@ class MetricsWriter:
         self._lock.close()
 
     def go_on_after(self, updates: int, seeds: int) -> int:
-        """Those updates' rows must be there. Returns how many updates were ever written."""
+        """Continue after the rows of the first `updates` updates, which must be in the file.
+
+        Returns how many updates the file has complete rows for, which may be more than `updates`.
+        """
         with self._path.open("rb") as file:
             header = file.readline() if updates else b""
             self._position = len(header)
@@ -44,38 +51,57 @@ class MetricsWriter:
                         f"before checkpoint {updates}. Restore it, or move that checkpoint away."
                     )
                 self._position += len(row)
-            later_rows = file.read().count(b"\n") - (not updates)
+            later_rows = file.read().count(b"\n")
+        if not updates:
+            later_rows -= 1  # the header
         self._columns = _names(header) if updates else ()
         return updates + max(later_rows, 0) // seeds
 
     def wall_times(self, seeds: int) -> list[float]:
-        """Return that of each update that was ever written, as far as they can be read."""
+        """Return the `wall_time` of each update in the file, up to the first damaged row."""
         times: list[float] = []
         with self._path.open("rb") as file, suppress(ValueError):
             if file.readline().strip().endswith(WALL_TIME.encode()):
                 for row in islice(file, 0, None, seeds):
-                    times += [float(row.rpartition(b",")[2])] if row.endswith(b"\n") else []
+                    if row.endswith(b"\n"):
+                        times.append(float(row.rpartition(b",")[2]))
         return times
 
     def write(self, rows: Mapping[str, np.ndarray]) -> None:
-        """Each float has the fewest digits that give it back exactly."""
+        """Write rows, given by column. Floats get the fewest digits that read back exactly."""
         header = io.StringIO()
-        csv.writer(header, lineterminator="\n").writerows([] if self._columns else [rows])
-        self._columns = self._columns or list(rows)
+        if not self._columns:
+            self._columns = list(rows)
+            csv.writer(header, lineterminator="\n").writerow(self._columns)
         cells = zip(*(rows[name].astype(str) for name in self._columns), strict=True)
         text = (header.getvalue() + "".join(f"{','.join(row)}\n" for row in cells)).encode()
         if os.pread(self._file.fileno(), len(text), self._position) == text:
             self._position += len(text)
             return
-        self._file.truncate(self._position)  # what follows is half a row, or another machine's
+        self._file.truncate(self._position)  # the rest is half a row, or was rounded differently
         while text:
             written = self._file.write(text)
             self._position, text = self._position + written, text[written:]
 
     def sync(self) -> None:
+        """Flush the rows to the disk."""
         os.fsync(self._file.fileno())
         if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
             raise OSError(f"{self._path} was replaced while the run was writing to it")
+
+
+def rows_of_update(
+    update: int, batch_size: int, metrics: Mapping[str, np.ndarray], wall_time: float
+) -> dict[str, np.ndarray]:
+    """Return one update's rows, by column. Each metric has one value for each seed."""
+    seeds = len(metrics["episode_return"])
+    return {
+        "seed": np.arange(seeds),
+        "update": np.full(seeds, update),
+        "step": np.full(seeds, (update + 1) * batch_size),
+        **metrics,
+        WALL_TIME: np.full(seeds, wall_time),
+    }
 
 
 def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, np.ndarray]:
@@ -94,7 +120,7 @@ def read_table(path: Path, seeds: int, updates: int | None = None) -> dict[str, 
     except (ValueError, KeyError) as error:
         raise ValueError(
             f"{path} is damaged: {str(error).rstrip('.')}. If that is after the newest checkpoint, "
-            "purejaxppo resume mends it."
+            "purejaxppo resume repairs it."
         ) from error
 
 

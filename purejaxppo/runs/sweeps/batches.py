@@ -1,22 +1,21 @@
-"""A sweep's agents on the disk: the outcomes of finished batches, and the one under way."""
+"""A sweep's batches on the disk: the outcomes of finished ones, and a checkpoint of the current."""
 
 import logging
 import math
 import re
 import shutil
-import zipfile
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from purejaxppo.checkpoints.folder import read_manifest, save_checkpoint
+from purejaxppo.checkpoints.folder import open_checkpoint, save_checkpoint
 from purejaxppo.config import Config
 from purejaxppo.core.divergence import SKIPPING_STREAK
 from purejaxppo.core.types import TrainState
-from purejaxppo.util.storage import DamagedError, replacing
+from purejaxppo.util.storage import DamagedError, read_npz, write_npz
 
 _POINTS = 100  # of each learning curve
 
@@ -24,22 +23,25 @@ _log = logging.getLogger(__name__)
 
 
 class Outcomes(NamedTuple):
-    """Each array has the agents on its first axis."""
+    """The score and learning curve of each agent. Agents are on the first axis."""
 
     scores: np.ndarray  # NaN if the agent diverged
     steps: np.ndarray  # at each point of its curve
     returns: np.ndarray
 
 
-class Batch:
-    """The agents from `start` up to `stop`, of those that `folder` is for."""
+class AgentBatch:
+    """The agents from `start` up to `stop` of one group, which train together under `vmap`.
+
+    `train_by_updates` calls `record` after each update, and `save` when a checkpoint is due.
+    """
 
     def __init__(self, folder: Path, start: int, stop: int, config: Config) -> None:
         self.start, self.stop, self.count, self._config = start, stop, stop - start, config
         stem = folder / f"{start}-{stop}"
         self._outcomes, self._curves = stem.with_suffix(".npz"), stem.with_suffix(".curves")
         self.checkpoint = stem.with_suffix(".checkpoint")
-        # A short run has an update more than once.
+        # The update at each point of the curve. A run of under 100 updates repeats some.
         self._updates = -(-np.arange(1, _POINTS + 1) * config.num_updates // _POINTS)
         self.returns, self.skipped = np.full((2, self.count, _POINTS), np.nan, np.float32)
 
@@ -49,21 +51,21 @@ class Batch:
         self.skipped[:, points] = metrics["skipped_steps"][:, None]
 
     def keeps_skipping(self) -> np.ndarray:
-        """Say whether each of the last few updates on the curve dropped a step as not finite."""
+        """Say for each agent whether its last few points all skipped a non-finite gradient step."""
         last = np.unique(self._updates, return_index=True)[1][-SKIPPING_STREAK:]
         return np.asarray((self.skipped[:, last] > 0).all(axis=1))
 
     def save(self, state: TrainState) -> None:
-        # The curves come first. If they are then ahead, their points are only written again.
-        _write(self._curves, returns=self.returns, skipped=self.skipped)
+        # Curves go first: if a kill leaves them ahead of the state, those points are overwritten.
+        write_npz(self._curves, {"returns": self.returns, "skipped": self.skipped})
         save_checkpoint(self.checkpoint, self._config, state)
 
     def reopen(self) -> bool:
-        """Say whether there is a good checkpoint to go on from."""
+        """Load the curves so far, and say whether there is an undamaged checkpoint to resume."""
         if not self.checkpoint.exists():
             return False
         try:
-            read_manifest(self.checkpoint)
+            open_checkpoint(self.checkpoint)
             self.returns, self.skipped = _read(self._curves, ("returns", "skipped"))
         except DamagedError as error:
             _log.warning("%s Those agents start again.", error)
@@ -71,25 +73,28 @@ class Batch:
         return True
 
     def split(self, state: TrainState, limit: int) -> None:
-        """Write its state as the checkpoints of smaller batches."""
+        """Write `state` as the checkpoints of smaller batches, of at most `limit` agents each."""
         size = math.ceil(self.count / math.ceil(self.count / limit))
-        # The first comes last, since `begun_spans` then no longer finds this one.
+        # The first part is written last, because it hides this batch from `begun_spans`.
         for start in reversed(range(self.start, self.stop, size)):
-            part = Batch(self.checkpoint.parent, start, min(start + size, self.stop), self._config)
+            part = AgentBatch(
+                self.checkpoint.parent, start, min(start + size, self.stop), self._config
+            )
             share = itemgetter(slice(part.start - self.start, part.stop - self.start))
             part.returns, part.skipped = share(self.returns), share(self.skipped)
             part.save(jax.tree.map(share, state))
 
     def discard(self) -> None:
         self._outcomes.unlink(missing_ok=True)
-        self.tidy()
+        self.remove_checkpoint()
 
     def finish(self, scores: np.ndarray) -> None:
+        """Write the outcomes, which replace the checkpoint."""
         steps = np.tile(self._updates * self._config.batch_size, (self.count, 1))
-        _write(self._outcomes, **Outcomes(scores, steps, self.returns)._asdict())
-        self.tidy()
+        write_npz(self._outcomes, Outcomes(scores, steps, self.returns)._asdict())
+        self.remove_checkpoint()
 
-    def tidy(self) -> None:
+    def remove_checkpoint(self) -> None:
         shutil.rmtree(self.checkpoint, ignore_errors=True)
         self._curves.unlink(missing_ok=True)
 
@@ -108,21 +113,19 @@ class Batch:
 
 
 def begun_spans(folder: Path) -> list[tuple[int, int]]:
-    """List the span of each batch that has left something. Of two, the shorter is newer."""
+    """List `(start, stop)` for each batch with files in `folder`.
+
+    If two batches share a start, the longer one has been split, so only the shorter is listed.
+    """
     pattern = r"(\d+)-(\d+)\.(npz|checkpoint/checkpoint\.json)"
     names = (x.relative_to(folder).as_posix() for x in (*folder.glob("*"), *folder.glob("*/*")))
     found = {(int(x[1]), int(x[2])) for name in names if (x := re.fullmatch(pattern, name))}
     return list(dict(sorted(found, reverse=True)).items())
 
 
-def _write(path: Path, **arrays: Any) -> None:
-    with replacing(path) as file:
-        np.savez(file, **arrays)
-
-
 def _read(path: Path, names: tuple[str, ...]) -> list[np.ndarray]:
     try:
-        with np.load(path) as archive:
-            return [archive[name] for name in names]
-    except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        arrays = read_npz(path)
+        return [arrays[name] for name in names]
+    except (FileNotFoundError, KeyError, DamagedError) as error:
         raise DamagedError(f"{path} is damaged.") from error

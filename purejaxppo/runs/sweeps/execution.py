@@ -1,4 +1,4 @@
-"""Settings that share their programs, trained in batches that fit on the devices."""
+"""Grouping a sweep's settings by compiled program, and training each group in batches that fit."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from purejaxppo.agent.distributions import BoxActions
-from purejaxppo.checkpoints.folder import read_manifest, read_state
+from purejaxppo.checkpoints.folder import open_checkpoint
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
 from purejaxppo.core.divergence import have_run_away
 from purejaxppo.core.types import PyTree, TrainState
@@ -20,9 +20,9 @@ from purejaxppo.runs.driver import memory
 from purejaxppo.runs.driver.loop import is_given_up, train_by_updates
 from purejaxppo.runs.driver.memory import check_memory
 from purejaxppo.runs.driver.progress import Progress
-from purejaxppo.runs.store.agents import unused_key
-from purejaxppo.runs.sweeps.batches import Batch, Outcomes, begun_spans
-from purejaxppo.runs.sweeps.plan import ENV_PARAMS, Plan, Setting, config_with, entries
+from purejaxppo.runs.store.agents import evaluation_key
+from purejaxppo.runs.sweeps.batches import AgentBatch, Outcomes, begun_spans
+from purejaxppo.runs.sweeps.plan import ENV_PARAMS, Setting, SweepPlan, config_with, entries
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.sharding import Programs, ShardedTrainer, fetch
@@ -31,33 +31,37 @@ from purejaxppo.util.signals import Stop, unsaved_work
 
 Agent = tuple[int, int]  # the indices of its setting and its seed
 
-_CPU_AGENTS = 128  # on a device at once. More outgrow the cache, and fewer share less work.
+_CPU_AGENTS = 128  # the most on one CPU device: more would outgrow the cache
 _MEMORY_SHARE = 0.7  # the rest is for evaluating and saving
 
 
 class Group:
+    """The settings that differ only in traced numbers, and so share a compiled program."""
+
     def __init__(self, config: Config, setting: Setting, devices: Devices) -> None:
-        self.trainer = ShardedTrainer(config, devices)
-        self.of_one = Programs(self.trainer, 1)
-        self.least_bytes = check_memory(self.of_one)
+        self.sharded = ShardedTrainer(config, devices)
+        self.trainer, self.config = self.sharded.unsharded, config
+        self.single_agent = Programs(self.sharded, 1)
+        self.least_bytes = check_memory(self.single_agent)
         self.steps = config.num_updates * config.batch_size  # of each agent
         self.configs: dict[int, Config] = {}  # by the setting's index
-        self._env, self._static = self.trainer.unsharded.env, _static_part(config, setting)
+        self._static = _static_part(config, setting)
         self._first_changes = entries(setting, ENV_PARAMS)
         self._env_params: dict[int, PyTree] = {}
 
     def admit(self, index: int, config: Config, setting: Setting) -> bool:
-        """Add the setting, if the group's programs can train it."""
+        """Add the setting if the group's program can train it, and say whether it was added."""
         if _static_part(config, setting) != self._static:
             return False
-        changes, defaults = entries(setting, ENV_PARAMS), self._env.default_params
-        if changes and self._env.traceable_actions:
+        env, changes = self.trainer.env, entries(setting, ENV_PARAMS)
+        defaults = env.default_params
+        if changes and env.traceable_actions:
             given = override_params(defaults, changes)
             params = jax.device_get(as_arrays(given))
-            # They differ in a field that the environment marks as static, say.
-            if _types(params) != _types(as_arrays(defaults)) or not self._env.keeps_layout(given):
+            # A static field, or one that changes the observation space, needs another program.
+            if _types(params) != _types(as_arrays(defaults)) or not env.keeps_layout(given):
                 return False
-            self.trainer.unsharded.algorithm.check(replace(self._env, default_params=given))
+            self.trainer.algorithm.check(replace(env, default_params=given))
             self._env_params[index] = params
         elif changes != self._first_changes:
             return False
@@ -65,7 +69,7 @@ class Group:
         return True
 
     def overrides(self, indices: Sequence[int]) -> tuple[PyTree, PyTree]:
-        """Return the `hparams` and `env_params` of an agent for each of these settings."""
+        """Return the stacked `hparams` and `env_params` of the settings with these indices."""
         hparams, rows = {}, [traced_values(self.configs[index]) for index in indices]
         for name in rows[0]:
             values = (row[name] for row in rows)
@@ -75,7 +79,7 @@ class Group:
 
 
 def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) -> list[Group]:
-    """A bad setting raises `ValueError` here, before anything trains."""
+    """Sort the settings into groups. A bad setting raises `ValueError`, before anything trains."""
     groups: list[Group] = []
     for index, setting in enumerate(settings):
         with blamed_on("With " + ", ".join(f"{name}={x!r}" for name, x in setting.items())):
@@ -84,14 +88,15 @@ def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) 
                 groups.append(Group(config, setting, devices))
                 groups[-1].admit(index, config, setting)
     for name in settings[0]:
-        check_has_effect(name, (group.trainer.config for group in groups))
-    has_std = any(isinstance(group._env.default_actions, BoxActions) for group in groups)
+        check_has_effect(name, (group.config for group in groups))
+    has_std = any(isinstance(group.trainer.env.default_actions, BoxActions) for group in groups)
     if "initial_std" in settings[0] and not has_std:
         raise ValueError("Varying initial_std has no effect, as these actions are discrete.")
     return groups
 
 
 def _static_part(config: Config, setting: Setting) -> Setting:
+    """Return the values of the setting that a compiled program depends on."""
     traced = {name.lower() for name in traced_checks(config)}
     return {
         name: value
@@ -106,47 +111,50 @@ def _types(params: PyTree) -> Any:
 
 
 class Stopped(Exception):
-    """A signal came, and the batch under way is saved."""
+    """A signal asked the sweep to stop, and the current batch has been saved."""
 
 
 class Executor:
-    """Every process runs one, and only the leader's reads or writes the outcomes."""
+    """Trains and scores one group's agents, in batches that fit in the devices' memory.
 
-    def __init__(self, plan: Plan, group: Group, progress: Progress, stop: Stop) -> None:
+    Every process runs one. Only the leader reads or writes the outcomes.
+    """
+
+    def __init__(self, plan: SweepPlan, group: Group, progress: Progress, stop: Stop) -> None:
         self._plan, self._group, self._progress, self._stop = plan, group, progress, stop
-        self._config, self._rows = group.trainer.config, group.trainer.devices.groups
+        self._config, self._mesh_rows = group.config, group.sharded.devices.groups
         keys = jax.random.split(jax.random.key(plan.seed), plan.seeds + plan.fresh_seeds)
         self._keys, self._scoring_keys = (
-            np.asarray(jax.random.key_data(x)) for x in (keys, jax.vmap(unused_key)(keys))
+            np.asarray(jax.random.key_data(x)) for x in (keys, jax.vmap(evaluation_key)(keys))
         )
-        self._budget = _MEMORY_SHARE * min(hosts.on_each(group.trainer.devices.capacity))
-        self._limit = self._first_limit()
+        self._budget = _MEMORY_SHARE * min(hosts.on_each(group.sharded.devices.capacity))
+        self._limit = self._first_limit()  # the most agents in a batch
         self._programs: Programs | None = None
 
-    def train(self, agents: Sequence[Agent], folder: Path) -> list[Batch]:
-        """Whatever `folder` already holds of them is kept."""
+    def train(self, agents: Sequence[Agent], folder: Path) -> list[AgentBatch]:
+        """Train the agents, keeping any batches that `folder` already has, finished or not."""
         if hosts.on_leader(lambda: any(folder.glob("*.checkpoint"))):
-            self._fitting_count(agents)  # which settles the limit
+            self._fitting_count(agents)  # lowers the limit before saved batches are split to it
         spans = dict(hosts.on_leader(partial(self._spans_that_fit, folder)))
         batches, start = [], 0
         while start < len(agents):
             end_of_gap = min([len(agents), *(x for x in spans if x > start)])
             stop = spans.get(start) or start + self._fitting_count(agents[start:end_of_gap])
-            batch = Batch(folder, start, stop, self._config)
+            batch = AgentBatch(folder, start, stop, self._config)
             if hosts.on_leader(batch.is_finished):
-                hosts.on_leader(batch.tidy)
+                hosts.on_leader(batch.remove_checkpoint)
                 self._progress.skip(batch.count * self._group.steps)
             else:
-                with self._group._env.original_errors():
+                with self._group.trainer.env.original_errors():
                     self._train_batch(batch, agents[start:stop])
             batches.append(batch)
             start = stop
         return batches
 
     def _spans_that_fit(self, folder: Path) -> list[tuple[int, int]]:
-        """The batch under way may be from more devices, or a higher `max_parallel`."""
+        """Split any saved batch that is over the limit, as after a move to fewer devices."""
         for start, stop in begun_spans(folder):
-            batch = Batch(folder, start, stop, self._config)
+            batch = AgentBatch(folder, start, stop, self._config)
             if batch.count <= self._limit or batch.is_finished():
                 continue
             if batch.reopen():
@@ -154,14 +162,13 @@ class Executor:
             batch.discard()
         return begun_spans(folder)
 
-    def _stored_state(self, batch: Batch) -> TrainState:
-        manifest = read_manifest(batch.checkpoint)
-        return read_state(batch.checkpoint, manifest, self._group.trainer.unsharded, on_host=True)
+    def _stored_state(self, batch: AgentBatch) -> TrainState:
+        return open_checkpoint(batch.checkpoint).read_state(self._group.trainer, on_host=True)
 
-    def _train_batch(self, batch: Batch, agents: Sequence[Agent]) -> None:
+    def _train_batch(self, batch: AgentBatch, agents: Sequence[Agent]) -> None:
         plan, programs = self._plan, self._programs
         if not programs or batch.count > programs.size:  # an earlier process chose its size
-            programs = self._programs = Programs(self._group.trainer, batch.count)
+            programs = self._programs = Programs(self._group.sharded, batch.count)
         if hosts.on_leader(batch.reopen):
             state = programs.place(self._stored_state(batch))
         else:
@@ -181,29 +188,37 @@ class Executor:
                 raise Stopped
             scores = fetch(returns, batch.count).mean(axis=1)
             run_away = np.asarray(have_run_away(fetch(state.params, batch.count)))
-            sane = np.isfinite(scores) & ~run_away & ~batch.keeps_skipping()
-            hosts.on_leader(lambda: batch.finish(np.where(sane, scores, np.nan)))
+            is_healthy = np.isfinite(scores) & ~run_away & ~batch.keeps_skipping()
+            hosts.on_leader(lambda: batch.finish(np.where(is_healthy, scores, np.nan)))
 
     def _arguments(self, agents: Sequence[Agent]) -> tuple[PyTree, PyTree, PyTree]:
-        """Return their keys, `hparams` and `env_params`."""
+        """Return the agents' keys, `hparams` and `env_params`."""
         settings, seeds = zip(*agents, strict=True)
         return self._keys[list(seeds)], *self._group.overrides(settings)
 
     def _first_limit(self) -> int:
-        """More agents than this can't fit in a batch. The compiler's count then lowers it."""
+        """Return an upper bound on a batch's agents, which `_fitting_count` may then lower."""
         each = max(int(self._budget // self._group.least_bytes), 1)
         if self._plan.max_parallel:
-            return min(self._plan.max_parallel, each * self._rows)
-        return (min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each) * self._rows
+            return min(self._plan.max_parallel, each * self._mesh_rows)
+        return (
+            min(each, _CPU_AGENTS) if jax.default_backend() == "cpu" else each
+        ) * self._mesh_rows
 
     def _fitting_count(self, agents: Sequence[Agent]) -> int:
-        """Say how many of them go into the next batch, so that the batches come out even."""
+        """Return how many of the agents go into the next batch, so that the batches are equal.
+
+        Unless the current programs suit that number, this compiles new ones, and lowers the limit
+        if the compiler says that they need too much memory.
+        """
         count = math.ceil(len(agents) / math.ceil(len(agents) / self._limit))
         if self._programs and self._programs.suits(count):
             return min(count, self._programs.size)
-        programs = Programs(self._group.trainer, count)
+        programs = Programs(self._group.sharded, count)
         needed = max(hosts.on_each(partial(self._bytes_needed, programs, agents[:count])))
-        fitting = max(int(programs.size // self._rows * self._budget / needed), 1) * self._rows
+        fitting = (
+            max(int(programs.size // self._mesh_rows * self._budget / needed), 1) * self._mesh_rows
+        )
         self._limit = min(self._limit, fitting)
         if count > fitting:
             return self._fitting_count(agents)
@@ -211,17 +226,18 @@ class Executor:
         return count
 
     def _bytes_needed(self, programs: Programs, agents: Sequence[Agent]) -> float:
-        """Count them for each device. Nothing is allocated, as these agents may not fit."""
+        """Return the memory that one device needs, by compiling the update without running it."""
         try:
             with self._progress.compiling():
                 update = programs.compiled_update(programs.preview(*self._arguments(agents)))
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or len(agents) <= self._rows:
+            if "RESOURCE_EXHAUSTED" not in str(error) or len(agents) <= self._mesh_rows:
                 raise
             return 2 * self._budget  # A TPU refuses such a program, so try half as many.
         return max(memory.program_bytes(update), 1)
 
 
-def joined(batches: Sequence[Batch]) -> Outcomes:
+def read_outcomes(batches: Sequence[AgentBatch]) -> Outcomes:
+    """Read and concatenate the outcomes of finished batches."""
     parts = zip(*(batch.outcomes() for batch in batches), strict=True)
     return Outcomes(*map(np.concatenate, parts))

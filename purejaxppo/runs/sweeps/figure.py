@@ -1,4 +1,4 @@
-"""A sweep's plot: the ranking, the learning curves, and the score against each thing varied."""
+"""A sweep's figure: the ranking, the learning curves, and the score against each varied name."""
 
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from purejaxppo.config import Range
-from purejaxppo.runs.outputs.figures import style, tidy
+from purejaxppo.runs.outputs.figures import draw_seeds, style, tidy
 from purejaxppo.runs.sweeps.batches import Outcomes
-from purejaxppo.runs.sweeps.plan import Plan
+from purejaxppo.runs.sweeps.plan import SweepPlan
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text
 from purejaxppo.util.intervals import interquartile_mean
 from purejaxppo.util.storage import replacing
@@ -19,8 +19,8 @@ _RANKED, _COLOURED, _CURVES, _COLUMNS = 12, 3, 200, 4
 _GREY, _DIVERGED = "#909090", "#B00020"
 
 
-def write_figure(path: Path, plan: Plan, result: SweepResult, outcomes: Outcomes) -> None:
-    """`outcomes` has the order of the ranking."""
+def write_figure(path: Path, plan: SweepPlan, result: SweepResult, outcomes: Outcomes) -> None:
+    """Write `sweep.png`. The settings in `outcomes` must be in the order of the ranking."""
     columns = min(len(plan.space), _COLUMNS)
     rows = -(-len(plan.space) // columns)
     figure = Figure((11, 4 + 2.6 * rows), layout="constrained")
@@ -41,13 +41,12 @@ def write_figure(path: Path, plan: Plan, result: SweepResult, outcomes: Outcomes
 
 def _draw_ranking(axes: Axes, result: SweepResult) -> None:
     rows = [(str(place + 1), place, x) for place, x in enumerate(result.trials[:_RANKED])]
-    rows[:0] = [("1, fresh seeds", 0, result.fresh)] if result.fresh else []
-    for row, (_, place, trial) in enumerate(rows):
-        colour = _colour(place)
-        axes.barh(row, trial.high - trial.low, 0.4, trial.low, color=colour, alpha=0.25)
-        axes.plot(trial.scores, [row] * len(trial.scores), "o", color=colour, markersize=3)
-        axes.plot(trial.score, row, "|", color=colour, markersize=14, mew=2.5)
-    labels = [label + ", diverged" * bool(np.isnan(x.scores).any()) for label, _, x in rows]
+    if result.fresh:
+        rows.insert(0, ("1, fresh seeds", 0, result.fresh))
+    labels = []
+    for row, (label, place, trial) in enumerate(rows):
+        draw_seeds(axes, row, np.array(trial.scores), _colour(place), tick_size=14)
+        labels.append(f"{label}, diverged" if np.isnan(trial.scores).any() else label)
     axes.set_yticks(range(len(rows)), labels)
     axes.use_sticky_edges = False
     axes.set(xlabel="score", ylabel="rank", ylim=(len(rows) - 0.5, -0.5))

@@ -1,4 +1,4 @@
-"""What a sweep will do: its space, the settings that it tries, and its `sweep.json`."""
+"""A sweep's plan: its search space, the settings that it tries, and its `sweep.json`."""
 
 import math
 import random
@@ -25,9 +25,9 @@ from purejaxppo.envs.params import is_whole, override_params
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import GivenConfig, recorded_config, with_canonical_name
 from purejaxppo.runs.store.folder import SWEEP
-from purejaxppo.util.storage import parse_json
+from purejaxppo.util.storage import read_json
 
-# These decide the results, so a sweep can't go on with others.
+# The options in `_SCORING` decide the results, so only those in `PACING` may change on a resume.
 _SCORING = {
     "seeds": checks.count,
     "seed": checks.seed,
@@ -44,7 +44,9 @@ Setting = dict[str, Any]  # a value for each name in the space
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
+    """The checked arguments of `runs.sweep`, and the settings chosen from its space."""
+
     config: Config
     space: Space
     settings: list[Setting]
@@ -57,6 +59,7 @@ class Plan:
     checkpoint_seconds: float
 
     def record(self) -> dict[str, Any]:
+        """Return the plan as `sweep.json` holds it."""
         space = {
             name: str(values) if isinstance(values, Range) else record_values(values)
             for name, values in self.space.items()
@@ -71,7 +74,8 @@ class Plan:
 
 def make_plan(
     config: Config | Mapping[str, Any], space: Mapping[str, Any], trials: Any, **options: Any
-) -> Plan:
+) -> SweepPlan:
+    """Check the arguments of `runs.sweep`, and choose the settings."""
     config, space = with_canonical_name(as_config(config)), checked_space(space)
     options = _checked(options)
     check_episodes(max(options["seeds"], options["fresh_seeds"]), options["num_episodes"])
@@ -81,34 +85,34 @@ def make_plan(
             check(name, span.high)
     trials = checks.optional(checks.count)("trials", trials)
     settings = choose_settings(space, trials, options["seed"], _whole_numbers(config, space))
-    return Plan(config, space, settings, **options)
+    return SweepPlan(config, space, settings, **options)
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    metadata = parse_json((folder / SWEEP).read_bytes(), "sweep", folder / SWEEP)
-    for name, kind in {"config": dict, "space": dict, "settings": list, "versions": dict}.items():
-        if not isinstance(metadata.get(name), kind):
-            raise ValueError(f"{folder / SWEEP} is damaged: its {name} is {metadata.get(name)!r}.")
-    return metadata
+    """Read a sweep's `sweep.json`."""
+    required = {"config": dict, "space": dict, "settings": list, "versions": dict}
+    return read_json(folder / SWEEP, "sweep", required)
 
 
-def stored_plan(folder: Path, metadata: Mapping[str, Any], given: GivenConfig) -> Plan:
+def stored_plan(folder: Path, metadata: Mapping[str, Any], given: GivenConfig) -> SweepPlan:
+    """Rebuild the plan from `sweep.json`, with the user's custom objects from `given`."""
     config = recorded_config(metadata["config"], folder, given)
     space: Space = {}
     for name, values in metadata["space"].items():
         space[name] = parse_range(name, values) if isinstance(values, str) else read_values(values)
         if any(map(is_custom, values)):
             raise ValueError(
-                f"{folder} records the values of {name} by name only. To go on, call "
+                f"{folder} records the values of {name} by name only. To continue, call "
                 "purejaxppo.runs.sweep again with the same arguments."
             )
     settings = [dict(zip(space, read_values(row), strict=True)) for row in metadata["settings"]]
-    return Plan(config, space, settings, **_checked(metadata))
+    return SweepPlan(config, space, settings, **_checked(metadata))
 
 
-def check_is_same(plan: Plan, folder: Path) -> None:
+def check_is_same(plan: SweepPlan, folder: Path) -> None:
+    """Raise `ValueError` unless the sweep in `folder` has this plan."""
     before, now = read_metadata(folder), plan.record()
-    # Stricter than a resume, which takes it on trust that an own object was only renamed.
+    # This is stricter than `resume`, which allows a custom object to have been renamed.
     changed = [
         f"{name} is {now['config'].get(name)!r}, but was {value!r}"
         for name, value in completed(before["config"]).items()
@@ -121,8 +125,8 @@ def check_is_same(plan: Plan, folder: Path) -> None:
         changed.append("it tries other settings")
     if changed:
         raise ValueError(
-            f"{folder} holds another sweep: {'; '.join(changed)}. Choose another folder, or go on "
-            f"with purejaxppo resume {folder}."
+            f"{folder} holds another sweep: {'; '.join(changed)}. Choose another folder, or "
+            f"continue that one with purejaxppo resume {folder}."
         )
 
 
@@ -131,7 +135,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _whole_numbers(config: Config, space: Space) -> list[str]:
-    """Return the ranges over an environment's integers, whose draws are rounded."""
+    """Name the ranges over an environment's integer parameters, whose draws must be whole."""
     names = [x for x in space if x.startswith(ENV_PARAMS) and isinstance(space[x], Range)]
     if not names:
         return []
@@ -140,13 +144,15 @@ def _whole_numbers(config: Config, space: Space) -> list[str]:
 
 
 def checked_space(given: Mapping[str, Any]) -> Space:
-    """Return it with proper names, and lists for any kind of sequence."""
+    """Check a search space. Return it with `Config`'s own names, and its sequences as lists."""
     if not isinstance(given, Mapping) or not given:
         raise ValueError("space must name what to vary, such as {'learning_rate': [1e-4, 1e-3]}.")
     of_env = [name for name in given if str(name).startswith((ENV_PARAMS, ENV_KWARGS))]
     space = by_field({name: given[name] for name in given if name not in of_env})
     if len(space) + len(of_env) != len(given):
-        raise ValueError(f"Each name in the space must be one field, unlike in {list(given)}.")
+        raise ValueError(
+            f"Each name in the space must be one field, but the names are {list(given)}."
+        )
     if "env" in space:
         raise ValueError("env can't vary, as returns can't be ranked across environments.")
     for name in ("env_params", "env_kwargs"):
@@ -159,7 +165,7 @@ def checked_space(given: Mapping[str, Any]) -> Space:
 def choose_settings(
     space: Space, trials: int | None, seed: int, whole_numbers: Sequence[str] = ()
 ) -> list[Setting]:
-    """Take the whole grid, or up to `trials` random settings that are all different draws."""
+    """Return the whole grid, or up to `trials` distinct random settings."""
     if trials is None and any(isinstance(values, Range) for values in space.values()):
         raise ValueError("A range can't be part of a grid. Set trials, for a random search.")
     choices = {
@@ -173,10 +179,10 @@ def choose_settings(
     if count == size:
         return [dict(zip(space, values, strict=True)) for values in product(*choices.values())]
 
-    rng = random.Random(seed)  # whose `random` gives the same numbers in every Python
+    rng = random.Random(seed)  # `random()` gives the same numbers in every version of Python
 
     def draw(name: str) -> tuple[Any, Any]:
-        """Return what tells this draw from others, and its value."""
+        """Return a hashable identity for one draw, by which repeats are found, and its value."""
         values, share = space[name], rng.random()
         if isinstance(values, list):
             return (index := int(share * len(values))), values[index]
@@ -187,8 +193,8 @@ def choose_settings(
 
     settings: dict[tuple[Any, ...], Setting] = {}
     while len(settings) < count:
-        marks, values = zip(*map(draw, space), strict=True)
-        settings[marks] = dict(zip(space, values, strict=True))
+        identity, values = zip(*map(draw, space), strict=True)
+        settings[identity] = dict(zip(space, values, strict=True))
     return list(settings.values())
 
 
@@ -201,11 +207,12 @@ def _integers(name: str, span: Range) -> Sequence[Any]:
 
 
 def config_with(base: Config, setting: Setting) -> Config:
+    """Return `base` with the setting's values."""
     fields = {name: getattr(base, name) for name in FIELDS}
     fields |= {x: setting[x] for x in setting if not x.startswith((ENV_PARAMS, ENV_KWARGS))}
     for part in filter(setting.__contains__, PARTS):
         if setting[part] == (built_in_name(part, getattr(base, part)) or ""):
-            fields[part] = getattr(base, part)  # with its settings, as the flag would leave it
+            fields[part] = getattr(base, part)  # keep the base's settings for that part
     if changes := entries(setting, ENV_KWARGS):
         fields["env_kwargs"] = {**(base.env_kwargs or {}), **changes}
     if changes := entries(setting, ENV_PARAMS):
@@ -219,6 +226,7 @@ def config_with(base: Config, setting: Setting) -> Config:
 
 
 def entries(setting: Setting, prefix: str) -> dict[str, Any]:
+    """Return the setting's values whose names start with `prefix`, without that prefix."""
     return {x.removeprefix(prefix): setting[x] for x in setting if x.startswith(prefix)}
 
 

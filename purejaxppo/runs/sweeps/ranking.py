@@ -1,4 +1,4 @@
-"""A sweep's settings from best to worst, and its tables."""
+"""Ranking a sweep's settings, and writing its tables."""
 
 import csv
 import io
@@ -14,17 +14,19 @@ from purejaxppo.config.records import record_values
 from purejaxppo.runs.sweeps.batches import Outcomes
 from purejaxppo.runs.sweeps.plan import Setting
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
-from purejaxppo.util.storage import replacing
+from purejaxppo.util.storage import write_bytes
 
 
 class Trial(NamedTuple):
-    """A trial is one setting of a sweep, trained on several seeds.
+    """One setting of a sweep, with its scores over several seeds.
+
+    A seed's score is its mean return over the evaluation episodes, after training.
 
     Attributes:
         setting: The value of each name that was varied.
-        score: The interquartile mean over the seeds that didn't diverge.
-        low: The lower end of its 95% interval.
-        high: The upper end.
+        score: The interquartile mean of the scores of the seeds that didn't diverge.
+        low: The lower end of the 95% bootstrap interval of `score`.
+        high: The upper end of that interval.
         scores: Each seed's score, or NaN if it diverged.
 
     Examples:
@@ -33,20 +35,21 @@ class Trial(NamedTuple):
     """
 
     setting: dict[str, Any]
-    score: float  # the interquartile mean over the seeds that didn't diverge
-    low: float  # its 95% interval
+    score: float
+    low: float
     high: float
-    scores: list[float]  # of each seed; NaN if it diverged
+    scores: list[float]
 
 
 class SweepResult(NamedTuple):
-    """This is what `sweep` returns.
+    """The ranking that `sweep` returns.
 
     Attributes:
         path: The sweep's folder.
-        trials: Every `Trial`, the best first.
-        best: The best setting's whole `Config`, or None if every agent diverged.
-        fresh: Its `Trial` on seeds that didn't choose it, if there are any.
+        trials: A `Trial` for each setting, the best first.
+        best: The whole `Config` of the best setting, or None if every agent diverged.
+        fresh: The best setting's `Trial` on fresh seeds, or None if there were none. Report this
+            score, since choosing the best of `trials` biases that one upwards.
 
     Examples:
         >>> result.best.gamma == result.trials[0].setting["gamma"]
@@ -54,13 +57,17 @@ class SweepResult(NamedTuple):
     """
 
     path: Path
-    trials: list[Trial]  # the best first
+    trials: list[Trial]
     best: Config | None
-    fresh: Trial | None  # the best again, on seeds that didn't choose it
+    fresh: Trial | None
 
 
 def rank(outcomes: Outcomes) -> list[int]:
-    """The arrays have shape `[settings, seeds, ...]`. Of equals, the quicker learner wins."""
+    """Return the settings' indices, the best first, from outcomes of shape `[settings, seeds]`.
+
+    The order is by fewest diverged seeds, then by interquartile mean, then by worst seed, then by
+    mean training return.
+    """
     scores = outcomes.scores.T
     known = np.ma.masked_invalid(outcomes.returns)
     keys = (
@@ -80,6 +87,7 @@ def are_all_alike(outcomes: Outcomes) -> bool:
 
 
 def trials_of(settings: Sequence[Setting], scores: np.ndarray) -> list[Trial]:
+    """Summarise scores of shape `[settings, seeds]`."""
     summaries = np.array([interquartile_mean(scores.T), *bootstrap_interval(scores.T)]).T.tolist()
     return [
         Trial(setting, score, low, high, of_seeds)
@@ -90,6 +98,7 @@ def trials_of(settings: Sequence[Setting], scores: np.ndarray) -> list[Trial]:
 
 
 def ranking_rows(result: SweepResult) -> list[dict[str, Any]]:
+    """Return the rows of `ranking.csv`."""
     return [
         {
             "rank": place,
@@ -103,7 +112,7 @@ def ranking_rows(result: SweepResult) -> list[dict[str, Any]]:
 
 
 def score_rows(result: SweepResult) -> list[dict[str, Any]]:
-    """The fresh seeds' numbers follow on from the search's."""
+    """Return the rows of `scores.csv`. The fresh seeds are numbered after those of the search."""
     seeds = [list(trial.scores) for trial in result.trials]
     searched = len(seeds[0])
     seeds[0] += result.fresh.scores if result.fresh else []
@@ -119,12 +128,11 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: str(value) for name, value in row.items()} for row in rows)
-    with replacing(path) as file:
-        file.write(text.getvalue().encode())
+    write_bytes(path, text.getvalue().encode())
 
 
 def _as_cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads it."""
+    """Return a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     text = value_as_text(value)
     is_risky = isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if is_risky else text

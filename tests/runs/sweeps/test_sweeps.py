@@ -13,9 +13,9 @@ from PIL import Image
 from purejaxppo import Config, Range, make_train, make_trainer, runs
 from purejaxppo.cli import main
 from purejaxppo.runs.driver import memory
-from purejaxppo.runs.store.agents import unused_key
+from purejaxppo.runs.store.agents import evaluation_key
 from purejaxppo.runs.sweeps import ranking
-from purejaxppo.runs.sweeps.batches import Batch, Outcomes
+from purejaxppo.runs.sweeps.batches import AgentBatch, Outcomes
 from purejaxppo.runs.sweeps.execution import group_settings
 from purejaxppo.runs.sweeps.figure import write_figure
 from purejaxppo.runs.sweeps.plan import checked_space, choose_settings, make_plan
@@ -75,7 +75,9 @@ def test_the_scores_are_those_of_plain_runs_and_the_fresh_seeds_are_new(finished
     def score(key):
         state = make_train(finished.best)(key).state
         return (
-            make_trainer(finished.best).evaluate(state, unused_key(key), 16, False).returns.mean()
+            make_trainer(finished.best)
+            .evaluate(state, evaluation_key(key), 16, False)
+            .returns.mean()
         )
 
     expected = jax.jit(jax.vmap(score))(keys(7, seed=5))
@@ -99,7 +101,7 @@ def test_the_files_hold_the_result(finished, capsys):
 
 @pytest.mark.slow
 def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypatch, capsys):
-    record, seen = Batch.record, []
+    record, seen = AgentBatch.record, []
 
     def interrupted(self, done, metrics):
         record(self, done, metrics)
@@ -107,7 +109,7 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
         if len(seen) == 6:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(Batch, "record", interrupted)
+    monkeypatch.setattr(AgentBatch, "record", interrupted)
     with pytest.raises(KeyboardInterrupt):
         runs.sweep(CONFIG, SPACE, tmp_path, **OPTIONS)
     with pytest.raises(ValueError, match="name it again"):
@@ -289,7 +291,7 @@ def test_the_order_of_the_ranking():
 
 
 def test_one_bad_update_is_not_divergence(tmp_path):
-    batch = Batch(tmp_path, 0, 2, Config(env="any", total_timesteps=5 * 2048))
+    batch = AgentBatch(tmp_path, 0, 2, Config(env="any", total_timesteps=5 * 2048))
     for done, skipped in enumerate([[1, 0], [1, 0], [0, 1], [0, 1], [1, 1]], 1):
         batch.record(done, {"episode_return": np.zeros(2), "skipped_steps": np.array(skipped)})
     assert batch.keeps_skipping().tolist() == [False, True]
