@@ -1,8 +1,8 @@
-"""Random keys: any kind comes in, and the state keeps plain integers.
+"""PRNG keys: any kind is accepted, and training uses a faster form of JAX's default kind.
 
 On the CPU, JAX compiles each Threefry hash to a `while` loop of a dozen tiny kernels. An
 environment step hashes several times, and with few environments those loops are most of the
-rollout. Keys of the kind `UNROLLED` give the same bits as JAX's own, from one fused kernel.
+rollout. Keys of the implementation `UNROLLED` give the same bits from one fused kernel.
 """
 
 import math
@@ -21,11 +21,11 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
 def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
-    """Return the two words that `key` makes of the 64-bit block `(0, counter)`."""
+    """Encrypt the 64-bit block `(0, counter)` with `key`, and return its two 32-bit words."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
     for index in range(_ROUNDS):
-        # Operators would take several times as long to trace as these primitives.
+        # These `lax` primitives trace several times faster than Python's operators on arrays.
         bits = np.uint32(_ROTATIONS[index % 8])
         left, wrapped = lax.add(left, right), lax.shift_right_logical(right, np.uint32(32) - bits)
         right = lax.bitwise_xor(left, lax.bitwise_or(lax.shift_left(right, bits), wrapped))
@@ -36,7 +36,7 @@ def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
     return left, right
 
 
-# Each ends in a barrier: fused with one another, chained hashes take exponential time to compile.
+# Both functions end in a barrier: if XLA fuses a chain of hashes, compiling takes exponential time.
 @jax.jit
 def _new_keys(key: Array, counter: Array) -> Array:
     return lax.optimization_barrier(jnp.stack(_hash(key, counter), axis=-1))
@@ -77,7 +77,11 @@ UNROLLED = define_prng_impl(
 
 
 def as_key(key: Any) -> Array:
-    """Return one typed threefry key, from a typed key of any kind or a `PRNGKey`."""
+    """Convert a user's key, typed or a `PRNGKey`, to an `UNROLLED` one.
+
+    Raises:
+        ValueError: If `key` is not a key, or is a batch of keys.
+    """
     dtype = getattr(key, "dtype", None)
     if dtype == jnp.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)
@@ -93,4 +97,5 @@ def as_key(key: Any) -> Array:
 
 
 def from_key_data(data: Array) -> Array:
+    """Make an `UNROLLED` key from two uint32s, which is the form that a `TrainState` keeps."""
     return jax.random.wrap_key_data(data, impl=UNROLLED)

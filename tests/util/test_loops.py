@@ -33,7 +33,7 @@ def test_only_what_needs_the_carry_waits_for_it():
     assert split.bytes_ahead == 4
 
 
-def test_a_scan_counts_each_of_its_turns():
+def test_a_scan_counts_each_of_its_iterations():
     program = jax.make_jaxpr(lambda x: jax.lax.scan(lambda c, _: (-c, None), x, length=7))(1.0)
     assert count_operations(program.eqns) == 1 + 7
 

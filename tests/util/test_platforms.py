@@ -1,4 +1,4 @@
-"""The accelerator's shape of the program, run on whatever device there is."""
+"""The accelerator's variant of the program, run on whatever device there is."""
 
 from functools import partial
 
@@ -12,11 +12,12 @@ from purejaxppo import make_sharded_trainer, make_train, make_trainer
 from purejaxppo.util.platforms import (
     compiler_options,
     for_each_platform,
+    full_precision,
     on_accelerator,
     shaped_for,
 )
 from tests.envs.test_resets import Clock
-from tests.helpers import assert_close, assert_programs_agree, keys, tiny_config
+from tests.helpers import assert_close, assert_programs_agree, keys, random_policy, tiny_config
 from tests.probes import Probe
 from tests.test_contract import CASES
 
@@ -30,36 +31,36 @@ EQUIVALENT = {
 }
 
 
-def in_both_shapes(function, *arguments):
+def in_both_variants(function, *arguments):
     return [jax.jit(shaped_for(platform)(function))(*arguments) for platform in ("gpu", "cpu")]
 
 
 @pytest.mark.parametrize("name", EQUIVALENT)
 @pytest.mark.slow
-def test_both_shapes_compute_the_same_updates(name):
+def test_both_variants_compute_the_same_updates(name):
     env, settings = EQUIVALENT[name]
     trainer = make_trainer(tiny_config(env, kernel="xla", **settings))
     start = jax.jit(jax.vmap(trainer.init))(keys(2))
-    found, expected = in_both_shapes(jax.vmap(partial(trainer.run, num_updates=2)), start)
+    found, expected = in_both_variants(jax.vmap(partial(trainer.run, num_updates=2)), start)
     assert_close(found, expected, *((2e-2, 1e-3) if name == "trpo" else (1e-3, 1e-5)))
 
 
 @pytest.mark.devices(2)
 @pytest.mark.slow
-def test_both_shapes_agree_on_several_devices():
+def test_both_variants_agree_on_several_devices():
     config = tiny_config(Clock(), kernel="xla", total_timesteps=64, **TWINS)
     trainer = make_sharded_trainer(config, devices=2, devices_per_agent=2)
-    assert_close(*in_both_shapes(trainer.train, keys(1)), 1e-3, 1e-5)
+    assert_close(*in_both_variants(trainer.train, keys(1)), 1e-3, 1e-5)
 
 
 @pytest.mark.slow
-def test_both_shapes_have_the_same_meta_gradient():
+def test_both_variants_have_the_same_meta_gradient():
     train = make_train(tiny_config(Probe(), kernel="xla", env_params={"terminates": False}))
 
     def last_loss(rate):
         return train(jax.random.key(0), {"learning_rate": rate}).metrics["value_loss"][-1]
 
-    found, expected = in_both_shapes(jax.grad(last_loss), 0.01)
+    found, expected = in_both_variants(jax.grad(last_loss), 0.01)
     assert abs(expected) > 0.01
     assert_close(found, expected, 1e-3)
 
@@ -76,7 +77,7 @@ def test_chunks_give_the_bits_of_one_call():
         assert_programs_agree(jax.jit(jax.vmap(make_train(config)))(keys(2)).state, chunked)
 
 
-def test_lowering_keeps_one_shape():
+def test_lowering_keeps_one_variant():
     def function(x):
         return jnp.sin(x) if on_accelerator() else jnp.cos(x)
 
@@ -84,6 +85,34 @@ def test_lowering_keeps_one_shape():
     for platform in ("cpu", "cuda", "rocm", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert ("stablehlo.cosine" in text) == ("stablehlo.sine" not in text) == (platform == "cpu")
+
+
+@pytest.mark.every_python
+def test_a_jitted_function_is_not_reused_for_another_platform():
+    variant = jax.jit(lambda: on_accelerator())
+    with shaped_for("gpu"):
+        assert variant()
+    with shaped_for("cpu"):
+        assert not variant()
+
+
+def test_both_variants_share_the_trace_of_an_environment():
+    traces = []
+
+    @jax.jit
+    def simulate(x):
+        traces.append(x)
+        return x + 1
+
+    jax.jit(partial(for_each_platform, full_precision()(simulate))).trace(1.0)
+    assert len(traces) == 1
+
+
+def test_a_policy_gets_each_platforms_variant():
+    traced = jax.jit(random_policy(tiny_config(Probe())).act).trace(np.ones((2, 3), "f"))
+    for platform in ("cpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("optimization_barrier" in text) == (platform == "cpu")
 
 
 @pytest.mark.slow
@@ -96,7 +125,7 @@ def test_an_environment_that_calls_the_host_is_called_once_for_each_step():
             return super().step(key, state, action, params)
 
     train = make_train(tiny_config(Logging(), total_timesteps=32, kernel="xla"))
-    in_both_shapes(jax.vmap(train), keys(2))
+    in_both_variants(jax.vmap(train), keys(2))
     jax.jit(jax.vmap(train))(keys(2))
     jax.effects_barrier()
     assert len(seen) == 3 * 2 * 32
