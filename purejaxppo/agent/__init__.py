@@ -1,1 +1,1 @@
-"""What acts: the policy, its networks, and its view of observations and actions."""
+"""The policy, its networks, its action distributions and its view of observations."""

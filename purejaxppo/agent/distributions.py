@@ -1,6 +1,18 @@
-"""Action distributions, one for each kind of action space.
+"""The default action distribution for each kind of action space.
 
-Sampling is split into `noise` and `sample`, so that a rollout draws all its noise at once.
+A class here holds an action space's static facts, and computes with the actor's output. All of
+them, and those in `families.py`, have the same members:
+
+    size                            the number of outputs that the actor must have
+    noise(key, batch_shape)         the random numbers that `sample` needs
+    sample(actor, noise)            an action; with a noise of 0.0, the greedy action
+    log_prob(actor, action)         the log-probability of an action from `sample`
+    entropy(actor)                  the entropy, summed over the action's dimensions
+    kl(first, second)               KL(first || second), for two outputs of the actor
+    to_env(action)                  a sampled action as the environment takes it
+    log_prob_in_env(actor, action)  the log-probability of an action from `to_env`
+
+Sampling is split into `noise` and `sample` so that a rollout can draw all its noise at once.
 """
 
 import math
@@ -16,13 +28,12 @@ from jax import Array
 
 from purejaxppo.core.types import ActorOutput
 
-# Environments often write "no bound" as the largest float.
-_UNBOUNDED = 1e30
+_UNBOUNDED = 1e30  # a bound beyond this is no bound: environments often write the largest float
 # Finite, so that a state with no legal action gets a uniform distribution and no gradient.
 _ILLEGAL_LOGIT = -1e30
-_NEARLY_ONE = 0.999  # tanh reaches 1 only at infinity
-_ROUNDING = 1e-5
-# For a mean over a standard normal, by Gauss-Hermite quadrature.
+_NEARLY_ONE = 0.999  # the largest input of arctanh, which is infinite at 1
+_BOUND_TOLERANCE = 1e-5  # an action this near to a bound counts as clipped to it
+# Gauss-Hermite quadrature, for an expectation under a standard normal.
 _POINTS, _WEIGHTS = np.array(np.polynomial.hermite_e.hermegauss(16), np.float32)
 
 
@@ -37,7 +48,7 @@ class DiscreteActions(struct.PyTreeNode):
         return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """Return the action for this noise, which for a noise of 0 is the likeliest."""
+        """Sample by the Gumbel-max trick. Without noise, that gives the likeliest action."""
         return jnp.argmax(actor.location + noise, axis=-1)
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
@@ -59,12 +70,11 @@ class DiscreteActions(struct.PyTreeNode):
         return action.astype(jnp.int32) - self.start
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
-        """Return the log-probability of an action as `to_env` gives it."""
         return self.log_prob(actor, self.from_env(action))
 
 
 class MultiDiscreteActions(struct.PyTreeNode):
-    """Independent categorical distributions, whose logits lie end to end."""
+    """Independent categorical distributions. The actor outputs their logits, concatenated."""
 
     parts: tuple[DiscreteActions, ...]
 
@@ -76,7 +86,7 @@ class MultiDiscreteActions(struct.PyTreeNode):
         return jax.random.gumbel(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """Return the action for this noise, with its parts on the last axis."""
+        """Sample each part, and stack the choices on the last axis."""
         noisy = self._split(actor.location + noise)
         return jnp.stack([part.sample(actor, 0.0) for part, actor in noisy], axis=-1)
 
@@ -108,8 +118,9 @@ class MultiDiscreteActions(struct.PyTreeNode):
 class BoxActions(struct.PyTreeNode):
     """A diagonal Gaussian, in units where each bounded dimension runs from -1 to 1.
 
-    If it is `squashed`, those dimensions pass through tanh. An action is always the Gaussian's own
-    sample, since tanh can't be inverted where it has rounded to 1.
+    With `squashed`, the bounded dimensions pass through tanh on their way to the environment. The
+    action that `sample` returns, and that the rollout stores, is the value before tanh, because
+    tanh can't be inverted where it has rounded to 1.
     """
 
     low: Array
@@ -126,29 +137,28 @@ class BoxActions(struct.PyTreeNode):
         return jax.random.normal(key, (*batch_shape, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """Return the action for this noise, which for a noise of 0 is the median."""
+        """Return `mean + std * noise`."""
         return actor.location + _std(actor) * noise
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
         log_probs = _normal(actor).log_prob(action)
-        return (log_probs - self._log_slope(action) if self.squashed else log_probs).sum(-1)
+        return (log_probs - self._log_jacobian(action) if self.squashed else log_probs).sum(-1)
 
     def entropy(self, actor: ActorOutput) -> Array:
         entropies = _normal(actor).entropy()
         if self.squashed:
-            # Squashing adds the mean log slope. That has no closed form, so it is integrated.
+            # Squashing adds the expected log-Jacobian of tanh, which has no closed form.
             points = _POINTS.reshape(-1, *[1] * actor.location.ndim)
-            slopes = self._log_slope(actor.location + _std(actor) * points)
-            entropies += (_WEIGHTS.reshape(points.shape) * slopes).sum(0) / _WEIGHTS.sum()
+            log_jacobians = self._log_jacobian(actor.location + _std(actor) * points)
+            entropies += (_WEIGHTS.reshape(points.shape) * log_jacobians).sum(0) / _WEIGHTS.sum()
         return entropies.sum(-1)
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
-        """Squashing is a bijection, so it leaves this as it is."""
-        old, new = (_normal(actor) for actor in (first, second))
-        return old.kl_divergence(new).sum(-1)
+        """Return the Gaussians' KL divergence. Squashing is a bijection, so it changes nothing."""
+        return _normal(first).kl_divergence(_normal(second)).sum(-1)
 
     def to_env(self, action: Array) -> Array:
-        """Rescale and clip to the bounds. A NaN becomes the centre, so it too is inside them."""
+        """Rescale to the environment's bounds and clip. A NaN becomes the centre of the range."""
         bounded, (centre, half_range) = self.bounded, self._units
         action = jnp.where(jnp.isfinite(action), action, 0.0)
         action = action.reshape(action.shape[:-1] + self.shape)
@@ -160,11 +170,11 @@ class BoxActions(struct.PyTreeNode):
         return jnp.clip(action, self.low, self.high).astype(self.dtype)
 
     def log_prob_in_env(self, actor: ActorOutput, action: Array) -> Array:
-        """At a bound it is the chance of every sample that is clipped to it, not a density."""
+        """Return a log-density inside the bounds, and at a bound the log of the clipped mass."""
         sample, low, high = map(self.from_env, (action, self.low, self.high))
         inside = _normal(actor).log_prob(sample)
-        inside -= self._log_slope(sample) if self.squashed else 0
-        is_low, is_high = sample <= low + _ROUNDING, sample >= high - _ROUNDING
+        inside -= self._log_jacobian(sample) if self.squashed else 0
+        is_low, is_high = sample <= low + _BOUND_TOLERANCE, sample >= high - _BOUND_TOLERANCE
         beyond = jnp.where(is_low, 1, -1) * (sample - actor.location) / _std(actor)
         at_a_bound = jax.scipy.special.log_ndtr(jnp.where(is_low | is_high, beyond, 0))
         return jnp.where(is_low | is_high, at_a_bound, inside).sum(-1)
@@ -181,7 +191,7 @@ class BoxActions(struct.PyTreeNode):
 
     @property
     def _units(self) -> tuple[Array, Array]:
-        """Return the environment's action for a sample of 0, and its change for each 1."""
+        """Return `(centre, half_range)`: a sample `x` is the action `centre + half_range * x`."""
         bounded = self.bounded
         half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)
         centre = jnp.where(bounded, self.low + half_range, jnp.clip(0.0, self.low, self.high))
@@ -189,13 +199,13 @@ class BoxActions(struct.PyTreeNode):
 
     @property
     def bounded(self) -> Array:
+        """Whether each dimension has both a lower and an upper bound."""
         return (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
 
-    def _log_slope(self, action: Array) -> Array:
+    def _log_jacobian(self, action: Array) -> Array:
         import distrax
 
-        slope = distrax.Tanh().forward_log_det_jacobian(action)
-        return jnp.where(self.bounded.ravel(), slope, 0)
+        return jnp.where(self.bounded.ravel(), distrax.Tanh().forward_log_det_jacobian(action), 0)
 
 
 Actions = DiscreteActions | MultiDiscreteActions | BoxActions
@@ -203,25 +213,34 @@ Actions = DiscreteActions | MultiDiscreteActions | BoxActions
 
 @dataclass(frozen=True)
 class ActionArray:
-    """The one array in which a suite takes an action, and so a `Policy` gives it.
+    """The array in which a suite's own API takes an action, where its adapter takes another form.
 
-    The suite's adapter takes a tuple of the entries, one index into all their combinations, or
-    for a team whose bounds differ, numbers on one scale.
+    An adapter may take a tuple of discrete choices, one index into all their combinations, or, for
+    a team whose agents have different bounds, numbers on a common scale. A `Policy` converts its
+    actions back with `pack`, so that users can give them to the original environment.
+
+    Attributes:
+        shape: The array's shape.
+        dtype: The name of the array's dtype.
+        joint_sizes: The number of choices for each entry, if the adapter takes one joint index.
+        start: The value of the first choice, for each entry or for all.
+        bounds: A team's bounds, as a flattened `[low or high, agent, entry]`.
     """
 
     shape: tuple[int, ...]
     dtype: str
-    joint_sizes: tuple[int, ...] = ()  # the choices of each entry, if the adapter takes an index
-    start: tuple[int, ...] = (0,)  # what the adapter adds to the entries
-    bounds: tuple[float, ...] = ()  # of such a team: `[low or high, agent, entry]`, flattened
+    joint_sizes: tuple[int, ...] = ()
+    start: tuple[int, ...] = (0,)
+    bounds: tuple[float, ...] = ()
 
     def pack(self, action: Any, obs: Any) -> Array:
+        """Convert an adapter's action to the suite's. In a team, `obs` says which agent acts."""
         if self.bounds:
             lows, highs = jnp.array(self.bounds, jnp.float32).reshape(2, -1, *self.shape)
             agent = jnp.asarray(obs["agent"])[..., None]
             for index, (low, high) in enumerate(zip(lows, highs, strict=True)):
-                own = BoxActions(low, high, self.shape, self.dtype).to_env(action)
-                action = jnp.where(agent == index, own, action)
+                rescaled = BoxActions(low, high, self.shape, self.dtype).to_env(action)
+                action = jnp.where(agent == index, rescaled, action)
             return jnp.asarray(action)
         parts = jax.tree.leaves(action)
         for size in reversed(self.joint_sizes[1:]):  # jax2onnx can't convert `unravel_index`
@@ -237,25 +256,26 @@ def masked(logits: Array, legal: Array | None) -> Array:
 
 
 def epsilon_greedy(q_values: Array, legal: Array | None, epsilon: Array) -> tuple[Array, Array]:
-    """Return epsilon-greedy logits over the legal actions, and the best action's value."""
+    """Return the logits of the epsilon-greedy policy over legal actions, and the best Q-value."""
     legal = jnp.ones_like(q_values, bool) if legal is None else legal
-    places = jnp.arange(q_values.shape[-1])
-    legal |= (places == 0) & ~legal.any(-1, keepdims=True)  # as under any other policy
+    indices = jnp.arange(q_values.shape[-1])
+    # With no legal action, the greedy action is 0, as it is under `masked` logits.
+    legal |= (indices == 0) & ~legal.any(-1, keepdims=True)
     q_values = masked(q_values, legal)
     odds = legal.sum(-1, keepdims=True, dtype=jnp.float32) * (1 - epsilon) / epsilon
-    # Even at an epsilon of 1 the best leads a little, so that it is still the greedy action.
+    # The best action's logit leads a little even when epsilon is 1, so that argmax still finds it.
     lead = jnp.clip(jnp.log1p(odds), 1e-6, 1e4)
-    is_best = places == jnp.argmax(q_values, -1)[..., None]
+    is_best = indices == jnp.argmax(q_values, -1)[..., None]
     return masked(jnp.where(is_best, lead, 0), legal), q_values.max(-1)
 
 
 def _log_probs(actor: ActorOutput) -> Array:
-    """Put the actions on the first axis, as sums over a short last axis don't vectorise."""
+    """Return log-softmax with actions on the first axis: a short last axis doesn't vectorise."""
     return jax.nn.log_softmax(jnp.moveaxis(actor.location, -1, 0), axis=0)
 
 
 def _normal(actor: ActorOutput) -> Any:
-    import distrax  # it takes as long as JAX itself, and discrete actions don't need it
+    import distrax  # here, as it imports slowly and discrete actions don't need it
 
     return distrax.Normal(actor.location, _std(actor))
 

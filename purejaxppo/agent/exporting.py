@@ -20,22 +20,24 @@ from purejaxppo.util.extras import from_extra
 from purejaxppo.util.storage import replacing
 
 _SAMPLE_SIZE = 16
-TOLERANCE = 1e-5
+TOLERANCE = 1e-5  # between an ONNX model's outputs and the policy's
+# The primitives that call a jaxpr, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 def export_policy(policy: Any, path: Path) -> None:
+    """Write a `Policy` in the format that the suffix of `path` names."""
     if (format := path.suffix.lower()[1:]) not in ("onnx", "stablehlo"):
         raise ValueError(f"{path} must end in .onnx or .stablehlo. For an .npz, use policy.save.")
     fields = policy.observations.fields
-    sample = tuple(map(_made_up, fields, policy.obs_moments or [None] * len(fields)))
+    sample = tuple(map(_synthetic_obs, fields, policy.obs_moments or [None] * len(fields)))
     contents = as_bytes(policy, format, sample)
     with replacing(path) as file:
         file.write(contents)
 
 
-def _made_up(field: Field, moments: Moments | None) -> Array:
-    """A policy has no environment, so these only resemble its observations."""
+def _synthetic_obs(field: Field, moments: Moments | None) -> Array:
+    """Draw plausible values of a field, since a policy has no environment to get real ones from."""
     normal = np.random.default_rng(field.size).normal(size=(_SAMPLE_SIZE, field.size))
     if moments is not None:
         rows: Any = moments.mean + np.sqrt(moments.var) * normal
@@ -47,7 +49,13 @@ def _made_up(field: Field, moments: Moments | None) -> Array:
 
 
 def as_bytes(policy: Any, format: str, sample: Flat) -> bytes:
-    """`sample` is a batch of real observations, on which an ONNX model is checked."""
+    """Serialise a `Policy`'s greedy action.
+
+    Args:
+        policy: One agent's policy.
+        format: `"onnx"` or `"stablehlo"`.
+        sample: A batch of observations, on which an ONNX model is checked against the policy.
+    """
     step = _greedy_step(policy)
     inputs = {"obs": _without_privileged(policy.observations.unflatten(sample))}
     if policy.network.recurrent:
@@ -57,8 +65,12 @@ def as_bytes(policy: Any, format: str, sample: Flat) -> bytes:
 
 
 def _greedy_step(policy: Any) -> Callable[..., Any]:
-    """Act on one observation. The memory is one vector, and all zeros starts an episode."""
-    policy = policy.replace(epsilon=None)  # Q-values serve as logits, with less to convert
+    """Return the function to export, which acts on one observation.
+
+    For a recurrent policy it also takes and returns the carry, as one vector of differences from
+    the initial carry. So whatever the network, a vector of zeros starts an episode.
+    """
+    policy = policy.replace(epsilon=None)  # the greedy action is the largest Q-value's either way
     if not policy.network.recurrent:
         return policy.act
     initial, unravel = ravel_pytree(policy.initial_carry())
@@ -85,12 +97,20 @@ def _without_privileged(obs: PyTree) -> PyTree:
 
 
 def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
-    """`step` takes one entry of the batches in `inputs`, on which the model is then checked."""
+    """Convert `step` to an ONNX model that takes a batch, and check it in onnxruntime.
+
+    Args:
+        step: A function of one entry of each batch in `inputs`.
+        inputs: The batches `"obs"` and optionally `"carry"`, on which the model is checked.
+
+    Raises:
+        ValueError: If the conversion fails, or the model's outputs differ from those of `step`.
+    """
     jax2onnx, onnx, onnxruntime = (
         from_extra(name, "onnx") for name in ("jax2onnx", "onnx", "onnxruntime")
     )
     arguments = tuple(inputs.values())
-    with jax.default_matmul_precision("highest"):  # as in onnxruntime, but not by default on a GPU
+    with jax.default_matmul_precision("highest"):  # as onnxruntime multiplies, unlike a GPU
         result = jax.jit(jax.vmap(step))(*arguments)
     outputs = {"action": result}
     if "carry" in inputs:
@@ -101,7 +121,7 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
     def batched(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.vmap(lambda *row: _replay(program, *row))(*arrays))
 
-    # It warns, hundreds of times, of constants whose shapes it then leaves to be inferred.
+    # This logger warns hundreds of times about constants whose shapes are left to be inferred.
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
     try:
         model = jax2onnx.to_onnx(
@@ -118,7 +138,7 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
         got = session.run(list(expected), given)
     except Exception as error:
         raise ValueError(
-            f"jax2onnx can't convert this network, but StableHLO may serve: {summarize(error)}"
+            f"jax2onnx can't convert this network, so try StableHLO instead: {summarize(error)}"
         ) from error
     for (name, wanted), array in zip(expected.items(), got, strict=True):
         if not np.allclose(array, wanted, rtol=TOLERANCE, atol=TOLERANCE):
@@ -130,7 +150,10 @@ def to_onnx(step: Callable[..., Any], inputs: Mapping[str, PyTree]) -> bytes:
 
 
 def _without_unused_constants(model: Any) -> Any:
-    """onnxruntime warns of each, whenever the model is loaded."""
+    """Remove unused constants, as onnxruntime warns of each one whenever the model is loaded.
+
+    A model with subgraphs is left alone, since those may read the constants.
+    """
     graph = model.graph
     if not any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         used = {name for node in graph.node for name in node.input} | {x.name for x in graph.output}
@@ -149,7 +172,11 @@ def _by_name(trees: Mapping[str, PyTree]) -> dict[str, np.ndarray]:
 
 
 def _replay(program: Any, *arguments: Any) -> list[Any]:
-    """Evaluate a jaxpr without what only concerns XLA, which jax2onnx doesn't know."""
+    """Evaluate a jaxpr without the primitives that jax2onnx can't convert.
+
+    Optimisation barriers are dropped, calls are inlined, and a choice among platforms takes its
+    first branch, which is the CPU's.
+    """
     jaxpr = program.jaxpr
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)

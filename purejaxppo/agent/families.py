@@ -1,4 +1,8 @@
-"""`Config.distribution`: the Beta and a user's own, in the place of an action space's usual one."""
+"""The alternatives that `Config.distribution` can choose: a Beta, or a custom distribution.
+
+Each wraps the action space's default distribution as its `space`, and has the members that
+`distributions.py` lists.
+"""
 
 import inspect
 import math
@@ -15,19 +19,21 @@ from jax import Array
 from purejaxppo.agent.distributions import Actions, BoxActions, DiscreteActions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.config import Config
-from purejaxppo.core.types import ActorOutput, PyTree
+from purejaxppo.core.types import ActorOutput
 from purejaxppo.util.errors import name_of, summarize
 
-_EDGE = 1e-6  # at the bounds themselves the density is 0
-_PROPOSALS = 4  # each is accepted 95 times in 100 or more, so all fail under 6 times in a million
-_ENTROPY_DRAWS = 8
-_CHECK_BATCH = 7
+_EDGE = 1e-6  # keeps a Beta's samples off the bounds, where its density is 0
+# Tries of the gamma sampler. Each is accepted with a probability of 0.95 or more, so all four fail
+# fewer than 6 times in a million.
+_PROPOSALS = 4
+_ENTROPY_DRAWS = 8  # samples for the estimate of an entropy that has no closed form
+_CHECK_BATCH = 7  # an unusual size, so that the batch axis is recognisable in errors
 
 
 class BetaActions(struct.PyTreeNode):
     """A Beta for each dimension, stretched to -1 to 1 (Chou et al., 2017).
 
-    Both of its parameters are 1 plus the softplus of an output, so it has one peak.
+    Alpha and beta are each 1 plus the softplus of an output, so the density has a single peak.
     """
 
     space: BoxActions
@@ -40,15 +46,15 @@ class BetaActions(struct.PyTreeNode):
         return jax.random.normal(key, (*batch_shape, 2, _PROPOSALS, self.size), jnp.float32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """Return the action for this noise, which for a noise of 0 is the likeliest."""
+        """Sample as a ratio of two gamma variates. Without noise, return the mode."""
         excess = jax.nn.softplus(actor.location)
         weights = excess + 1e-20 if isinstance(noise, float) else _gamma(1 + excess, noise)
         high, low = jnp.split(weights, 2, axis=-1)
         return (high - low) / (high + low)
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
-        share = jnp.clip((action + 1) / 2, _EDGE, 1 - _EDGE)
-        return (self._beta(actor).log_prob(share) - math.log(2)).sum(-1)
+        fraction = jnp.clip((action + 1) / 2, _EDGE, 1 - _EDGE)
+        return (self._beta(actor).log_prob(fraction) - math.log(2)).sum(-1)
 
     def entropy(self, actor: ActorOutput) -> Array:
         return (self._beta(actor).entropy() + math.log(2)).sum(-1)
@@ -69,7 +75,10 @@ class BetaActions(struct.PyTreeNode):
 
 
 def _gamma(shape: Array, noise: Array) -> Array:
-    """Draw by Marsaglia and Tsang's method. JAX's own loops, which would make the host wait."""
+    """Draw from Gamma(shape) by Marsaglia and Tsang's method, with a fixed number of tries.
+
+    `jax.random.gamma` loops until it accepts a try, which on a GPU makes the host wait.
+    """
     normal, uniform = noise[..., 0, :, :], jax.scipy.special.ndtr(noise[..., 1, :, :])
     d = shape[..., None, :] - 1 / 3
     cube = (1 + normal * jax.lax.rsqrt(9 * d)) ** 3
@@ -82,38 +91,45 @@ def _gamma(shape: Array, noise: Array) -> Array:
 
 
 class OwnActions(struct.PyTreeNode):
-    """What a user's function builds. The actor's outputs are its arguments, end to end."""
+    """A custom distribution, which a user's function builds for one action at a time.
+
+    The actor's output is that function's required arguments, concatenated.
+    """
 
     space: BoxActions | DiscreteActions
     build: Callable[..., Any] = struct.field(pytree_node=False)
 
     @property
     def size(self) -> int:
-        return self._arguments * self.space.size
+        return self._num_arguments * self.space.size
 
     def noise(self, key: Array, batch_shape: tuple[int, ...]) -> Array:
-        """It is a key for each action."""
+        """Return the data of one PRNG key for each action."""
         return jax.random.bits(key, (*batch_shape, 2), jnp.uint32)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        """Return the action for this noise, which for a noise of 0 is the likeliest."""
-        dtype = jnp.float32 if isinstance(self.space, BoxActions) else jnp.int32
+        """Sample from the distribution. Without noise, return its mode, median or mean."""
+
+        def draw(distribution: Any, key_data: Array) -> Any:
+            return distribution.sample(seed=_key(key_data))
+
         if isinstance(noise, float):
-            return self._each(lambda x: _centre(self._built(x)), actor.location).astype(dtype)
-        drawn = self._each(lambda x, y: self._built(x).sample(seed=_key(y)), actor.location, noise)
-        return drawn.astype(dtype)
+            action = self._map(_centre, actor.location)
+        else:
+            action = self._map(draw, actor.location, noise)
+        return action.astype(jnp.float32 if isinstance(self.space, BoxActions) else jnp.int32)
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
-        return self._each(lambda x, y: self._built(x).log_prob(y).sum(), actor.location, action)
+        return self._map(lambda policy, x: policy.log_prob(x).sum(), actor.location, action)
 
     def entropy(self, actor: ActorOutput) -> Array:
-        return self._each(self._entropy, actor.location)
+        return self._map(_entropy, actor.location, actor.location)
 
     def kl(self, first: ActorOutput, second: ActorOutput) -> Array:
-        def of_one(old: Array, new: Array) -> Any:
-            return self._built(old).kl_divergence(self._built(new)).sum()
+        def divergence(distribution: Any, other_outputs: Array) -> Any:
+            return distribution.kl_divergence(self.distribution(other_outputs)).sum()
 
-        return self._each(of_one, first.location, second.location)
+        return self._map(divergence, first.location, second.location)
 
     def to_env(self, action: Array) -> Array:
         return self.space.to_env(action)
@@ -122,34 +138,40 @@ class OwnActions(struct.PyTreeNode):
         return self.log_prob(actor, self.space.from_env(action))
 
     @property
-    def _arguments(self) -> int:
+    def _num_arguments(self) -> int:
         positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = inspect.signature(self.build).parameters.values()
         return sum(x.kind in positional and x.default is x.empty for x in parameters)
 
-    def _built(self, outputs: Array) -> Any:
-        return self.build(*jnp.split(outputs, self._arguments))
+    def distribution(self, outputs: Array) -> Any:
+        """Build the distrax distribution for one observation's `outputs`."""
+        return self.build(*jnp.split(outputs, self._num_arguments))
 
-    def _each(self, function: Callable[..., Any], outputs: Array, *others: Array) -> Array:
-        """The function is for one action, so a user's needn't think of batch axes."""
+    def _map(self, function: Callable[..., Any], outputs: Array, *others: Array) -> Array:
+        """Map `function(distribution, *others)` over the batch axes, which users never see."""
+
+        def mapped(outputs: Array, *others: Array) -> Any:
+            return function(self.distribution(outputs), *others)
+
         for _ in outputs.shape[:-1]:
-            function = jax.vmap(function)
-        return jnp.asarray(function(outputs, *others))
+            mapped = jax.vmap(mapped)
+        return jnp.asarray(mapped(outputs, *others))
 
-    def _entropy(self, outputs: Array) -> Any:
-        distribution = self._built(outputs)
-        with suppress(NotImplementedError):
-            return distribution.entropy().sum()
-        # With no closed form it is estimated, from draws that the outputs' own bits seed.
-        bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(outputs), jnp.uint32)
-        seed = _key(jnp.stack([bits[0], bits.sum(dtype=jnp.uint32)]))
-        draws = jax.lax.stop_gradient(distribution.sample(seed=seed, sample_shape=_ENTROPY_DRAWS))
-        log_probs = jax.vmap(lambda x: distribution.log_prob(x).sum())(draws)
-        fixed = jax.lax.stop_gradient(log_probs)
-        # The second term is 0, and has the score function's gradient.
-        return -fixed.mean() - ((log_probs - fixed) * (fixed - fixed.mean())).sum() / (
-            _ENTROPY_DRAWS - 1
-        )
+
+def _entropy(distribution: Any, outputs: Array) -> Any:
+    """Return the entropy, or with no closed form, a Monte Carlo estimate of it."""
+    with suppress(NotImplementedError):
+        return distribution.entropy().sum()
+    # The loss has no PRNG key, so the bits of the actor's outputs seed the draws.
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(outputs), jnp.uint32)
+    seed = _key(jnp.stack([bits[0], bits.sum(dtype=jnp.uint32)]))
+    draws = jax.lax.stop_gradient(distribution.sample(seed=seed, sample_shape=_ENTROPY_DRAWS))
+    log_probs = jax.vmap(lambda x: distribution.log_prob(x).sum())(draws)
+    fixed = jax.lax.stop_gradient(log_probs)
+    estimate = -fixed.mean()
+    # This term is 0, and its gradient is the score-function estimate of the entropy's gradient.
+    surrogate = ((log_probs - fixed) * (fixed - fixed.mean())).sum() / (_ENTROPY_DRAWS - 1)
+    return estimate - surrogate
 
 
 def _key(data: Array) -> Array:
@@ -157,6 +179,7 @@ def _key(data: Array) -> Array:
 
 
 def _centre(distribution: Any) -> Any:
+    """Return the greedy action. `check_distribution` puts the error into a longer message."""
     for name in ("mode", "median", "mean"):
         with suppress(NotImplementedError):
             return getattr(distribution, name)()
@@ -170,7 +193,11 @@ AnyActions = Actions | BetaActions | OwnActions
 
 
 def with_distribution(space: Actions, distribution: Any) -> AnyActions:
-    """Return how actions are drawn in this space. `distribution` is as in `Config`."""
+    """Return the distribution that `Config.distribution` chooses for an action space.
+
+    Raises:
+        ValueError: If that distribution doesn't suit the space.
+    """
     if isinstance(distribution, str) and distribution == "gaussian":
         return space
     if isinstance(distribution, str) and isinstance(space, BoxActions):
@@ -182,15 +209,19 @@ def with_distribution(space: Actions, distribution: Any) -> AnyActions:
 
 
 def space_of(actions: AnyActions) -> Actions:
+    """Return the `space` that `with_distribution` was given."""
     return actions.space if isinstance(actions, BetaActions | OwnActions) else actions
 
 
 def distribution_of(actions: AnyActions) -> Any:
-    """Undo `with_distribution`."""
-    return getattr(actions, "build", "beta" if isinstance(actions, BetaActions) else "gaussian")
+    """Return the `distribution` that `with_distribution` was given."""
+    if isinstance(actions, OwnActions):
+        return actions.build
+    return "beta" if isinstance(actions, BetaActions) else "gaussian"
 
 
 def check_distribution(actions: AnyActions, observations: Observations, config: Config) -> None:
+    """Raise `ValueError` if the distribution can't be used with these spaces or this algorithm."""
     if isinstance(actions, BetaActions):
         with jax.ensure_compile_time_eval():
             bounded = actions.space.bounded
@@ -199,27 +230,25 @@ def check_distribution(actions: AnyActions, observations: Observations, config: 
     if not isinstance(actions, OwnActions):
         return
     if config.traits.has_q_values or any(field.is_mask for field in observations.fields):
-        raise ValueError("Your own distribution can't be used with Q-learning or an action mask.")
+        raise ValueError("A custom distribution can't be used with Q-learning or an action mask.")
     shape = (actions.space.size,) if isinstance(actions.space, BoxActions) else ()
 
-    def use(actor: ActorOutput) -> PyTree:
+    def try_each_method(actor: ActorOutput) -> None:
         drawn = actions.sample(actor, actions.noise(jax.random.key(0), (_CHECK_BATCH,)))
         for action in (drawn, actions.sample(actor, 0.0)):
             if action.shape[1:] != shape:
                 raise ValueError(f"its actions have the shape {action.shape[1:]}.")
-        first = actions._built(actor.location[0]).sample(seed=jax.random.key(0))
+        first = actions.distribution(actor.location[0]).sample(seed=jax.random.key(0))
         if not shape and jnp.issubdtype(first.dtype, jnp.floating):
             raise ValueError("its actions are floats, and the space is Discrete.")
-        needs_kl = config.traits.needs_exact_kl
-        return (
-            actions.log_prob(actor, drawn),
-            actions.entropy(actor),
-            needs_kl and actions.kl(actor, actor),
-        )
+        actions.log_prob(actor, drawn)
+        actions.entropy(actor)
+        if config.traits.needs_exact_kl:
+            actions.kl(actor, actor)
 
     try:
         outputs = jax.ShapeDtypeStruct((_CHECK_BATCH, actions.size), jnp.float32)
-        jax.eval_shape(use, ActorOutput(outputs, None))  # type: ignore[arg-type]
+        jax.eval_shape(try_each_method, ActorOutput(outputs, None))  # type: ignore[arg-type]
     except Exception as error:
         raise ValueError(
             f"distribution={name_of(actions.build)} must take one or more arrays of shape "

@@ -1,7 +1,8 @@
 """How raw observations, nested or not, become a network's input.
 
-Inside the trainer an observation is `Flat`: a tuple with one vector for each of its arrays, as
-loops over a short last axis don't vectorise.
+Inside the trainer an observation is `Flat`: a tuple with one vector for each of its arrays. Images
+are flattened too, because XLA's loops over a short last axis don't vectorise. `Observations`
+records the original nesting, shapes and dtypes, and converts in both directions.
 """
 
 import math
@@ -24,19 +25,30 @@ from purejaxppo.core.normalize import (
 from purejaxppo.core.spikes import without_spikes
 from purejaxppo.core.types import Flat, ObsMoments, PyTree
 
-MASK, PRIVILEGED = "action_mask", "privileged"
+# Keys of an observation that have a special meaning.
+MASK = "action_mask"  # says which actions are legal; the built-in networks don't read it
+PRIVILEGED = "privileged"  # only the critic reads it
 
 
 @dataclass(frozen=True)
 class Field:
-    """One array of an observation."""
+    """One array of an observation.
 
-    path: tuple[Any, ...]  # the keys that lead to it
+    Attributes:
+        path: The keys and indices that lead to the array.
+        shape: The array's shape, without batch axes.
+        dtype: The dtype that the environment gives.
+        categories: For a `Discrete` space, its size. Such a field is one-hot encoded.
+        divisor: What integers, such as pixels, are divided by to lie within -1 and 1.
+        start: The value of the first category.
+    """
+
+    path: tuple[Any, ...]
     shape: tuple[int, ...]
-    dtype: Any = jnp.float32  # as the environment gives it
-    categories: int | None = None  # for a `Discrete` space
-    divisor: float | tuple[float, ...] = 1.0  # brings integers, such as pixels, into -1 to 1
-    start: int = 0  # the first of the categories
+    dtype: Any = jnp.float32
+    categories: int | None = None
+    divisor: float | tuple[float, ...] = 1.0
+    start: int = 0
 
     @property
     def name(self) -> str:
@@ -56,11 +68,14 @@ class Field:
 
     @property
     def is_quantity(self) -> bool:
-        """Say whether it makes sense to normalise it."""
+        """Whether the field holds magnitudes, which can be normalised, and not categories."""
         return self.categories is None and not self.is_mask
 
     def features(self, rows: Array) -> Array:
-        """Return what a built-in layer reads. Bytes stay bytes if they can, as less to move."""
+        """Encode a batch for a built-in network: one-hot, rescaled, or as it is.
+
+        Booleans and unscaled bytes keep their dtype, so that there is less memory to move.
+        """
         if self.categories is not None:
             index = rows.ravel().astype(jnp.int32)
             index = index - self.start if self.start else index
@@ -85,58 +100,74 @@ class Field:
 class Observations:
     """The layout of one observation.
 
-    Where an environment gives its mask apart from its observation, as Gymnasium's do, the two are
-    `{"obs": ..., "action_mask": ...}`. The mask's fields then come last, so that the others have
-    the numbers that they would have without it.
+    Some environments, such as Gymnasium's, give an action mask apart from the observation. The two
+    are then nested as `{"obs": ..., "action_mask": ...}`. The mask's fields come last, so that the
+    other fields have the same indices as without it.
+
+    Attributes:
+        fields: Every array, in the order of a `Flat` observation.
+        structure: The `PyTreeDef` that nests the fields, without any added mask.
+        added_mask: The separate mask's `Field`, a tuple of them, or None.
     """
 
     fields: tuple[Field, ...]
-    structure: Any  # the `PyTreeDef` that nests the environment's own fields
-    added_mask: PyTree = None  # a `Field`, or a tuple of them
+    structure: Any
+    added_mask: PyTree = None
 
     def with_mask(self, mask: PyTree) -> "Observations":
+        """Return the layout with a separate mask added, or unchanged if `mask` is None."""
         if mask is None:
             return self
-        own = (replace(field, path=("obs", *field.path)) for field in self.fields)
-        return Observations((*own, *jax.tree.leaves(mask)), self.structure, mask)
+        moved = (replace(field, path=("obs", *field.path)) for field in self.fields)
+        return Observations((*moved, *jax.tree.leaves(mask)), self.structure, mask)
 
     def nested(self, leaves: Sequence[Any], *, with_added_mask: bool = True) -> PyTree:
-        """Nest a value for each field as the observation is nested."""
+        """Arrange one value for each field in the observation's nesting."""
         count = self.structure.num_leaves
-        own = jax.tree.unflatten(self.structure, leaves[:count])
+        obs = jax.tree.unflatten(self.structure, leaves[:count])
         if self.added_mask is None or not with_added_mask:
-            return own
-        return {
-            "obs": own,
-            MASK: jax.tree.unflatten(jax.tree.structure(self.added_mask), leaves[count:]),
-        }
+            return obs
+        mask = jax.tree.unflatten(jax.tree.structure(self.added_mask), leaves[count:])
+        return {"obs": obs, MASK: mask}
+
+    def batch_shapes(self, batch_size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """Return the shapes and dtypes of a `Flat` batch, to trace a network with."""
+        return tuple(jax.ShapeDtypeStruct((batch_size, x.size), x.dtype) for x in self.fields)
 
     @property
     def has_privileged(self) -> bool:
         return any(field.is_privileged for field in self.fields)
 
     def flatten(self, obs: PyTree, *, needs_privileged: bool = True) -> Flat:
-        """Flatten one raw observation, or a batch with any leading axes."""
+        """Flatten one raw observation, or a batch with any leading axes.
+
+        Args:
+            obs: Arrays nested as the environment nests them.
+            needs_privileged: If False, privileged fields may be missing, and are filled with zeros.
+
+        Raises:
+            ValueError: If a field is missing or has the wrong shape.
+        """
         wanted = [field for field in self.fields if needs_privileged or not field.is_privileged]
         if not isinstance(obs, Mapping) and [field.path for field in wanted] == [("obs",)]:
-            obs = {"obs": obs}  # `privileged_critic` has wrapped the environment's own
+            obs = {"obs": obs}  # `privileged_critic` nests it so, but users pass it bare
         if self.added_mask is not None and not (isinstance(obs, Mapping) and MASK in obs):
             raise ValueError(
                 "This environment masks its actions, so pass {'obs': obs, 'action_mask': mask}, "
                 "with the mask from info['action_mask'] or env.action_masks()."
             )
         flat = {field: _flatten(field, field.find(obs)) for field in wanted}
-        batch_shapes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
-        batch_shape, *others = set(batch_shapes.values())
+        batch_axes = {field.name: rows.shape[:-1] for field, rows in flat.items()}
+        batch_shape, *others = set(batch_axes.values())
         if others:
-            raise ValueError(f"The observation's parts have different batch axes: {batch_shapes}.")
+            raise ValueError(f"The observation's parts have different batch axes: {batch_axes}.")
         return tuple(
             flat[field] if field in flat else jnp.zeros((*batch_shape, field.size), field.dtype)
             for field in self.fields
         )
 
     def unflatten(self, obs: Flat, *, with_added_mask: bool = True) -> PyTree:
-        """Return a batch with the environment's own nesting, shapes and dtypes."""
+        """Return a batch with the environment's nesting, shapes and dtypes."""
         arrays = [
             rows.reshape(*rows.shape[:-1], *field.shape).astype(field.dtype)
             for field, rows in zip(self.fields, obs, strict=True)
@@ -144,12 +175,12 @@ class Observations:
         return self.nested(arrays, with_added_mask=with_added_mask)
 
     def mask(self, obs: Flat) -> Array | None:
-        """Say which actions are legal, if the environment says."""
+        """Return which actions are legal, or None if the environment has no action mask."""
         parts = [rows for field, rows in zip(self.fields, obs, strict=True) if field.is_mask]
         return jnp.concatenate(parts, axis=-1).astype(bool) if parts else None
 
     def moments(self, first_obs: Flat) -> ObsMoments:
-        """Guess the moments of each field that is normalised, from the first observations."""
+        """Start the running moments of each normalised field, from the first observations."""
         guesses = (initial_moments(finite_moments(rows).mean) for rows in first_obs)
         return tuple(
             for_observations(guess) if field.is_quantity else None
@@ -157,7 +188,7 @@ class Observations:
         )
 
     def normalized(self) -> "Observations":
-        """Return the layout of what `network_inputs` returns when it has moments."""
+        """Return the layout after normalisation, in which every quantity is unscaled float32."""
         fields = (
             replace(field, dtype=jnp.dtype("float32"), divisor=1.0) if field.is_quantity else field
             for field in self.fields
@@ -166,7 +197,7 @@ class Observations:
 
 
 def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
-    """Return one row for each observation, normalised where there are moments."""
+    """Merge the batch axes into one, and normalise each field that has moments."""
     of_field: tuple[Moments | None, ...] = moments or (None,) * len(obs)
     return tuple(
         normalize_obs(rows.reshape(-1, rows.shape[-1]), known)
@@ -177,7 +208,7 @@ def network_inputs(obs: Flat, moments: ObsMoments | None) -> Flat:
 def updated_obs_moments(
     moments: ObsMoments | None, obs: Flat
 ) -> tuple[ObsMoments | None, Array | int]:
-    """Return the new moments, and how many spikes were kept out of them."""
+    """Add a rollout to the running moments. Return them, and the number of outliers left out."""
     if moments is None:
         return None, 0
     updated, spikes = list(moments), jnp.int32(0)

@@ -1,4 +1,4 @@
-"""`Policy`: a network with all that it needs to act on raw observations."""
+"""`Policy`: a network with everything that it needs to act on raw observations."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,16 +21,17 @@ from purejaxppo.agent.policy_files import check_is_one, read_policy, write_polic
 from purejaxppo.core.carries import batch_of_carries
 from purejaxppo.core.normalize import Moments, reward_scale
 from purejaxppo.core.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
+from purejaxppo.util.platforms import for_each_platform
 from purejaxppo.util.storage import PathLike
 
-Forward = Callable[[Flat, PyTree], Outputs]  # from observations and a carry
+Forward = Callable[[Flat, PyTree], Outputs]  # takes observations and a carry
 
 
 class Policy(struct.PyTreeNode):
-    """A policy is a trained agent that acts on raw observations: one, or a batch of any shape.
+    """A trained agent that acts on raw observations: one, or a batch of any shape.
 
-    It comes from `Trainer.policy` or `load_policy`, and carries its normalisers and action bounds.
-    It is a pytree, so it passes through `jit` and `vmap`.
+    Get one from `Trainer.policy` or `load_policy`. A policy holds its observation normaliser and
+    action bounds, so it needs no environment. It is a pytree, and passes through `jit` and `vmap`.
 
     Examples:
         >>> policy.act(jnp.zeros((5, 4))).shape
@@ -44,16 +45,20 @@ class Policy(struct.PyTreeNode):
     actions: AnyActions
     observations: Observations = struct.field(pytree_node=False)
     network: Network = struct.field(pytree_node=False)
-    epsilon: Array | None = None  # how often it explores, if the actor gives Q-values
+    epsilon: Array | None = None  # in Q-learning, the probability of a random action
     action_array: ActionArray | None = struct.field(pytree_node=False, default=None)
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
         """Return a legal action for each observation. A recurrent policy needs `step` instead.
 
         Args:
-            obs: `[..., *obs_shape]`, nested as the environment's. It needs no `"privileged"`.
-                With Gymnasium's action masks it is `{"obs": obs, "action_mask": mask}`.
-            key: With one, the action is sampled. Without, it is greedy.
+            obs: `[..., *obs_shape]`, nested as the environment nests it. A `"privileged"` part may
+                be left out. With Gymnasium's action masks, pass
+                `{"obs": obs, "action_mask": mask}`.
+            key: A PRNG key to sample the action with. Without one, the action is greedy.
+
+        Returns:
+            Actions with the batch axes of `obs`, ready for the environment's `step`.
         """
         if self.network.recurrent:
             raise ValueError(
@@ -63,13 +68,17 @@ class Policy(struct.PyTreeNode):
         return self.step(obs, self.initial_carry(), key)[0]
 
     def value(self, obs: PyTree, carry: PyTree = None) -> Array:
-        """Estimate the discounted return, in the units of the reward that was learned from.
-
-        After Q-learning it is the largest Q-value. A policy without a critic raises `ValueError`.
+        """Estimate the discounted return, in the units of the training reward before normalisation.
 
         Args:
-            obs: `[..., *obs_shape]`, with any `"privileged"` part. The result is `[...]`.
-            carry: The memory that goes with `obs`. By default it is that of an episode's start.
+            obs: `[..., *obs_shape]`, including any `"privileged"` part.
+            carry: The recurrent state that goes with `obs`. The default starts an episode.
+
+        Returns:
+            The critic's values, `[...]`, or after Q-learning, the largest Q-values.
+
+        Raises:
+            ValueError: If the policy was trained without a critic.
         """
         if not self.network.has_critic and self.epsilon is None:
             raise ValueError("This policy was trained without a critic, so it has no value.")
@@ -78,25 +87,40 @@ class Policy(struct.PyTreeNode):
         return outputs.value * reward_scale(self.return_moments)
 
     def initial_carry(self) -> PyTree:
-        """Return the memory at an episode's start. It serves a batch too, and may be empty."""
+        """Return the recurrent state at the start of an episode, to pass to `step`.
+
+        The same carry starts a batch of episodes too. A feed-forward policy's is `()`.
+        """
         return self.network.initial_carry()
 
     def step(self, obs: PyTree, carry: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
-        """Act with the network's memory, and return `(action, carry)`.
+        """Act, and advance the network's recurrent state.
 
         Args:
             obs: As for `act`.
-            carry: From the step before, or from `initial_carry` when an episode starts.
+            carry: What the previous `step` returned, or `initial_carry()` when an episode starts.
             key: As for `act`.
+
+        Returns:
+            `(action, carry)`: the actions as from `act`, and the carry for the next step.
         """
         flat = self.observations.flatten(obs, needs_privileged=False)
-        actor, _, carry, _ = self._outputs(flat, carry)
-        noise = 0.0 if key is None else self.actions.noise(key, actor.location.shape[:-1])
-        action = self.actions.to_env(self.actions.sample(actor, noise))
-        return self.action_array.pack(action, obs) if self.action_array else action, carry
+        outputs = self._outputs(flat, carry)
+        noise = 0.0 if key is None else self.actions.noise(key, outputs.actor.location.shape[:-1])
+        action = self.actions.to_env(self.actions.sample(outputs.actor, noise))
+        if self.action_array:
+            action = self.action_array.pack(action, obs)
+        return action, outputs.carry
 
     def save(self, path: PathLike) -> None:
-        """Write all of it to the `.npz` file `path`. Of your own network, only the name is kept."""
+        """Write the policy to one file, for `load_policy`.
+
+        A custom network's weights are saved, but not its code, so `load_policy` must be given the
+        network again. The same goes for a custom distribution.
+
+        Args:
+            path: The `.npz` file to write.
+        """
         if (suffix := Path(path).suffix.lower()) in (".onnx", ".stablehlo"):
             raise ValueError(
                 f"save writes a NumPy archive for load_policy, so name it .npz, not {suffix}. "
@@ -108,25 +132,31 @@ class Policy(struct.PyTreeNode):
         """Write the greedy policy as a file that runs without this library.
 
         Args:
-            path: It ends in `.onnx` or `.stablehlo`. `docs/export.md` shows the use of each.
+            path: The file to write. Its suffix, `.onnx` or `.stablehlo`, chooses the format.
+                `docs/export.md` shows how to run each.
         """
         check_is_one(self)
         export_policy(self, Path(path))
 
     def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
+        """Run the network on a user's batch, whose carry may have any batch axes, or none."""
         batch_shape = obs[0].shape[:-1]
-        outputs = forward(self, obs, batch_of_carries(carry, self.initial_carry(), batch_shape))
+        carry = batch_of_carries(carry, self.initial_carry(), batch_shape)
+        outputs: Outputs = for_each_platform(lambda: frozen_forward(self)(obs, carry))
         carry = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), outputs.carry)
         return outputs._replace(carry=carry)
 
 
 def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None) -> Policy:
-    """Read what `Policy.save` wrote. It needs no environment.
+    """Read a policy that `Policy.save` wrote. No environment is needed.
 
     Args:
         path: The `.npz` file.
-        network: Your own network, if it has one, as you gave it to `Config`.
-        distribution: Your own distribution, likewise.
+        network: The policy's custom network, if it has one, as you gave it to `Config`.
+        distribution: The policy's custom distribution, likewise.
+
+    Returns:
+        The `Policy`, which acts as the saved one did.
 
     Examples:
         >>> policy.save("agent.npz")
@@ -140,49 +170,62 @@ def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:
-    """Return the network's outputs, masked, with the leading axes of `obs`.
+    """Normalise `obs`, run the network, and mask the logits of illegal actions.
 
-    A recurrent network takes one step, or, given `ended`, a step for each entry of the first axis.
+    Args:
+        policy: The network, with its parameters and observation moments.
+        obs: Flattened observations with any batch axes, which the outputs keep.
+        carry: A recurrent network's state, with one row for each episode.
+        ended: `[steps, episodes]`. With it, a recurrent network runs over the first axis of `obs`
+            and resets after each end. Without it, the network takes one step.
     """
-    return _through(policy, partial(policy.network.apply, policy.params, ended=ended), obs, carry)
+    return _forward(policy, partial(policy.network.apply, policy.params, ended=ended), obs, carry)
 
 
 def frozen_forward(policy: Policy) -> Forward:
-    """Return `forward` for a loop that keeps the parameters fixed. Call this before the loop."""
-    return partial(_through, policy, policy.network.freeze(policy.params))
+    """Return a one-step `forward` for fixed parameters. Call this outside the loop that acts."""
+    return partial(_forward, policy, policy.network.freeze(policy.params))
 
 
 def hidden_outputs(policy: Policy, obs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
-    """Return the network's `features`, with the leading axes of `obs`."""
-    inputs, ended = (
-        network_inputs(obs, policy.obs_moments),
-        ended if policy.network.recurrent else None,
-    )
+    """Return the network's `features`, with the batch axes of `obs`. Arguments are `forward`'s."""
+    inputs = network_inputs(obs, policy.obs_moments)
+    ended = ended if policy.network.recurrent else None
     features = policy.network.features(policy.params, inputs, carry, ended)
     return jax.tree.map(lambda x: x.reshape(obs[0].shape[:-1] + x.shape[1:]), features)
 
 
-def _through(policy: Policy, network: Forward, obs: Flat, carry: PyTree) -> Outputs:
+def _forward(policy: Policy, apply: Forward, obs: Flat, carry: PyTree) -> Outputs:
     batch_shape = obs[0].shape[:-1]
-    inputs = network_inputs(obs, policy.obs_moments)
-    (location, log_std, _), value, carry, _ = network(inputs, carry)
-    location = location.reshape(*batch_shape, policy.actions.size)
-    if log_std is not None and log_std.ndim > 1:
+    outputs = apply(network_inputs(obs, policy.obs_moments), carry)
+    location = outputs.actor.location.reshape(*batch_shape, policy.actions.size)
+    log_std = outputs.actor.log_std
+    if log_std is not None and log_std.ndim > 1:  # a custom network's may depend on the state
         log_std = log_std.reshape(location.shape)
     legal = policy.observations.mask(obs)
     if policy.epsilon is not None:
         logits, value = epsilon_greedy(location, legal, policy.epsilon)
-        return Outputs(ActorOutput(logits, None, location), value, carry)
-    return Outputs(ActorOutput(masked(location, legal), log_std), value.reshape(batch_shape), carry)
+        return Outputs(ActorOutput(logits, None, q_values=location), value, outputs.carry)
+    actor = ActorOutput(masked(location, legal), log_std)
+    return Outputs(actor, outputs.value.reshape(batch_shape), outputs.carry)
 
 
 def started_from(given: Policy, fresh: Policy) -> Policy:
-    """Check that `given` can take the place of `fresh`, which supplies what it lacks."""
+    """Prepare a user's policy as the start of a run.
+
+    Args:
+        given: The policy to start from.
+        fresh: A newly initialised policy for the run's config. If either of the two has no critic,
+            the result has the critic and the reward normaliser of this one.
+
+    Raises:
+        ValueError: If the two differ in a setting that gives the parameters their meaning.
+    """
     if not isinstance(given, Policy):
         raise ValueError(f"policy must be a Policy, from Trainer.policy, not {type(given)}.")
     given = obeying_mask(given, fresh.observations)
 
-    def traits(policy: Policy) -> dict[str, object]:
+    def settings(policy: Policy) -> dict[str, object]:
         return {
             "observations": policy.observations,
             "normalize_obs": policy.obs_moments is not None,
@@ -195,11 +238,12 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
         }
 
     if not ((given.network.has_critic and fresh.network.has_critic) or given.epsilon is not None):
-        # No values come across, so the rewards' scale is of no use either.
+        # No trained critic carries over, so the scale of its rewards is of no use either.
         params = {**given.params, "critic": fresh.params["critic"]}
         given = given.replace(params=params, return_moments=fresh.return_moments)
-    for (name, got), expected in zip(traits(given).items(), traits(fresh).values(), strict=True):
-        if got != expected:
+    wanted = settings(fresh)
+    for name, got in settings(given).items():
+        if got != (expected := wanted[name]):
             raise ValueError(
                 f"policy has {name} {got}, but this config has {expected}. Use the settings that "
                 "it was trained with."
@@ -208,19 +252,23 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
 
 
 def playing_in(policy: Policy, observations: Observations, space: Actions) -> Policy:
-    """Check that `policy` suits an environment, and give it that one's action bounds."""
+    """Prepare a user's policy to act in an environment, with that environment's action bounds.
+
+    Raises:
+        ValueError: If the policy was trained on other observation or action spaces.
+    """
     check_is_one(policy)
-    policy, own = obeying_mask(policy, observations), space_of(policy.actions)
+    policy, trained_on = obeying_mask(policy, observations), space_of(policy.actions)
     if isinstance(space, BoxActions):
-        space = space.replace(squashed=getattr(own, "squashed", False))
-    traits = [(policy.observations, _choices(own)), (observations, _choices(space))]
-    if traits[0] != traits[1]:
-        raise ValueError(f"The policy has the spaces {traits[0]}, but the config has {traits[1]}.")
+        space = space.replace(squashed=getattr(trained_on, "squashed", False))
+    got, expected = (policy.observations, _describe(trained_on)), (observations, _describe(space))
+    if got != expected:
+        raise ValueError(f"The policy has the spaces {got}, but the config has {expected}.")
     return policy.replace(actions=with_distribution(space, distribution_of(policy.actions)))
 
 
 def obeying_mask(policy: Policy, observations: Observations) -> Policy:
-    """Give a policy that was trained without it the mask that is added to `observations`."""
+    """Make a policy that was trained without an action mask obey the one in `observations`."""
     mask = observations.added_mask
     if mask is None or policy.observations.added_mask is not None:
         return policy
@@ -236,8 +284,8 @@ def obeying_mask(policy: Policy, observations: Observations) -> Policy:
     )
 
 
-def _choices(space: Actions) -> str:
-    """Describe what the actor's outputs stand for."""
+def _describe(space: Actions) -> str:
+    """Describe an action space by what the actor's outputs depend on, so without its bounds."""
     if isinstance(space, BoxActions):
         return f"Box{space.shape}"
     return " and ".join(f"Discrete({x.size})" for x in getattr(space, "parts", [space]))

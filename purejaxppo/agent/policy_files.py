@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,13 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import name_of, summarize
 from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, replacing
 
-_DESCRIPTION = "policy.json"
+_DESCRIPTION = "policy.json"  # the archive's entry that describes all the others
+_CELLS: dict[str, Any] = {"lstm": LSTM, "transformer": Transformer}
 
 
 def check_is_one(policy: Any) -> None:
-    if _misfit(policy.params, policy.network, policy.network.observations):
+    """Raise `ValueError` unless `policy` is a single `Policy`, and not a batch of them."""
+    if _shape_mismatch(policy.params, policy.network):
         raise ValueError(
             "These parameters don't fit the network. If this is a batch of policies, pick one: "
             "jax.tree.map(lambda x: x[0], policy)."
@@ -44,7 +46,13 @@ def check_is_one(policy: Any) -> None:
 
 
 def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None) -> None:
-    """With a `role`, it is the network of a reward model, and those are the model's settings."""
+    """Write a `Policy` to `path`, replacing any file there in one step.
+
+    Args:
+        path: The file to write.
+        policy: One agent's policy, or the network of a reward model, which has the same form.
+        role: For a reward model, its settings, which are stored beside the network.
+    """
     check_is_one(policy)
     arrays: dict[str, Any] = {}
 
@@ -53,21 +61,21 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
         return {"array": name, "dtype": arrays[name].dtype.name}
 
     observations, distribution = policy.observations, distribution_of(policy.actions)
-    own = observations.nested(observations.fields, with_added_mask=False)
+    fields = observations.nested(observations.fields, with_added_mask=False)
     description = {
         "format_version": FORMAT_VERSIONS["policy"],
-        "observations": _encode(own, _field),
-        "added_mask": _encode(observations.added_mask, _field),
+        "observations": _encode(fields, _describe_field),
+        "added_mask": _encode(observations.added_mask, _describe_field),
         "actions": _describe_actions(space_of(policy.actions), store),
         "action_array": policy.action_array and asdict(policy.action_array),
         "distribution": {"own": name_of(distribution)} if callable(distribution) else distribution,
         "network": _describe_network(policy.network),
         "reward_model": role,
         "has_critic": policy.network.has_critic,
-        **{
-            name: _encode(getattr(policy, name), store)
-            for name in ("params", "obs_moments", "return_moments", "epsilon")
-        },
+        "params": _encode(policy.params, store),
+        "obs_moments": _encode(policy.obs_moments, store),
+        "return_moments": _encode(policy.return_moments, store),
+        "epsilon": _encode(policy.epsilon, store),
     }
     arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     with replacing(path) as file:
@@ -75,9 +83,17 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
 
 
 def read_policy(
-    path: Path, own_network: Any, own_distribution: Any = None
+    path: Path, custom_network: Any, custom_distribution: Any = None
 ) -> tuple[dict[str, Any], Any]:
-    """Return the fields of a `Policy`, and the `role` that it was written with."""
+    """Read a file that `write_policy` wrote, in this format or an earlier one.
+
+    Returns:
+        The arguments of `Policy`, by name, and the `role` that the file was written with.
+
+    Raises:
+        DamagedError: If the file is not a saved policy.
+        ValueError: If a custom network or distribution is missing, or doesn't fit the file.
+    """
     if path.is_dir():
         raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
     with path.open("rb") as file:
@@ -88,14 +104,14 @@ def read_policy(
             raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
     description = parse_json(text, "policy", path)
     try:
-        distribution = _read_distribution(description.get("distribution"), own_distribution)
-        fields = _fields(description, arrays, own_network, distribution)
+        distribution = _read_distribution(description.get("distribution"), custom_distribution)
+        fields = _policy_fields(description, arrays, custom_network, distribution)
         return fields, description.get("reward_model")
     except (KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {summarize(error)}") from error
 
 
-def _fields(
+def _policy_fields(
     description: Mapping[str, Any], arrays: Mapping[str, Any], custom: Any, distribution: Any
 ) -> dict[str, Any]:
     def load(entry: Mapping[str, str], _: object = None) -> jax.Array:
@@ -104,18 +120,18 @@ def _fields(
     fields, structure = jax.tree.flatten(_decode(description["observations"], _read_field))
     mask = _decode(description.get("added_mask"), _read_field, (MASK,))
     observations = Observations(tuple(fields), structure).with_mask(mask)
-    array = description.get("action_array")
+    action_array = description.get("action_array")
     actions = with_distribution(_read_actions(description["actions"], load), distribution)
     params, obs_moments, return_moments = (
         _decode(description[name], load) for name in ("params", "obs_moments", "return_moments")
     )
-    if obs_moments and description["format_version"] < 2:
+    if obs_moments and description["format_version"] < 2:  # which didn't store the clip
         obs_moments = tuple(x and (*x, jnp.float32(EARLIER_OBS_CLIP)) for x in obs_moments)
     inputs = observations if obs_moments is None else observations.normalized()
     network = _read_network(description["network"], custom, inputs, actions)
     network = network.with_critic(bool(description.get("has_critic", True)))
-    if misfit := _misfit(params, network, inputs):
-        raise ValueError(f"network= is not the one that this policy was trained with: {misfit}.")
+    if mismatch := _shape_mismatch(params, network):
+        raise ValueError(f"network= is not the one that this policy was trained with: {mismatch}.")
     return {
         "params": params,
         "obs_moments": obs_moments and tuple(x and Moments(*x) for x in obs_moments),
@@ -124,19 +140,20 @@ def _fields(
         "observations": observations,
         "network": network,
         "epsilon": _decode(description.get("epsilon"), load),
-        "action_array": array and ActionArray(**_with_tuples(array)),
+        "action_array": action_array and ActionArray(**_with_tuples(action_array)),
     }
 
 
-def _misfit(params: PyTree, network: Network, observations: Observations) -> str | None:
-    inputs = tuple(jax.ShapeDtypeStruct((1, x.size), x.dtype) for x in observations.fields)
+def _shape_mismatch(params: PyTree, network: Network) -> str | None:
+    """Say how the shapes of `params` differ from the network's, or return None if they don't."""
+    inputs = network.observations.batch_shapes(1)
     fresh = jax.eval_shape(lambda inputs: network.init(jax.random.key(0), inputs), inputs)
     expected, got = (jax.tree.map(lambda x: x.shape, tree) for tree in (fresh, params))
     return None if got == expected else f"it has shapes {expected}, not {got}"
 
 
 def _encode(tree: PyTree, encode_leaf: Callable[[Any], Any]) -> Any:
-    """Dicts become lists of pairs, since their keys may be numbers."""
+    """Convert a tree to JSON. A dict becomes a list of pairs, since its keys may be numbers."""
     if isinstance(tree, Mapping):
         return {"dict": [[key, _encode(item, encode_leaf)] for key, item in tree.items()]}
     if isinstance(tree, tuple):
@@ -145,6 +162,7 @@ def _encode(tree: PyTree, encode_leaf: Callable[[Any], Any]) -> Any:
 
 
 def _decode(entry: Any, decode_leaf: Callable[[Any, Any], Any], path: tuple[Any, ...] = ()) -> Any:
+    """Undo `_encode`. `decode_leaf` gets each leaf's entry and its path in the tree."""
     if entry is None:
         return None
     if "dict" in entry:
@@ -154,9 +172,9 @@ def _decode(entry: Any, decode_leaf: Callable[[Any, Any], Any], path: tuple[Any,
     return decode_leaf(entry, path)
 
 
-def _field(field: Field) -> dict[str, Any]:
+def _describe_field(field: Field) -> dict[str, Any]:
     entry = asdict(field) | {"dtype": jnp.dtype(field.dtype).name}
-    del entry["path"]  # which its place in the tree gives
+    del entry["path"]  # the field's position in the tree gives its path
     return entry
 
 
@@ -188,15 +206,15 @@ def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) ->
     return BoxActions(low, high, low.shape, dtype, entry["squashed"])
 
 
-def _read_distribution(entry: Any, own: Any) -> Any:
-    if isinstance(entry, dict) and not callable(own):
+def _read_distribution(entry: Any, custom: Any) -> Any:
+    if isinstance(entry, dict) and not callable(custom):
         raise ValueError(
             f"This policy records its distribution, {entry['own']}, by name only. Pass it as the "
             "argument distribution=, as you gave it to Config."
         )
-    if not isinstance(entry, dict) and callable(own):
+    if not isinstance(entry, dict) and callable(custom):
         raise ValueError("This policy has a built-in distribution, so leave out distribution=.")
-    return own if callable(own) else check_field("distribution", entry or "gaussian")
+    return custom if callable(custom) else check_field("distribution", entry or "gaussian")
 
 
 def _describe_network(network: Any) -> dict[str, Any]:
@@ -231,19 +249,23 @@ def _read_network(
         return network
     if custom is not None:
         raise ValueError("This policy has a built-in network, so leave out the argument network=.")
+    cell = {**(entry.get("cell") or {})}
+    critic_sizes = entry.get("critic_hidden_sizes")
     layers = Layers(
-        tuple(entry["hidden_sizes"]),
-        check_field("activation", entry["activation"]),  # it names a function
-        entry["layer_norm"],
-        tuple(tuple(map(ConvolutionShape._make, stack)) for stack in entry["convolutions"]),
-        entry["memory_size"],
-        _read_cell(**entry["cell"]) if entry.get("cell") else None,
-        tuple(entry["image_shape"]) if entry.get("image_shape") else None,
+        hidden_sizes=tuple(entry["hidden_sizes"]),
+        # Checked, because the name is looked up as a function and the file may be anyone's.
+        activation=check_field("activation", entry["activation"]),
+        layer_norm=entry["layer_norm"],
+        convolutions=tuple(tuple(map(ConvolutionShape._make, x)) for x in entry["convolutions"]),
+        memory_size=entry["memory_size"],
+        cell=_CELLS[cell.pop("name")](**cell) if cell else None,
+        image_shape=tuple(entry["image_shape"]) if entry.get("image_shape") else None,
     )
-    built = ActorCritic(observations, layers, entry["shared_trunk"], actions.size, continuous)
-    critic = entry.get("critic_hidden_sizes")
-    return built if critic is None else replace(built, critic_sizes=tuple(critic))
-
-
-def _read_cell(name: str, **settings: Any) -> Any:
-    return {"lstm": LSTM, "transformer": Transformer}[name](**settings)
+    return ActorCritic(
+        observations,
+        layers,
+        shared_trunk=entry["shared_trunk"],
+        action_size=actions.size,
+        continuous=continuous,
+        critic_sizes=None if critic_sizes is None else tuple(critic_sizes),
+    )

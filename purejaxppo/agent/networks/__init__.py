@@ -1,28 +1,36 @@
-"""Networks, behind a contract that doesn't mention Flax."""
+"""`Network`, the interface through which training sees a built-in network or a user's module."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from jax import Array
 
+from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import Flat, Outputs, Params, PyTree
 
 
 class Network(Protocol):
-    """An actor and a critic. It is hashable, and equal to any network with the same settings.
+    """An actor and a critic, as pure functions of their parameters.
 
-    Inputs have one row for each observation, and a carry one for each episode. Callers drop the
-    outputs that they don't need, and the compiler then drops their work.
+    A network is hashable, and equal to any other with the same settings. Inputs have one row for
+    each observation, and a carry has one row for each episode. `apply` computes every output:
+    callers ignore those that they don't need, and the compiler then removes the work.
     """
 
     @property
-    def recurrent(self) -> bool: ...
+    def observations(self) -> Observations:
+        """The layout of the inputs, after any normalisation."""
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether the network has a carry."""
 
     @property
     def has_critic(self) -> bool:
-        """Without one, the values that it gives mean nothing."""
+        """Whether the value output means anything."""
 
-    def with_critic(self, has_critic: bool) -> "Network": ...
+    def with_critic(self, has_critic: bool) -> "Network":
+        """Return the same network, with or without its critic."""
 
     def in_bfloat16(self) -> "Network":
         """Return the same network, with its large products in bfloat16. All else stays float32."""
@@ -33,16 +41,25 @@ class Network(Protocol):
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
-        """Take one step, or several if a recurrent network is given `ended`, `[steps, episodes]`.
+        """Compute the actor's output, the value and the next carry.
 
-        The rows are then time-major, and the carry starts again after each step that ended.
+        Args:
+            params: As from `init`.
+            inputs: Flattened observations, with one batch axis.
+            carry: The recurrent state before the first step, or `()`.
+            ended: `[steps, episodes]`, for a recurrent network to run over whole sequences. The
+                rows of `inputs` are then time-major, and the carry is reset after each step that
+                ended an episode. Without `ended`, the network takes one step.
         """
 
     def features(self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
-        """Return what it offers to an extension's loss, with a row for each observation."""
+        """Return what an extension's loss gets as `features`, with a row for each observation."""
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
-        """Return `apply` for a loop that only acts, with the work on `params` alone done here."""
+        """Return a one-step `apply` for fixed parameters, to call in a loop that only acts.
+
+        Any work that depends on `params` alone is done here, and so outside the loop.
+        """
 
     def initial_carry(self) -> PyTree:
-        """Return the memory at the start of one episode; empty for a feed-forward network."""
+        """Return the recurrent state at the start of one episode, or `()` if there is none."""

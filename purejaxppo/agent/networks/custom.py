@@ -1,4 +1,4 @@
-"""A user's own module as a `Network`. `docs/networks.md` gives the contract."""
+"""A user's Flax module as a `Network`. `docs/networks.md` gives the contract."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,12 +18,16 @@ from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.errors import summarize
 
 _PARTS = ("actor", "critic")
-_CHECK_BATCH = 7  # unlike the usual sizes of other axes
+_CHECK_BATCH = 7  # an unusual size, so that the batch axis is recognisable in errors
 
 
 @dataclass(frozen=True)
 class CustomNetwork:
-    """With privileged observations the module runs twice: the actor's call sees zeros for them."""
+    """The `Network` around a custom module, whose results it checks against the contract.
+
+    With privileged observations the module is called twice, each time with its own carry. The call
+    for the actor sees zeros in their place, so they can't leak into an action.
+    """
 
     module: Module
     observations: Observations = field(repr=False)
@@ -44,13 +48,14 @@ class CustomNetwork:
 
     def init(self, key: Array, inputs: Flat) -> Params:
         carry = repeated(self._module_carry(), len(inputs[0]))
-        # The module may draw from distributions that accept only JAX's own keys.
+        # The module's initialisers may call samplers that accept only JAX's standard keys.
         standard_key = jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
         arguments = self._arguments(inputs, carry)
         weights = never_batched_on_cpu(self.module.init, standard_key, *arguments)
         params: Params = {"actor": {}, "critic": {}, "shared": {}}
         for name, value in weights.items():
-            params[next((part for part in _PARTS if name.startswith(part)), "shared")][name] = value
+            part = next((part for part in _PARTS if name.startswith(part)), "shared")
+            params[part][name] = value
         actor = jax.eval_shape(self._call, weights, inputs, carry).actor
         if self.continuous and actor.log_std is None:
             params["actor"]["log_std"] = jnp.zeros(self.action_size, jnp.float32)
@@ -69,7 +74,7 @@ class CustomNetwork:
         return outputs._replace(actor=ActorOutput(outputs.actor.location, log_std))
 
     def features(self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
-        """They are the dict that the module returns last."""
+        """Return the dict that the module gives after its other outputs."""
         if (extra := self.apply(params, inputs, carry, ended).extra) is None:
             raise ValueError(
                 f"The network {self.module} gives no features. After {self._signature}, let it "
@@ -86,11 +91,8 @@ class CustomNetwork:
         return self._module_carry()
 
     def check(self) -> None:
-        """Trace it once, and raise a `ValueError` that says how it breaks the contract."""
-        inputs = tuple(
-            jax.ShapeDtypeStruct((_CHECK_BATCH, field.size), field.dtype)
-            for field in self.observations.fields
-        )
+        """Trace the module, and if it breaks the contract, raise a `ValueError` that says how."""
+        inputs = self.observations.batch_shapes(_CHECK_BATCH)
 
         def first_step(inputs: Flat) -> Outputs:
             params = self.init(jax.random.key(0), tuple(rows[:1] for rows in inputs))
@@ -120,6 +122,7 @@ class CustomNetwork:
         return Outputs(actor.actor, critic.value, carry, actor.extra)
 
     def _call(self, weights: PyTree, inputs: Flat, carry: PyTree) -> Outputs:
+        """Call the module once, and check what it returns."""
         with jax.default_matmul_precision("BF16_BF16_F32") if self.bfloat16 else nullcontext():
             result = self.module.apply(weights, *self._arguments(inputs, carry))
         batch, extra = len(inputs[0]), None
@@ -146,6 +149,7 @@ class CustomNetwork:
         return Outputs(self._actor(result[0], batch), value, carry, extra)
 
     def _actor(self, result: Any, batch: int) -> ActorOutput:
+        """Read the module's first result: logits, a mean, or `(mean, log_std)`."""
         size = self.action_size
         if not self.continuous:
             if isinstance(result, tuple | list) and all(_is_array(part) for part in result):
@@ -169,7 +173,7 @@ class CustomNetwork:
             return ()
         try:
             carry = self.module.initial_carry()
-            # Strongly typed, so that a function fed its own output compiles once.
+            # Weak types would make a jitted function compile again when it gets its own output.
             return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
         except Exception as error:
             raise ContractError(
@@ -192,17 +196,21 @@ def _unroll(
     ended: Array,
     initial_carry: PyTree,
 ) -> Outputs:
+    """Scan a module's `step` over time-major rows, resetting the carry where `ended`."""
+
     def scanned(carry: PyTree, now: tuple[Flat, Array]) -> tuple[PyTree, PyTree]:
-        actor, value, carry, extra = step(now[0], carry)
-        return reset_where(now[1], carry, initial_carry), (actor, value, extra)
+        obs, has_ended = now
+        outputs = step(obs, carry)
+        return reset_where(has_ended, outputs.carry, initial_carry), outputs._replace(carry=())
 
     steps = tuple(rows.reshape(*ended.shape, -1) for rows in inputs)
     carry, outputs = jax.lax.scan(scanned, carry, (steps, ended))
-    actor, value, extra = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
-    return Outputs(actor, value, carry, extra)
+    merged: Outputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
+    return merged._replace(carry=carry)
 
 
 def _as_rows(what: str, result: Any, batch: int, size: int) -> Array:
+    """Return `result` as float32 `[batch, size]`, or raise an error that calls it `what`."""
     if not _is_array(result) or result.shape[:1] != (batch,) or result.size != batch * size:
         expected = "[batch]" if what == "the value" else f"[batch, {size}]"
         hint = "" if _is_array(result) else ". The trainer builds the distribution itself"

@@ -1,8 +1,9 @@
-"""Dense and convolutional layers, with the batch on the last axis, and their first weights.
+"""Dense and convolutional layers, and their orthogonal initialisation.
 
-XLA's CPU backend has no fast product for a transposed left operand. With the batch first, every
-weight gradient is such a product. With the batch last, only the small weights need transposing.
-An accelerator needs none of those moves, so there the products are spelled plainly.
+Activations here are `[features, batch]`, with the batch last. XLA's CPU backend has no fast product
+for a transposed left operand, and with the batch first, every weight gradient is such a product.
+With the batch last, only the small weight matrices need transposing. An accelerator needs none of
+these tricks, so its variant writes the products plainly.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,60 +17,61 @@ from jax import Array
 
 from purejaxppo.util.platforms import on_accelerator
 
-_FEW = 8  # so few rows or columns that a product is better done element by element
+_THIN = 8  # with at most so many rows or columns, a product is faster as a multiply and a sum
 
 
 class Dense(nn.Module):
-    """Its parameters are those of `flax.linen.Dense`, and start at zero."""
+    """A dense layer with the parameters of `flax.linen.Dense`. `ActorCritic.init` fills them."""
 
     size: int
-    dtype: Any = None  # of the product, unless it has only a few rows or columns
+    dtype: Any = None  # of the product, or None for float32; a thin product is always float32
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", nn.initializers.zeros, (len(x), self.size), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.size,), jnp.float32)
-        if self.dtype and min(kernel.shape) > _FEW:
+        if self.dtype and min(kernel.shape) > _THIN:
             kernel, x = kernel.astype(self.dtype), x.astype(self.dtype)
-        product = _accelerator_product if on_accelerator() else _product
+        product = _accelerator_product if on_accelerator() else _cpu_product
         return product(kernel, x) + bias[:, None]
 
 
 def batch_last(features: Array) -> Array:
-    """Transpose to float32. Wide features aren't moved, as that costs more than it saves."""
+    """Convert `[batch, size]` to float32 `[size, batch]`. Only a thin matrix is worth copying."""
     features = features.astype(jnp.float32)
-    return transposed(features) if features.shape[1] <= _FEW else features.T
+    return transposed(features) if features.shape[1] <= _THIN else features.T
 
 
 def transposed(matrix: Array) -> Array:
-    """Really move the data, as XLA would fold a plain transpose into the product."""
+    """Transpose by copying on a CPU, where XLA would fold a plain `.T` into a slow product."""
     if on_accelerator():
         return matrix.T
     return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1])
 
 
 def _accelerator_product(kernel: Array, x: Array) -> Array:
-    """A thin one is written as a sum, which fuses with the bias and the activation around it."""
-    return kernel.T @ x if min(kernel.shape) > _FEW else (kernel[:, :, None] * x[:, None]).sum(0)
+    """Return `kernel.T @ x`. A thin product is a sum, which fuses with the operations around it."""
+    return kernel.T @ x if min(kernel.shape) > _THIN else (kernel[:, :, None] * x[:, None]).sum(0)
 
 
 @jax.custom_jvp
-def _product(kernel: Array, x: Array) -> Array:
+def _cpu_product(kernel: Array, x: Array) -> Array:
     return transposed(kernel) @ x
 
 
-def _along_kernel(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
+def _jvp_of_kernel(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
     return tangent.T @ x
 
 
-def _along_x(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
-    if kernel.shape[1] <= _FEW:
+def _jvp_of_x(tangent: Array, _: Array, kernel: Array, x: Array) -> Array:
+    if kernel.shape[1] <= _THIN:
         return jnp.stack([(column[:, None] * tangent).sum(0) for column in kernel.T])
     return (tangent.T @ kernel).T
 
 
-# Each is `kernel.T @ x`, spelled so that its transpose, the backward pass, is a fast product.
-_product.defjvps(_along_kernel, _along_x)
+# Both rules compute `kernel.T @ x` with one factor replaced by its tangent. They are written so
+# that their transposes, which make up the backward pass, are fast products on a CPU.
+_cpu_product.defjvps(_jvp_of_kernel, _jvp_of_x)
 
 
 class ConvolutionShape(NamedTuple):
@@ -79,14 +81,17 @@ class ConvolutionShape(NamedTuple):
 
 
 class Convolution(nn.Module):
-    """Its kernel is that of `flax.linen.Conv`, with the first three axes merged."""
+    """An unpadded convolution of `[height, width, channels, batch]`.
+
+    The kernel is that of `flax.linen.Conv`, with its first three axes merged.
+    """
 
     shape: ConvolutionShape
-    dtype: Any = None  # of the product
+    dtype: Any = None  # of the product, or None for float32
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        channels, size, _ = self.shape
+        channels, size = self.shape.channels, self.shape.kernel_size
         zeros = nn.initializers.zeros
         kernel = self.param("kernel", zeros, (size * size * x.shape[2], channels), jnp.float32)
         bias = self.param("bias", zeros, (channels,), jnp.float32)
@@ -100,9 +105,9 @@ class Convolution(nn.Module):
 def by_patches(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
     """Convolve with one matrix product for each position.
 
-    Inside a loop on the CPU, the gradient of XLA's own convolution is 6 to 30 times slower.
+    Inside a loop on the CPU, the gradient of XLA's convolution is 6 to 30 times slower.
     """
-    _, size, stride = shape
+    size, stride = shape.kernel_size, shape.stride
     height, width = (side - size + 1 for side in x.shape[:2])
     offsets = [(row, column) for row in range(size) for column in range(size)]
     patches = jnp.concatenate(
@@ -117,6 +122,7 @@ def by_patches(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
 
 
 def natively(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
+    """Convolve with XLA's convolution, which is the faster way on an accelerator."""
     return jax.lax.conv_general_dilated(
         x.astype(kernel.dtype),
         kernel.reshape(shape.kernel_size, shape.kernel_size, x.shape[2], shape.channels),
@@ -129,7 +135,7 @@ def natively(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:
 def orthogonal_matrices(key: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     """Draw an independent matrix of each shape, with orthonormal rows or columns.
 
-    Matrices with the same longer side are cut from one batch, which compiles once.
+    Matrices with the same longer side are cut from one batch, so their QR is compiled once.
     """
     matrices: dict[int, Array] = {}
     for length in sorted({max(shape) for shape in shapes}):
@@ -146,7 +152,11 @@ def orthogonal_matrices(key: Array, shapes: Sequence[tuple[int, ...]]) -> list[A
 
 
 def never_batched_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A batched QR on the CPU can block every thread of XLA's pool, and so hang for ever."""
+    """Call `function`, which under `vmap` on a CPU runs for one batch entry at a time.
+
+    Use this for anything that may call QR, as orthogonal initialisers do. A batched QR on a CPU can
+    block every thread of XLA's pool, and so hang for ever.
+    """
     one_at_a_time = jax.custom_batching.sequential_vmap(function)
     return jax.lax.platform_dependent(*arguments, cpu=one_at_a_time, default=function)
 

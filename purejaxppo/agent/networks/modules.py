@@ -1,4 +1,7 @@
-"""Flax's two kinds of module, as pure functions of a dict of weights."""
+"""Adapters that give Linen and NNX modules one interface: pure functions of a dict of weights.
+
+Both adapters refuse a module with dropout, batch statistics or other state that isn't a parameter.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,23 +18,27 @@ from jax import Array
 from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import summarize
 
-_WHY = (
+_WRONG_RATIO = (
     "the loss would not see the probabilities that the actions were drawn from, and PPO's ratio "
     "would not start at 1"
 )
-_DROPOUT = f"it has dropout, or draws other random numbers when called, so {_WHY}. Remove it"
+_DROPOUT = (
+    f"it has dropout, or draws other random numbers when called, so {_WRONG_RATIO}. Remove it"
+)
 _BATCH_STATISTICS = (
-    f"it has batch statistics, which differ between acting and learning, so {_WHY}. Use LayerNorm, "
-    "or normalize_obs=True"
+    f"it has batch statistics, which differ between acting and learning, so {_WRONG_RATIO}. "
+    "Use LayerNorm, or normalize_obs=True"
 )
 
 
 class ContractError(ValueError):
-    """How a module breaks the contract, as a clause."""
+    """A module breaks the contract. The message is a clause, which `CustomNetwork` completes."""
 
 
 @dataclass(frozen=True)
 class LinenModule:
+    """A Linen module, as `init` and `apply` on its `"params"` collection."""
+
     module: Any = field(hash=False)  # a list among its attributes would make it unhashable
 
     def __str__(self) -> str:
@@ -44,7 +51,7 @@ class LinenModule:
     def initial_carry(self) -> PyTree:
         try:
             return self.module.initial_carry()
-        except AttributeError:  # it reads what `setup` defines
+        except AttributeError:  # the method reads an attribute that `setup` defines
             return self.module.apply({}, method="initial_carry")
 
     def init(self, key: Array, *arguments: PyTree) -> dict[str, PyTree]:
@@ -64,7 +71,7 @@ class LinenModule:
 
 @dataclass(frozen=True, eq=False)
 class NNXModule:
-    """Built from `rngs` by `build`, so that each seed gets its own weights."""
+    """An NNX module, which `build(rngs=...)` makes anew, so that each seed gets its own weights."""
 
     build: Callable[..., Any]
 
@@ -72,22 +79,21 @@ class NNXModule:
         from flax import nnx
 
         return isinstance(other, NNXModule) and (
-            self.build is other.build
-            or nnx.graphdef(self._abstract) == nnx.graphdef(other._abstract)
+            self.build is other.build or nnx.graphdef(self.abstract) == nnx.graphdef(other.abstract)
         )
 
     def __hash__(self) -> int:
         return hash(str(self))
 
     def __str__(self) -> str:
-        return type(self._abstract).__name__
+        return type(self.abstract).__name__
 
     @property
     def recurrent(self) -> bool:
-        return hasattr(self._abstract, "initial_carry")
+        return hasattr(self.abstract, "initial_carry")
 
     def initial_carry(self) -> PyTree:
-        return self._abstract.initial_carry()
+        return self.abstract.initial_carry()
 
     def init(self, key: Array, *_: PyTree) -> dict[str, PyTree]:
         from flax import nnx
@@ -107,11 +113,11 @@ class NNXModule:
     def apply(self, weights: PyTree, *arguments: PyTree) -> Any:
         from flax import nnx
 
-        graph, *states = nnx.split(self._abstract, nnx.Param, ...)
+        graph, *states = nnx.split(self.abstract, nnx.Param, ...)
         params, rngs = states
         params = jax.tree.map(lambda x: x, params)  # new variables, that belong to this trace
         nnx.replace_by_pure_dict(params, weights)
-        # Some layers keep their `rngs` and never use them.
+        # Some layers keep their `rngs` and never use them, so only a draw is an error.
         rngs = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), rngs)
         module = nnx.merge(graph, params, rngs)
         before = jax.tree.leaves(rngs)
@@ -124,7 +130,8 @@ class NNXModule:
         return result
 
     @cached_property
-    def _abstract(self) -> Any:
+    def abstract(self) -> Any:
+        """The module with shapes in place of its arrays."""
         from flax import nnx
 
         return nnx.eval_shape(lambda: self.build(rngs=nnx.Rngs(0)))
@@ -134,8 +141,8 @@ Module = LinenModule | NNXModule
 
 
 def as_module(network: Any) -> Module:
-    """Adapt a user's own `Config.network`."""
-    if isinstance(getattr(network, "module", None), Module):  # an adapter, around one of them
+    """Wrap a custom `Config.network` in its adapter, or raise `ValueError` if it is not one."""
+    if isinstance(getattr(network, "module", None), Module):  # already adapted, as a reward's is
         return network
     if isinstance(network, nn.Module):
         return LinenModule(network)
@@ -152,12 +159,12 @@ def as_module(network: Any) -> Module:
         )
     module = NNXModule(network)
     try:
-        if not isinstance(module._abstract, nnx.Module):
+        if not isinstance(module.abstract, nnx.Module):
             raise TypeError(f"it returned a {module}")
     except Exception as error:
         raise ValueError(
             "network must be a Flax Linen module, or a function that takes rngs=nnx.Rngs(...) and "
-            f"returns an NNX module. Calling {network!r} so gave {summarize(error)}"
+            f"returns an NNX module. Calling {network!r} that way gave {summarize(error)}"
         ) from error
     return module
 

@@ -1,4 +1,4 @@
-"""One stack of layers: convolutions, hidden layers, a memory and an output, each optional."""
+"""`Tower`: convolutions, hidden layers, a recurrent layer and an output layer, each optional."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.networks.layers import Convolution, ConvolutionShape, Dense, batch_last
-from purejaxppo.agent.networks.memory import Attention, LongShortTermMemory, Memory
+from purejaxppo.agent.networks.memory import GRULayer, LSTMLayer, TransformerLayer
 from purejaxppo.agent.observations import Field
 from purejaxppo.config import LSTM, Transformer
 from purejaxppo.core.types import Flat
@@ -18,33 +18,56 @@ from purejaxppo.core.types import Flat
 
 @dataclass(frozen=True)
 class Layers:
+    """The description of a tower's layers, before its output layer.
+
+    Attributes:
+        hidden_sizes: The widths of the dense layers.
+        activation: The name of a function in `flax.linen`.
+        layer_norm: Whether a LayerNorm comes before each activation.
+        convolutions: For each field of the observation, its convolutions. Empty without a CNN.
+        memory_size: The width of the recurrent layer, or None if there is none.
+        cell: The recurrent layer's settings, or None for a GRU.
+        image_shape: The image's shape, if the field with convolutions is a flat vector.
+    """
+
     hidden_sizes: tuple[int, ...]
     activation: str
     layer_norm: bool = False
-    convolutions: tuple[tuple[ConvolutionShape, ...], ...] = ()  # for each observation field
+    convolutions: tuple[tuple[ConvolutionShape, ...], ...] = ()
     memory_size: int | None = None
-    cell: LSTM | Transformer | None = None  # if the memory is not a GRU
-    image_shape: tuple[int, ...] | None = None  # if the one field with convolutions is flat
+    cell: LSTM | Transformer | None = None
+    image_shape: tuple[int, ...] | None = None
 
     @property
     def carry_shape(self) -> tuple[int, ...]:
         return self.memory(parent=None).carry_shape
 
-    def memory(self, **options: Any) -> Memory | LongShortTermMemory | Attention:
+    def memory(self, **options: Any) -> GRULayer | LSTMLayer | TransformerLayer:
+        """Build the recurrent layer, with these options for Linen."""
         assert self.memory_size
         if isinstance(self.cell, Transformer):
-            return Attention(self.cell, name="attention", **options)
-        kind = LongShortTermMemory if self.cell else Memory
+            return TransformerLayer(self.cell, name="attention", **options)
+        kind = LSTMLayer if self.cell else GRULayer
         return kind(self.memory_size, name="memory", **options)
 
 
 class Tower(nn.Module):
-    """From the inputs whose `fields` are not None, and a trunk's output, to `[size, batch]`."""
+    """An actor, a critic or a shared trunk.
+
+    A call takes the inputs, the output of any trunk, and the `carry` and `ended` of
+    `Network.apply`. It returns the output, `[size, batch]`, and the next carry.
+
+    Attributes:
+        fields: The observation's fields, with None for each that this tower doesn't read.
+        layers: The layers before the output.
+        output_size: The width of the linear output layer, or None for no such layer.
+        dtype: The dtype of the products in convolutions and hidden layers, or None for float32.
+    """
 
     fields: tuple[Field | None, ...]
     layers: Layers
     output_size: int | None
-    dtype: Any = None  # of the products in the convolutions and the hidden layers
+    dtype: Any = None
 
     @nn.compact
     def __call__(
@@ -52,9 +75,8 @@ class Tower(nn.Module):
     ) -> tuple[Array, Array | None]:
         x = self._read(inputs, trunk)
         for index, size in enumerate(self.layers.hidden_sizes):
-            x = self._activate(
-                Dense(size, self.dtype, name=f"hidden_{index}")(x), f"hidden_{index}"
-            )
+            name = f"hidden_{index}"
+            x = self._activate(Dense(size, self.dtype, name=name)(x), name)
         if self.layers.memory_size is not None:
             assert carry is not None
             x, carry = self.layers.memory()(x, carry, ended)
@@ -63,12 +85,13 @@ class Tower(nn.Module):
         return x, carry
 
     def _read(self, inputs: Flat, trunk: Array | None) -> Array:
+        """Concatenate the trunk's output, the convolved images and the other fields, in order."""
         vectors: list[Array] = []
         pieces = []
         for index, (field, rows) in enumerate(zip(self.fields, inputs, strict=True)):
             if field and self.layers.convolutions and self.layers.convolutions[index]:
                 shape, image = self.layers.image_shape or field.shape, field.features(rows)
-                if (size := math.prod(shape)) < field.size:
+                if (size := math.prod(shape)) < field.size:  # other numbers follow the image
                     vectors.insert(0, image[:, size:])
                     image = image[:, :size]
                 pieces.append(self._convolve(index, shape, image))
@@ -100,5 +123,5 @@ def _relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
-# On the CPU a product is faster than the usual `where`.
+# On a CPU, multiplying by the sign is faster than the `where` in JAX's derivative of relu.
 _relu.defjvps(lambda tangent, output, _: tangent * jnp.sign(output))

@@ -67,7 +67,7 @@ class TowerPlan:
 
 
 def plan_towers(network: ActorCritic, params: Params) -> tuple[TowerPlan, ...]:
-    towers = network._towers()
+    towers = network.towers()
     heads = tuple(part for part in towers if part != "shared")
     groups = {"shared": heads} if network.shared_trunk else {part: (part,) for part in heads}
     return tuple(_Planner(part, towers[part], params).plan(group) for part, group in groups.items())
@@ -156,10 +156,10 @@ class Passes:
 
     def reference(self, params: Array, data: Data) -> Computed:
         """Compute the same function in plain JAX."""
-        actor, value, carry, _ = self.network._in_turn(self.unravel(params), *data)
-        heads = {"actor": actor.location.T, "critic": value[None]}
+        plain = self.network.apply(self.unravel(params), data.inputs, data.carry, data.ended)
+        heads = {"actor": plain.actor.location.T, "critic": plain.value[None]}
         outputs = jnp.concatenate([heads[head] for tower in self.towers for head in tower.heads])
-        return outputs.astype(jnp.float32), self._stacked(carry, len(value))
+        return outputs.astype(jnp.float32), self._stacked(plain.carry, len(plain.value))
 
     def arguments(self, params: Array, data: Data) -> tuple[Array, ...]:
         """Return what every call starts with."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from purejaxppo.agent.networks.layers import ConvolutionShape, by_patches, natively
-from purejaxppo.agent.networks.memory import Memory
+from purejaxppo.agent.networks.memory import GRULayer
 from tests.helpers import assert_close
 
 RNG = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def test_the_memory_matches_flaxs_gru_with_resets():
     ended = RNG.random((6, 3)) < 0.3
 
     def ours(params, x, carry):
-        outputs, carry = Memory(4).apply({"params": params}, x.reshape(-1, 5).T, carry, ended)
+        outputs, carry = GRULayer(4).apply({"params": params}, x.reshape(-1, 5).T, carry, ended)
         return outputs.T.reshape(6, 3, 4), carry
 
     def flaxs(params, x, carry):

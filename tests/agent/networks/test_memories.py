@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import LSTM, Config, Transformer, load_policy, make_train
-from purejaxppo.agent.networks.memory import Attention, LongShortTermMemory
+from purejaxppo.agent.networks.memory import LSTMLayer, TransformerLayer
 from purejaxppo.core.carries import reset_where
 from tests.helpers import assert_close, assert_same_bits, keys, random_policy, tiny_config
 
@@ -31,7 +31,7 @@ def with_random_weights(module):
 
 
 @pytest.mark.parametrize(
-    "module", [LongShortTermMemory(4), Attention(Transformer(size=6, window=4, heads=2, layers=2))]
+    "module", [LSTMLayer(4), TransformerLayer(Transformer(size=6, window=4, heads=2, layers=2))]
 )
 def test_a_sequence_gives_what_its_steps_do_across_ends_and_rollouts(module):
     apply, _, carry = with_random_weights(module)
@@ -47,7 +47,7 @@ def test_a_sequence_gives_what_its_steps_do_across_ends_and_rollouts(module):
 
 
 def test_the_lstm_is_flaxs_with_a_forget_bias_of_one():
-    apply, weights, _ = with_random_weights(LongShortTermMemory(4))
+    apply, weights, _ = with_random_weights(LSTMLayer(4))
     layers = {}
     for index, gate in enumerate("ifgo"):
         part = {name: x[..., 4 * index : 4 * index + 4] for name, x in weights.items()}
@@ -63,7 +63,7 @@ def test_the_lstm_is_flaxs_with_a_forget_bias_of_one():
 @pytest.mark.parametrize(("layers", "reach"), [(1, 2), (2, 4)])
 def test_the_transformer_sees_just_its_window_and_the_order_in_it(layers, reach):
     settings = Transformer(size=6, window=3, heads=2, layers=layers)
-    apply, *_ = with_random_weights(Attention(settings))
+    apply, *_ = with_random_weights(TransformerLayer(settings))
     slopes = jax.grad(lambda x: apply(x, ended=NEVER)[0][6, 0, 0])(X)
     assert np.argwhere(np.any(slopes, -1)).tolist() == [[t, 0] for t in range(6 - reach, 7)]
     swapped = X[[0, 1, 2, 3, 5, 4, 6, 7, 8]]
