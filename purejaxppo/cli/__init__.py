@@ -11,14 +11,21 @@ from collections.abc import Sequence
 from purejaxppo.cli import commands
 from purejaxppo.cli.parser import parse
 from purejaxppo.util.errors import LostContactError
-from purejaxppo.util.signals import leave, watch_for_signals
+from purejaxppo.util.signals import exit_on_signals, leave
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    logging.basicConfig(format="%(message)s")  # notices; Orbax would set a noisier format
-    if args is None:  # the process is ours, and not a caller's
-        warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
-        watch_for_signals()
+    """Run a command, and turn an error into one line and an exit status.
+
+    Args:
+        args: The words after `purejaxppo`. Without them they come from `sys.argv`, and the command
+            also takes over the process's signals, warnings and garbage collection.
+    """
+    logging.basicConfig(format="%(message)s")  # before Orbax sets a noisier format
+    if args is None:
+        warnings.formatwarning = lambda message, *_, **__: str(message)
+        logging.captureWarnings(True)
+        exit_on_signals()
         # Imports and tracing make a million lasting objects, and each full collection scans them.
         gc.set_threshold(5000, 10, 200)
         atexit.register(gc.freeze)
@@ -26,7 +33,7 @@ def main(args: Sequence[str] | None = None) -> None:
         arguments = parse(sys.argv[1:] if args is None else args)
         getattr(commands, arguments.pop("command"))(**arguments)
     except (ValueError, OSError) as error:
-        message = re.sub(r"(?<![.?])$", ".", str(error))
+        message = re.sub(r"(?<![.?])$", ".", str(error))  # end it with a full stop
         notes = (x for x in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in x)
         message = " ".join(" ".join([message, *notes]).split())
         if isinstance(error, LostContactError):

@@ -1,24 +1,20 @@
-"""A function for each command: it calls `purejaxppo.runs`, and prints the result."""
+"""A function for each command. Each calls `purejaxppo.runs`, and prints the result.
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+Whatever needs JAX is imported inside the functions, so that `--help` and a mistake in a flag don't
+wait for it.
+"""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
-from purejaxppo.cli.settings import (
-    Request,
-    build_extensions,
-    device_options,
-    look_in_working_folder,
-    resolve,
-    resolve_sweep,
-)
-from purejaxppo.cli.spelling import flat, from_flag, nested_settings
-from purejaxppo.config import Config, as_config, checks
+from purejaxppo.cli.factories import build_extensions, look_in_working_folder, with_declared_kwargs
+from purejaxppo.cli.settings import configured, sweep_request, train_request, with_policy_of
+from purejaxppo.cli.spelling import OPTIONS, flag_of, from_flags
+from purejaxppo.config import checks
+from purejaxppo.config.mapping import entries_of
 from purejaxppo.config.records import is_factory
-from purejaxppo.config.text import from_text, parse_word
+from purejaxppo.runs.store.folder import SWEEP, open_run
 from purejaxppo.util.errors import blamed_on
 
 if TYPE_CHECKING:
@@ -30,64 +26,59 @@ _CLUSTER_FLAGS = ("distributed", "coordinator", "num_processes", "process_id")
 def train(
     config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
 ) -> None:
-    cluster = _take_cluster_flags(flags)
+    cluster = _pop_cluster_flags(flags)
     with blamed_on(config and f"With {config}"):
-        request, options = resolve(_with_env(**flags), config)
-        if (source := options.get("init_from")) and not source.is_file():
-            request = request.like_run(source)
-        custom = _prepare(request.settings["env"], cache=not (dry_run or cluster))
-        _find_devices({} if dry_run else cluster, options)
-        with _with_preset(request) as whole:
+        request = train_request(flags, config)
+        if (source := request.options.get("init_from")) and not source.is_file():
+            request.settings = with_policy_of(source, request.settings)
+        given = _prepare(request.settings["env"], cache=not (dry_run or cluster))
+        _find_devices({} if dry_run else cluster, request.options)
+        with configured(request) as resolved:
             if dry_run:
                 from purejaxppo.cli.describing import print_config
 
-                print_config(whole, options)
+                print_config(resolved, request.options)
                 return
-            run = purejaxppo.runs.train(whole, out, progress=True, **options)
-    _conclude(run, custom)
+            run = purejaxppo.runs.train(resolved, out, progress=True, **request.options)
+    _conclude(run, given)
 
 
 def sweep(
     config: Path | None = None, out: Path | None = None, dry_run: bool = False, **flags: Any
 ) -> None:
-    cluster = _take_cluster_flags(flags)
+    cluster = _pop_cluster_flags(flags)
     with blamed_on(config and f"With {config}"):
-        request, options = resolve_sweep(_with_env(**flags), config)
-        _prepare(request.settings["env"], cache=not (dry_run or cluster))
+        request = sweep_request(flags, config)
+        env, options = request.settings["env"], request.options
+        _prepare(env, cache=not (dry_run or cluster))
         _find_devices({} if dry_run else cluster, options)
-        with _with_preset(request, is_varied=True) as whole:
-            options["space"] = request.declared_space(options["space"])
+        with configured(request) as resolved:
+            options["space"] = with_declared_kwargs(env, options["space"])
             if dry_run:
                 from purejaxppo.cli.describing import print_plan
 
-                print_plan(whole, options)
+                print_plan(resolved, options)
                 return
-            result = purejaxppo.runs.sweep(whole, out=out, progress=True, **options)
+            result = purejaxppo.runs.sweep(resolved, out=out, progress=True, **options)
     _conclude_sweep(result)
 
 
 def resume(
-    run: Path,
-    env: str | None = None,
-    extensions: list[str] | None = None,
-    total_timesteps: str | None = None,
-    **flags: Any,
+    run: Path, env: str | None = None, extensions: list[str] | None = None, **flags: Any
 ) -> None:
-    from purejaxppo.runs.store.folder import SWEEP
-
-    cluster = _take_cluster_flags(flags)
-    options, custom = device_options(flags), _prepare(env, cache=not cluster)
-    if total_timesteps is not None:
-        options["total_timesteps"] = checks.count("--total-timesteps", parse_word(total_timesteps))
+    cluster = _pop_cluster_flags(flags)
+    known = OPTIONS | {"total_timesteps": checks.timesteps}
+    options = {name: known[name](flag_of(name), x) for name, x in from_flags(flags).items()}
+    named_env = _prepare(env, cache=not cluster)
     if cluster:
         _find_devices(cluster, options)
-    given = custom | _named_again(run, extensions)
-    if (run / SWEEP).exists() and total_timesteps is None:
+    given = named_env | _extensions_named_again(run, extensions)
+    if (run / SWEEP).exists() and "total_timesteps" not in options:
         from purejaxppo.runs.sweeps.sweeping import resume_sweep
 
         _conclude_sweep(resume_sweep(run, given, progress=True, **options))
     else:
-        _conclude(purejaxppo.runs.resume(run, config=given, progress=True, **options), custom)
+        _conclude(purejaxppo.runs.resume(run, config=given, progress=True, **options), named_env)
 
 
 def evaluate(
@@ -100,8 +91,10 @@ def evaluate(
 ) -> None:
     from purejaxppo.cli.tables import print_returns
 
-    changes = nested_settings(flat({name: from_flag(name, text) for name, text in flags.items()}))
-    print_returns(run, _prepare(env), episodes, greedy, best=best, env_params=changes["env_params"])
+    settings = from_flags(flags)
+    checks.optional(checks.keywords)("env_params", settings.get("env_params"))
+    env_params = entries_of(settings, "env_params") or None
+    print_returns(run, _prepare(env), episodes, greedy, best=best, env_params=env_params)
 
 
 def render(env: str | None = None, **arguments: Any) -> None:
@@ -114,7 +107,6 @@ def record(env: str | None = None, **arguments: Any) -> None:
 
 def diagnose(run: Path) -> None:
     from purejaxppo.runs.analysis.diagnosis import verdict
-    from purejaxppo.runs.store.folder import open_run
 
     folder = open_run(run)
     print(*verdict(folder, folder.metrics()), sep="\n")
@@ -131,40 +123,33 @@ def export(env: str | None = None, **arguments: Any) -> None:
 def info(config: Path | None = None, **flags: Any) -> None:
     from purejaxppo.cli.describing import print_information
 
-    flags = _with_env(**flags)
+    if not config and "env" not in flags:
+        flags |= {"env": "CartPole-v1", "preset": False}
     with blamed_on(config and f"With {config}"):
-        plain = {} if config or "env" in flags else {"env": "CartPole-v1", "preset": False}
-        request, _ = resolve(flags | plain, config)
+        request = train_request(flags, config)
         _prepare(request.settings["env"], cache=False)
-        with _with_preset(request) as whole:
-            print_information(whole)
+        with configured(request) as resolved:
+            print_information(resolved)
 
 
-def _named_again(run: Path, extensions: list[str] | None) -> dict[str, Any]:
-    """Build the extensions, with the settings that the run or the sweep recorded for them."""
+def _extensions_named_again(run: Path, extensions: list[str] | None) -> dict[str, Any]:
+    """Return the built extensions, and the settings that the run or sweep recorded for them."""
     if not extensions:
         return {}
-    from purejaxppo.runs.store.folder import SWEEP, open_run
     from purejaxppo.runs.sweeps.plan import read_metadata
 
     record = read_metadata(run)["config"] if (run / SWEEP).exists() else open_run(run).record
     settings = {name: value for name, value in record.items() if name.startswith("extensions.")}
-    names = from_text("extensions", from_flag("extensions", extensions))
+    names = from_flags({"extensions": extensions})["extensions"]
     return settings | {"extensions": build_extensions(names)}
 
 
-def _with_env(named_env: str | None = None, **flags: Any) -> dict[str, Any]:
-    if named_env is not None and flags.setdefault("env", named_env) != named_env:
-        raise ValueError(f"The environment is given twice: {named_env} and --env {flags['env']}.")
-    return flags
-
-
-def _take_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def _pop_cluster_flags(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags.pop(name) for name in _CLUSTER_FLAGS if name in flags}
 
 
 def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
-    """Call this before anything starts JAX, as building an environment does."""
+    """Join the cluster or split the CPU. This must come before anything starts JAX."""
     from purejaxppo.cli.startup import join
     from purejaxppo.scaling.devices import split_cpu
 
@@ -174,50 +159,14 @@ def _find_devices(cluster: dict[str, Any], options: dict[str, Any]) -> None:
         split_cpu(options.get("devices") or options.get("devices_per_agent", 1))
 
 
-@contextmanager
-def _with_preset(request: Request, is_varied: bool = False) -> Iterator[Config]:
-    from purejaxppo.presets import find_preset
-    from purejaxppo.scaling.hosts import is_leader
-
-    with redirect_stdout(sys.stderr):  # a user's own code may print
-        settings = request.declared_settings
-        found = find_preset(settings) if request.wants_preset else None
-    if found is None:
-        yield request.config()
-        return
-    env, algorithm = found.settings["env"], found.settings["algorithm"]
-    given = {name for name, value in request.settings.items() if value is not None}
-    try:
-        config = as_config(found.settings)
-    except ValueError as error:
-        raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
-    if found.shrunk and is_leader():
-        sizes = ", ".join(f"{name}={getattr(config, name)}" for name in found.shrunk)
-        print(f"The preset's batch is longer than this run, so it has {sizes}.", file=sys.stderr)
-    notice = {
-        "untuned": f"has no preset for {algorithm}, so it gets untuned settings for {found.spaces}",
-        "translated": "gets its suite's own settings, which are sized for a GPU",
-        "borrowed": "gets settings that were tuned on another task of its suite",
-    }.get(found.source)
-    if notice and is_leader():
-        print(f"{env} {notice}.", file=sys.stderr)
-    yield config
-    # The rest of a preset may no longer suit. This goes with the results, and not with an error.
-    if found.source == "tuned" and (is_varied or given - {"env", "algorithm"}) and is_leader():
-        print(
-            f"What you didn't set is from the preset tuned for plain {env}: --dry-run shows it, "
-            "and --no-preset leaves it out.",
-            file=sys.stderr,
-        )
-
-
-def _conclude(run: Path, custom: dict[str, str]) -> None:
+def _conclude(run: Path, given: dict[str, str]) -> None:
+    """Print where the run is, each seed's return, and the diagnosis."""
     from purejaxppo.cli.tables import print_returns
     from purejaxppo.scaling.hosts import on_leader
 
     def conclude() -> None:
         print(f"The run is in {run}")
-        print_returns(run, custom, episodes=128, greedy=True)
+        print_returns(run, given, episodes=128, greedy=True)
         diagnose(run)
 
     on_leader(conclude)
@@ -231,10 +180,10 @@ def _conclude_sweep(result: "SweepResult") -> None:
 
 
 def _prepare(env: str | None, cache: bool = True) -> dict[str, str]:
-    """Get ready to compile, and return what the user named as a `config=` argument.
+    """Set up the compile cache and the import path, and return `env` as a `config=` argument.
 
-    Several hosts get no `cache`: only the first would write one, and GPUs tune their kernels
-    together, so those that compile would wait for ever for the one that doesn't.
+    A job on several hosts must not use the `cache`. Only the first host would write it, and GPUs
+    autotune their kernels together, so hosts that compile would wait for ever for one that doesn't.
     """
     from purejaxppo.cli.startup import use_compile_cache
 

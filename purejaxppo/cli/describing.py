@@ -24,6 +24,7 @@ from purejaxppo.scaling.sharding import Programs, ShardedTrainer
 
 
 def print_information(config: Config) -> None:
+    """Print the devices, the versions, and which kernel would train `config` and why."""
     kinds = Counter(device.device_kind for device in jax.devices())
     rows = {
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
@@ -44,6 +45,7 @@ def _gpu_kernel() -> str:
 
 
 def print_config(config: Config, options: dict[str, Any]) -> None:
+    """Make the checks that `train` would make, and print the config as flat JSON."""
     chosen = choose_devices(options.get("devices"), options.get("devices_per_agent"))
     with redirect_stdout(sys.stderr):  # a user's own code may print
         config = with_canonical_name(config)
@@ -58,6 +60,7 @@ def print_config(config: Config, options: dict[str, Any]) -> None:
 
 
 def print_plan(config: Config, options: dict[str, Any]) -> None:
+    """Make the checks that `sweep` would make, and print its plan as JSON."""
     options = (sweep.__kwdefaults__ or {}) | options
     chosen = choose_devices(options["devices"], options["devices_per_agent"])
     with redirect_stdout(sys.stderr):

@@ -1,225 +1,201 @@
-"""A run's settings: flags over the config file, over the preset."""
+"""The config that a command trains with: `preset | file | flags`.
 
-import inspect
+There are two steps. Reading a `Request` merges the file and the flags, and imports no JAX, so that
+a mistake is reported at once. `configured` then puts the preset underneath and builds the `Config`.
+It may build the environment, which starts JAX, so the command sets up its devices in between.
+"""
+
 import logging
-import os
-import pkgutil
-import re
 import shlex
 import sys
-import typing
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.cli.spelling import (
-    ONLY_FOR_TRAIN,
-    OPTIONS,
-    TRAIN_OPTIONS,
-    flag_of,
-    flat,
-    from_flag,
-    nested_settings,
-    read_space,
-    split_vary,
-)
-from purejaxppo.config import Config, as_config, check_field
+from purejaxppo.cli.factories import build_extensions, with_declared_kwargs
+from purejaxppo.cli.files import read_file
+from purejaxppo.cli.spelling import OPTIONS, flag_of, from_file, from_flags, read_space
+from purejaxppo.config import Config, as_config, check_field, checks
 from purejaxppo.config.fields import FIELDS
-from purejaxppo.config.files import read_file
-from purejaxppo.config.mapping import overlaid
-from purejaxppo.config.records import completed, is_custom, is_factory, is_record, policy_settings
-from purejaxppo.config.text import on_each_text, parse_word
+from purejaxppo.config.mapping import ENV_TABLES, overlaid
+from purejaxppo.config.records import is_custom, is_factory, policy_settings, sets_every_field
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.util.errors import summarize
 
-_SHAPES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
+_TRAIN_ONLY = ("tensorboard", "wandb", "init_from")
+_SWEEP_ONLY = ("fresh_seeds", "greedy", "max_parallel", "num_episodes", "trials")
+_SIZES = ("total_timesteps", "num_envs", "num_steps", "num_minibatches", "algorithm.workers")
 
 _log = logging.getLogger(__name__)
-_EXPONENT = re.compile(r"-?(inf|\d+\.?\d*[eE][-+]?\d+)")
-_ONLY_DIGITS_AROUND = re.compile(r"\d+[1-9]\d*[eE]\d+")  # as in a hash, but not in 1e6 or 10e3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
-    """The settings that the user gave. Those that are missing can come from a preset."""
+    """What the user asked for, in the flags and the config file together.
+
+    Attributes:
+        settings: The config's settings that were given, by dotted name.
+        options: The other arguments of `runs.train` or `runs.sweep`.
+        wants_preset: Whether the settings that weren't given come from the environment's preset.
+    """
 
     settings: dict[str, Any]
+    options: dict[str, Any]
     wants_preset: bool
 
-    def config(self) -> Config:
-        return as_config(self.declared_settings)
 
-    @cached_property
-    def declared_settings(self) -> dict[str, Any]:
-        """This imports a `module:factory`, to read its signature."""
-        kwargs = as_declared(self.settings["env"], self.settings["env_kwargs"] or {})
-        extensions = build_extensions(self.settings.get("extensions"))
-        return self.settings | {"env_kwargs": kwargs or None, "extensions": extensions}
-
-    def like_run(self, run: Path) -> "Request":
-        """Take the network and the normalisers of the run to start from, unless they are given."""
-        settings = policy_settings(open_run(run).record)
-        built_in = {name: value for name, value in settings.items() if not is_custom(value)}
-        return Request(overlaid(built_in, self.settings), self.wants_preset)
-
-    def declared_space(self, space: Mapping[str, Any]) -> dict[str, Any]:
-        found = {}
-        for name, values in space.items():
-            field, _, key = name.partition(".")
-            if field == "env_kwargs" and key:
-                ((key, values),) = as_declared(self.settings["env"], {key: values}).items()
-                name = f"{field}.{key}"
-            found[name] = values
-        return found
-
-
-def resolve(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[str, Any]]:
-    """Return the config, and the other arguments of `runs.train`."""
+def train_request(flags: Mapping[str, Any], file: Path | None) -> Request:
+    """Read the flags and the config file of `train` or `info`."""
     contents = {} if file is None else read_file(file)
     if _vary_keys(contents):
         raise ValueError("it has a vary table, so it is for purejaxppo sweep.")
-    request, options = _resolve(flags, contents)
-    if others := options.keys() - TRAIN_OPTIONS:
-        raise ValueError(f"{min(others)} is for purejaxppo sweep. Remove it.")
-    return request, options
+    request = _request(flags, contents, {})
+    for name in _SWEEP_ONLY:
+        if name in request.options:
+            raise ValueError(f"{name} is for purejaxppo sweep. Remove it.")
+    return request
 
 
-def resolve_sweep(flags: Mapping[str, Any], file: Path | None) -> tuple[Request, dict[str, Any]]:
-    """Return the config, and the other arguments of `runs.sweep`."""
+def sweep_request(flags: Mapping[str, Any], file: Path | None) -> Request:
+    """Read the flags and the config file of `sweep`. The result's options include the `space`."""
     flags, contents = dict(flags), {} if file is None else read_file(file)
     tables = [contents.pop(key) for key in _vary_keys(contents)]
     if len(tables) > 1 or not all(isinstance(table, Mapping) for table in tables):
         raise ValueError("vary must be one table, of names and their values.")
-    from_flags = read_space([split_vary(text) for text in flags.pop("vary", ())])
-    if both := from_flags.keys() & flags.keys() - {"env"}:
+    by_flags = read_space([_split_vary(text) for text in flags.pop("vary", ())])
+    if both := by_flags.keys() & flags.keys() - {"env"}:
         raise ValueError(f"{min(both)} is both varied and set by a flag. Keep one of them.")
-    from_file = read_space([pair for table in tables for pair in table.items()])
-    space = {name: x for name, x in from_file.items() if name not in flags} | from_flags
+    by_file = read_space(list(tables[0].items())) if tables else {}
+    space = {name: values for name, values in by_file.items() if name not in flags} | by_flags
     if not space:
         raise ValueError("Say what to vary, such as --vary learning_rate=1e-4,1e-3.")
-    # The base must make a config, and its sizes decide whether a preset's batch must shrink.
-    needed = (name for name in space if name in _SHAPES or name.startswith("env_kwargs."))
-    fixed = {x: _tightest(x, space[x]) for x in needed if isinstance(space[x], list) and space[x]}
     if "algorithm" in space:
         _log.warning(
             "Every algorithm gets the same settings, and those from a preset are tuned for one. "
             "For a fair comparison, sweep each with --algorithm."
         )
-    request, options = _resolve(flags, contents, **fixed)
-    for name in ONLY_FOR_TRAIN:
-        if options.pop(name, None):
+    request = _request(flags, contents, _base_values(space))
+    for name in _TRAIN_ONLY:
+        if request.options.pop(name, None):
             raise ValueError(f"{name} is for purejaxppo train. Remove it.")
-    return request, options | {"space": space}
+    request.options["space"] = space
+    return request
 
 
-def _tightest(name: str, values: list[Any]) -> Any:
-    """Return the value that leaves a preset's batch the least room, so that all trials fit it."""
-    choose = {"total_timesteps": min, "num_envs": max, "num_steps": max}.get(name)
-    are_numbers = all(isinstance(x, int | float) for x in values)
-    return choose(values) if choose and are_numbers else values[0]
-
-
-def _resolve(
-    flags: Mapping[str, Any], contents: Mapping[str, Any], **fixed: Any
-) -> tuple[Request, dict[str, Any]]:
-    from_file = flat(contents)
-    from_flags = flat({name: from_flag(name, value) for name, value in flags.items()})
-    settings = overlaid(from_file, from_flags) | fixed
-
+def _request(
+    flags: Mapping[str, Any], contents: Mapping[str, Any], varied: Mapping[str, Any]
+) -> Request:
+    settings = overlaid(from_file(contents), from_flags(flags)) | dict(varied)
     if "env" not in settings:
         raise ValueError("Name an environment, such as CartPole-v1, or set env in a --config file.")
-    if custom := [name for name, value in settings.items() if is_custom(value)]:
-        remedy = (
-            "Name them with --extensions" if custom[0] == "extensions" else "Train it from Python"
-        )
-        raise ValueError(f"{custom[0]} is recorded by name only. {remedy}.")
-    if is_record(contents) and settings.get("extensions") and "extensions" not in from_flags:
-        raise ValueError("A stored config can't name code. If you trust it, use --extensions.")
-    if is_record(contents) and is_factory(settings["env"]) and "env" not in from_flags:
-        raise ValueError(
-            f"env={settings['env']!r} is code that a run or a sweep names. If you trust it, "
-            f"name it again: --env {shlex.quote(settings['env'])}"
-        )
+    for name, value in settings.items():
+        if is_custom(value) and name == "extensions":
+            raise ValueError("extensions is recorded by name only. Name them with --extensions.")
+        if is_custom(value):
+            raise ValueError(f"{name} is recorded by name only. Train it from Python.")
+    if "format_version" in contents or sets_every_field(contents):
+        _refuse_stored_code(settings, flags)
+
     options = {
         name: check(flag_of(name) if name in flags else name, settings.pop(name))
         for name, check in OPTIONS.items()
         if name in settings
     }
-    settings = nested_settings(settings)
-    # Now, as finding a preset imports JAX. Extensions are still only names.
-    for name in (name for name in FIELDS if name in settings and name != "extensions"):
-        check_field(name, settings[name])
-    is_whole = completed(settings).keys() >= FIELDS.keys()
-    wants_preset = bool(options.pop("preset", True)) and not is_whole
-    return Request(settings, wants_preset), options
+    # `Config` would find a bad value too, but only after JAX and the environment have loaded.
+    for name in FIELDS:
+        if name in settings and name != "extensions":  # which are still only names
+            check_field(name, settings[name])
+    checks.optional(checks.keywords)("env_params", settings.get("env_params"))  # not an object
+    wants_preset = options.pop("preset", True) and not sets_every_field([*settings, *ENV_TABLES])
+    return Request(settings, options, wants_preset)
 
 
-def device_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: OPTIONS[name](flag_of(name), parse_word(text)) for name, text in flags.items()}
+def _refuse_stored_code(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    """A file that this library wrote may come from a stranger, so only a flag may name code."""
+    if settings.get("extensions") and "extensions" not in flags:
+        raise ValueError("A stored config can't name code. If you trust it, use --extensions.")
+    if is_factory(settings["env"]) and "env" not in flags:
+        raise ValueError(
+            f"env={settings['env']!r} is code that a run or a sweep names. If you trust it, "
+            f"name it again: --env {shlex.quote(settings['env'])}"
+        )
+
+
+def with_policy_of(run: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the network and normalisers of the `--init-from` run, where `settings` has none."""
+    stored = policy_settings(open_run(run).record)
+    return overlaid({name: x for name, x in stored.items() if not is_custom(x)}, settings)
+
+
+@contextmanager
+def configured(request: Request) -> Iterator[Config]:
+    """Yield the request's `Config`, and tell the user what came from a preset."""
+    from purejaxppo.presets import find_preset
+
+    with redirect_stdout(sys.stderr):  # a user's code may print
+        settings = with_declared_kwargs(request.settings["env"], request.settings)
+        settings["extensions"] = build_extensions(settings.get("extensions"))
+        found = find_preset(settings) if request.wants_preset else None
+    if found is None:
+        yield as_config(settings)
+        return
+    env, algorithm = found.settings["env"], found.settings["algorithm"]
+    try:
+        config = as_config(found.settings)
+    except ValueError as error:
+        raise ValueError(f"{error} What you didn't set is from the preset for {env}.") from error
+
+    if found.shrunk:
+        sizes = ", ".join(f"{name}={getattr(config, name)}" for name in found.shrunk)
+        _notify(f"The preset's batch is longer than this run, so it has {sizes}.")
+    if found.source == "untuned":
+        _notify(
+            f"{env} has no preset for {algorithm}, so it gets untuned settings for {found.spaces}."
+        )
+    elif found.source == "translated":
+        _notify(f"{env} gets its suite's own settings, which are sized for a GPU.")
+    elif found.source == "borrowed":
+        _notify(f"{env} gets settings that were tuned on another task of its suite.")
+    yield config
+    # After a change, the rest of a preset may no longer suit. This goes beside the results.
+    changed = {name for name, x in request.settings.items() if x is not None} - {"env", "algorithm"}
+    if found.source == "tuned" and (changed or "space" in request.options):
+        _notify(
+            f"What you didn't set is from the preset tuned for plain {env}: --dry-run shows it, "
+            "and --no-preset leaves it out."
+        )
+
+
+def _notify(notice: str) -> None:
+    from purejaxppo.scaling.hosts import is_leader
+
+    if is_leader():
+        print(notice, file=sys.stderr)
 
 
 def _vary_keys(contents: Mapping[str, Any]) -> list[str]:
     return [key for key in contents if key.strip().lower() == "vary"]
 
 
-def as_declared(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each keyword the spelling that the factory declares, or else leave it as written.
+def _split_vary(text: str) -> tuple[str, str]:
+    name, equals, values = text.partition("=")
+    if not equals:
+        raise ValueError(f"--vary {text} must be NAME=VALUES, such as learning_rate=1e-4,1e-3.")
+    return name, values
 
-    Quoted `"1e-3"` is a number, as YAML libraries write it so, unless the factory wants text.
+
+def _base_values(space: Mapping[str, Any]) -> dict[str, Any]:
+    """Choose a value for each varied setting that the sweep's base config can't be built without.
+
+    A preset's batch is fitted to the base config. So the base gets the shortest run and the largest
+    batch, and then every trial fits.
     """
-    declared = _declared_types(env) if kwargs and is_factory(env) else {}
-    found = {}
-    for spelling, value in kwargs.items():
-        alike = [name for name in declared if name.lower() == spelling.lower()]
-        name = alike[0] if len(alike) == 1 else spelling
-        if name in found:
-            raise ValueError(f"env_kwargs sets {name!r} twice, in different letter cases.")
-        found[name] = on_each_text(partial(_as_wanted, declared.get(name, set())), value)
-    return found
-
-
-def look_in_working_folder() -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
-def build_extensions(names: Any) -> list[Any]:
-    """Import and call each `module:factory`."""
-    built = []
-    for name in names if isinstance(names, list) else [names] * (names is not None):
-        if not is_factory(name):
-            raise ValueError(f"The extension {name!r} must be MODULE:FACTORY, such as rnd:RND.")
-        look_in_working_folder()
-        try:
-            built.append(pkgutil.resolve_name(name)())
-        except Exception as error:
-            raise ValueError(f"The extension {name} can't be built: {summarize(error)}") from error
-    return built
-
-
-def _declared_types(factory: str) -> dict[str, set[Any]]:
-    """Return the types in each parameter's annotation and default. A class's bases count too."""
-    found: dict[str, set[Any]] = {}
-    with suppress(ImportError, AttributeError, TypeError, ValueError):  # building it will say why
-        build = pkgutil.resolve_name(factory)
-        for function in getattr(build, "__mro__", [build]):
-            signature = inspect.signature(function)
-            with suppress(NameError):  # an annotation may name what only a type checker imports
-                signature = inspect.signature(function, eval_str=True)
-            for name, x in signature.parameters.items():
-                found.setdefault(name, {type(x.default), *_types_in(x.annotation)})
-    return found
-
-
-def _types_in(annotation: Any) -> list[type]:
-    inner = [kind for argument in typing.get_args(annotation) for kind in _types_in(argument)]
-    return [annotation] if isinstance(annotation, type) else inner
-
-
-def _as_wanted(types: set[Any], text: str) -> Any:
-    if types.isdisjoint((float, int)) and (str in types or _ONLY_DIGITS_AROUND.fullmatch(text)):
-        return text
-    return float(text) if _EXPONENT.fullmatch(text) else text
+    base = {}
+    for name, values in space.items():
+        is_needed = name in _SIZES or name.startswith("env_kwargs.")
+        if is_needed and isinstance(values, list) and values:
+            choose = {"total_timesteps": min, "num_envs": max, "num_steps": max}.get(name)
+            are_numbers = all(isinstance(value, int | float) for value in values)
+            base[name] = choose(values) if choose and are_numbers else values[0]
+    return base

@@ -1,9 +1,7 @@
 """Setting JAX up for a command: its cache of compiled programs, and the other hosts of a job."""
 
+import logging
 import re
-import warnings
-from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -12,31 +10,28 @@ from purejaxppo.scaling.devices import split_cpu
 from purejaxppo.util.storage import cache_folder
 
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
-_HEARTBEAT_SECONDS = 60  # a process that is silent for so long counts as dead
+_HEARTBEAT_SECONDS = 60  # a process that is silent for this long counts as dead
 _JOIN_SECONDS = 300
 
 
 def use_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir:  # the user's own choice
+    """Keep compiled programs in our cache folder, unless the user has chosen a folder for JAX."""
+    if jax.config.jax_compilation_cache_dir:
         return
-    folder = cache_folder() / "programs"
-    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
-    _mend_on_warning(folder)
+    logging.getLogger("py.warnings").addFilter(_delete_damaged_entry)
 
 
-def _mend_on_warning(folder: Path) -> None:
-    """JAX never replaces an entry that a kill or a full disk cut short. It only warns of it."""
-    show = warnings.showwarning
+def _delete_damaged_entry(warning: logging.LogRecord) -> bool:
+    """Delete a cache entry that JAX warns it can't read, and return whether to show the warning.
 
-    def mend_or_show(message: Any, *details: Any, **options: Any) -> None:
-        if unreadable := _UNREADABLE.match(str(message)):
-            for entry in folder.glob(f"{unreadable[1]}-*"):
-                entry.unlink(missing_ok=True)
-        else:
-            show(message, *details, **options)
-
-    warnings.showwarning = mend_or_show
+    JAX never replaces an entry that a kill or a full disk has cut short.
+    """
+    if unreadable := _UNREADABLE.search(warning.getMessage()):
+        for entry in (cache_folder() / "programs").glob(f"{unreadable[1]}-*"):
+            entry.unlink(missing_ok=True)
+    return not unreadable
 
 
 def join(
@@ -46,7 +41,7 @@ def join(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> None:
-    """With `--distributed`, JAX asks the cluster's scheduler for whatever is not given."""
+    """Join a job of several processes. With `distributed`, the scheduler fills in missing flags."""
     address, count, index = coordinator, num_processes, process_id
     if not distributed and None in (address, count, index):
         raise ValueError(
@@ -56,7 +51,7 @@ def join(
     if address is not None and not re.fullmatch(r".+:\d+", address):
         raise ValueError(f"--coordinator {address} must be HOST:PORT, such as 127.0.0.1:7000.")
     if count is not None:
-        checks.count("--num-processes", count)
+        checks.devices("--num-processes", count)
         if index is not None and index not in range(count):
             raise ValueError(f"--process-id {index} must be from 0 to {count - 1}.")
         if devices and devices % count:
@@ -71,8 +66,8 @@ def join(
             cluster_detection_method=None if distributed else "deactivate",
             initialization_timeout=_JOIN_SECONDS,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=_HEARTBEAT_SECONDS,  # how long one that has failed lingers
-            # By default it listens on every interface, and it asks no one for a password.
+            shutdown_timeout_seconds=_HEARTBEAT_SECONDS,  # the wait for a failed process
+            # By default the coordinator listens on every interface, with no authentication.
             coordinator_bind_address=address if _is_loopback(address) else None,
         )
     except ValueError as error:

@@ -22,16 +22,16 @@ _SHOWN = 20  # rows of a ranking
 def print_returns(
     run: Path, given: dict[str, str], episodes: int, greedy: bool, **options: Any
 ) -> None:
-    episodes = checks.count("--episodes", episodes)
+    """Evaluate each seed's agent, and print its return beside its last return in training."""
+    episodes = checks.episodes("--episodes", episodes)
     training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
     say = Console(stderr=True, highlight=False).out
     with announced(f"Evaluating {episodes:,} episodes for each seed", say):
         stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=given, **options)
     way = ("best policy's " if options.get("best") else "") + ("greedy" if greedy else "sampled")
+    in_training = training[:, -1] if training.size else np.full(len(stats.returns), np.nan)
     columns = {
-        "training return": training[:, -1]
-        if training.size
-        else np.full(len(stats.returns), np.nan),
+        "training return": in_training,
         f"{way} return ({episodes} episodes)": np.asarray(stats.returns).mean(1),
         "length": np.asarray(stats.lengths).mean(1),
     }
@@ -49,6 +49,7 @@ def print_returns(
 
 
 def print_ranking(result: SweepResult) -> None:
+    """Print the best settings of a sweep, and the command that trains the winner."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("rank", *result.trials[0].setting, "score", "95% interval", "worst seed"):
         table.add_column(heading, justify="right")

@@ -1,4 +1,4 @@
-"""The settings of a run. Nothing here imports JAX."""
+"""The settings of a run. Start at `fields.py`. Nothing in this package imports JAX."""
 
 from purejaxppo.config.algorithms import A3C, REINFORCE, TRPO, NStep, PPOPenalty, QLearning
 from purejaxppo.config.extensions import AdaptiveKL

@@ -1,4 +1,4 @@
-"""The settings that only one algorithm, or one estimator of advantages, has."""
+"""The settings and traits of each built-in algorithm and advantage estimator."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,66 +7,75 @@ from purejaxppo.config import checks
 from purejaxppo.config.parts import Settings, checked_settings, static, traced
 from purejaxppo.util.errors import unknown_name
 
-_POSITIVE = checks.number(0, above=True)
-_SHARE = checks.number(0, 1)
-_OF_EPOCHS = ("update_epochs", "num_minibatches", "target_kl")
-# The methods of the built-in algorithms, which a user's object can't replace.
+_FRACTION = checks.number(0, 1)
+# Methods of the built-in algorithms. On a custom algorithm nothing would call them.
 _NEVER_CALLED = ("loss", "estimate_advantages", "value_loss", "learn", "collect")
 
 
 class AlgorithmSettings(Settings):
+    """The traits of an algorithm, which other code reads in place of the algorithm's name.
+
+    Attributes:
+        has_critic: Whether the network has a value head.
+        has_q_values: Whether the network's outputs are Q-values, and not a policy's logits.
+        needs_exact_kl: Whether it needs the KL between two action distributions in closed form.
+        resets_every_update: Whether each rollout starts from fresh episodes.
+        needs_higher_derivatives: Whether it differentiates the network twice, or in forward mode.
+        ignores: The fields of `Config` that have no effect with it.
+    """
+
     part = "algorithm"
     has_critic: ClassVar[bool] = True
-    has_q_values: ClassVar[bool] = False  # in place of a policy's probabilities
+    has_q_values: ClassVar[bool] = False
     needs_exact_kl: ClassVar[bool] = False
     resets_every_update: ClassVar[bool] = False
-    needs_higher_derivatives: ClassVar[bool] = False  # second or forward-mode ones
-    ignores: ClassVar[tuple[str, ...]] = ("clip_eps",)  # of `Config`'s fields
+    needs_higher_derivatives: ClassVar[bool] = False
+    ignores: ClassVar[tuple[str, ...]] = ("clip_eps",)
 
 
 @dataclass(frozen=True)
 class PPOSettings(AlgorithmSettings):
-    """All its settings are `Config`'s own."""
+    """PPO with the clipped objective. All its settings are fields of `Config`."""
 
     ignores = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOPenalty(AlgorithmSettings):
-    """These settings give PPO a KL penalty in place of the clip, as `algorithm="ppo_penalty"` does.
+    """Settings for PPO with a KL penalty in place of the clip: `algorithm="ppo_penalty"`.
 
     Args:
-        beta: The penalty's first weight.
-        desired_kl: The mean KL of an update. Beta doubles or halves to reach it.
+        beta: The initial weight of the penalty.
+        desired_kl: The target for an update's mean KL. `beta` doubles or halves to reach it.
 
     Examples:
         >>> config = Config(env="CartPole-v1", algorithm=PPOPenalty(desired_kl=0.02))
     """
 
     beta: float = traced(1.0, checks.number(0))
-    desired_kl: float = traced(0.01, _POSITIVE)
+    desired_kl: float = traced(0.01, checks.positive)
 
     needs_exact_kl = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class TRPO(AlgorithmSettings):
-    """These settings give one natural-gradient step for each batch, as `algorithm="trpo"` does.
+    """Settings for TRPO, which takes one natural-gradient step per batch: `algorithm="trpo"`.
 
     Args:
         max_kl: The limit on the step's mean KL.
-        damping: What is added to the Fisher matrix's diagonal.
-        cg_steps: The most turns of conjugate gradients.
-        line_search_steps: The most step sizes that are tried.
+        damping: The constant that is added to the Fisher matrix's diagonal.
+        cg_steps: The maximum number of conjugate-gradient iterations.
+        line_search_steps: The maximum number of step sizes that the line search tries.
 
     Examples:
         >>> config = Config(env="CartPole-v1", algorithm=TRPO(max_kl=0.02))
     """
 
-    max_kl: float = traced(0.01, _POSITIVE)
-    damping: float = traced(0.01, _POSITIVE)
-    cg_steps: int = static(10, checks.count)
-    line_search_steps: int = static(10, checks.count)
+    max_kl: float = traced(0.01, checks.positive)
+    damping: float = traced(0.01, checks.positive)
+    cg_steps: int = static(10, checks.whole(1, 1_000_000))
+    line_search_steps: int = static(10, checks.whole(1, 1_000_000))
 
     needs_exact_kl = True
     needs_higher_derivatives = True
@@ -75,17 +84,17 @@ class TRPO(AlgorithmSettings):
 
 @dataclass(frozen=True)
 class A2C(AlgorithmSettings):
-    """All its settings are `Config`'s own."""
+    """A2C, with one gradient step per batch. All its settings are fields of `Config`."""
 
-    ignores: ClassVar[tuple[str, ...]] = ("clip_eps", "clip_value", *_OF_EPOCHS)
+    ignores = ("clip_eps", "clip_value", "update_epochs", "num_minibatches", "target_kl")
 
 
 @dataclass(frozen=True, kw_only=True)
 class A3C(AlgorithmSettings):
-    """These settings give A2C workers with stale parameters, as `algorithm="a3c"` does.
+    """Settings for A3C, which is A2C with workers whose parameters are stale: `algorithm="a3c"`.
 
     Args:
-        workers: How many take turns. It must divide `num_envs`.
+        workers: The number of workers, which update one after another. It must divide `num_envs`.
 
     Examples:
         >>> config = Config(env="CartPole-v1", algorithm=A3C(workers=8), num_steps=32)
@@ -98,57 +107,57 @@ class A3C(AlgorithmSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class REINFORCE(AlgorithmSettings):
-    """These settings give the policy gradient of whole episodes, as `algorithm="reinforce"` does.
+    """Settings for REINFORCE, the policy gradient of whole episodes: `algorithm="reinforce"`.
 
     Args:
-        returns: An action is credited with the discounted rewards `"to_go"` from its step, or with
-            its episode's undiscounted `"total"`.
-        baseline_rate: The share of the way that the baseline moves to each batch's mean credit.
+        returns: What weights an action's log-probability: `"to_go"` for the discounted return from
+            its step on, or `"total"` for its episode's undiscounted return.
+        baseline_rate: The step size of the baseline, a moving average of each batch's mean return.
 
     Examples:
         >>> config = Config(env="CartPole-v1", algorithm=REINFORCE(returns="total"), num_steps=500)
     """
 
     returns: str = static("to_go", checks.choice("to_go", "total"))
-    baseline_rate: float = traced(0.1, _SHARE)
+    baseline_rate: float = traced(0.1, _FRACTION)
 
     has_critic = False
     resets_every_update = True
-    ignores = (*A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation")
-    ignores += ("stagger_resets",)
+    ignores = (
+        *A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation", "stagger_resets"
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class QLearning(AlgorithmSettings):
-    """These settings give Q(lambda) with no replay buffer, as `algorithm="q_learning"` does.
+    """Settings for Q(lambda) with no replay buffer: `algorithm="q_learning"`.
 
     Args:
-        epsilon_start: The chance of a random action at first.
-        epsilon_end: The chance that it falls to, in a line.
-        exploration_fraction: The share of the run that the fall takes.
+        epsilon_start: The probability of a random action at the start.
+        epsilon_end: The probability of a random action once it has decayed, which it does linearly.
+        exploration_fraction: The fraction of the run over which epsilon decays.
 
     Examples:
         >>> config = Config(env="CartPole-v1", algorithm=QLearning(epsilon_end=0.01))
     """
 
-    epsilon_start: float = traced(1.0, _SHARE)
-    epsilon_end: float = traced(0.05, _SHARE)
-    exploration_fraction: float = traced(0.2, _SHARE)
+    epsilon_start: float = traced(1.0, _FRACTION)
+    epsilon_end: float = traced(0.05, _FRACTION)
+    exploration_fraction: float = traced(0.2, _FRACTION)
 
     has_critic = False
     has_q_values = True
     ignores = (
-        *("clip_eps", "clip_value", "ent_coef", "vf_coef"),
-        *("target_kl", "normalize_advantages"),
-    )
+        "clip_eps", "clip_value", "ent_coef", "vf_coef", "target_kl", "normalize_advantages"
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class NStep(Settings):
-    """These settings give n-step advantages, as `advantage="n_step"` does.
+    """Settings for n-step advantages: `advantage="n_step"`.
 
     Args:
-        steps: How many rewards come before the critic's estimate.
+        steps: The number of rewards that are summed before bootstrapping from the critic.
 
     Examples:
         >>> config = Config(env="CartPole-v1", advantage=NStep(steps=3))
@@ -172,15 +181,18 @@ ADVANTAGES: dict[str, Any] = {"gae": None, "n_step": NStep(), "td": None, "monte
 
 
 def check_algorithm(name: str, value: Any) -> Any:
+    """Accept a built-in algorithm's name or settings, or an object with `objective(steps)`."""
     if isinstance(value, str) and value.lower() in ("ippo", "mappo"):
         raise ValueError(
             "With several agents, algorithm='ppo' is IPPO. For MAPPO, add privileged_critic=True."
         )
     methods = [x for x in _NEVER_CALLED if callable(getattr(value, x, None))]
-    if methods or (isinstance(value, AlgorithmSettings) and hasattr(value, "objective")):
+    if isinstance(value, AlgorithmSettings) and hasattr(value, "objective"):
+        methods.append("objective")
+    if methods:
         kind = value if isinstance(value, type) else type(value)
         raise ValueError(
-            f"{kind.__name__}.{next(iter(methods), 'objective')} would never be called. An "
+            f"{kind.__name__}.{methods[0]} would never be called. An "
             "algorithm of your own is an object with no base class and one method, "
             "objective(steps). For more, use an extension's loss or after_advantages. If the "
             "method is a helper, start its name with an underscore."
@@ -201,11 +213,11 @@ def check_advantage(name: str, value: Any) -> Any:
 
 
 def _name_or_settings(name: str, value: Any, defaults: dict[str, Any]) -> Any:
-    if isinstance(value, type):
-        raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
+    """Accept a built-in choice. Default settings become their name, so equal configs are equal."""
+    checks.instance(name, value)
     for choice, default in defaults.items():
         if isinstance(value, str) and value == choice:
             return choice
         if default and type(value) is type(default):
-            return choice if value == default else value  # so that equal settings are equal
+            return choice if value == default else value
     raise unknown_name(name, value, defaults)

@@ -1,4 +1,9 @@
-"""Checks for single settings. Each takes a name and a value, and returns the value tidied."""
+"""Checks for single settings and arguments.
+
+A check is called as `check(name, value)`. It returns the value normalised, such as the int 500000
+for `5e5`, or raises a `ValueError` that uses `name`. `number`, `whole`, `choice` and `optional`
+build checks, and everything else here is one.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,25 +12,18 @@ from typing import Any
 from purejaxppo.util.errors import unknown_name
 
 Check = Callable[[str, Any], Any]
-
-# Far above real use. Past them, a slip of the finger would hang or abort the process.
-_LIMITS = {
-    "total_timesteps": 2**62,
-    **dict.fromkeys(("devices", "devices_per_agent", "num_processes"), 65_536),
-    **dict.fromkeys(("seeds", "fresh_seeds", "population"), 1_000_000),
-    **dict.fromkeys(("num_episodes", "episodes", "eval_episodes", "max_steps"), 10_000_000),
-    **dict.fromkeys(("update_epochs", "extra_critic_steps"), 1_000_000),
-    **dict.fromkeys(("cg_steps", "line_search_steps"), 1_000_000),
-    **dict.fromkeys(("hidden_sizes", "size", "channels", "kernel_sizes", "strides"), 1_000_000),
-    "image_shape": 1_000_000,
-    **dict.fromkeys(("critic_hidden_sizes", "window", "heads"), 1_000_000),
-    "layers": 100,
-}
-_ANY_COUNT = 2**31 - 1
+INT32_MAX = 2**31 - 1
 
 
 def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool = False) -> Check:
-    """Accept a number from `low` (or `above` it) to `high`, and infinity only if `inf`."""
+    """Return a check for a real number.
+
+    Args:
+        low: The smallest value allowed.
+        high: The largest value allowed.
+        above: Whether `low` itself is excluded.
+        inf: Whether infinity is allowed.
+    """
     if high < math.inf:
         expected = f"a number from {low:g} to {high:g}"
     else:
@@ -42,6 +40,38 @@ def number(low: float, high: float = math.inf, *, above: bool = False, inf: bool
     return check
 
 
+def whole(low: int, limit: int = INT32_MAX) -> Check:
+    """Return a check for a whole number from `low` to `limit`, which may be written as `5e5`.
+
+    A limit is far above real use. It catches a typo that would hang or abort the process.
+    """
+    expected = f"a whole number of {low} or more"
+
+    def check(name: str, value: Any) -> int:
+        result = _real(name, value, expected)
+        if not math.isfinite(result):
+            raise ValueError(f"{name}={value!r} must be {expected}.")
+        if result < low or result != int(result):
+            nearest = max(low, round(result))
+            raise ValueError(f"{name}={value!r} must be {expected}, such as {nearest}.")
+        if result > limit:
+            raise ValueError(f"{name}={int(result):,} is too large: the limit is {limit:,}.")
+        return int(result)
+
+    return check
+
+
+positive = number(0, above=True)
+count = whole(1)
+count_or_zero = whole(0)
+timesteps = whole(1, 2**62)
+layer_size = whole(1, 1_000_000)
+agents = whole(1, 1_000_000)  # seeds, or the members of a population
+extra_agents = whole(0, 1_000_000)
+episodes = whole(1, 10_000_000)  # also the steps of one episode
+devices = whole(1, 65_536)  # also processes
+
+
 def finite(name: str, value: Any) -> float:
     result = _real(name, value, "a finite number")
     if not math.isfinite(result):
@@ -55,32 +85,6 @@ def any_number(name: str, value: Any) -> float:
     return float(result)
 
 
-def count(name: str, value: Any) -> int:
-    """Accept a whole number of 1 or more, such as `5e5`."""
-    expected = "a whole number of 1 or more"
-    result = _real(name, value, expected)
-    if not math.isfinite(result):
-        raise ValueError(f"{name}={value!r} must be {expected}.")
-    if result < 1 or result != int(result):
-        raise ValueError(f"{name}={value!r} must be {expected}, such as {max(1, round(result))}.")
-    return _within_limit(name, int(result))
-
-
-def count_or_zero(name: str, value: Any) -> int:
-    result = _real(name, value, "a whole number of 0 or more")
-    if not 0 <= result < math.inf or result != int(result):
-        raise ValueError(f"{name}={value!r} must be a whole number of 0 or more.")
-    return _within_limit(name, int(result))
-
-
-def _within_limit(name: str, value: int) -> int:
-    """`name` may be a flag's, a part's setting's, or that of an entry in a list."""
-    bare = name.partition("[")[0].rpartition(".")[2].strip("-").replace("-", "_")
-    if value > (limit := _LIMITS.get(bare, _ANY_COUNT)):
-        raise ValueError(f"{name}={value:,} is too large: the limit is {limit:,}.")
-    return value
-
-
 def seed(name: str, value: Any) -> int:
     expected = f"a whole number from 0 to {2**32 - 1}"
     result = _real(name, value, expected)
@@ -90,10 +94,11 @@ def seed(name: str, value: Any) -> int:
 
 
 def counts(name: str, value: Any) -> tuple[int, ...]:
+    """Accept a sequence of layer sizes."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise ValueError(f"{name}={value!r} must be a sequence of sizes, such as (64, 64).")
-    return tuple(count(f"{name}[{index}]", item) for index, item in enumerate(value))
+    return tuple(layer_size(f"{name}[{index}]", item) for index, item in enumerate(value))
 
 
 def switch(name: str, value: Any) -> bool:
@@ -103,6 +108,8 @@ def switch(name: str, value: Any) -> bool:
 
 
 def choice(*choices: str) -> Check:
+    """Return a check for one of these strings. Its error suggests the nearest."""
+
     def check(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in choices:
             raise unknown_name(name, value, choices)
@@ -112,14 +119,21 @@ def choice(*choices: str) -> Check:
 
 
 def optional(check: Check) -> Check:
+    """Return a check that accepts None too."""
     return lambda name, value: None if value is None else check(name, value)
 
 
-def environment(name: str, value: Any) -> Any:
+def instance(name: str, value: Any) -> Any:
+    """Refuse a class where an instance of it was meant."""
     if isinstance(value, type):
         raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
-    made = value[0] if type(value) is tuple and len(value) == 2 else value  # with its parameters
-    if not isinstance(value, str) and not hasattr(made, "step") and not callable(value):
+    return value
+
+
+def environment(name: str, value: Any) -> Any:
+    instance(name, value)
+    env = value[0] if type(value) is tuple and len(value) == 2 else value  # (env, params)
+    if not isinstance(value, str) and not hasattr(env, "step") and not callable(value):
         raise ValueError(
             f"{name}={value!r} must be a name such as 'CartPole-v1', an environment "
             "object with reset and step methods, or a function that makes one."
@@ -128,7 +142,7 @@ def environment(name: str, value: Any) -> Any:
 
 
 def copied(name: str, value: Any) -> Any:
-    """A mapping is copied, so that the caller's later edits don't reach a frozen config."""
+    """Accept anything, but copy a mapping so that the caller's later edits don't reach a config."""
     return dict(value) if isinstance(value, Mapping) else value
 
 
@@ -165,8 +179,9 @@ def reward_stage(name: str, value: Any) -> Any:
 def distribution(name: str, value: Any) -> Any:
     if hasattr(value, "log_prob") and not isinstance(value, type):
         raise ValueError(
-            f"{name} is a ready-built distribution, which no network could shape. Pass a function "
-            "that builds it, such as lambda loc, log_scale: distrax.Laplace(loc, exp(log_scale))."
+            f"{name} is a ready-built distribution, so the network's outputs can't reach it. Pass "
+            "a function that builds it, such as "
+            "lambda loc, log_scale: distrax.Laplace(loc, exp(log_scale))."
         )
     return value if callable(value) else choice("gaussian", "beta")(name, value)
 

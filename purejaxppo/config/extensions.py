@@ -11,45 +11,48 @@ from purejaxppo.config.parts import Settings, checked_settings, traced
 from purejaxppo.util.errors import unknown_name
 
 HOOKS = ("init", "before_update", "after_rollout", "after_advantages", "loss", "after_update")
-REDUCTIONS = ("last", "sum", "mean", "max")  # of an entry of `info` over an episode
+REDUCTIONS = ("last", "sum", "mean", "max")  # how `log_info` reduces an entry over an episode
 SCHEDULES = ("linear", "cosine", "adaptive")
-_POSITIVE = checks.number(0, above=True)
 
 
 def check_extensions(name: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, str) or not isinstance(value, Sequence | None):
         raise ValueError(f"{name}={value!r} must be a list of objects, such as [RND()].")
-    parts = [_checked_part(extension) for extension in value or ()]
-    for part in {x for x in parts if parts.count(x) > 1}:
-        raise ValueError(
-            f"Two extensions are called {part.partition('.')[2]!r}. Give each an attribute name."
-        )
+    seen = set()
+    for extension in value or ():
+        _check_extension(extension)
+        if (called := extension_name(extension)) in seen:
+            raise ValueError(f"Two extensions are called {called!r}. Give each an attribute name.")
+        seen.add(called)
     return tuple(value or ())
 
 
 def extension_name(extension: Any) -> str:
-    """Return its own `name`, or its class's in snake case."""
+    """Return the extension's attribute `name`, or else its class's name in snake case."""
     words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", type(extension).__name__)
     name: str = getattr(extension, "name", None) or "_".join(words).lower()
     return name
 
 
 def extension_part(extension: Any) -> str:
-    """Return what the names of its settings start with."""
+    """Return the prefix of the extension's dotted settings, such as `extensions.rnd`."""
     return f"extensions.{extension_name(extension)}"
 
 
-def _checked_part(extension: Any) -> str:
+def _check_extension(extension: Any) -> None:
     kind = type(extension).__name__
     if isinstance(extension, type):
         raise ValueError(f"extensions has a class; pass {extension.__name__}() instead.")
     methods = [x for x in dir(type(extension)) if callable(getattr(type(extension), x, None))]
-    for method in (x for x in methods if x not in HOOKS and not x.startswith("_")):
-        # Nothing else would ever show that it isn't called.
-        for hook in get_close_matches(method, [x for x in HOOKS if x not in methods], 1, 0.9):
+    unused_hooks = [hook for hook in HOOKS if hook not in methods]
+    for method in methods:
+        if method in HOOKS or method.startswith("_"):
+            continue
+        # A misspelt hook would otherwise be skipped in silence.
+        if similar := get_close_matches(method, unused_hooks, n=1, cutoff=0.9):
             raise ValueError(
-                f"{kind}.{method} would never be called. Did you mean {hook}? If it is a helper, "
-                "start its name with an underscore."
+                f"{kind}.{method} would never be called. Did you mean {similar[0]}? If it is a "
+                "helper, start its name with an underscore."
             )
     if not any(callable(getattr(extension, hook, None)) for hook in HOOKS):
         raise ValueError(
@@ -59,7 +62,6 @@ def _checked_part(extension: Any) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"{kind} needs an attribute name in snake case, unlike {name!r}.")
     checked_settings(extension_part(extension), extension)
-    return extension_part(extension)
 
 
 def check_log_info(name: str, value: Any) -> tuple[str, ...]:
@@ -79,15 +81,15 @@ def info_entry(logged: str) -> tuple[str, str | None]:
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptiveKL(Settings):
-    """These settings give a learning rate that follows the KL, as the schedule `"adaptive"` does.
+    """Settings for a learning rate that adapts to the KL: the schedule `"adaptive"`.
 
-    After an update whose `approx_kl` is over twice `desired_kl`, the rate is divided by 1.5. After
-    one under half of it, the rate is multiplied by 1.5.
+    After an update whose `approx_kl` is over twice `desired_kl`, the learning rate is divided by
+    1.5. After one whose `approx_kl` is under half of `desired_kl`, it is multiplied by 1.5.
 
     Args:
-        desired_kl: The mean KL of an update that it steers to.
-        min_rate: The lowest that the rate may fall to.
-        max_rate: The highest that it may rise to.
+        desired_kl: The target for an update's mean KL.
+        min_rate: The lower bound on the learning rate.
+        max_rate: The upper bound on the learning rate.
 
     Examples:
         >>> config = config.replace(schedules={"learning_rate": AdaptiveKL(desired_kl=0.02)})
@@ -95,9 +97,9 @@ class AdaptiveKL(Settings):
 
     part = "schedules.learning_rate"
 
-    desired_kl: float = traced(0.01, _POSITIVE)
-    min_rate: float = traced(1e-5, _POSITIVE)
-    max_rate: float = traced(1e-2, _POSITIVE)
+    desired_kl: float = traced(0.01, checks.positive)
+    min_rate: float = traced(1e-5, checks.positive)
+    max_rate: float = traced(1e-2, checks.positive)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,21 +108,22 @@ class AdaptiveKL(Settings):
 
 
 def check_schedules(name: str, value: Any) -> dict[str, Any] | None:
-    """Leave out those that are None, so that a flag can take away a file's."""
+    """Accept a schedule for each name. None is no schedule, so a flag can remove a file's."""
     if not isinstance(value, Mapping | None):
         raise ValueError(f"{name}={value!r} must be a mapping, such as {{'ent_coef': 'linear'}}.")
     given = {str(key): x for key, x in (value or {}).items() if x is not None}
-    return {key: _checked(key, schedule) for key, schedule in given.items()} or None
+    return {key: _check_schedule(key, schedule) for key, schedule in given.items()} or None
 
 
 def adaptive_rate(schedules: Mapping[str, Any] | None) -> AdaptiveKL | None:
+    """Return the settings of the adaptive learning rate, or None if `schedules` has none."""
     schedule = (schedules or {}).get("learning_rate")
     if isinstance(schedule, AdaptiveKL):
         return schedule
     return AdaptiveKL() if schedule == "adaptive" else None
 
 
-def _checked(number: str, schedule: Any) -> Any:
+def _check_schedule(number: str, schedule: Any) -> Any:
     name = f"schedules[{number!r}]"
     if isinstance(schedule, type):
         raise ValueError(f"{name} is a class; pass {schedule.__name__}() instead.")
@@ -133,4 +136,4 @@ def _checked(number: str, schedule: Any) -> Any:
         )
     if number != "learning_rate" and (isinstance(schedule, AdaptiveKL) or schedule == "adaptive"):
         raise ValueError(f"{name} can't follow the KL: only learning_rate can.")
-    return "adaptive" if schedule == AdaptiveKL() else schedule  # so that equal settings are equal
+    return "adaptive" if schedule == AdaptiveKL() else schedule  # so that equal configs are equal

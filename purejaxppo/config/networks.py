@@ -1,9 +1,9 @@
-"""The settings that only one built-in network has."""
+"""The settings of each built-in network."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from purejaxppo.config import checks
+from purejaxppo.config import checks, text
 from purejaxppo.config.parts import Settings, static
 from purejaxppo.util.errors import unknown_name
 
@@ -12,14 +12,14 @@ _SIZES = checks.optional(checks.counts)
 
 @dataclass(frozen=True, kw_only=True)
 class CNN(Settings):
-    """These settings put convolutions before the hidden layers, as `network="cnn"` does.
+    """Settings for convolutions before the hidden layers: `network="cnn"`.
 
     Args:
-        channels: The outputs of each layer. Without them, the image's size chooses the layers.
+        channels: The output channels of each layer. By default the image's size decides the layers.
         kernel_sizes: The side of each layer's kernel, by default 3.
         strides: The stride of each layer, by default 1.
-        image_shape: The height, width and channels of an image that a flat observation starts with.
-            It also confirms that an image which looks like channels first has its channels last.
+        image_shape: The height, width and channels of an image at the start of a flat observation.
+            Give it also to confirm that an image which looks channels-first is channels-last.
 
     Examples:
         >>> config = Config(env="Breakout-MinAtar", network=CNN(channels=(16, 32)))
@@ -27,10 +27,10 @@ class CNN(Settings):
 
     part = "network"
 
-    channels: tuple[int, ...] | None = static(None, _SIZES)
-    kernel_sizes: tuple[int, ...] | None = static(None, _SIZES)
-    strides: tuple[int, ...] | None = static(None, _SIZES)
-    image_shape: tuple[int, ...] | None = static(None, _SIZES)
+    channels: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
+    kernel_sizes: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
+    strides: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
+    image_shape: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,19 +49,17 @@ class CNN(Settings):
     def layers(self) -> list[tuple[int, int, int]]:
         """Return the channels, kernel size and stride of each layer."""
         channels = self.channels or ()
-        sizes, strides = (
-            self.kernel_sizes or (3,) * len(channels),
-            self.strides or (1,) * len(channels),
-        )
+        sizes = self.kernel_sizes or (3,) * len(channels)
+        strides = self.strides or (1,) * len(channels)
         return list(zip(channels, sizes, strides, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRU(Settings):
-    """These settings put a gated recurrent unit after the hidden layers, as `network="gru"` does.
+    """Settings for a gated recurrent unit after the hidden layers: `network="gru"`.
 
     Args:
-        size: Its number of units.
+        size: The number of units.
 
     Examples:
         >>> config = Config(env="MemoryChain-bsuite", network=GRU(size=16))
@@ -69,15 +67,15 @@ class GRU(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.count)
+    size: int = static(64, checks.layer_size)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LSTM(Settings):
-    """These settings put a long short-term memory after the hidden layers, as `"lstm"` does.
+    """Settings for a long short-term memory after the hidden layers: `network="lstm"`.
 
     Args:
-        size: Its number of units.
+        size: The number of units.
 
     Examples:
         >>> config = Config(env="MemoryChain-bsuite", network=LSTM(size=16))
@@ -85,18 +83,18 @@ class LSTM(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.count)
+    size: int = static(64, checks.layer_size)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer(Settings):
-    """These settings add attention over recent steps, as `network="transformer"` does.
+    """Settings for attention over the most recent steps: `network="transformer"`.
 
     Args:
-        size: The width of its layers.
-        window: The steps that a layer attends to, the present one among them.
-        heads: The attention heads of a layer. It must divide `size`.
-        layers: How many layers. Each reaches `window - 1` steps further back.
+        size: The width of the attention layers.
+        window: The number of steps that a layer attends to, including the current one.
+        heads: The number of attention heads per layer. It must divide `size`.
+        layers: The number of layers. Each reaches `window - 1` steps further back.
 
     Examples:
         >>> config = Config(env="MemoryChain-bsuite", network=Transformer(window=8))
@@ -104,10 +102,10 @@ class Transformer(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.count)
-    window: int = static(16, checks.count)
-    heads: int = static(4, checks.count)
-    layers: int = static(1, checks.count)
+    size: int = static(64, checks.layer_size)
+    window: int = static(16, checks.layer_size)
+    heads: int = static(4, checks.layer_size)
+    layers: int = static(1, checks.whole(1, 100))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,11 +122,12 @@ NETWORKS = {"mlp": None, "cnn": CNN(), "gru": GRU(), "lstm": LSTM(), "transforme
 
 
 def check_network(name: str, value: Any) -> Any:
+    """Accept a built-in network's name or settings, or a custom network."""
     if isinstance(value, str) and value not in NETWORKS:
         raise unknown_name(name, value, NETWORKS)
-    if isinstance(value, type) and issubclass(value, Settings):
-        raise ValueError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
-    if isinstance(value, CNN | Recurrent):  # so that equal settings make equal configs
+    if isinstance(value, type) and issubclass(value, Settings):  # another class may be a factory
+        checks.instance(name, value)
+    if isinstance(value, CNN | Recurrent):  # default settings become their name
         return next((x for x, default in NETWORKS.items() if value == default), value)
     if not isinstance(value, str) and not callable(value):
         raise ValueError(

@@ -11,12 +11,12 @@ from purejaxppo.config.text import parse_word
 
 @dataclass(frozen=True)
 class Range:
-    """A range holds the numbers that a sweep, a population or `randomize` draws from.
+    """An interval that a sweep, a population or `randomize` draws numbers from.
 
     Args:
-        low: The smallest.
-        high: The largest.
-        log: Whether draws are even in the logarithm, and not in the number.
+        low: The lower end.
+        high: The upper end.
+        log: Whether draws are log-uniform, and not uniform.
 
     Examples:
         >>> print(Range(1e-4, 1e-2, log=True))
@@ -29,34 +29,35 @@ class Range:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "log", checks.switch("log", self.log))
-        check = checks.number(0, above=True) if self.log else checks.finite
+        check = checks.positive if self.log else checks.finite
         for name in ("low", "high"):
             object.__setattr__(self, name, check(name, getattr(self, name)))
         if self.low >= self.high:
             raise ValueError(f"low={self.low!r} must be below high={self.high!r}.")
 
     def __str__(self) -> str:
-        return f"{'log:' * self.log}{self.low!r}:{self.high!r}"
+        ends = f"{self.low!r}:{self.high!r}"
+        return f"log:{ends}" if self.log else ends
 
 
 def value_at(span: Range, share: Any) -> Any:
-    """Return the number that lies `share` of the way along, from 0 to 1. It may be an array."""
+    """Return the number at the quantile `share` of the range. `share` may be an array."""
     if span.log:
         return span.low * (span.high / span.low) ** share
     return span.low + (span.high - span.low) * share
 
 
 def rounded_at(span: Range, share: float) -> float:
-    """Round for tables and files, with digits enough for a hundred values in any range."""
+    """Return `value_at`, rounded for tables and files. Any range keeps 100 distinct values."""
     narrowness = max(abs(span.low), abs(span.high)) / (span.high - span.low)
     digits = 3 + max(math.ceil(math.log10(narrowness)), 0)
     return min(max(float(f"{value_at(span, share):.{digits}g}"), span.low), span.high)
 
 
 def parse_range(name: str, text: str) -> Range:
-    """Read what `str` gives: `LOW:HIGH` or `log:LOW:HIGH`."""
+    """Read a range for the setting `name`, written as `LOW:HIGH` or `log:LOW:HIGH`."""
     log = text.strip().lower().startswith("log:")
-    ends = text.split(":")[log:]
+    ends = text.split(":")[1:] if log else text.split(":")
     try:
         if len(ends) != 2:
             raise ValueError("write LOW:HIGH or log:LOW:HIGH.")
@@ -66,7 +67,7 @@ def parse_range(name: str, text: str) -> Range:
 
 
 def check_randomize(name: str, value: Any) -> Any:
-    """A range may also be its text, or a pair of numbers."""
+    """Accept a switch, a function, or a mapping of ranges. A range may be text or a pair too."""
     if value is None or isinstance(value, bool) or callable(value):
         return value or None
     if not isinstance(value, Mapping):

@@ -1,35 +1,38 @@
-"""A `Config` as flat JSON, and back. A user's own objects are recorded by name only."""
+"""A record is a `Config` as flat JSON, the form in which runs, sweeps and checkpoints store it.
+
+A custom object, such as a user's network, is recorded by name only. Reading a record never imports
+or runs code, so the caller must supply such objects again.
+"""
 
 import dataclasses
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from purejaxppo.config.extensions import adaptive_rate, extension_name, extension_part
-from purejaxppo.config.fields import FIELDS, Config, built_in_name, part_settings
+from purejaxppo.config.fields import FIELDS, POLICY_FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
 from purejaxppo.config.parts import PARTS, Settings, dotted
-from purejaxppo.config.text import on_each_text
+from purejaxppo.config.text import map_strings
 from purejaxppo.util.errors import name_of
 
-_OWN = "own object: "
-# What held before each of these was a setting.
-_BEFORE_ADDED: dict[str, Any] = {
-    **{"precision": "float32", "distribution": "gaussian", "schedules": None, "extensions": []},
-    **{"eval_every": None, "eval_episodes": 128, "log_info": []},
-    **{"randomize": None, "privileged_critic": False, "critic_hidden_sizes": None},
-    **{"stagger_resets": False, "weight_decay": 0.0},
-}
-_OF_A_POLICY = (
-    *("network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm"),
-    *("distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic"),
-)
+_CUSTOM = "own object: "  # stored before the name of a custom object
+# The fields of the first release, which every record has. Never add to this list.
+_IN_EVERY_RECORD = {
+    "env", "env_params", "env_kwargs", "total_timesteps", "num_envs", "num_steps", "update_epochs",
+    "num_minibatches", "extra_critic_steps", "learning_rate", "gamma", "gae_lambda", "clip_eps",
+    "ent_coef", "vf_coef", "max_grad_norm", "target_kl", "initial_std", "anneal_lr", "clip_value",
+    "normalize_advantages", "normalize_obs", "normalize_reward", "bootstrap_truncation",
+    "squash_actions", "network", "hidden_sizes", "activation", "shared_trunk", "layer_norm",
+    "algorithm", "advantage", "reward", "optimizer", "kernel",
+}  # fmt: skip
+# The fields that acting doesn't need, each with the value that switches it off.
 ONLY_IN_TRAINING: dict[str, Any] = {"reward": None, "schedules": None, "extensions": ()}
 
 
 def to_record(config: Config) -> dict[str, Any]:
-    """Every setting is spelled out, so that a change of defaults doesn't reach it."""
+    """Return the config's record. Defaults are spelled out too, as a release may change them."""
     record = {}
     for name in FIELDS:
         value = getattr(config, name)
@@ -40,41 +43,49 @@ def to_record(config: Config) -> dict[str, Any]:
         elif name == "schedules":
             record.update(_schedules_record(value or {}))
         elif name == "extensions" and value:
-            record[name] = _OWN + ", ".join(map(extension_name, value))
+            record[name] = _CUSTOM + ", ".join(map(extension_name, value))
             for extension in value:
-                record.update(_plain(dotted(extension_part(extension), extension)))
+                record.update(_to_json(dotted(extension_part(extension), extension)))
         elif name == "env_params" and dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            record[name] = _plain_or_named(fields, value)
+            record[name] = _json_or_name(fields, value)
+        elif name in ("env", "optimizer") and not isinstance(value, str):
+            record[name] = _CUSTOM + name_of(value)
         else:
-            is_object = name in ("env", "optimizer") and not isinstance(value, str)
-            record[name] = _OWN + name_of(value) if is_object else _plain_or_named(value, value)
+            record[name] = _json_or_name(value, value)
     return record
 
 
 def from_record(record: Mapping[str, Any], source: object, given: Any = None) -> Config:
-    """Return the config that `source` recorded, with the fields of `given` over it.
+    """Return the `Config` that a record describes.
 
-    A record never supplies code. Whatever it only names, the caller must give.
+    Args:
+        record: What `to_record` returned, in this release or an earlier one.
+        source: Where the record is stored, for error messages.
+        given: Settings to put over the record's, which must include every custom object that it
+            names. A whole `Config` is returned as it is.
     """
     if not isinstance(given, Mapping | None):
         return as_config(given)
     supplied = by_field(given or {})
+    # An object that the caller supplies brings its own settings.
+    replaced = tuple(
+        f"{part}."
+        for part in (*PARTS, "schedules", "extensions")
+        if not isinstance(supplied.get(part, ""), str)
+    )
     settings = {
-        name: x if name == "log_info" else on_each_text(_read_infinity, x)
-        for name, x in record.items()
-        if name not in supplied
+        name: value if name == "log_info" else map_strings(_read_non_finite, value)
+        for name, value in record.items()
+        if name not in supplied and not name.startswith(replaced)
     }
-    for part in (*PARTS, "schedules", "extensions"):
-        if not isinstance(supplied.get(part, ""), str):
-            settings = {name: x for name, x in settings.items() if not name.startswith(f"{part}.")}
-    if named := {name: x.removeprefix(_OWN) for name, x in settings.items() if is_custom(x)}:
-        raise ValueError(
-            f"{source} records {' and '.join(f'{name}={x}' for name, x in named.items())} by name "
-            f"only. In Python, pass config={{{', '.join(f'{name!r}: ...' for name in named)}}}."
-            + " On the command line, use --extensions."
-            * ("extensions" in named)
-        )
+    if missing := [name for name, value in settings.items() if is_custom(value)]:
+        recorded = " and ".join(f"{x}={settings[x].removeprefix(_CUSTOM)}" for x in missing)
+        entries = ", ".join(f"{name!r}: ..." for name in missing)
+        remedy = f"In Python, pass config={{{entries}}}."
+        if "extensions" in missing:
+            remedy += " On the command line, use --extensions."
+        raise ValueError(f"{source} records {recorded} by name only. {remedy}")
     if is_factory(env := settings.get("env")):
         raise ValueError(
             f"{source} names the code {env!r} as its environment. If you trust it, name it again: "
@@ -84,57 +95,62 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
 
 
 def completed(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the settings that the release which wrote it didn't have."""
-    return {**_BEFORE_ADDED, **record}
+    """Return the record with the default of each field that was added after it was written."""
+    added = [field for name, field in FIELDS.items() if name not in _IN_EVERY_RECORD]
+    return {field.name: _to_json(field.default) for field in added} | dict(record)
+
+
+def sets_every_field(names: Iterable[str]) -> bool:
+    """Say whether `names` has every field that a record of any release has."""
+    return _IN_EVERY_RECORD.issubset(names)
 
 
 def as_once_meant(record: dict[str, Any]) -> dict[str, Any]:
-    """Spell out a record from before version 0.2, when any `env_kwargs` gave Go 19 lines."""
+    """Migrate a record from before version 0.2, when any `env_kwargs` gave 9x9 Go a 19x19 board."""
     if record["env"] == "pgx/go_9x9" and record.get("env_kwargs"):
         return record | {"env_kwargs": {"size": 19} | record["env_kwargs"]}
     return record
 
 
 def for_acting(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out what only training needs, so that no one has to supply it again."""
-    return {name: x for name, x in record.items() if name.split(".")[0] not in ONLY_IN_TRAINING}
+    """Return the record without what only training needs, so that no one must supply that again."""
+    return {name: x for name, x in record.items() if name.partition(".")[0] not in ONLY_IN_TRAINING}
 
 
 def policy_settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those that decide what a policy's arrays mean."""
-    return {x: y for x, y in completed(record).items() if x.partition(".")[0] in _OF_A_POLICY}
+    """Return the record's settings that decide what a policy's parameters mean."""
+    record = completed(record)
+    return {name: x for name, x in record.items() if name.partition(".")[0] in POLICY_FIELDS}
 
 
 def record_values(values: Sequence[Any]) -> list[Any]:
-    """Turn any values into JSON. A built-in part is named with its settings."""
-    return [_OWN + repr(x) if isinstance(x, Settings) else _plain_or_named(x, x) for x in values]
+    """Return a list of values, such as a sweep's, as JSON. A built-in part becomes its `repr`."""
+    return [_CUSTOM + repr(x) if isinstance(x, Settings) else _json_or_name(x, x) for x in values]
 
 
 def read_values(recorded: Sequence[Any]) -> list[Any]:
-    return list(on_each_text(_read_infinity, recorded))
+    """Read back a list that `record_values` returned."""
+    return list(map_strings(_read_non_finite, recorded))
 
 
-def is_factory(env: Any) -> bool:
-    """Say whether it is a `module:factory` name, which is imported and called."""
-    return isinstance(env, str) and ":" in env and not is_custom(env)
-
-
-def is_record(contents: Mapping[str, Any]) -> bool:
-    """Say whether this library wrote it, and not a person, who would leave some field out."""
-    return "format_version" in contents or completed(contents).keys() >= FIELDS.keys()
+def is_factory(name: Any) -> bool:
+    """Say whether `name` has the form `module:factory`, and so names code to import and call."""
+    return isinstance(name, str) and ":" in name and not is_custom(name)
 
 
 def is_custom(recorded: Any) -> bool:
-    return isinstance(recorded, str) and recorded.startswith(_OWN)
+    """Say whether a recorded value stands for a custom object."""
+    return isinstance(recorded, str) and recorded.startswith(_CUSTOM)
 
 
 def differences(record: Mapping[str, Any], config: Config) -> list[str]:
-    """List where `config` departs from `record`. A user's object may have been renamed.
+    """Describe each setting of `record` that has another value in `config`.
 
-    An extension may not, as its name is that of its arrays.
+    Two custom objects count as equal, since a class may have been renamed. Extensions don't, as
+    their arrays are stored under their names.
     """
     now = to_record(config)
-    if "env" in record:  # it is a whole record, so what it lacks was off
+    if "env" in record:  # a whole record, so a schedule that it lacks was off
         record = {name: None for name in now if name.startswith("schedules.")} | completed(record)
     return [
         f"{name} is {now.get(name)!r}, but was {before!r}"
@@ -145,40 +161,41 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
 
 
 def _part_record(part: str, value: Any) -> dict[str, Any]:
-    name = built_in_name(part, value) or _OWN + name_of(value)
-    if part == "reward":  # two of one kind differ in their data
+    name = built_in_name(part, value) or _CUSTOM + name_of(value)
+    if part == "reward":  # two stages of one class may differ in their data
         name += f"#{value.content_digest()}"
-    return {part: name, **_plain(dotted(part, part_settings(part, value)))}
+    return {part: name, **_to_json(dotted(part, part_settings(part, value)))}
 
 
 def _schedules_record(schedules: Mapping[str, Any]) -> dict[str, Any]:
     record: dict[str, Any] = {"schedules": None}
     for name, schedule in schedules.items():
-        record[f"schedules.{name}"] = _plain_or_named(schedule, schedule)
+        record[f"schedules.{name}"] = _json_or_name(schedule, schedule)
     if adaptive := adaptive_rate(schedules):
         record |= {adaptive.part: "adaptive", **dotted(adaptive.part, adaptive)}
     return record
 
 
-def _read_infinity(text: str) -> str | float:
+def _read_non_finite(text: str) -> str | float:
     return float(text) if text in ("inf", "-inf", "nan") else text
 
 
-def _plain_or_named(value: Any, source: Any) -> Any:
+def _json_or_name(value: Any, source: Any) -> Any:
+    """Return `value` as JSON, or if JSON can't hold it, the name of the object `source`."""
     try:
-        return _plain(value)
+        return _to_json(value)
     except TypeError:
-        return _OWN + name_of(source)
+        return _CUSTOM + name_of(source)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
     if isinstance(value, float) and not math.isfinite(value):
-        return str(value)  # JSON has no infinity
+        return str(value)  # JSON has no infinity or NaN
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     raise TypeError(f"{value!r} has no form in JSON.")

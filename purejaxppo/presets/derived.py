@@ -12,7 +12,7 @@ from purejaxppo.agent.distributions import Actions, BoxActions
 from purejaxppo.agent.observations import Field, Observations
 
 TABLES = tomllib.loads((files(__package__) / "derived.toml").read_text("utf-8"))
-_PIXELS_SIDE = 36  # the least that the CNN's layers for pixels take
+_PIXELS_SIDE = 36  # the smallest side that the CNN's layers for pixels accept
 
 
 def published_settings(env_name: str) -> dict[str, Any] | None:
@@ -32,8 +32,13 @@ def _of_playground(task: str) -> dict[str, Any] | None:
     return settings | {"randomize": True} if playground.has_randomizer(task) else settings
 
 
-def from_brax(arguments: Mapping[str, Any], own_repeat: int = 1) -> dict[str, Any]:
-    """Translate the arguments of Brax's PPO. Our adapter repeats an action `own_repeat` times."""
+def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str, Any]:
+    """Translate the arguments of Brax's PPO into our settings.
+
+    Args:
+        arguments: Keyword arguments of Brax's `ppo.train`. Those left out have Brax's defaults.
+        default_repeat: How often our adapter repeats an action if `env_kwargs` doesn't say.
+    """
     brax = TABLES["brax_defaults"] | dict(arguments)
     networks = TABLES["brax_networks"] | brax.get("network_factory", {})
     # Brax's batch_size is the sequences in one minibatch, and each environment unrolls several.
@@ -63,19 +68,21 @@ def from_brax(arguments: Mapping[str, Any], own_repeat: int = 1) -> dict[str, An
         "initial_std": math.log(2),  # the softplus of 0
         "stagger_resets": True,  # Brax has none, but it only spreads the episodes out
     }
-    return (
-        settings if repeat == own_repeat else settings | {"env_kwargs": {"action_repeat": repeat}}
-    )
+    if repeat != default_repeat:
+        settings["env_kwargs"] = {"action_repeat": repeat}
+    return settings
 
 
 def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[str, dict[str, Any]]:
-    """Return the kind of spaces in words, and its settings."""
+    """Return a description of the spaces, such as "grids and discrete actions", and settings."""
     fields = [field for field in observations.fields if field.is_quantity]
     of_actor = [field for field in fields if not field.is_privileged]
-    has_grids = any(len(field.shape) > 1 for field in of_actor)
-    seen = "pixels" if any(map(_is_picture, of_actor)) else "grids" if has_grids else "vectors"
+    if any(map(_is_picture, of_actor)):
+        seen = "pixels"
+    else:
+        seen = "grids" if any(len(field.shape) > 1 for field in of_actor) else "vectors"
     settings = TABLES["observations"][seen] | {
-        "normalize_obs": seen != "pixels" and any(map(_has_any_scale, fields))
+        "normalize_obs": seen != "pixels" and any(map(_needs_normalising, fields))
     }
     if isinstance(actions, BoxActions):
         return f"{seen} and continuous actions", settings
@@ -86,6 +93,6 @@ def _is_picture(field: Field) -> bool:
     return len(field.shape) in (2, 3) and min(field.shape[:2]) >= _PIXELS_SIDE
 
 
-def _has_any_scale(field: Field) -> bool:
-    """Grids of floats or booleans are mostly ones and zeros, which are quicker left alone."""
+def _needs_normalising(field: Field) -> bool:
+    """Say whether to normalise a field. Grids of floats or booleans are mostly ones and zeros."""
     return len(field.shape) < 2 or bool(jnp.issubdtype(field.dtype, jnp.integer))

@@ -1,4 +1,4 @@
-"""What errors in several modules share."""
+"""Helpers for raising errors and warnings that name the cause and the remedy."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -19,13 +19,17 @@ def warn(message: str) -> None:
 
 
 def refuse_if_new(message: str) -> None:
-    """Refuse to start what would learn wrongly. What an earlier release stored must still open."""
+    """Raise `ValueError` for a setup that would learn wrongly, except inside `opening_stored`.
+
+    An earlier release may have allowed the setup, and what it stored must still open.
+    """
     if not _IS_STORED.get():
         raise ValueError(message)
 
 
 @contextmanager
 def opening_stored() -> Iterator[None]:
+    """Switch `refuse_if_new` off, for a block or function that opens a stored run or policy."""
     token = _IS_STORED.set(True)
     try:
         yield
@@ -35,7 +39,7 @@ def opening_stored() -> Iterator[None]:
 
 @contextmanager
 def blamed_on(source: object) -> Iterator[None]:
-    """Start the message of any `ValueError` with where it came from, if there is a `source`."""
+    """Put `source`, such as a file's name, before the message of any `ValueError` in the block."""
     try:
         yield
     except ValueError as error:
@@ -59,6 +63,6 @@ def unknown_name(what: str, name: object, choices: Iterable[str]) -> ValueError:
     """Return the error for a name that is not among `choices`, with the nearest one that is."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     message = f"Unknown {what} {name!r}."
-    for nearest in get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
-        message += f" Did you mean {by_lowercase[nearest]!r}?"
+    if similar := get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
+        message += f" Did you mean {by_lowercase[similar[0]]!r}?"
     return ValueError(f"{message} The choices are: {', '.join(by_lowercase.values()) or 'none'}.")

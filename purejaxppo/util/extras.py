@@ -1,4 +1,4 @@
-"""Libraries that only an extra installs."""
+"""Importing optional libraries, and putting off the import of slow ones."""
 
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,13 @@
-"""Ctrl-C, SIGTERM and a closed terminal, for which Python's handlers can't run while XLA works.
+"""Stopping on Ctrl-C, SIGTERM or a closed terminal, without losing work and without a long wait.
 
-Training defers them until it has saved. The command line watches for them in a thread, and a Python
-environment looks for them between its steps.
+Python runs a signal's handler only in the main thread, and not while that thread is inside XLA. So
+there are two layers:
+
+- `deferred` installs handlers for the time of training. They only note the request, so that the
+  training loop can save a checkpoint first.
+- A listener thread hears of each signal at once, through `signal.set_wakeup_fd`. The command line
+  has it end the process (`exit_on_signals`), and a Python environment asks it between its steps
+  (`Interrupts`).
 """
 
 import os
@@ -16,27 +22,28 @@ from typing import Any, NoReturn
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SHOW_CURSOR = "\033[?25h"  # which a progress bar hides
-_GRACE_SECONDS = 1.0  # for the orderly way, which is tried first
+_GRACE_SECONDS = 1.0  # how long the main thread gets to exit by itself
 _RECENT_SECONDS = 1.0
-_UNSAVED: list[object] = []  # it has an entry while ending the process at once would lose work
+_UNSAVED: list[object] = []  # one entry for each `unsaved_work` block that is open
 
 
 class _GiveUpError(Exception):
-    """A signal came while the device was at work."""
+    """Raised by a signal's handler, to end the wait in `Stop.cuts_short`."""
 
 
 class Stop:
-    """A request to stop, which is put off until the work has been saved."""
+    """Whether a signal has asked training to stop. The loop polls it between updates."""
 
     def __init__(self) -> None:
-        self.signal: int | None = None  # the first that came
+        self.signal: int | None = None  # the number of the first signal
         self._is_waiting = False
 
     def requested(self) -> bool:
         return self.signal is not None
 
     def request(self, number: int = signal.SIGTERM, _: Any = None) -> None:
-        # Only a person repeats a signal on purpose: a job's wrapper may pass SIGTERM on twice.
+        """Note a request to stop. This is the signals' handler."""
+        # A second Ctrl-C skips the save. A second SIGTERM doesn't: a job's wrapper may repeat it.
         if self.requested() and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = self.signal or number
@@ -45,7 +52,7 @@ class Stop:
             raise _GiveUpError
 
     def cuts_short(self, wait: Callable[[], object]) -> bool:
-        """Call `wait`, unless a stop is requested before it returns."""
+        """Call `wait`, and return whether a request to stop ended it early."""
         try:
             with suppress(_GiveUpError):
                 self._is_waiting = True
@@ -76,6 +83,7 @@ def deferred() -> Iterator[Stop]:
 
 @contextmanager
 def unsaved_work() -> Iterator[None]:
+    """Keep `exit_on_signals` from ending the process inside this block."""
     _UNSAVED.append(None)
     try:
         yield
@@ -83,21 +91,42 @@ def unsaved_work() -> Iterator[None]:
         _UNSAVED.pop()
 
 
-def watch_for_signals() -> None:
-    """Every file is written whole or not at all, so only unsaved training is worth waiting for."""
-    # A shell starts a background job with SIGINT ignored, and training heeds it even then.
+class _Listener:
+    """A thread that learns of each signal even while the main thread is inside XLA."""
+
+    def __init__(self) -> None:
+        self.heard_ctrl_c = False
+        self.ends_process = False
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        if (other := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) == -1:
+            threading.Thread(target=self._listen, args=[reader], daemon=True).start()
+        else:  # a process has one such pipe, and something else, such as asyncio, is using it
+            signal.set_wakeup_fd(other)
+
+    def _listen(self, reader: int) -> None:
+        while True:
+            number = os.read(reader, 1)[0]
+            if number == signal.SIGINT:
+                self.heard_ctrl_c = True
+            if self.ends_process and number in _STOPS:
+                time.sleep(_GRACE_SECONDS)
+                while _UNSAVED:
+                    time.sleep(_GRACE_SECONDS)
+                leave(128 + number, "interrupted.")
+
+
+_listener = cache(_Listener)  # the process's only one, started at the first call
+
+
+def exit_on_signals() -> None:
+    """End the process about a second after a signal, or once `unsaved_work` is over.
+
+    Nothing else is worth waiting for, since every file is written whole or not at all.
+    """
+    # A shell starts a background job with SIGINT ignored, and training obeys it even then.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def watch(reader: int) -> None:
-        while (number := os.read(reader, 1)[0]) not in _STOPS:
-            pass
-        time.sleep(_GRACE_SECONDS)
-        while _UNSAVED:
-            time.sleep(_GRACE_SECONDS)
-        leave(128 + number, "interrupted.")
-
-    if (reader := _signal_pipe(blocking=True)) is not None:
-        threading.Thread(target=watch, args=[reader], daemon=True).start()
+    _listener().ends_process = True
 
 
 def leave(status: int, message: str) -> NoReturn:
@@ -111,36 +140,23 @@ def leave(status: int, message: str) -> NoReturn:
 
 
 class Interrupts:
-    """Ctrl-C, as seen from a callback while the main thread waits inside XLA."""
+    """Lets Ctrl-C stop a compiled program, by raising from inside one of its Python callbacks."""
 
     def __init__(self) -> None:
-        self._signals = _signal_pipe(blocking=False) if _is_main_thread() else None
-        self._last = -_RECENT_SECONDS
+        self._listener = _listener() if _is_main_thread() else None
+        self._last_call = -_RECENT_SECONDS
 
     @contextmanager
     def heeded(self) -> Iterator[None]:
-        """Raise `KeyboardInterrupt` if there was a Ctrl-C since the block last ran, just now."""
-        numbers = b""
-        with suppress(BlockingIOError):
-            numbers = b"" if self._signals is None else os.read(self._signals, 2**16)
-        # An older one came while no program ran, and so Python has already raised it.
-        is_new = signal.SIGINT in numbers and time.monotonic() < self._last + _RECENT_SECONDS
-        if is_new and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            raise KeyboardInterrupt
+        """Wrap a callback: raise `KeyboardInterrupt` if there was a Ctrl-C since its last call."""
+        if self._listener and self._listener.heard_ctrl_c:
+            self._listener.heard_ctrl_c = False
+            # After a long pause no program was running, so Python has raised that Ctrl-C already.
+            is_new = time.monotonic() < self._last_call + _RECENT_SECONDS
+            if is_new and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                raise KeyboardInterrupt
         yield
-        self._last = time.monotonic()
-
-
-@cache
-def _signal_pipe(blocking: bool) -> int | None:
-    """Python writes each signal's number to it, unless something else already listens so."""
-    reader, writer = os.pipe()
-    os.set_blocking(reader, blocking)
-    os.set_blocking(writer, False)
-    if (other := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) == -1:
-        return reader
-    signal.set_wakeup_fd(other)
-    return None
+        self._last_call = time.monotonic()
 
 
 def _is_main_thread() -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from purejaxppo import Config
 from purejaxppo.cli import main
-from purejaxppo.config.files import read_file
+from purejaxppo.cli.files import read_file
 from purejaxppo.config.records import to_record
 from tests.probes import Probe
 

@@ -8,7 +8,7 @@ import pytest
 from purejaxppo import GRU, AdaptiveKL, Config, Range
 from purejaxppo.cli import main
 from purejaxppo.cli.parser import parse
-from purejaxppo.cli.settings import resolve, resolve_sweep
+from purejaxppo.cli.settings import configured, sweep_request, train_request
 from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.records import to_record
 
@@ -42,12 +42,13 @@ def in_a_folder_of_files(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
 
 
-def resolved(line):
-    flags = parse(["train", *line.split()])
+def resolved(line, command="train"):
+    flags = parse([command, "--no-preset", *line.split()])
     del flags["command"]
-    flags.pop("named_env", None)
-    request, options = resolve(flags, flags.pop("config", None))
-    return request.config(), options
+    read = train_request if command == "train" else sweep_request
+    request = read(flags, flags.pop("config", None))
+    with configured(request) as config:
+        return config, request.options
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -72,7 +73,10 @@ def test_yaml_has_no_traps_and_quoted_arguments_stay_text(tmp_path):
     [
         ("--learning-rate 0.5 --env f", {"learning_rate": 0.5, "env": "f"}),
         ("--learning_rate=0.001", {"learning_rate": 0.001}),  # the default, but still a flag
-        ("--anneal-lr ENV --no-normalize-reward", {"anneal_lr": True, "normalize_reward": False}),
+        ("--anneal-lr --no-normalize-reward", {"anneal_lr": True, "normalize_reward": False}),
+        ("--anneal-lr Pong", {"anneal_lr": True, "env": "Pong"}),
+        ("--randomize Pong --no_layer_norm", {"randomize": True, "env": "Pong"}),
+        ('--randomize {"g":[1,2]}', {"randomize": {"g": Range(1, 2)}}),
         ("--anneal-lr True --normalize-reward 0", {"anneal_lr": True, "normalize_reward": False}),
         ("--hidden-sizes 3 2 --target-kl 1e-2", {"hidden_sizes": (3, 2), "target_kl": 0.01}),
         ("--hidden-sizes [3,2] --target-kl none", {"hidden_sizes": (3, 2)}),
@@ -147,9 +151,7 @@ def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
         """env = "e"\ntrials = 5\n[vary]\nLR = "log:1e-4:1e-2"\ngamma = [0.9, 1]\nvf_coef = [1, 2]
         env_params.g = "-1:1"\nnetwork.size = ["8", 16]"""
     )
-    line = "sweep --vf-coef 1 --vary gamma=0.5 --vary hidden-sizes=[8],[8,4] --sampled"
-    flags = parse([*line.split(), "--vary", "target_kl=none, 1e-2"])
-    del flags["command"]
+    line = "--vf-coef 1 --vary gamma=0.5 --vary hidden-sizes=[8],[8,4] --vary target_kl=none,1e-2"
     space = {
         "learning_rate": Range(1e-4, 1e-2, log=True),
         "gamma": [0.5],
@@ -159,8 +161,8 @@ def test_a_sweeps_space_comes_from_a_file_and_from_flags(tmp_path):
         "target_kl": [None, 0.01],
     }
     options = {"trials": 5, "greedy": False, "space": space}
-    request, found = resolve_sweep(flags, tmp_path / "s.toml")
-    assert (request.config(), found) == (Config(env="e", vf_coef=1), options)
+    found = resolved(f"--config s.toml --sampled {line}", "sweep")
+    assert found == (Config(env="e", vf_coef=1), options)
     with pytest.raises(ValueError, match="for purejaxppo sweep"):
         resolved("--config s.toml")
 

@@ -1,4 +1,4 @@
-"""A run from its seed or its checkpoint to the end, and all that it writes on the way."""
+"""The host's training loop: it launches one update at a time, writes metrics and checkpoints."""
 
 import time
 from collections.abc import Iterator
@@ -11,15 +11,8 @@ import numpy as np
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.types import PyTree, TrainState
-from purejaxppo.runs.driver.progress import (
-    LOGGERS,
-    MILESTONES,
-    Callback,
-    Logger,
-    Progress,
-    announced,
-    records,
-)
+from purejaxppo.runs.driver.progress import Progress, announced
+from purejaxppo.runs.driver.trackers import LOGGERS, Callback, Logger, records
 from purejaxppo.runs.store.agents import add_checkpoint, seed_keys
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.metrics_file import WALL_TIME, MetricsWriter
@@ -27,11 +20,13 @@ from purejaxppo.scaling import hosts
 from purejaxppo.scaling.sharding import Programs, fetch
 from purejaxppo.util.signals import Stop, deferred, unsaved_work
 
+_CHECKPOINTS = 20  # per run, when checkpoint_seconds is 0
+
 
 class Recorder(Protocol):
-    """Only the leading process's methods are called."""
+    """Where the loop sends metrics and states. Its methods are called on the leader only."""
 
-    count: int  # of the agents, without those that pad them
+    count: int  # the number of agents, without the padding that fills the devices
 
     def record(self, done: int, metrics: dict[str, np.ndarray]) -> None: ...
 
@@ -40,7 +35,7 @@ class Recorder(Protocol):
 
 @contextmanager
 def resumable(command: str) -> Iterator[Stop]:
-    """Guard work that `command` picks up again."""
+    """Defer signals during work that `command` can resume, and name it in any `OSError`."""
     # Several processes stop together, or the others would take it for a failure.
     together = unsaved_work() if jax.process_count() > 1 else nullcontext()
     try:
@@ -55,7 +50,10 @@ def resumable(command: str) -> Iterator[Stop]:
 
 
 def is_given_up(result: PyTree, stop: Stop) -> bool:
-    """Wait for the device, unless a stop is requested first. Several processes always wait."""
+    """Wait for `result`, and return whether a request to stop ended the wait early.
+
+    In a job of several processes this returns False at once, as all must finish the same update.
+    """
     # JAX runs signal handlers while it waits.
     wait = jax.tree.leaves(result)[-1].block_until_ready
     return jax.process_count() == 1 and stop.cuts_short(wait)
@@ -69,9 +67,10 @@ def train_by_updates(
     checkpoint_seconds: float,
     stop: Stop,
 ) -> tuple[int, TrainState]:
-    """Go on to the end, or save and stop. Returns the updates done, and the state after them.
+    """Train to the last update, or save and return early if `stop` is requested.
 
-    Saving the end is left to the caller.
+    Returns:
+        The number of updates done, and the state after them. The caller saves a finished state.
     """
     config, update, count = programs.config, programs.compiled_update(state), recorder.count
     total, saved_at = config.num_updates, time.monotonic()
@@ -79,23 +78,25 @@ def train_by_updates(
     progress.skip(done * count * config.batch_size)
 
     def decide(metrics: dict[str, np.ndarray]) -> tuple[bool, bool]:
+        """Record an update, and return whether to stop and whether a checkpoint is due."""
         if hosts.is_leader():
             recorder.record(done, {name: values[:, 0] for name, values in metrics.items()})
             progress.advance(count * config.batch_size, metrics["episode_return"][:, 0])
         if not checkpoint_seconds:
-            return stop.requested(), done % max(total // MILESTONES, 1) == 0
+            return stop.requested(), done % max(total // _CHECKPOINTS, 1) == 0
         return stop.requested(), time.monotonic() - saved_at >= checkpoint_seconds
 
     stops = any(hosts.on_each(stop.requested))
     under_way = None if stops or done >= total else update(state)
     while under_way and not stops:
-        # It is queued now, so that the device works while the host waits and writes.
+        # Queue the next update now, so that the device works while the host waits and writes.
         after = update(under_way.state) if done + 1 < total else None
         if is_given_up(under_way.metrics, stop):
             recorder.save(fetch(state, count))
             break
-        (state, metrics), done, under_way = under_way, done + 1, after
-        # Clocks and signals differ from process to process, but their steps must not.
+        state, metrics = under_way.state, under_way.metrics
+        done, under_way = done + 1, after
+        # Clocks and signals differ from process to process, so they decide together.
         decisions = hosts.on_each(partial(decide, fetch(metrics, count)))
         stops, is_due = np.any(decisions, axis=0).tolist()
         if done < total and (stops or is_due):
@@ -105,7 +106,7 @@ def train_by_updates(
 
 
 class Loop:
-    """Every process runs one. Only the leader has a `table`, and only it writes."""
+    """Trains a run in its folder. Every process has a `Loop`, and only the leader's writes."""
 
     def __init__(
         self,
@@ -124,7 +125,7 @@ class Loop:
         self._clock = 0.0
 
     def finish(self, state: TrainState | Policy | None) -> None:
-        """Train from `state`, or from the run's seed and any policies."""
+        """Train to the end: from a checkpoint's state, from policies, or with None from scratch."""
         run, total, say = self._run, self._config.num_updates, self._progress.say
         done = int(state.update_index[0]) if isinstance(state, TrainState) else 0
         hosts.on_leader(partial(self._go_on_after, done))
@@ -172,14 +173,14 @@ class Loop:
         self._wall_times = self._table.wall_times(self._run.seeds)
 
     def _wall_time(self, done: int) -> float:
-        """An update that a killed process had written keeps its time, and so its row."""
+        """Return the seconds trained. An update that is repeated after a kill keeps its time."""
         before, self._clock, times = self._clock, time.perf_counter(), self._wall_times
         if done > len(times):
             times.append((times[-1] if times else 0) + self._clock - before)
         return round(times[min(done, len(times)) - 1], 3)
 
     def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
-        """The table comes after the callback: a row there means that the callback has had it."""
+        """Report an update. The callback goes first, so it has seen every row in the table."""
         assert self._table
         seeds = np.arange(self._run.seeds)
         update, step = (np.full(len(seeds), x) for x in (done - 1, done * self._config.batch_size))

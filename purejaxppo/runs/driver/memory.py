@@ -1,4 +1,4 @@
-"""What fits on the devices, worked out before the system kills a run that doesn't."""
+"""Estimates of memory, to refuse a run that can't fit before the system kills it."""
 
 import math
 from typing import Any
@@ -13,9 +13,10 @@ _NUMBERS_PER_STEP = 8  # key, noise, action, log-probability, reward, value, adv
 
 
 def check_memory(programs: Programs) -> int:
-    """Return the `least_bytes` of one agent."""
+    """Refuse a run that can't fit on its devices, and return the `least_bytes` of one agent."""
     config, devices, seeds = programs.config, programs.devices, programs.capacity
-    needed = programs.size // devices.groups * (each := least_bytes(programs))
+    each = least_bytes(programs)
+    needed = programs.size // devices.groups * each
     if needed > (available := devices.capacity()):
         which = "the" if devices.layout["devices"] == 1 else "each"
         raise ValueError(
@@ -28,7 +29,7 @@ def check_memory(programs: Programs) -> int:
 
 
 def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
-    """All are played side by side, and their `steps` are kept."""
+    """Refuse too large an evaluation or recording, which holds all its episodes at once."""
     if seeds * episodes * steps > _MOST_KEPT:
         factors = f"{seeds:,} seeds" if steps == 1 else f"{steps:,} steps"
         raise ValueError(
@@ -37,7 +38,7 @@ def check_episodes(seeds: int, episodes: int, steps: int = 1) -> None:
 
 
 def least_bytes(programs: Programs) -> int:
-    """Count an agent's state, rollout and shuffles on one device, but not its arithmetic."""
+    """Return a lower bound on one agent's bytes per device: state, rollout and permutations."""
     config = programs.config
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), programs.shapes())
     rollout = config.num_steps * _bytes(state.envs.obs) + 4 * _NUMBERS_PER_STEP * config.batch_size
@@ -49,7 +50,7 @@ def least_bytes(programs: Programs) -> int:
 
 
 def program_bytes(update: Any) -> int:
-    """Count a device's bytes as the compiler does. The last state lives while the next is made."""
+    """Return the compiler's count of an update's bytes per device, with the previous state's."""
     sizes = update.memory_analysis()
     if sizes is None:
         return 0

@@ -1,34 +1,27 @@
-"""Where updates are shown: on the terminal, to a callback, in TensorBoard and in W&B."""
+"""Progress on the terminal."""
 
 import datetime
-import math
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 from rich import progress
 from rich.console import Console
 
-from purejaxppo.runs.store.folder import RunFolder
-from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS
 from purejaxppo.scaling.hosts import is_leader
-from purejaxppo.util.extras import from_extra
 from purejaxppo.util.intervals import interquartile_mean
 
-MILESTONES = 20  # in a run
-_BAR_SECONDS, _MILESTONE_SECONDS, _LINE_SECONDS = 0.1, 10, 60  # the least between two reports
-_PATIENCE_SECONDS = 2
-Callback = Callable[[dict[str, Any]], object]
-Rows = Mapping[str, np.ndarray]  # columns
-Logger = Callable[[Rows], None]
+_BAR_SECONDS, _LINE_SECONDS = 0.1, 30  # between two reports, with and without a terminal
+_PATIENCE_SECONDS = 2  # work that takes longer is announced
 
 
 class Progress:
-    """Progress counts environment steps. Time spent compiling is left out of the speed."""
+    """A progress bar in environment steps, or without a terminal, a line now and then.
+
+    Time spent compiling is left out of the speed. `say` prints a notice above the bar.
+    """
 
     def __init__(self, visible: bool) -> None:
         console = Console(stderr=True, quiet=not (visible and is_leader()), highlight=False)
@@ -46,7 +39,9 @@ class Progress:
 
     @contextmanager
     def training(self, total: int) -> Iterator[None]:
-        waiting_since, self._total, self._done, self._trained = self._started, total, 0, 0
+        """Show the bar for `total` steps during the block, and print the speed after it."""
+        waiting_since = self._started
+        self._total, self._done, self._trained = total, 0, 0
         self._bar.update(self._task, completed=0, total=total)
         self._started = self._shown = time.perf_counter()
         with nullcontext() if self._bar.disable else self._bar:
@@ -61,6 +56,7 @@ class Progress:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
+        """Announce a long compile, and leave its time out of the speed."""
         before = time.perf_counter()
         with announced("Compiling", self.say):
             yield
@@ -71,17 +67,17 @@ class Progress:
         self._done += steps
 
     def advance(self, steps: int, returns: np.ndarray) -> None:
-        self._done, self._trained = self._done + steps, self._trained + steps
-        is_milestone = MILESTONES * self._done % self._total < MILESTONES * steps
-        for_lines = _MILESTONE_SECONDS if is_milestone else _LINE_SECONDS
-        now, pause = time.perf_counter(), for_lines if self._bar.disable else _BAR_SECONDS
+        """Count `steps` just trained, and show `returns`, which has one for each agent."""
+        self._done += steps
+        self._trained += steps
+        now, pause = time.perf_counter(), _LINE_SECONDS if self._bar.disable else _BAR_SECONDS
         if self._done < self._total and now < self._shown + pause:
             return
-        self._shown, rate = now, self._trained / (now - self._started)
-        left = datetime.timedelta(seconds=round((self._total - self._done) / rate))
+        self._shown, speed = now, self._trained / (now - self._started)
+        left = datetime.timedelta(seconds=round((self._total - self._done) / speed))
         line = (
             f"{self._done / self._total:4.0%}  return {as_text(interquartile_mean(returns))}  "
-            f"{rate:,.0f} steps/s  {left} left"
+            f"{speed:,.0f} steps/s  {left} left"
         )
         self._bar.update(self._task, completed=self._done, description=line)
         if self._bar.disable:
@@ -101,71 +97,5 @@ def announced(doing: str, say: Callable[[str], object]) -> Iterator[None]:
 
 
 def as_text(value: float | np.ndarray) -> str:
-    """A return is unknown until an episode has ended."""
+    """Format a return for a table. NaN, which means that no episode has ended, is a dash."""
     return "-" if np.isnan(value) else f"{value:.{1 if np.abs(value) >= 10 else 3}f}"
-
-
-def records(rows: Rows) -> Iterator[dict[str, Any]]:
-    """Yield a dict of Python numbers for each row."""
-    for row in zip(*(column.tolist() for column in rows.values()), strict=True):
-        yield dict(zip(rows, row, strict=True))
-
-
-def import_tracker(name: str) -> Any:
-    return from_extra({"tensorboard": "tensorboardX"}.get(name, name), name)
-
-
-@contextmanager
-def tensorboard_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
-    """It starts from the first `updates` of `metrics.csv`, since a kill loses buffered events."""
-    library, folder = import_tracker("tensorboard"), run.path / "tensorboard"
-    shutil.rmtree(folder, ignore_errors=True)
-    with closing(library.FileWriter(str(folder), flush_secs=5)) as writer:
-
-        def log(rows: Rows) -> None:
-            # An event has a fixed cost, so all seeds and metrics of an update share one.
-            summary = library.summary.Summary()
-            for tag, value in _series(rows):
-                summary.value.add(tag=tag, simple_value=value)
-            writer.add_summary(summary, int(rows["step"][0]))
-
-        earlier = run.metrics(updates)
-        for update in range(updates):
-            log({name: column[:, update] for name, column in earlier.items()})
-        yield log
-
-
-@contextmanager
-def wandb_logger(run: RunFolder, updates: int) -> Iterator[Logger]:
-    """Log to the W&B run that the caller has begun, or else to one that a resume finds again."""
-    wandb = import_tracker("wandb")
-    settings = {"id": run.metadata["wandb_id"], "name": run.path.name, "config": dict(run.metadata)}
-    is_ours = wandb.run is None
-    tracked = wandb.init(dir=run.path, resume="allow", **settings) if is_ours else wandb.run
-    defined: set[str] = set()
-
-    def log(rows: Rows) -> None:
-        # W&B's own step may not go back, as ours does after a kill.
-        for name in sorted(rows.keys() - defined - set(INDEX_COLUMNS)):
-            for series in ("seed_*", "iqm"):
-                tracked.define_metric(f"{name}/{series}", step_metric="step")
-        defined.update(rows)
-        tracked.log({"step": int(rows["step"][0]), **dict(_series(rows))})
-
-    try:
-        yield log
-    finally:
-        if is_ours:
-            tracked.finish()
-
-
-LOGGERS = {"tensorboard": tensorboard_logger, "wandb": wandb_logger}
-
-
-def _series(rows: Rows) -> Iterator[tuple[str, float]]:
-    """Name a series for each seed, and for several, one for their interquartile mean."""
-    for name in (name for name in rows if name not in INDEX_COLUMNS):
-        values = {f"seed_{seed}": value for seed, value in enumerate(rows[name].tolist())}
-        if len(values) > 1:
-            values["iqm"] = float(interquartile_mean(rows[name]))
-        yield from ((f"{name}/{tag}", x) for tag, x in values.items() if math.isfinite(x))

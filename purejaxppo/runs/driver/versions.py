@@ -1,4 +1,4 @@
-"""The devices, versions and user's code that a run or a sweep trains with, and their changes."""
+"""Recording the versions, devices and custom code of a run, and comparing them at a resume."""
 
 import logging
 import platform
@@ -19,13 +19,16 @@ from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, shaped_for
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
-_OWN_CODE = "own_code"
+_CUSTOM_CODE = "own_code"
 
 _log = logging.getLogger(__name__)
 
 
 def check_versions(programs: Programs, configs: Sequence[Config]) -> dict[str, Any]:
-    """Return the versions to record. Replicas that rounded differently would drift apart."""
+    """Return the versions to record, with a digest of any custom code in `configs`.
+
+    Hosts that share an agent must have equal versions, or their replicas would drift apart.
+    """
     if (plan := programs.plan()).is_unbuilt:
         _log.warning("Training is slower than it could be: it runs on %s.", plan)
     versions: dict[str, Any] = {
@@ -36,24 +39,25 @@ def check_versions(programs: Programs, configs: Sequence[Config]) -> dict[str, A
     }
     if programs.devices.per_agent > 1:
         hosts.check_agreement(versions)
-    if own := [config for config in configs if _own_fields(config)]:
-        names = sorted({name for config in own for name in _own_fields(config)})
-        versions[_OWN_CODE] = {"of": names, "digest": digest([*map(_digest_of_training, own)])}
+    if custom := [config for config in configs if _custom_fields(config)]:
+        names = sorted({name for config in custom for name in _custom_fields(config)})
+        digests = [_digest_of_training(config) for config in custom]
+        versions[_CUSTOM_CODE] = {"of": names, "digest": digest(digests)}
     return {"python": platform.python_version(), **versions}
 
 
 def check_changes(
     file: Path, metadata: Mapping[str, Any], devices: Devices, versions: Mapping[str, Any]
 ) -> None:
-    """Refuse other code of the user's than `file` records, and warn of what only rounds apart."""
+    """Refuse to resume with changed custom code, and warn of changes that affect only rounding."""
     now = {**versions, **devices.layout}
     then = metadata["versions"] | {name: metadata.get(name, 1) for name in devices.layout}
-    own = then.pop(_OWN_CODE, None)
-    # Other versions trace the same objects to other steps.
-    if own and own != now.get(_OWN_CODE) and all(then.get(x) == now[x] for x in PACKAGES):
+    custom = then.pop(_CUSTOM_CODE, None)
+    # Digests are comparable only under equal versions, as other versions give another jaxpr.
+    if custom and custom != now.get(_CUSTOM_CODE) and all(then.get(x) == now[x] for x in PACKAGES):
         raise ValueError(
-            f"{file.parent} began with another {' or '.join(own['of'])}: training now computes "
-            f"something else. Start in a new folder, or to go on even so, delete {_OWN_CODE!r} "
+            f"{file.parent} began with another {' or '.join(custom['of'])}: training now computes "
+            f"something else. Start in a new folder, or to go on even so, delete {_CUSTOM_CODE!r} "
             f"from {file}."
         )
     changed = [f"{x} was {then[x]} and is {now.get(x)}" for x in then if now.get(x) != then[x]]
@@ -63,14 +67,14 @@ def check_changes(
         _log.warning("The numbers may differ from an unbroken run's: %s.", "; ".join(changed))
 
 
-def _own_fields(config: Config) -> list[str]:
-    """List the fields that files hold by name only."""
+def _custom_fields(config: Config) -> list[str]:
+    """List the settings that hold custom code, which files record by name only."""
     record = to_record(config)
     return [x for x in record if is_custom(record[x]) or (x == "env" and is_factory(record[x]))]
 
 
 def _digest_of_training(config: Config) -> str:
-    """Digest the start and one update, in a variant that is the same on every machine."""
+    """Digest the jaxpr of `init` and one update, in a variant that every machine traces alike."""
     trainer, key = Trainer(config.replace(kernel="xla")), jax.random.key(0)
     with shaped_for("cpu"), jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(lambda key: trainer.run(trainer.init(key), 1))(key)

@@ -16,7 +16,7 @@ _SPACE, _BLANK = re.compile(r"[ \t]+"), re.compile(r"[ \t]+[#\n\0]")
 
 class _Scanner(Scanner):
     def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it doesn't indent, and this library doesn't."""
+        """Skip tabs that don't indent a line. YAML allows those, but ruamel.yaml refuses them."""
         super().scan_to_next_token()
         while self.reader.peek() == "\t":
             text, at = self.reader.buffer, self.reader.pointer
@@ -28,7 +28,7 @@ class _Scanner(Scanner):
 
 class _Constructor(SafeConstructor):
     def word(self, node: Any) -> Any:
-        """A bare number or switch is left for `parse_word`, so that a key stays a name."""
+        """Keep a scalar as text, for `parse_word` to read later. So the key `on` stays a name."""
         start = node.start_mark
         if re.match(r"\d,0\d", start.buffer[max(start.pointer - 2, 0) : start.pointer + 2]):
             raise ValueError(
@@ -42,7 +42,7 @@ class _Constructor(SafeConstructor):
         raise ValueError(f"the tag {node.tag} on line {node.start_mark.line + 1} is not allowed.")
 
     def flatten_mapping(self, node: Any) -> None:
-        """The library doesn't look for a repeated key beside a merge."""
+        """Refuse a repeated key, which ruamel.yaml overlooks in a mapping that has a merge."""
         if not node.merge:
             unique((str(key.value), None) for key, _ in node.value)
         super().flatten_mapping(node)
@@ -69,9 +69,10 @@ def _only_holds_an_anchor(key: Any, value: Any) -> bool:
 
 
 def parse_yaml(text: str) -> Any:
+    """Return the document's contents. Scalars that have no quotes are `Unquoted` strings."""
     reader = YAML(typ="safe", pure=True)
     reader.Scanner, reader.Constructor = _Scanner, _Constructor
     try:
         return reader.load(text)
-    except (YAMLError, AssertionError, TypeError) as error:  # the last two are the library's too
+    except (YAMLError, AssertionError, TypeError) as error:  # ruamel.yaml raises all three
         raise ValueError(f"it can't be read: {error}") from error

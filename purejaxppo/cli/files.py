@@ -1,4 +1,4 @@
-"""Config files, in JSON, TOML or YAML."""
+"""Reading a config file in JSON, TOML or YAML, within limits on its size and nesting."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from purejaxppo.config.text import Unquoted, parse_word, unique
 
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 20
-_MAX_VALUES = 500_000  # no file that is small enough has more, unless aliases multiply them
+_MAX_VALUES = 500_000  # a file within MAX_BYTES has more only if YAML's aliases multiply them
 _TOO_NESTED = f"it is nested more than {_MAX_DEPTH} deep, or without end."
 
 
@@ -27,7 +27,7 @@ def read_file(path: Path) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MB, too large for a config.")
         contents = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
-        contents = _plain(contents, 0, count())
+        contents = _normalised(contents, 0, count())
     except RecursionError:
         raise ValueError(_TOO_NESTED) from None
     except UnicodeError as error:
@@ -39,19 +39,19 @@ def read_file(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _plain(value: Any, depth: int, visited: Iterator[int]) -> Any:
-    """Make every key a name, and read YAML's bare words. Its aliases may nest without end."""
+def _normalised(value: Any, depth: int, visited: Iterator[int]) -> Any:
+    """Return `value` with strings for keys and YAML's bare words parsed, within the limits."""
     if next(visited) > _MAX_VALUES or (depth >= _MAX_DEPTH and isinstance(value, dict | list)):
         raise ValueError(_TOO_NESTED)
     if isinstance(value, dict):
-        return unique((str(key), _plain(x, depth + 1, visited)) for key, x in value.items())
+        return unique((str(key), _normalised(x, depth + 1, visited)) for key, x in value.items())
     if isinstance(value, list):
-        return [_plain(item, depth + 1, visited) for item in value]
+        return [_normalised(item, depth + 1, visited) for item in value]
     return parse_word(str(value)) if isinstance(value, Unquoted) else value
 
 
 def _with_line(problem: object, text: str) -> ValueError:
-    """The parsers' messages have the line's number, but not the key."""
+    """Return an error that quotes the line, as the parsers' messages give only its number."""
     number, lines = re.search(r"line (\d+)", str(problem)), text.rstrip().split("\n")
     line = lines[min(int(number[1]), len(lines)) - 1 if number else -1]
     return ValueError(f"{problem}: {line.strip()[:80]}")
@@ -65,7 +65,7 @@ def _parse_json(text: str) -> Any:
         if after.startswith(("//", "/*", "#")):
             raise _with_line(f"JSON has no comments, as on line {error.lineno}", text) from error
         if re.match(r",\s*[]}]", after) or (before.endswith(",") and after[:1] in ("]", "}")):
-            number = 1 + (before + after[:1] * after.startswith(",")).count("\n")
+            number = 1 + before.count("\n")
             raise _with_line(f"JSON has no trailing commas, as on line {number}", text) from error
         raise _with_line(error, text) from error
 
@@ -82,7 +82,7 @@ def _parse_toml(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    from purejaxppo.config.yaml_text import parse_yaml  # only those who use YAML wait for it
+    from purejaxppo.cli.yaml_text import parse_yaml  # imported late, as it is slow to load
 
     return parse_yaml(text)
 
