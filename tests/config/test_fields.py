@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from purejaxppo import CNN, GRU, Config
+from purejaxppo import CNN, GRU, Config, Range, make_pbt, make_sharded_trainer, runs
 
 CONFIG = Config(env="CartPole-v1", num_envs=4, num_steps=128, num_minibatches=4)
 
@@ -92,3 +92,20 @@ def test_a_bad_setting_is_named(changes, message):
 def test_a_bad_network_setting_is_named(kind, settings, message):
     with pytest.raises(ValueError, match=message):
         kind(**settings)
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (lambda: CONFIG.replace(update_epochs=1e9), "1,000,000"),
+        (lambda: CONFIG.replace(eval_episodes=1e9), "10,000,000"),
+        (lambda: runs.train(CONFIG, seeds=1e9), "1,000,000"),
+        (lambda: runs.sweep(CONFIG, {"gamma": [1]}, fresh_seeds=1e9), "1,000,000"),
+        (lambda: runs.sweep(CONFIG, {"gamma": [1]}, num_episodes=1e9), "10,000,000"),
+        (lambda: make_pbt(CONFIG, {"gamma": Range(0, 1)}, population=1e9), "1,000,000"),
+        (lambda: make_sharded_trainer(CONFIG, devices=1e9), "65,536"),
+    ],
+)
+def test_a_count_of_a_billion_is_refused_with_its_limit(call, limit):
+    with pytest.raises(ValueError, match=f"too large: the limit is {limit}\\."):
+        call()

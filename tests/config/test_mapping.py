@@ -51,3 +51,8 @@ def test_a_networks_settings_have_dotted_names():
 def test_a_bad_mapping_is_refused(mapping, message):
     with pytest.raises(ValueError, match=message):
         make_train(mapping)
+
+
+def test_an_environments_entries_have_dotted_names_and_keep_their_case():
+    config = as_config({"env": "a", "env_params": {"m": 1}, "ENV_PARAMS.M": 2, "env_kwargs.N": 3})
+    assert (config.env_params, config.env_kwargs) == ({"m": 1, "M": 2}, {"N": 3})
