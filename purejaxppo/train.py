@@ -191,7 +191,7 @@ class Trainer:
         Returns:
             The return and the length of each episode.
         """
-        num_episodes = checks.count("num_episodes", static("num_episodes", num_episodes))
+        num_episodes = checks.episodes("num_episodes", static("num_episodes", num_episodes))
         greedy = checks.switch("greedy", static("greedy", greedy))
         env = self.env.for_evaluation(env_params)
         if isinstance(state, Policy):

@@ -290,7 +290,7 @@ class Update:
         Returns:
             The return and the length of each episode.
         """
-        count = checks.count("num_episodes", num_episodes)
+        count = checks.episodes("num_episodes", num_episodes)
         env = self._setup.env.for_evaluation(env_params)
         params = env.params(env_params, over=self.env_params)
         policy = self._setup.fast_policy(self._now.state.replace(env_params=params))

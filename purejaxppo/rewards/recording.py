@@ -63,9 +63,9 @@ def record(
     env = env_of(config)
     if env.agents > 1 or env.is_game:
         raise ValueError("A demonstration is of one agent, and this environment has several.")
-    count = checks.count("num_episodes", static("num_episodes", num_episodes))
+    count = checks.episodes("num_episodes", static("num_episodes", num_episodes))
     greedy = checks.switch("greedy", static("greedy", greedy))
-    max_steps = checks.optional(checks.count)("max_steps", static("max_steps", max_steps))
+    max_steps = checks.optional(checks.episodes)("max_steps", static("max_steps", max_steps))
     if (steps := max_steps or env.time_limit) is None:
         raise ValueError("This environment names no time limit, so set max_steps.")
     if not isinstance(policy, Policy) and not callable(policy):

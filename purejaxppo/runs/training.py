@@ -15,7 +15,7 @@ from purejaxppo.config.records import from_record, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.loop import Loop
 from purejaxppo.runs.driver.memory import check_memory
-from purejaxppo.runs.driver.progress import Callback, import_tracker
+from purejaxppo.runs.driver.trackers import Callback, import_tracker
 from purejaxppo.runs.driver.versions import check_changes, check_versions
 from purejaxppo.runs.store.agents import (
     GivenConfig,
@@ -88,7 +88,7 @@ def train(
     chosen = choose_devices(devices, devices_per_agent)
     config = with_canonical_name(as_config(config))
     settings = to_record(config) | {
-        "seeds": checks.count("seeds", seeds),
+        "seeds": checks.agents("seeds", seeds),
         "seed": checks.seed("seed", seed),
         **chosen.layout,
         "checkpoint_seconds": checks.number(0)("checkpoint_seconds", checkpoint_seconds),
@@ -204,7 +204,7 @@ def _lengthened(run: RunFolder, given: GivenConfig, budget: int | None) -> tuple
     before = run.metadata["total_timesteps"]
     if budget is None:
         return run, recorded_config(run.record, run.path, given)
-    if (budget := checks.count("total_timesteps", budget)) < before:
+    if (budget := checks.timesteps("total_timesteps", budget)) < before:
         raise ValueError(
             f"total_timesteps={budget:,} is the whole run's new budget, so it can't be under the "
             f"{before:,} that {run.path} has."

@@ -65,21 +65,23 @@ def choose_devices(
     resuming, or else as few as it can.
     """
     stored = {"devices": None, "devices_per_agent": 1, **(before or {})}
-    devices = checks.optional(checks.count)("devices", devices)
+    devices = checks.optional(checks.devices)("devices", devices)
     if devices is None and jax.distributed.is_initialized():
         devices = jax.device_count()
     if devices_per_agent is None:
-        devices_per_agent = checks.count("devices_per_agent", stored["devices_per_agent"])
+        devices_per_agent = checks.devices("devices_per_agent", stored["devices_per_agent"])
         devices_per_agent = math.gcd(devices_per_agent, devices or 0)
     elif devices is None and stored["devices"]:
-        devices = math.lcm(stored["devices"], checks.count("devices_per_agent", devices_per_agent))
+        devices = math.lcm(
+            stored["devices"], checks.devices("devices_per_agent", devices_per_agent)
+        )
     return take_devices(devices or stored["devices"] or devices_per_agent, devices_per_agent)
 
 
 def take_devices(devices: int | None, devices_per_agent: int) -> Devices:
     """Build a mesh of the first `devices` devices, or of all. A CPU is split if that is needed."""
-    per_agent = checks.count("devices_per_agent", devices_per_agent)
-    count = checks.optional(checks.count)("devices", devices)
+    per_agent = checks.devices("devices_per_agent", devices_per_agent)
+    count = checks.optional(checks.devices)("devices", devices)
     if count and count % per_agent:
         raise ValueError(f"devices_per_agent={per_agent} does not divide devices={count}.")
     if not jax.distributed.is_initialized():

@@ -90,7 +90,7 @@ def make_pbt(
             "each agent against a random player."
         )
     space, num_updates = _checked(space, trainer.config), trainer.config.num_updates
-    if (population := checks.count("population", population)) < 2:
+    if (population := checks.agents("population", population)) < 2:
         raise ValueError("population=1 leaves nothing to select from: it must be 2 or more.")
     interval = checks.optional(checks.count)("interval", interval)
     if interval and 2 * interval > num_updates:

@@ -17,7 +17,7 @@ from purejaxppo import (
     runs,
     save_checkpoint,
 )
-from purejaxppo.config import as_config, checks
+from purejaxppo.config import as_config
 from purejaxppo.core.types import TrainResult
 from tests.envs.test_resets import Clock, Limits
 from tests.helpers import assert_same_bits, keys, pick, tiny_config
@@ -167,15 +167,6 @@ def test_purejaxrls_spellings_work_or_lead_to_ours(state):
         as_config({"ENV_NAME": "e", "SEED": 0, "NUM_SEEDS": 2})
     with pytest.raises(ValueError, match=r"'update_epochs'.*'clip_eps'.*'learning_rate'"):
         Config(env="e", n_epochs=1, clip_range=0.1, LR=1)
-
-
-@pytest.mark.parametrize(
-    "name", ["--seeds", "fresh_seeds", "--episodes", "devices", "hidden_sizes[0]", "network.size"]
-)
-def test_a_count_of_a_billion_is_refused_with_its_limit(name):
-    with pytest.raises(ValueError, match=r"too large: the limit is \d"):
-        checks.count(name, 1e9)
-    assert checks.count(name, 50_000) == 50_000
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def evaluate(
         (2, 8)
     """
     folder = open_run(run)
-    check_episodes(folder.seeds, checks.count("num_episodes", num_episodes))
+    check_episodes(folder.seeds, checks.episodes("num_episodes", num_episodes))
     trainer, state = open_agents(folder, config, best)
 
     def play(state: TrainState, key: Array) -> EpisodeStats:

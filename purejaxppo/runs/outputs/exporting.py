@@ -95,8 +95,8 @@ def record(
     path = output_path(folder, out, seed_index, best, "-demonstrations.npz")
     if path.suffix.lower() != ".npz":
         raise ValueError(f"out={str(out)!r} must end in .npz.")
-    num_episodes = checks.count("num_episodes", num_episodes)
-    max_steps = checks.optional(checks.count)("max_steps", max_steps)
+    num_episodes = checks.episodes("num_episodes", num_episodes)
+    max_steps = checks.optional(checks.episodes)("max_steps", max_steps)
     agent = open_agent(folder, seed_index, config, best)
     check_episodes(1, num_episodes, max_steps or agent.trainer.env.time_limit or 1)
     play = partial(rewards.record, num_episodes=num_episodes, greedy=greedy, max_steps=max_steps)

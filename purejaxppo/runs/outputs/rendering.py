@@ -54,7 +54,7 @@ def render(
         >>> print(runs.render("runs/a", max_steps=5))
         runs/a/seed-0.gif
     """
-    folder, max_steps = open_run(run), checks.count("max_steps", max_steps)
+    folder, max_steps = open_run(run), checks.episodes("max_steps", max_steps)
     path = output_path(folder, out, seed_index, best, ".gif")
     if path.suffix.lower() != ".gif":
         raise ValueError(f"out={str(out)!r} must end in .gif.")

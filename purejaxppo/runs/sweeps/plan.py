@@ -29,10 +29,10 @@ from purejaxppo.util.storage import read_json
 
 # The options in `_SCORING` decide the results, so only those in `PACING` may change on a resume.
 _SCORING = {
-    "seeds": checks.count,
+    "seeds": checks.agents,
     "seed": checks.seed,
-    "fresh_seeds": checks.count_or_zero,
-    "num_episodes": checks.count,
+    "fresh_seeds": checks.extra_agents,
+    "num_episodes": checks.episodes,
     "greedy": checks.switch,
 }
 PACING = {"max_parallel": checks.optional(checks.count), "checkpoint_seconds": checks.number(0)}
