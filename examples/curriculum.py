@@ -21,7 +21,7 @@ class LongerDelay:
         return {"state": 2}
 
     def before_update(self, update: Update) -> dict:
-        # This holds for one update, so `eval_return` is still of the real task.
+        # This change lasts for one update, so `eval_return` still measures the real task.
         return {"env_params": {"memory_length": update.state}, "metrics": {"delay": update.state}}
 
     def after_update(self, update: Update) -> dict:

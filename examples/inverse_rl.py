@@ -33,7 +33,7 @@ demonstrations = rewards.record(PENDULUM, expert, demonstration_key, num_episode
 config = PENDULUM.replace(learning_rate=0.002, reward=rewards.AIRL(demonstrations))
 learned, reward, _ = jax.jit(lambda key: rewards.imitate(config, key))(learner_key)
 
-# If it has recovered the reward, and not only the policy, a new agent can learn from that alone.
+# If AIRL has recovered the reward, and not only the policy, a new agent can learn from it alone.
 retrained = trained(PENDULUM.replace(reward=reward), fresh_key)
 
 agents = {"random": at_random, "expert": expert, "learned": learned, "retrained": retrained}

@@ -14,7 +14,7 @@ from purejaxppo import Config, make_train
 def two_peaks(
     logit: jax.Array, left: jax.Array, right: jax.Array, log_std: jax.Array
 ) -> distrax.Distribution:
-    """The actor gives each argument: a number for each dimension of one action."""
+    """Build a mixture. The actor outputs each argument, with a number per action dimension."""
     std = 0.5 * jnp.exp(jnp.clip(log_std, -3, 1))
     peaks = distrax.Normal(jnp.stack([left - 0.5, right + 0.5], axis=-1), std[:, None])
     return distrax.MixtureSameFamily(distrax.Categorical(jnp.stack([logit, -logit], -1)), peaks)

@@ -15,7 +15,7 @@ Carry = tuple[jax.Array, jax.Array]
 
 
 class Residual(nn.Module):
-    """Feed-forward, in Linen: from a batch of observations to logits and values."""
+    """A feed-forward Linen network, from a batch of observations to logits and values."""
 
     num_actions: int
 
@@ -29,7 +29,7 @@ class Residual(nn.Module):
 
 
 class LSTM(nnx.Module):
-    """Recurrent, in NNX: one step, which also takes and returns a carry."""
+    """A recurrent NNX network. A call is one step, which also takes and returns a carry."""
 
     def __init__(self, num_inputs: int, num_actions: int, rngs: nnx.Rngs) -> None:
         self.cell = nnx.OptimizedLSTMCell(num_inputs, 32, rngs=rngs)

@@ -1,7 +1,7 @@
 """Train with an objective of your own: `python examples/own_objective.py`.
 
-This one is simple policy optimisation (Xie et al., 2024). Where PPO's clip stops pushing a ratio
-that has left its range, this pulls it back.
+The objective is simple policy optimisation (Xie et al., 2024). PPO's clip gives no gradient once
+the probability ratio has left its range. A quadratic penalty pulls the ratio back instead.
 """
 
 from dataclasses import dataclass

@@ -6,7 +6,8 @@ is involved: the demonstrations are scripted, and the preferences are simulated 
 with noise. The learners never see the score itself.
 
 The demonstrations hardly repeat a word, so the reward model never learns that repeats are bad. The
-KL penalty keeps the policy among texts that the model knows. `rlhf.png` shows what happens without.
+KL penalty keeps the policy among texts that the model knows. `rlhf.png` shows what happens as the
+penalty is weakened.
 """
 
 import json
@@ -59,13 +60,13 @@ class Writing:
 
 
 def demonstrator(tokens: jax.Array, key: jax.Array) -> jax.Array:
-    """Any word that is still unused, whatever the topic. Or the end."""
+    """Pick any unused word or the end token, whatever the topic."""
     is_used = (tokens[:, None] == jnp.arange(WORDS + 1)).any(0)
     return jax.random.categorical(key, jnp.where(is_used, -jnp.inf, 0))
 
 
 class Transformer(nn.Module):
-    """From a batch of texts to the features of each one's last token."""
+    """A causal transformer, from a batch of texts to the features of each one's last token."""
 
     width: int = 32
     blocks: int = 1
@@ -74,7 +75,7 @@ class Transformer(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(FIRST_TOPIC + TOPICS, self.width)(tokens)
         x += nn.Embed(LENGTH, self.width)(jnp.arange(LENGTH))
-        seen = jnp.tri(LENGTH, dtype=bool)[None]  # by each token: itself, and those before it
+        seen = jnp.tri(LENGTH, dtype=bool)[None]  # the causal mask
         for block in range(self.blocks):
             context = nn.LayerNorm()(x)
             if block == self.blocks - 1:  # no other token's output is read
@@ -117,7 +118,7 @@ keys = jax.random.split(jax.random.key(1), 7)
 
 @jax.jit
 def prepare() -> tuple[Policy, rewards.RewardModel, jax.Array]:
-    """The first two stages: a policy from demonstrations, and a reward from its texts' ranks."""
+    """Run stages 1 and 2: clone the demonstrations, then fit a reward model to preferences."""
     demonstrations = rewards.record(config, demonstrator, keys[0], 8000)
     reference, _ = rewards.clone(config, demonstrations, keys[1], steps=2000, learning_rate=0.01)
     texts = rewards.record(config, reference, keys[2], 12_000, greedy=False)
@@ -135,7 +136,7 @@ def prepare() -> tuple[Policy, rewards.RewardModel, jax.Array]:
 
 @jax.jit
 def tune(reference: Policy, model: rewards.RewardModel) -> dict[str, jax.Array]:
-    """The third stage, for every beta at once. Each policy then answers the same prompts."""
+    """Run stage 3, PPO, for every beta at once. Each policy then answers the same prompts."""
     tuning = config.replace(reward=rewards.KLPenalty(reference, model))
     before = rewards.record(config, reference, keys[6], 4000, greedy=False)
 

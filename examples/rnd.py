@@ -1,7 +1,8 @@
 """Explore by random network distillation (Burda et al., 2019): `python examples/rnd.py`.
 
-DeepSea pays only for one path of 4,096, and charges for each step along it, so PPO learns to stay
-away. RND adds a bonus wherever one network can't yet predict another, fixed one.
+DeepSea rewards only one of its 4,096 paths, and each step along that path has a small cost, so PPO
+learns to avoid it. RND adds a bonus in states where a predictor network doesn't yet match a fixed
+random network.
 """
 
 from dataclasses import dataclass

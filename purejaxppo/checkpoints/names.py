@@ -73,7 +73,7 @@ _NAMES: dict[type, dict[str, str]] = {
     EvaluationState: _unchanged("last_return best_return best_policy"),
     KLState: _unchanged("reference inner log_factor"),
     Discriminator: {**_unchanged("model others counts"), "opt_state": "optimizer"},
-    RewardModel: {"_net": "network", "_termination_reward": "termination_reward"},
+    RewardModel: {"net": "network", "termination_reward": "termination_reward"},
     Policy: _unchanged("params obs_moments return_moments actions epsilon"),
     BoxActions: _unchanged("low high"),
     BetaActions: _unchanged("space"),

@@ -1,4 +1,4 @@
-"""Rewards learned from preferences or demonstrations. `docs/rewards.md` is the manual."""
+"""Rewards learned from preferences or demonstrations. `docs/rewards.md` is the guide."""
 
 from purejaxppo.rewards.adversarial import AIRL, GAIL, imitate, learned_reward
 from purejaxppo.rewards.data import Preferences, Trajectories, load_demonstrations, load_preferences

@@ -1,7 +1,7 @@
-"""GAIL (Ho and Ermon, 2016) and AIRL (Fu et al., 2018): a discriminator is the reward.
+"""GAIL (Ho and Ermon, 2016) and AIRL (Fu et al., 2018), whose reward comes from a discriminator.
 
-At each update it takes some steps towards telling the demonstrations from the rollout, and then
-rewards the rollout for looking like them.
+In each update, the discriminator takes some gradient steps to tell the demonstrations from the
+rollout. The rollout is then rewarded for looking like the demonstrations.
 """
 
 from collections.abc import Mapping
@@ -34,11 +34,11 @@ from purejaxppo.rewards.data import (
 )
 from purejaxppo.rewards.model import RewardModel, transitions_of
 from purejaxppo.rewards.networks import (
-    Blueprint,
+    NetworkBuilder,
     check_inputs,
     check_reward_network,
     output,
-    with_more_moments,
+    with_updated_moments,
 )
 from purejaxppo.rewards.recording import log_probs
 from purejaxppo.rewards.validation import check_suits, check_trajectories
@@ -51,6 +51,8 @@ Nets = dict[str, Policy]  # the "reward", and for AIRL the "potential"
 
 @dataclass(frozen=True, eq=False)
 class _Adversarial(Settings):
+    """The settings that GAIL and AIRL share."""
+
     part = "reward"
 
     demonstrations: Trajectories = field(repr=False)
@@ -68,29 +70,32 @@ class _Adversarial(Settings):
         if self.demonstrations.terminated is None:
             raise ValueError(
                 "The demonstrations have no array terminated, and without it the agent would learn "
-                "to avoid every end. Say for each trajectory whether it ended the task."
+                "never to end an episode. Give it: whether each trajectory ended by termination."
             )
         check_reward_network("reward.network", self.network)
 
     def content_digest(self) -> str:
         network = self.network if built_in_name("network", self.network) else name_of(self.network)
-        return digest_of(
-            (on_device(self.demonstrations), np.array(bytearray(repr(network), "utf-8")))
-        )
+        name_as_array = np.array(bytearray(repr(network), "utf-8"))
+        return digest_of((on_device(self.demonstrations), name_as_array))
 
 
 @dataclass(frozen=True, eq=False)
 class GAIL(_Adversarial):
-    """As `Config.reward`, a discriminator's logit is `g(s, a)`, and the reward `-log(1 - D)`.
+    """Generative adversarial imitation learning, to use as `Config.reward`.
+
+    The discriminator is `D = sigmoid(g(s, a))`, and the agent's reward is `-log(1 - D)`.
 
     Args:
-        demonstrations: The expert's `Trajectories`, with `terminated`.
-        network: The discriminator's, as for `fit_reward_model`.
-        inputs: What `g` reads, of `"obs"`, `"action"` and `"next_obs"`.
-        hidden_sizes: Its hidden layers.
-        steps: Its steps of Adam in each update, before the rollout is rewarded.
-        batch_size: The transitions that each step takes from either side.
-        learning_rate: Its rate, which is not annealed.
+        demonstrations: The expert's `Trajectories`, which must have `terminated`.
+        network: The network of `g`: `"mlp"`, `"cnn"`, `CNN(...)` or a custom module.
+        inputs: What `g` reads, from `"obs"`, `"action"` and `"next_obs"`.
+        hidden_sizes: The sizes of a built-in network's hidden layers.
+        steps: The number of Adam steps that the discriminator takes in each update, before it
+            computes the rollout's rewards.
+        batch_size: The number of transitions that each step draws from the expert, and from the
+            agent.
+        learning_rate: The discriminator's learning rate, which is not annealed.
 
     Examples:
         >>> train = make_train(config.replace(reward=rewards.GAIL(demonstrations, steps=4)))
@@ -102,21 +107,29 @@ class GAIL(_Adversarial):
 
 @dataclass(frozen=True, eq=False)
 class AIRL(_Adversarial):
-    """As `Config.reward`, logit and reward are both `g(s) + gamma * h(s') - h(s) - log pi(a | s)`.
+    """Adversarial inverse reinforcement learning, to use as `Config.reward`.
 
-    `g` is the learned reward, and `h` takes up what only shapes it. With your own network for `g`,
-    `h` is an MLP.
+    The discriminator's logit is `g(s) + gamma * h(s') - h(s) - log pi(a|s)`, and that is also the
+    agent's reward. `g` is the learned reward, and the potential `h` absorbs reward shaping.
 
     Args:
-        demonstrations: As for `GAIL`, as are the other arguments.
-        inputs: What `g` reads. By default it is only `"obs"`.
+        demonstrations: The expert's `Trajectories`, which must have `terminated`.
+        network: The network of `g` and `h`: `"mlp"`, `"cnn"`, `CNN(...)` or a custom module. With
+            a custom module for `g`, `h` is an MLP.
+        inputs: What `g` reads, from `"obs"`, `"action"` and `"next_obs"`. By default, only `"obs"`.
+        hidden_sizes: The sizes of a built-in network's hidden layers.
+        steps: The number of Adam steps that the discriminator takes in each update, before it
+            computes the rollout's rewards.
+        batch_size: The number of transitions that each step draws from the expert, and from the
+            agent.
+        learning_rate: The discriminator's learning rate, which is not annealed.
 
     Examples:
         >>> train = make_train(config.replace(reward=rewards.AIRL(demonstrations)))
     """
 
     _: KW_ONLY
-    # With the action too, `g` can copy the expert's policy, and then it teaches no new agent.
+    # Given the action too, `g` can copy the expert's policy, and is then no use as a reward.
     inputs: tuple[str, ...] = static(("obs",), check_inputs)
 
     def make_stage(self, config: Config, env: EnvSpec) -> "_GAILStage":
@@ -126,21 +139,25 @@ class AIRL(_Adversarial):
 
 
 class Discriminator(NamedTuple):
+    """The state of GAIL or AIRL."""
+
     model: RewardModel
-    others: Nets
+    others: Nets  # AIRL's potential
     opt_state: PyTree
-    counts: Array  # of the terminations in all rollouts so far, and of their steps
+    counts: Array  # the terminations and the steps in all rollouts so far
 
 
 class _GAILStage:
+    """The extension that trains the discriminator, and replaces the rollout's rewards."""
+
     is_positive = True
 
     def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec) -> None:
         check_suits(settings.demonstrations, env)
         self._settings, self._config = settings, config
         self._horizon = env.time_limit or LONG_EPISODE
-        self._blueprints = {
-            "reward": Blueprint(
+        self._builders = {
+            "reward": NetworkBuilder(
                 config, env, settings.inputs, settings.network, settings.hidden_sizes
             )
         }
@@ -152,65 +169,70 @@ class _GAILStage:
     def init(self, update: Update) -> dict[str, Any]:
         every = time_major(on_device(self._settings.demonstrations))
         nets = {
-            name: blueprint.build(jax.random.fold_in(update.key, index), *every)
-            for index, (name, blueprint) in enumerate(self._blueprints.items())
+            name: builder.build(jax.random.fold_in(update.key, index), *every)
+            for index, (name, builder) in enumerate(self._builders.items())
         }
         opt_state = init_optimizer("adam", _weights(nets), update.hparams["reward.learning_rate"])
-        model = RewardModel(nets.pop("reward"), jnp.float32(0), _positive=self.is_positive)
+        model = RewardModel(nets.pop("reward"), jnp.float32(0), positive=self.is_positive)
         return {"state": Discriminator(model, nets, opt_state, jnp.zeros(2, jnp.float32))}
 
     def after_rollout(self, update: Update) -> dict[str, Any]:
-        (model, others, opt_state, counts), hparams = update.state, dict(update.hparams)
+        state, hparams = update.state, dict(update.hparams)
         actor, policy = update.action_distribution, update.fast_policy
         data, played = on_device(self._settings.demonstrations), transitions_of(update)
-        # Of the action as it was carried out, since no more is known of the expert's.
+        # Use the action as the environment received it, since that is all the expert's data has.
         played["log_prob"] = policy.actions.log_prob_in_env(actor, played["action"])
-        nets = {"reward": model._net, **others}
-        nets = {name: with_more_moments(net, played) for name, net in nets.items()}
+        nets = {"reward": state.model.net, **state.others}
+        nets = {name: with_updated_moments(net, played) for name, net in nets.items()}
 
         def loss(weights: PyTree, sides: tuple[Transitions, Transitions]) -> tuple[Array, Metrics]:
-            fake, real = (self.logits(_with_weights(nets, weights), x, hparams) for x in sides)
-            error = (jax.nn.softplus(fake) + jax.nn.softplus(-real)) / 2
+            agent, expert = (self.logits(_with_weights(nets, weights), x, hparams) for x in sides)
+            error = (jax.nn.softplus(agent) + jax.nn.softplus(-expert)) / 2
             return error, {"error": error}
 
         sides, indices = self._minibatches(played, data, policy, update.key)
+        settings = {
+            "learning_rate": hparams["reward.learning_rate"],
+            "max_grad_norm": jnp.float32(jnp.inf),
+        }
         optimizer = sgd.Optimizer("adam", _weights(nets))
-        fitted = sgd.descend(loss, optimizer, opt_state, sides, indices, _of_optimiser(hparams))
-        nets, opt_state = _with_weights(nets, fitted.params), fitted.opt_state
+        fitted = sgd.descend(loss, optimizer, state.opt_state, sides, indices, settings)
+        nets = _with_weights(nets, fitted.params)
 
         added = jnp.array([update.terminated.sum(), update.terminated.size], jnp.float32)
-        counts += sum_across(added)
-        paid = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
-        rewards = self._as_reward(self.logits(nets, played, hparams)) + paid * update.terminated
-        model = model.replace(_net=nets.pop("reward"), _termination_reward=paid)
+        counts = state.counts + sum_across(added)
+        bonus = self._termination_reward(data, counts[0] / counts[1], hparams["gamma"])
+        rewards = self._as_reward(self.logits(nets, played, hparams)) + bonus * update.terminated
+        model = state.model.replace(net=nets.pop("reward"), termination_reward=bonus)
         metrics = {
             "learned_reward": update.mean(rewards),
             "discriminator_loss": fitted.metrics.summary()["error"],
         }
-        state = Discriminator(model, nets, opt_state, counts)
+        state = Discriminator(model, nets, fitted.opt_state, counts)
         return {"reward": rewards, "state": state, "metrics": metrics}
 
     def _as_reward(self, logits: Array) -> Array:
         return jax.nn.softplus(logits) if self.is_positive else logits
 
     def _termination_reward(self, data: Trajectories, agent_rate: Array, gamma: Array) -> Array:
-        """Return the value of the absorbing state that follows (Kostrikov et al., 2019).
+        """Return the value of the absorbing state after a termination (Kostrikov et al., 2019).
 
-        Without it, the rewards' sign alone would decide whether to end an episode. Its best logit
-        needs no network: it is the log ratio of how often the expert and the policy get there.
+        Without it, the sign of the rewards alone would decide whether the agent ends its episodes.
+        That state's optimal logit needs no network: it is the log ratio of how often the expert and
+        the agent terminate.
         """
         assert data.terminated is not None
-        unseen = 0.5 / data.lengths.sum()  # a rate too low to show in the demonstrations
+        unseen = 0.5 / data.lengths.sum()  # smoothing, in case either side never terminates
         logit = jnp.log(
             (data.terminated.sum() / data.lengths.sum() + unseen) / (agent_rate + unseen)
         )
-        paid = self._as_reward(logit) * jnp.minimum(gamma / (1 - gamma), self._horizon)
-        return paid.astype(jnp.float32)
+        bonus = self._as_reward(logit) * jnp.minimum(gamma / (1 - gamma), self._horizon)
+        return bonus.astype(jnp.float32)
 
     def _minibatches(
         self, played: Transitions, data: Trajectories, policy: Policy, key: Array
     ) -> tuple[PyTree, Array]:
-        """Draw as many of the expert's steps as of the policy's."""
+        """Return equally many steps of the agent and of the expert, and minibatch indices."""
         count = self._settings.steps * self._settings.batch_size
         agent_key, expert_key = jax.random.split(key)
         rows = jax.random.randint(agent_key, (count,), 0, played["ended"].size)
@@ -225,13 +247,15 @@ class _GAILStage:
 
 
 class _AIRLStage(_GAILStage):
+    """GAIL's extension, with AIRL's potential and logit."""
+
     is_positive = False
 
     def __init__(self, settings: _Adversarial, config: Config, env: EnvSpec) -> None:
         super().__init__(settings, config, env)
-        # A user's own module may need more than one observation.
+        # The potential reads one observation, which a custom module may not be built for.
         network = settings.network if built_in_name("network", settings.network) else "mlp"
-        self._blueprints["potential"] = Blueprint(
+        self._builders["potential"] = NetworkBuilder(
             config, env, ["obs"], network, settings.hidden_sizes
         )
 
@@ -250,19 +274,19 @@ def _with_weights(nets: Nets, weights: PyTree) -> Nets:
     return {name: net.replace(params=weights[name]) for name, net in nets.items()}
 
 
-def _of_optimiser(hparams: Hparams) -> Hparams:
-    return {"learning_rate": hparams["reward.learning_rate"], "max_grad_norm": jnp.float32(jnp.inf)}
-
-
 def imitate(
     config: Config | Mapping[str, Any], key: Array, hparams: Mapping[str, Any] | None = None
 ) -> tuple[Policy, RewardModel, Metrics]:
-    """Train by inverse RL, and return the policy, the learned reward and the metrics.
+    """Train an agent from demonstrations, with GAIL or AIRL.
 
     Args:
-        config: Its `reward` is `GAIL(...)` or `AIRL(...)`.
+        config: A `Config` or a mapping, whose `reward` is `GAIL(...)` or `AIRL(...)`.
         key: One random key.
-        hparams: As for `Trainer.init`.
+        hparams: Overrides of the config's traced numbers, as for `Trainer.init`.
+
+    Returns:
+        `(policy, reward_model, metrics)`: the trained `Policy`, the learned `RewardModel`, and the
+        metrics, each of shape `[config.num_updates]`.
 
     Examples:
         >>> imitating = config.replace(reward=rewards.GAIL(demonstrations))
@@ -278,10 +302,13 @@ def imitate(
 
 
 def learned_reward(state: TrainState) -> RewardModel:
-    """Return the `RewardModel` that GAIL or AIRL has learned so far.
+    """Take the learned reward out of a training state.
 
     Args:
-        state: A `TrainState` of a config with one of them.
+        state: A `TrainState` of a config whose `reward` is `GAIL(...)` or `AIRL(...)`.
+
+    Returns:
+        The `RewardModel` as it has been learned so far.
 
     Examples:
         >>> imitator = make_trainer(config.replace(reward=rewards.AIRL(demonstrations)))
@@ -289,6 +316,6 @@ def learned_reward(state: TrainState) -> RewardModel:
         ()
     """
     check_is_state(state)
-    if not isinstance(known := state.extensions.common.get("reward"), Discriminator):
+    if not isinstance(stage := state.extensions.common.get("reward"), Discriminator):
         raise ValueError("This state was not trained with reward=GAIL(...) or reward=AIRL(...).")
-    return known.model
+    return stage.model

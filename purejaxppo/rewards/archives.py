@@ -1,8 +1,6 @@
-"""Nested arrays in an `.npz` file, under dotted names and without pickle, and their digests."""
+"""Nested arrays in an `.npz` file, under dotted names such as `obs.sensors.pixels`."""
 
 import hashlib
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,52 +9,44 @@ import jax
 import numpy as np
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, replacing
+from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, read_npz, write_npz
 
 _VERSION = "format_version"
 
 
 def by_name(tree: PyTree, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each array, under the name that it has in a file and in errors."""
+    """Yield each array with its dotted name, which files and error messages use."""
+    if hasattr(tree, "_asdict"):  # a named tuple
+        tree = tree._asdict()
     if isinstance(tree, Mapping | tuple):
-        items = getattr(tree, "_asdict", lambda: tree)()
-        for key, item in items.items() if isinstance(items, Mapping) else enumerate(items):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from by_name(item, f"{name}.{key}".removeprefix("."))
     elif tree is not None:
         yield name, tree
 
 
 def write_archive(path: Path, contents: Mapping[str, PyTree]) -> None:
-    arrays: dict[str, Any] = {name: np.asarray(x) for name, x in by_name(contents)}
-    arrays[_VERSION] = FORMAT_VERSIONS["trajectories"]
-    with replacing(path) as file:
-        np.savez_compressed(file, **arrays)
+    """Write nested arrays, with the format's version."""
+    arrays = dict(by_name(contents)) | {_VERSION: FORMAT_VERSIONS["trajectories"]}
+    write_npz(path, arrays, compressed=True)
 
 
 def read_archive(path: Path) -> dict[str, PyTree]:
-    arrays = {}
-    with path.open("rb") as file:
-        if not file.read(1):
-            raise DamagedError("it is empty, so it has no array obs.")
-        name = None
-        try:
-            archive = np.lib.npyio.NpzFile(file)
-            for name in archive:
-                arrays[name] = np.asarray(archive[name])
-        except (zipfile.BadZipFile, zlib.error, ValueError, OSError, EOFError) as error:
-            problem = f"its array {name} can't be read" if name else "it is not an .npz archive"
-            raise DamagedError(f"{problem}: {error}") from error
+    """Read nested arrays. The caller adds the file's name to any error."""
+    if not path.stat().st_size:
+        raise DamagedError("it is empty, so it has no array obs.")
+    arrays = read_npz(path)
     version, newest = arrays.pop(_VERSION, np.array(1)), FORMAT_VERSIONS["trajectories"]
     if version.tolist() not in range(1, newest + 1):
         raise ValueError(f"its {_VERSION} is {version}, but this purejaxppo reads up to {newest}.")
-    return dict(_groups(arrays, ""))
+    return dict(_nested(arrays, ""))
 
 
-def _groups(arrays: Mapping[str, np.ndarray], prefix: str) -> Iterator[tuple[str, PyTree]]:
-    """Names that count up from 0 make a tuple."""
+def _nested(arrays: Mapping[str, np.ndarray], prefix: str) -> Iterator[tuple[str, PyTree]]:
+    """Rebuild the nesting under `prefix`. Names that count up from 0 become a tuple."""
     heads = (x.removeprefix(prefix).partition(".")[0] for x in arrays if x.startswith(prefix))
     for head in dict.fromkeys(heads):
-        parts = dict(_groups(arrays, f"{prefix}{head}."))
+        parts = dict(_nested(arrays, f"{prefix}{head}."))
         indices = list(map(str, range(len(parts))))
         if not parts:
             yield head, arrays[prefix + head]
@@ -67,7 +57,8 @@ def _groups(arrays: Mapping[str, np.ndarray], prefix: str) -> Iterator[tuple[str
 
 
 def digest_of(tree: PyTree) -> str:
+    """Return a short hash of the arrays, which a run records to recognise them on a resume."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        digest.update(np.asarray(leaf, np.float32).tobytes())  # as training reads them
+        digest.update(np.asarray(leaf, np.float32).tobytes())  # in the precision of training
     return digest.hexdigest()[:8]

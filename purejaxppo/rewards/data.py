@@ -1,4 +1,4 @@
-"""Demonstrations and preferences. `docs/formats.md` describes their arrays."""
+"""Demonstrations and preferences: their types, their files, and drawing steps from them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,60 +16,68 @@ from purejaxppo.rewards.validation import check_pairs, check_trajectories
 from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.storage import PathLike
 
-_NEEDED, _OPTIONAL, _OF_PAIRS = (
-    ("obs", "actions", "lengths"),
-    ("terminated", "returns"),
-    ("pairs", "labels"),
-)
+_NEEDED = ("obs", "actions", "lengths")
+_OPTIONAL = ("terminated", "returns")
+_OF_PAIRS = ("pairs", "labels")
 
 Transitions = dict[str, PyTree]  # with the keys that `transitions_at` gives
 
 
 class Trajectories(struct.PyTreeNode):
-    """These are `N` episodes, or pieces of them, padded to `T` steps. They are a pytree.
+    """A pytree of `N` episodes, or pieces of episodes, padded to `T` steps.
 
     Attributes:
-        obs: `[N, T + 1, ...]`, raw: the one before each action, and the one after the last.
-        actions: `[N, T, ...]`, as the environment receives them.
-        lengths: `[N]`, from 1 to `T`.
-        terminated: `[N]`, whether each ended the task. GAIL and AIRL need it.
-        returns: `[N]`, the true returns, which only `simulate_preferences` reads.
+        obs: `[N, T + 1, ...]`, the raw observation before each action, and the one after the last.
+        actions: `[N, T, ...]`, the actions as the environment receives them.
+        lengths: `[N]`, the number of steps in each trajectory, from 1 to `T`.
+        terminated: `[N]`, whether each trajectory ended by termination, as opposed to being cut
+            off. It is optional, but GAIL and AIRL need it.
+        returns: `[N]`, the true returns. They are optional, and only `simulate_preferences` reads
+            them.
 
     Examples:
         >>> obs, actions = jnp.zeros((2, 6, 4)), jnp.zeros((2, 5), int)
         >>> rewards.Trajectories(obs, actions, lengths=jnp.array([5, 3])).save("two.npz")
     """
 
-    obs: PyTree  # `[trajectories, steps + 1, ...]`: before each action, and after the last
-    actions: PyTree  # `[trajectories, steps, ...]`
+    obs: PyTree
+    actions: PyTree
     lengths: Array
-    terminated: Array | None = None  # whether each ended the task; by default none did
-    returns: Array | None = None  # no learner reads them
+    terminated: Array | None = None
+    returns: Array | None = None
 
     def save(self, path: PathLike) -> None:
-        """Write an `.npz` file for `load_demonstrations`."""
+        """Write the trajectories to a file, for `load_demonstrations`.
+
+        Args:
+            path: The `.npz` file to write.
+        """
         check_trajectories(self)
         write_archive(Path(path), _trimmed(self))
 
 
 class Preferences(struct.PyTreeNode):
-    """These are `P` comparisons of trajectories. They are a pytree.
+    """A pytree of `P` comparisons between pairs of trajectories.
 
     Attributes:
-        trajectories: What was compared.
-        pairs: `[P, 2]`, of indices into them.
-        labels: `[P]`: 1 if the first is the better, 0 if the second is, and 0.5 for a tie.
+        trajectories: The `Trajectories` that were compared.
+        pairs: `[P, 2]`, the indices of the two trajectories in each comparison.
+        labels: `[P]`, which is 1 if the first is better, 0 if the second is, and 0.5 for a tie.
 
     Examples:
         >>> rewards.Preferences(demonstrations, jnp.array([[0, 1]]), jnp.ones(1)).save("pair.npz")
     """
 
     trajectories: Trajectories
-    pairs: Array  # `[pairs, 2]`, of indices into them
-    labels: Array  # 1 if the first is the better, 0 if the second is, and 0.5 for a tie
+    pairs: Array
+    labels: Array
 
     def save(self, path: PathLike) -> None:
-        """Write an `.npz` file for `load_preferences`."""
+        """Write the preferences and their trajectories to a file, for `load_preferences`.
+
+        Args:
+            path: The `.npz` file to write.
+        """
         check_trajectories(self.trajectories)
         check_pairs(self)
         of_pairs = {"pairs": self.pairs, "labels": self.labels}
@@ -77,10 +85,13 @@ class Preferences(struct.PyTreeNode):
 
 
 def load_demonstrations(path: PathLike) -> Trajectories:
-    """Read `Trajectories`. A bad file raises a `ValueError` that names the array.
+    """Read demonstrations from a file. A bad file raises a `ValueError` that names the array.
 
     Args:
-        path: An `.npz` file, with the arrays of `docs/formats.md`.
+        path: An `.npz` file with the arrays that `docs/formats.md` lists.
+
+    Returns:
+        `Trajectories` of NumPy arrays.
 
     Examples:
         >>> demonstrations.save("expert.npz")
@@ -92,10 +103,13 @@ def load_demonstrations(path: PathLike) -> Trajectories:
 
 
 def load_preferences(path: PathLike) -> Preferences:
-    """Read `Preferences`. A bad file raises a `ValueError` that names the array.
+    """Read preferences from a file. A bad file raises a `ValueError` that names the array.
 
     Args:
-        path: An `.npz` file, with the arrays of `docs/formats.md`.
+        path: An `.npz` file with the arrays that `docs/formats.md` lists.
+
+    Returns:
+        `Preferences` of NumPy arrays.
 
     Examples:
         >>> preferences.save("compared.npz")
@@ -105,12 +119,13 @@ def load_preferences(path: PathLike) -> Preferences:
     with blamed_on(path):
         arrays = read_archive(Path(path))
         trajectories = _trajectories(arrays, _NEEDED + _OF_PAIRS)
-        check_pairs(preferences := Preferences(trajectories, *map(arrays.__getitem__, _OF_PAIRS)))
+        preferences = Preferences(trajectories, arrays["pairs"], arrays["labels"])
+        check_pairs(preferences)
         return preferences
 
 
 def on_device(trajectories: Trajectories) -> Trajectories:
-    """Convert the arrays, so that traced indices can pick from them."""
+    """Convert to JAX arrays, which traced indices can index. The true returns are dropped."""
     trajectories = jax.tree.map(jnp.asarray, trajectories)
     lengths, terminated = trajectories.lengths.astype(jnp.int32), trajectories.terminated
     terminated = jnp.zeros_like(lengths, bool) if terminated is None else terminated.astype(bool)
@@ -122,7 +137,7 @@ def padded_length(trajectories: Trajectories) -> int:
 
 
 def transitions_at(trajectories: Trajectories, index: Array, time: Array) -> Transitions:
-    """Return the steps at these times of these trajectories. The two arrays broadcast."""
+    """Return step `time` of trajectory `index`. The two index arrays broadcast together."""
 
     def at(tree: PyTree, time: Array) -> PyTree:
         return jax.tree.map(lambda x: x[index, time], tree)
@@ -139,16 +154,19 @@ def transitions_at(trajectories: Trajectories, index: Array, time: Array) -> Tra
 
 
 def time_major(trajectories: Trajectories, index: Array | None = None) -> tuple[Transitions, Array]:
-    """Lay these or all trajectories out as `[steps, trajectories]`, and mark the real steps."""
+    """Return the steps as `[T, trajectories]`, and a mask that is false on the padding.
+
+    `index` picks the trajectories. By default all are taken.
+    """
     index = jnp.arange(len(trajectories.lengths)) if index is None else index
     time = jnp.arange(padded_length(trajectories))[:, None]
-    # Padding repeats the last step, as the caller's own could make a network give NaN.
+    # Pad by repeating the last step, since the user's padding could make a network return NaN.
     last = trajectories.lengths[index] - 1
     return transitions_at(trajectories, index, jnp.minimum(time, last)), time <= last
 
 
 def random_steps(trajectories: Trajectories, key: Array, count: int) -> tuple[Array, Array]:
-    """Draw steps uniformly, never from the padding, and return their trajectories and times."""
+    """Draw steps uniformly, never from the padding. Return their `index` and `time`."""
     ends = trajectories.lengths.cumsum()
     draws = jax.random.randint(key, (count,), 0, ends[-1], ends.dtype)
     index = jnp.searchsorted(ends, draws, side="right")
@@ -156,8 +174,8 @@ def random_steps(trajectories: Trajectories, key: Array, count: int) -> tuple[Ar
 
 
 def _trajectories(arrays: Mapping[str, PyTree], needed: tuple[str, ...]) -> Trajectories:
-    for name in arrays.keys() - {*_NEEDED, *_OPTIONAL, *_OF_PAIRS}:
-        raise unknown_name("array", name, needed + _OPTIONAL)
+    if unknown := arrays.keys() - {*_NEEDED, *_OPTIONAL, *_OF_PAIRS}:
+        raise unknown_name("array", min(unknown), needed + _OPTIONAL)
     if missing := [name for name in needed if name not in arrays]:
         raise ValueError(f"it has no array {missing[0]}. It needs {', '.join(needed)}.")
     fields: dict[str, Any] = {name: arrays.get(name) for name in _NEEDED + _OPTIONAL}
@@ -166,6 +184,7 @@ def _trajectories(arrays: Mapping[str, PyTree], needed: tuple[str, ...]) -> Traj
 
 
 def _trimmed(trajectories: Trajectories) -> dict[str, PyTree]:
+    """Return the fields, without the padding beyond the longest trajectory."""
     longest = int(np.max(trajectories.lengths))
     return vars(trajectories) | {
         "obs": jax.tree.map(lambda x: x[:, : longest + 1], trajectories.obs),

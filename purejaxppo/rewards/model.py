@@ -1,4 +1,4 @@
-"""`RewardModel`: a learned reward, which is also the stage that trains on it."""
+"""`RewardModel`, and the extension that trains an agent on a frozen one."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -26,9 +26,10 @@ _SCORED_AT_ONCE = 256
 
 
 class RewardModel(struct.PyTreeNode, eq=False):
-    """A reward model is a learned reward. As `Config.reward`, it replaces the environment's.
+    """A learned reward function. As `Config.reward`, it replaces the environment's reward.
 
-    It comes from `fit_reward_model`, `imitate` or `load_reward_model`, and is a pytree.
+    Get one from `fit_reward_model`, `imitate` or `load_reward_model`. It is a pytree, so it can be
+    passed through `jit` and `vmap`.
 
     Examples:
         >>> model(obs=jnp.zeros((3, 4)), action=jnp.zeros(3, int)).shape
@@ -36,81 +37,97 @@ class RewardModel(struct.PyTreeNode, eq=False):
         >>> train = make_train(config.replace(reward=model))
     """
 
-    _net: Policy
-    _termination_reward: Array  # paid on top, where an episode terminates
-    _final_only: bool = struct.field(pytree_node=False, default=False)
-    _positive: bool = struct.field(pytree_node=False, default=False)  # through softplus
+    net: Policy
+    termination_reward: Array  # added at a step that terminates the episode
+    final_only: bool = struct.field(pytree_node=False, default=False)  # reward only the last step
+    positive: bool = struct.field(pytree_node=False, default=False)  # apply softplus
 
     def __call__(self, obs: PyTree = None, action: PyTree = None, next_obs: PyTree = None) -> Array:
-        """Return the reward of one raw transition, or a batch. Leave out what it doesn't read."""
+        """Compute the reward of one transition, or of a batch. Omit what the model doesn't read.
+
+        Args:
+            obs: The raw observation before the action.
+            action: The action, as the environment receives it.
+            next_obs: The raw observation after the action.
+
+        Returns:
+            The rewards, with the batch axes of the inputs.
+        """
         given = {"obs": obs, "action": action, "next_obs": next_obs}
         if missing := [name for name in self._inputs if given[name] is None]:
             raise ValueError(f"This reward model reads {' and '.join(missing)} as well.")
-        value = output(self._net, given)
-        return jax.nn.softplus(value) if self._positive else value
+        value = output(self.net, given)
+        return jax.nn.softplus(value) if self.positive else value
 
     def score(self, trajectories: Trajectories) -> Array:
-        """Sum its rewards over each of `N` trajectories, to give an array `[N]`."""
+        """Sum the model's rewards over each trajectory.
+
+        Args:
+            trajectories: `N` trajectories.
+
+        Returns:
+            An array of shape `[N]`.
+        """
         read: dict[str, list[Field]] = {"obs": [], "actions": []}
-        for field in self._net.observations.fields:
+        for field in self.net.observations.fields:
             root = "actions" if field.path[0] == "action" else "obs"
             read[root].append(replace(field, path=field.path[1:]))
         check_layout(trajectories, read, "reward model")
         data = on_device(trajectories)
         index = jnp.arange(len(data.lengths))
         return jax.lax.map(
-            lambda one: self._scores(data, one[None])[0], index, batch_size=_SCORED_AT_ONCE
+            lambda one: trajectory_scores(self, data, one[None])[0],
+            index,
+            batch_size=_SCORED_AT_ONCE,
         )
 
     def save(self, path: PathLike) -> None:
-        """Write one file, for `load_reward_model`. Of your own network, only the name."""
-        if self._termination_reward.ndim:
+        """Write the model to a file, for `load_reward_model`.
+
+        Args:
+            path: The `.npz` file to write. It holds a custom network's weights, but not its code.
+        """
+        if self.termination_reward.ndim:
             raise ValueError(
                 "This is a batch of models. Pick one: jax.tree.map(lambda x: x[0], _)."
             )
-        role = {"final_only": self._final_only, "positive": self._positive}
-        write_policy(
-            Path(path), self._net, role | {"termination_reward": float(self._termination_reward)}
-        )
+        role = {
+            "final_only": self.final_only,
+            "positive": self.positive,
+            "termination_reward": float(self.termination_reward),
+        }
+        write_policy(Path(path), self.net, role)
 
     @property
     def _inputs(self) -> list[str]:
-        return [x for x in INPUTS if any(x == y.path[0] for y in self._net.observations.fields)]
-
-    def _rewards(self, transitions: Transitions) -> Array:
-        rewards = self(*map(transitions.get, INPUTS))
-        rewards = jnp.where(transitions["ended"], rewards, 0) if self._final_only else rewards
-        return rewards + jnp.where(transitions["terminated"], self._termination_reward, 0)
-
-    def _scores(self, data: Trajectories, index: Array) -> Array:
-        if self._final_only:
-            return self._rewards(transitions_at(data, index, data.lengths[index] - 1))
-        transitions, real = time_major(data, index)
-        return self._rewards(transitions).sum(0, where=real)
+        return [x for x in INPUTS if any(x == y.path[0] for y in self.net.observations.fields)]
 
     def content_digest(self) -> str:
         return digest_of(self)
 
-    def make_stage(self, config: Config, env: EnvSpec) -> "Frozen":
+    def make_stage(self, config: Config, env: EnvSpec) -> "_FrozenStage":
         def sizes(observations: Any) -> dict[str, Any]:
             return {
                 ".".join(map(str, x.path)): x.categories or x.shape for x in observations.fields
             }
 
-        read, offered = sizes(self._net.observations), sizes(layout_of(env, self._inputs))
+        read, offered = sizes(self.net.observations), sizes(layout_of(env, self._inputs))
         if read != offered:
             raise ValueError(f"The reward model reads {read}, but this environment has {offered}.")
-        if self._termination_reward.ndim:
+        if self.termination_reward.ndim:
             raise ValueError("reward is a batch of models. Build the Config inside jax.vmap.")
-        return Frozen(self)
+        return _FrozenStage(self)
 
 
 def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
-    """Read what `RewardModel.save` wrote.
+    """Read a reward model from a file.
 
     Args:
-        path: The `.npz` file.
-        network: Your own network, if it has one, as you gave it before.
+        path: An `.npz` file from `RewardModel.save`.
+        network: The model's custom network, if it has one, as you gave it when fitting.
+
+    Returns:
+        The `RewardModel`.
 
     Examples:
         >>> model.save("reward.npz")
@@ -120,12 +137,27 @@ def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
     fields, role = read_policy(Path(path), as_scalar_module(network))
     if role is None:
         raise ValueError(f"{path} is a policy, not a reward model. Use load_policy.")
-    paid = jnp.float32(role["termination_reward"])
-    return RewardModel(Policy(**fields), paid, role["final_only"], role["positive"])
+    bonus = jnp.float32(role["termination_reward"])
+    return RewardModel(Policy(**fields), bonus, role["final_only"], role["positive"])
+
+
+def step_rewards(model: RewardModel, transitions: Transitions) -> Array:
+    """Return the rewards that training sees, which take the ends of episodes into account."""
+    rewards = model(*map(transitions.get, INPUTS))
+    rewards = jnp.where(transitions["ended"], rewards, 0) if model.final_only else rewards
+    return rewards + jnp.where(transitions["terminated"], model.termination_reward, 0)
+
+
+def trajectory_scores(model: RewardModel, data: Trajectories, index: Array) -> Array:
+    """Return the total reward of each trajectory in `index`."""
+    if model.final_only:
+        return step_rewards(model, transitions_at(data, index, data.lengths[index] - 1))
+    transitions, valid = time_major(data, index)
+    return step_rewards(model, transitions).sum(0, where=valid)
 
 
 def transitions_of(update: Update) -> Transitions:
-    """Return the steps as the environment saw them, and without its rewards."""
+    """Return the rollout's transitions as the environment saw them, without its rewards."""
     return {
         "obs": update.obs,
         "action": update.policy.actions.to_env(update.action),
@@ -135,8 +167,8 @@ def transitions_of(update: Update) -> Transitions:
     }
 
 
-class Frozen:
-    """The extension that pays a model's rewards. Its state is the model."""
+class _FrozenStage:
+    """The extension that replaces a rollout's rewards with a model's. Its state is the model."""
 
     def __init__(self, model: RewardModel) -> None:
         self._model = model
@@ -145,9 +177,10 @@ class Frozen:
         return {"state": self._model}
 
     def after_rollout(self, update: Update) -> dict[str, Any]:
-        return paid_by(update.state, update)
+        return learned_rewards_of(update.state, update)
 
 
-def paid_by(model: RewardModel, update: Update) -> dict[str, Any]:
-    rewards = model._rewards(transitions_of(update))
+def learned_rewards_of(model: RewardModel, update: Update) -> dict[str, Any]:
+    """Return the result of an `after_rollout` hook that gives the model's rewards."""
+    rewards = step_rewards(model, transitions_of(update))
     return {"reward": rewards, "metrics": {"learned_reward": update.mean(rewards)}}

@@ -1,4 +1,9 @@
-"""The networks of learned rewards, which give a transition one number, and how they are fitted."""
+"""The networks of learned rewards, and the optimiser loop that fits them.
+
+A reward network maps a transition to one number. It is stored as a `Policy` whose observation is
+the transition and whose single logit is that number, so it shares the policies' layers,
+normalisation and file format.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,10 +30,11 @@ from purejaxppo.util import replicas
 from purejaxppo.util.errors import unknown_name
 
 INPUTS = ("obs", "action", "next_obs")
-_ONE_NUMBER = DiscreteActions(1, jnp.dtype("int32"))
+_ONE_NUMBER = DiscreteActions(1, jnp.dtype("int32"))  # the single logit is the reward
 
 
 def check_inputs(name: str, value: Any) -> tuple[str, ...]:
+    """Check which parts of a transition a network reads, and return them in a fixed order."""
     names = [value] if isinstance(value, str) else value
     if not isinstance(names, Sequence) or not names:
         raise ValueError(f"{name}={value!r} must name some of {', '.join(INPUTS)}.")
@@ -47,7 +53,7 @@ def check_reward_network(name: str, value: Any) -> Any:
 
 
 def layout_of(env: EnvSpec, inputs: Sequence[str]) -> Observations:
-    """A reward reads what the actor does, so demonstrations need nothing privileged."""
+    """Describe the network's inputs. They have no action mask and nothing privileged."""
 
     def under(root: str) -> PyTree:
         if root == "action":
@@ -64,7 +70,7 @@ def layout_of(env: EnvSpec, inputs: Sequence[str]) -> Observations:
 
 @dataclass(frozen=True)
 class ScalarModule:
-    """A user's module from a transition to a number, under the contract for a policy's."""
+    """Adapts a custom module that returns one number, so that it looks like an actor-critic."""
 
     module: Module
     recurrent = False
@@ -86,12 +92,13 @@ class ScalarModule:
 
 
 def as_scalar_module(network: Any) -> Any:
+    """Wrap a custom module in `ScalarModule`, and return a built-in choice unchanged."""
     is_built_in = network is None or isinstance(network, str | CNN)
     return network if is_built_in else ScalarModule(as_module(network))
 
 
-class Blueprint:
-    """Raises `ValueError` if the network doesn't suit the inputs."""
+class NetworkBuilder:
+    """Builds reward networks. The constructor raises `ValueError` if one can't read the inputs."""
 
     def __init__(
         self,
@@ -103,44 +110,46 @@ class Blueprint:
     ) -> None:
         choice = as_scalar_module(network)
         self._layout = layout_of(env, inputs)
-        # A user's own module may want tokens or pixels as they are.
+        # A custom module may want raw tokens or pixels.
         self._normalized = config.normalize_obs or not isinstance(choice, ScalarModule)
-        usual = Config(env=config.env, hidden_sizes=tuple(sizes), normalize_obs=self._normalized)
-        self._network = make_network(usual, self._layout, _ONE_NUMBER, choice).with_critic(False)
+        defaults = Config(env=config.env, hidden_sizes=tuple(sizes), normalize_obs=self._normalized)
+        self._network = make_network(defaults, self._layout, _ONE_NUMBER, choice).with_critic(False)
 
-    def build(self, key: Array, transitions: Transitions, real: Array) -> Policy:
-        """Build it with new weights, and the moments of the `real` transitions."""
-        moments = moments_of(self._layout, transitions, real) if self._normalized else None
+    def build(self, key: Array, transitions: Transitions, valid: Array) -> Policy:
+        """Return a network with new weights, which normalises by the `valid` transitions."""
+        moments = moments_of(self._layout, transitions, valid) if self._normalized else None
         rows = network_inputs(self._layout.flatten(transitions), moments)
         params = self._network.init(key, tuple(x[:1] for x in rows))
         return Policy(params, moments, None, _ONE_NUMBER, self._layout, self._network)
 
 
-def with_more_moments(net: Policy, transitions: Transitions) -> Policy:
+def with_updated_moments(net: Policy, transitions: Transitions) -> Policy:
+    """Add the transitions to the running statistics that normalise the network's inputs."""
     rows = net.observations.flatten(transitions)
     moments, _ = updated_obs_moments(net.obs_moments, rows)
     return net.replace(obs_moments=moments)
 
 
 def output(net: Policy, transitions: Transitions) -> Array:
+    """Return the network's number for each transition."""
     return forward(net, net.observations.flatten(transitions)).actor.location[..., 0]
 
 
-def moments_of(observations: Observations, obs: PyTree, real: Array) -> ObsMoments:
-    """Measure the `real` rows. What is privileged is left for training to measure."""
+def moments_of(observations: Observations, obs: PyTree, valid: Array) -> ObsMoments:
+    """Return the mean and variance of the `valid` rows. Privileged parts start unmeasured."""
     moments = []
     flat = observations.flatten(obs, needs_privileged=False)
     for field, rows in zip(observations.fields, flat, strict=True):
-        rows = jnp.where(real[..., None], rows, jnp.nan).reshape(-1, field.size)
+        rows = jnp.where(valid[..., None], rows, jnp.nan).reshape(-1, field.size)
         with replicas.along(None):  # every replica has all of this data
-            known = finite_moments(rows)
-        known = initial_moments(known.mean) if field.is_privileged else known
-        moments.append(for_observations(known) if field.is_quantity else None)
+            measured = finite_moments(rows)
+        measured = initial_moments(measured.mean) if field.is_privileged else measured
+        moments.append(for_observations(measured) if field.is_quantity else None)
     return tuple(moments)
 
 
-def number(name: str, value: Any, check: checks.Check) -> Any:
-    """Check a number, unless it is traced for a sweep."""
+def check_unless_traced(name: str, value: Any, check: checks.Check) -> Any:
+    """Check a number's range, which can't be done while it is traced, as under `vmap`."""
     return value if isinstance(value, jax.core.Tracer) else check(name, value)
 
 
@@ -152,19 +161,23 @@ def minimise(
     learning_rate: float,
     weight_decay: float = 0.0,
 ) -> tuple[Params, Array]:
-    """Run AdamW, with a rate that falls to 0. `loss` draws its own minibatch with the key."""
+    """Run AdamW, with a learning rate that falls linearly to 0. Return the params and the losses.
+
+    `loss(params, key)` draws its own minibatch with the key.
+    """
     steps = checks.count("steps", static("steps", steps))
-    learning_rate = number("learning_rate", learning_rate, checks.number(0))
-    weight_decay = number("weight_decay", weight_decay, checks.number(0))
+    learning_rate = check_unless_traced("learning_rate", learning_rate, checks.number(0))
+    weight_decay = check_unless_traced("weight_decay", weight_decay, checks.number(0))
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(lambda done: learning_rate * (1 - done / steps), weight_decay=weight_decay),
     )
 
-    def step(now: tuple[Params, PyTree], key: Array) -> tuple[PyTree, Array]:
-        value, grads = jax.value_and_grad(loss)(now[0], key)
-        updates, opt_state = optimizer.update(grads, now[1], now[0])
-        return (optax.apply_updates(now[0], updates), opt_state), value
+    def step(carry: tuple[Params, PyTree], key: Array) -> tuple[PyTree, Array]:
+        params, opt_state = carry
+        value, grads = jax.value_and_grad(loss)(params, key)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), value
 
     start = params, optimizer.init(params)
     (params, _), losses = jax.lax.scan(step, start, jax.random.split(key, steps))

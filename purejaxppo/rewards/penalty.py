@@ -16,20 +16,24 @@ from purejaxppo.core.normalize import settled
 from purejaxppo.envs import EnvSpec
 from purejaxppo.extensions.update import Update
 from purejaxppo.rewards.archives import digest_of
-from purejaxppo.rewards.model import RewardModel, paid_by
+from purejaxppo.rewards.model import RewardModel, learned_rewards_of
 
-_MAX_LOG_FACTOR = 7.0  # so that a long spell off target is soon undone
+_MAX_LOG_FACTOR = 7.0  # bounds beta, so that it recovers quickly from a long time off target
 
 
 @dataclass(frozen=True, eq=False)
 class KLPenalty(Settings):
-    """As `Config.reward`, it starts from `reference`, and charges `beta * log(pi / reference)`.
+    """Fine-tuning from a reference policy, with a penalty for moving away from it.
+
+    As `Config.reward`, it starts training from `reference`, and subtracts
+    `beta * log(pi(a|s) / reference(a|s))` from each step's reward.
 
     Args:
-        reference: A `Policy` with the config's network.
-        reward_model: The reward to charge it against. By default it is the environment's.
-        beta: The penalty's first weight.
-        desired_kl: The mean KL of a step that beta adapts to. Without it, beta stays.
+        reference: The `Policy` to start from and stay near. It must have the config's network.
+        reward_model: The reward that the penalty is subtracted from. By default it is the
+            environment's.
+        beta: The weight of the penalty, or its initial weight if it adapts.
+        desired_kl: The target for the mean KL divergence per step. Without it, beta is constant.
         adaptation_rate: Each update multiplies beta by `(kl / desired_kl) ** adaptation_rate`.
 
     Examples:
@@ -55,33 +59,29 @@ class KLPenalty(Settings):
     def content_digest(self) -> str:
         return digest_of((self.reference, self.reward_model))
 
-    def make_stage(self, config: Config, env: EnvSpec) -> "_Penalised":
+    def make_stage(self, config: Config, env: EnvSpec) -> "_KLStage":
         if self.reference.epsilon is not None or config.traits.has_q_values:
             raise ValueError("KLPenalty compares probabilities, and Q-learning doesn't learn any.")
-        expected, offered = (
-            (observations, jax.tree.structure(actions))
-            for observations, actions in (
-                (self.reference.observations, self.reference.actions),
-                (env.observations, with_distribution(env.default_actions, config.distribution)),
-            )
-        )
+        actions = with_distribution(env.default_actions, config.distribution)
+        expected = self.reference.observations, jax.tree.structure(self.reference.actions)
+        offered = env.observations, jax.tree.structure(actions)
         if expected != offered:
             raise ValueError(
                 f"The reference has the spaces {expected}, but the config has {offered}."
             )
         if self.reward_model is not None:
-            self.reward_model.make_stage(config, env)  # which checks that it suits
-        return _Penalised(self, config)
+            self.reward_model.make_stage(config, env)  # raises if the model is for other spaces
+        return _KLStage(self, config)
 
 
 class KLState(NamedTuple):
     reference: Policy
-    inner: RewardModel | None  # that gives the reward
-    log_factor: Array  # on `reward.beta`, which so stays a hyperparameter
+    inner: RewardModel | None  # the reward model, if there is one
+    log_factor: Array  # the adaptive factor on beta, kept apart so that beta can still be swept
 
 
-class _Penalised:
-    """Its state for each environment is the reference's carry."""
+class _KLStage:
+    """The extension that applies a `KLPenalty`. Its `per_env` state is the reference's carry."""
 
     def __init__(self, settings: KLPenalty, config: Config) -> None:
         self._reference, self._model = settings.reference, settings.reward_model
@@ -91,11 +91,11 @@ class _Penalised:
 
     def _first_policy(self) -> Policy:
         policy = self._reference
-        if not self._keeps_critic:  # its values are of other rewards
+        if not self._keeps_critic:  # it predicts the returns of a different reward
             policy = policy.replace(network=policy.network.with_critic(False))
         if policy.obs_moments is None:
             return policy
-        # New moments would move the policy from the reference, whatever the penalty.
+        # Freeze the normaliser: updating it would move the policy, whatever the penalty.
         pairs = zip(policy.observations.fields, policy.obs_moments, strict=True)
         moments = (x if x is None or of.is_privileged else settled(x) for of, x in pairs)
         return policy.replace(obs_moments=tuple(moments))
@@ -108,7 +108,8 @@ class _Penalised:
         }
 
     def after_rollout(self, update: Update) -> dict[str, Any]:
-        (reference, model, log_factor), carry = update.state, update.per_env
+        state, carry = update.state, update.per_env
+        reference, model, log_factor = state.reference, state.inner, state.log_factor
         actions, hparams = update.policy.actions, update.hparams
         initial = reference.initial_carry()
         if self._resets_every_update:
@@ -116,9 +117,10 @@ class _Penalised:
         ended = update.ended if reference.network.recurrent else None
         outputs = forward(reference, update.policy.observations.flatten(update.obs), carry, ended)
         actor, carry = outputs.actor, outputs.carry
-        # The sampled term, as the exact KL doesn't depend on the action and so blames none.
+        # Penalise the sampled log ratio. The exact KL is the same for every action in a state, so
+        # it would give the policy gradient nothing to tell them apart by.
         log_ratio = update.log_prob - actions.log_prob(actor, update.action)
-        paid: dict[str, Any] = {} if model is None else paid_by(model, update)
+        learned: dict[str, Any] = {} if model is None else learned_rewards_of(model, update)
         beta = hparams["reward.beta"] * jnp.exp(log_factor)
 
         kl = update.mean(actions.kl(update.action_distribution, actor))
@@ -126,8 +128,8 @@ class _Penalised:
         adapts = jnp.isfinite(hparams["reward.desired_kl"]) & jnp.isfinite(kl)
         log_factor += jnp.where(adapts, hparams["reward.adaptation_rate"] * excess.clip(-1, 1), 0)
         return {
-            "reward": paid.get("reward", update.reward) - beta * log_ratio,
+            "reward": learned.get("reward", update.reward) - beta * log_ratio,
             "state": KLState(reference, model, log_factor.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)),
             "per_env": without_nan(carry, initial),
-            "metrics": {**paid.get("metrics", {}), "kl": kl, "beta": beta},
+            "metrics": {**learned.get("metrics", {}), "kl": kl, "beta": beta},
         }

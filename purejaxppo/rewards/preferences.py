@@ -13,13 +13,13 @@ from purejaxppo.core.types import Metrics, Params
 from purejaxppo.envs import env_of
 from purejaxppo.loop.validation import static
 from purejaxppo.rewards.data import Preferences, Trajectories, on_device, time_major
-from purejaxppo.rewards.model import RewardModel
+from purejaxppo.rewards.model import RewardModel, trajectory_scores
 from purejaxppo.rewards.networks import (
-    Blueprint,
+    NetworkBuilder,
     check_inputs,
     check_reward_network,
+    check_unless_traced,
     minimise,
-    number,
 )
 from purejaxppo.rewards.validation import check_pairs, check_suits, check_trajectories
 from purejaxppo.util.keys import as_key
@@ -40,25 +40,30 @@ def fit_reward_model(
     learning_rate: float = 3e-3,
     weight_decay: float = 0.1,
 ) -> tuple[RewardModel, Metrics]:
-    """Fit a `RewardModel` to preferences with AdamW, and return it with metrics.
+    """Fit a Bradley-Terry reward model to preferences, with AdamW.
 
-    They are `loss`, `[steps]`, `held_out_accuracy` and `training_accuracy`. Ties don't count.
+    The model is `P(first is better) = sigmoid(score(first) - score(second))`.
 
     Args:
-        config: It gives the environment.
-        preferences: What to fit.
+        config: A `Config` or a mapping, which gives the environment's spaces.
+        preferences: The `Preferences` to fit.
         key: One random key.
-        inputs: What the reward reads, of `"obs"`, `"action"` and `"next_obs"`. It never reads masks
-            or privileged observations.
-        final_only: Whether a trajectory's score is its last step's reward, and not the sum of all.
-            The agent is then paid when its episode ends.
-        network: `"mlp"`, `"cnn"`, `CNN(...)` or your own module.
-        hidden_sizes: The hidden layers of a built-in one.
-        held_out: The share of pairs kept out of training. A trajectory may be on both sides.
-        steps: How many gradient steps.
-        batch_size: The pairs in each.
-        learning_rate: The first rate, which falls to 0.
-        weight_decay: AdamW's.
+        inputs: What the reward depends on, from `"obs"`, `"action"` and `"next_obs"`. It never
+            reads action masks or privileged observations.
+        final_only: Whether a trajectory's score is the reward of its last step, instead of the sum
+            over its steps. An agent is then rewarded only when its episode ends.
+        network: `"mlp"`, `"cnn"`, `CNN(...)` or a custom module.
+        hidden_sizes: The sizes of a built-in network's hidden layers.
+        held_out: The fraction of pairs kept out of training. A trajectory may be in both a
+            training pair and a held-out pair.
+        steps: The number of gradient steps.
+        batch_size: The number of pairs in each step.
+        learning_rate: The initial learning rate, which falls linearly to 0.
+        weight_decay: AdamW's weight decay.
+
+    Returns:
+        `(model, metrics)`: the `RewardModel`, and a dict with `loss`, of shape `[steps]`, and the
+        scalars `training_accuracy` and `held_out_accuracy`. The accuracies leave out ties.
 
     Examples:
         >>> model, metrics = rewards.fit_reward_model(config, preferences, key, steps=20)
@@ -72,35 +77,36 @@ def fit_reward_model(
     check_suits(preferences.trajectories, env)
     check_pairs(preferences)
     inputs, network = check_inputs("inputs", inputs), check_reward_network("network", network)
-    blueprint = Blueprint(config, env, inputs, network, checks.counts("hidden_sizes", hidden_sizes))
+    builder = NetworkBuilder(
+        config, env, inputs, network, checks.counts("hidden_sizes", hidden_sizes)
+    )
     batch_size = checks.count("batch_size", static("batch_size", batch_size))
-    kept_back = _count_held_out(held_out, len(preferences.pairs))
+    num_held_out = _count_held_out(held_out, len(preferences.pairs))
 
     split_key, init_key, fit_key = jax.random.split(as_key(key), 3)
-    data, order = (
-        on_device(preferences.trajectories),
-        jax.random.permutation(split_key, len(preferences.pairs)),
-    )
+    data = on_device(preferences.trajectories)
+    order = jax.random.permutation(split_key, len(preferences.pairs))  # the held-out pairs first
     pairs = jnp.asarray(preferences.pairs, jnp.int32)[order]
     labels = jnp.asarray(preferences.labels, jnp.float32)[order]
-    transitions, real = time_major(data)
+    transitions, valid = time_major(data)
     final_only = checks.switch("final_only", static("final_only", final_only))
-    net = blueprint.build(
-        init_key, transitions, real & transitions["ended"] if final_only else real
+    net = builder.build(
+        init_key, transitions, valid & transitions["ended"] if final_only else valid
     )
 
     def model_with(params: Params) -> RewardModel:
         return RewardModel(net.replace(params=params), jnp.float32(0), final_only)
 
     def loss(params: Params, key: Array) -> Array:
-        drawn = jax.random.randint(key, (batch_size,), kept_back, len(pairs))
-        first, second = model_with(params)._scores(data, pairs[drawn].T.ravel()).reshape(2, -1)
+        drawn = jax.random.randint(key, (batch_size,), num_held_out, len(pairs))
+        scores = trajectory_scores(model_with(params), data, pairs[drawn].T.ravel())
+        first, second = scores.reshape(2, -1)
         return jnp.mean(optax.sigmoid_binary_cross_entropy(first - second, labels[drawn]))
 
     params, losses = minimise(loss, net.params, fit_key, steps, learning_rate, weight_decay)
     first, second = model_with(params).score(data)[pairs.T]
     agreement = (1 + jnp.sign(first - second) * jnp.sign(labels - 0.5)) / 2
-    is_held_out, is_decided = jnp.arange(len(pairs)) < kept_back, labels != 0.5
+    is_held_out, is_decided = jnp.arange(len(pairs)) < num_held_out, labels != 0.5
     return model_with(params), {
         "loss": losses,
         "held_out_accuracy": agreement.mean(where=is_decided & is_held_out),
@@ -112,10 +118,13 @@ def simulate_preferences(trajectories: Trajectories, key: Array, noise: float = 
     """Pair each trajectory with its neighbour, and label the pairs from their true returns.
 
     Args:
-        trajectories: `N` of them, with `returns`, which give `N // 2` pairs.
+        trajectories: `N` trajectories, which must have `returns`.
         key: One random key.
-        noise: The first wins with chance `sigmoid(difference of returns / noise)`. At 0 the
-            better always does.
+        noise: The labeller's noise. The first of a pair wins with probability
+            `sigmoid(difference of returns / noise)`, so at 0 the better one always wins.
+
+    Returns:
+        `Preferences` with `N // 2` pairs.
 
     Examples:
         >>> rewards.simulate_preferences(demonstrations, key).labels.shape
@@ -123,17 +132,18 @@ def simulate_preferences(trajectories: Trajectories, key: Array, noise: float = 
     """
     check_trajectories(trajectories)
     if trajectories.returns is None or len(trajectories.lengths) < 2:
-        raise ValueError(
-            "To simulate preferences, there must be returns of two trajectories or more."
-        )
+        raise ValueError("simulate_preferences needs two or more trajectories, with returns.")
     pairs = jnp.arange(len(trajectories.lengths) // 2 * 2).reshape(-1, 2)
     first, second = jnp.asarray(trajectories.returns)[pairs.T]
-    error = number("noise", noise, checks.number(0)) * jax.random.logistic(as_key(key), first.shape)
+    error = check_unless_traced("noise", noise, checks.number(0)) * jax.random.logistic(
+        as_key(key), first.shape
+    )
     return Preferences(trajectories, pairs, (1 + jnp.sign(first - second + error)) / 2)
 
 
 def _count_held_out(share: float, pairs: int) -> int:
     share = checks.number(0, 1)("held_out", static("held_out", share))
-    if (count := max(round(share * pairs), share > 0)) >= pairs:
+    count = max(round(share * pairs), 1) if share else 0
+    if count >= pairs:
         raise ValueError(f"held_out={share} leaves none of the {pairs} pairs to train on.")
     return int(count)

@@ -1,4 +1,4 @@
-"""Playing episodes and keeping every step, and cloning the behaviour that they show."""
+"""Recording a policy's episodes as demonstrations, and behaviour cloning from demonstrations."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ from purejaxppo.train import make_trainer
 from purejaxppo.util.keys import as_key
 from purejaxppo.util.replicas import scan
 
-_MIN_SEQUENCES = 4
+_MIN_SEQUENCES = 4  # in a recurrent network's minibatch
 
 
 def record(
@@ -44,16 +44,19 @@ def record(
     greedy: bool = True,
     max_steps: int | None = None,
 ) -> Trajectories:
-    """Play episodes, and return every step of them as `Trajectories`.
+    """Play episodes with a policy, and keep every step.
 
     Args:
-        config: It gives the environment.
-        policy: A `Policy`, or a function `(obs, key) -> action` of one observation.
+        config: A `Config` or a mapping, which gives the environment.
+        policy: A `Policy`, or a function `(obs, key) -> action` of one raw observation.
         key: One random key.
-        num_episodes: How many.
-        greedy: Whether a `Policy` takes its likeliest actions.
-        max_steps: Where episodes are cut off, and what they are padded to. By default it is the
-            time limit.
+        num_episodes: The number of episodes.
+        greedy: Whether a `Policy` takes its most likely actions, instead of sampling.
+        max_steps: The length that episodes are cut off at and padded to. By default it is the
+            environment's time limit.
+
+    Returns:
+        `Trajectories`, with `terminated` and the true `returns`.
 
     Examples:
         >>> rewards.record(config, policy, key, num_episodes=3, max_steps=20).obs.shape
@@ -67,10 +70,11 @@ def record(
     greedy = checks.switch("greedy", static("greedy", greedy))
     max_steps = checks.optional(checks.episodes)("max_steps", static("max_steps", max_steps))
     if (steps := max_steps or env.time_limit) is None:
-        raise ValueError("This environment names no time limit, so set max_steps.")
+        raise ValueError("This environment declares no time limit, so set max_steps.")
     if not isinstance(policy, Policy) and not callable(policy):
         raise ValueError(f"policy must be a Policy or a function (obs, key), not {type(policy)}.")
-    if isinstance(policy, Policy):  # an array of discrete actions is recorded as the adapter has it
+    if isinstance(policy, Policy):
+        # A `MultiDiscrete` action is recorded as a tuple, which is how the adapter takes it.
         policy = obeying_mask(policy, env.observations).replace(action_array=None)
     params = env.params(None)
 
@@ -85,8 +89,9 @@ def record(
         _check_shapes(action, env.default_actions)
         return Decision(action, carry)
 
-    def step(now: PyTree, key: Array) -> tuple[PyTree, PyTree]:
-        (envs, carry, running), (action_key, env_key) = now, jax.random.split(key)
+    def step(loop: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+        envs, carry, running = loop
+        action_key, env_key = jax.random.split(key)
         keys = jax.random.split(env_key, count)
         decision = act(envs.obs, carry, action_key)
         envs, outcome = env.step(keys, envs, decision.env_action, params, restart=False)
@@ -115,6 +120,7 @@ def _check_shapes(action: PyTree, actions: Actions) -> None:
 
 
 def _where(chosen: Array, first: PyTree, second: PyTree) -> PyTree:
+    """Take each row from `first` where `chosen` is true, and otherwise from `second`."""
     return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(chosen, x, y), first, second)
 
 
@@ -127,15 +133,19 @@ def clone(
     batch_size: int = 256,
     learning_rate: float = 3e-3,
 ) -> tuple[Policy, Metrics]:
-    """Fit a policy to demonstrated actions, and return it with a `loss` of shape `[steps]`.
+    """Fit a policy to demonstrated actions by maximum likelihood: behaviour cloning.
 
     Args:
-        config: It gives the environment and the network. The critic stays untrained.
-        demonstrations: The `Trajectories` to copy.
+        config: A `Config` or a mapping, which gives the environment and the network.
+        demonstrations: The `Trajectories` to imitate.
         key: One random key.
-        steps: How many steps of Adam.
-        batch_size: The actions in each.
-        learning_rate: The first rate, which falls to 0.
+        steps: The number of gradient steps, with Adam.
+        batch_size: The number of demonstrated actions in each step.
+        learning_rate: The initial learning rate, which falls linearly to 0.
+
+    Returns:
+        `(policy, metrics)`: the `Policy`, whose critic is untrained, and a dict with `loss`, the
+        negative log-likelihood at each step, of shape `[steps]`.
 
     Examples:
         >>> copy, metrics = rewards.clone(config, demonstrations, key, steps=20)
@@ -150,8 +160,8 @@ def clone(
     if policy.epsilon is not None:
         raise ValueError("Cloning fits probabilities, and algorithm='q_learning' has none to fit.")
     if policy.obs_moments is not None:
-        every, real = time_major(data)
-        policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], real))
+        every, valid = time_major(data)
+        policy = policy.replace(obs_moments=moments_of(policy.observations, every["obs"], valid))
 
     network = trainer.backend.fastest(policy).network
 
@@ -161,15 +171,15 @@ def clone(
             drawn = transitions_at(data, *random_steps(data, key, batch_size))
             return -log_probs(fitted, drawn).mean()
         count = max(math.ceil(batch_size / padded_length(data)), _MIN_SEQUENCES)
-        drawn, real = time_major(data, jax.random.randint(key, (count,), 0, len(data.lengths)))
-        return -log_probs(fitted, drawn).mean(where=real)
+        drawn, valid = time_major(data, jax.random.randint(key, (count,), 0, len(data.lengths)))
+        return -log_probs(fitted, drawn).mean(where=valid)
 
     params, losses = minimise(loss, policy.params, fit_key, steps, learning_rate)
     return policy.replace(params=params), {"loss": losses}
 
 
 def log_probs(policy: Policy, transitions: Transitions) -> Array:
-    """Score their actions. A recurrent policy needs whole trajectories, from `time_major`."""
+    """Return `log pi(a|s)`. A recurrent policy needs whole trajectories, from `time_major`."""
     obs = policy.observations.flatten(transitions["obs"], needs_privileged=False)
     ended = transitions["ended"] if policy.network.recurrent else None
     carry = repeated(policy.initial_carry(), obs[0].shape[-2])

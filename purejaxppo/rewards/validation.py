@@ -1,4 +1,4 @@
-"""Checks of demonstrations and preferences. Of a traced array, only the shape can be checked."""
+"""Checks of demonstrations and preferences. Only the shape of a traced array can be checked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ _BOUNDS_SLACK = 1e-4  # of the range, for rounding
 
 
 def check_trajectories(data: Any) -> None:
+    """Check that the arrays are finite numbers, and that their shapes and lengths agree."""
     if not all(hasattr(data, name) for name in ("obs", "actions", "lengths", "terminated")):
         raise ValueError(f"Expected Trajectories, from load_demonstrations, not {type(data)}.")
     _check_array("lengths", data.lengths, (None,), "[trajectories]")
@@ -37,6 +38,7 @@ def check_trajectories(data: Any) -> None:
 
 
 def check_pairs(preferences: Any) -> None:
+    """Check that the pairs index the trajectories, and that the labels are probabilities."""
     _check_array("pairs", preferences.pairs, (None, 2), "[pairs, 2]")
     _check_whole("pairs", preferences.pairs, 0, len(preferences.trajectories.lengths) - 1)
     _check_array("labels", preferences.labels, (len(preferences.pairs),), "[pairs]")
@@ -44,16 +46,16 @@ def check_pairs(preferences: Any) -> None:
 
 
 def check_suits(data: Any, env: EnvSpec) -> None:
-    """Check the trajectories, and that they could be from this environment."""
+    """Check the trajectories, and that they could have come from this environment."""
     seen = [field for field in env.observations.fields if not field.is_privileged]
     taken = jax.tree.leaves(action_fields(env.default_actions, ()))
     check_layout(data, {"obs": seen, "actions": taken}, "environment")
     if not any(map(_is_traced, jax.tree.leaves((data.obs, data.actions, data.lengths)))):
-        _check_legal(data, env, _real(data, "actions"))
+        _check_legal(data, env, _valid_steps(data, "actions"))
 
 
 def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) -> None:
-    """Check the trajectories, and that `obs` and `actions` have these fields."""
+    """Check the trajectories, and that `obs` and `actions` have the fields that `reader` needs."""
     check_trajectories(data)
     for root, of_root in fields.items():
         for field in of_root:
@@ -61,7 +63,7 @@ def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) 
 
 
 def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
-    """Return an action as the environment receives it, laid out as an observation would be."""
+    """Describe an action with the `Field`s of an observation, so that a network can read it."""
     if isinstance(actions, MultiDiscreteActions):
         return tuple(action_fields(x, (*path, index)) for index, x in enumerate(actions.parts))
     if isinstance(actions, BoxActions):
@@ -69,8 +71,8 @@ def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
     return Field(path, (), jnp.dtype("int32"), actions.size, start=actions.start)
 
 
-def _real(data: Any, root: str) -> np.ndarray:
-    """Say where the arrays of `obs` or `actions` are not padding."""
+def _valid_steps(data: Any, root: str) -> np.ndarray:
+    """Return a mask for the arrays of `obs` or `actions`, which is false on the padding."""
     rows = jax.tree.leaves(getattr(data, root))[0].shape[1]
     return np.arange(rows) < np.asarray(data.lengths)[:, None] + (root == "obs")
 
@@ -87,16 +89,17 @@ def _check_field(data: Any, root: str, field: Field, reader: str) -> None:
             f"{array.shape[:2] + field.shape}."
         )
     if field.categories is not None and not (_is_traced(array) or _is_traced(data.lengths)):
-        values = np.where(_real(data, root), np.asarray(array), field.start)
+        values = np.where(_valid_steps(data, root), np.asarray(array), field.start)
         _check_whole(name, values, field.start, field.start + field.categories - 1)
 
 
-def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:
+def _check_legal(data: Any, env: EnvSpec, valid: np.ndarray) -> None:
+    """Check that the actions are inside a `Box`'s bounds, or allowed by the action mask."""
     actions = env.default_actions
     if isinstance(actions, BoxActions):
         low, high = np.asarray(actions.low, float), np.asarray(actions.high, float)
         slack = _BOUNDS_SLACK * np.minimum(high - low, 1e4)
-        padding = ~real.reshape(real.shape + (1,) * low.ndim)
+        padding = ~valid.reshape(valid.shape + (1,) * low.ndim)
         _check_values(
             "actions",
             data.actions,
@@ -104,19 +107,19 @@ def _check_legal(data: Any, env: EnvSpec, real: np.ndarray) -> None:
             f"from {low.tolist()} to {high.tolist()}, as the environment receives them",
         )
     elif fields := [field for field in env.observations.fields if field.is_mask]:
-        masks = [np.asarray(x.find(data.obs))[:, :-1].reshape(*real.shape, -1) for x in fields]
+        masks = [np.asarray(x.find(data.obs))[:, :-1].reshape(*valid.shape, -1) for x in fields]
         parts = getattr(actions, "parts", [actions])
         ends = np.cumsum([part.size for part in parts])
         by_part = np.split(np.concatenate(masks, -1).astype(bool), ends[:-1], -1)
         named = by_name(data.actions, "actions")
         for (name, taken), legal, part in zip(named, by_part, parts, strict=True):
             chosen = part.start + np.arange(part.size) == np.asarray(taken)[..., None]
-            fine = ~real | (legal & chosen).any(-1) | ~legal.any(-1)
+            fine = ~valid | (legal & chosen).any(-1) | ~legal.any(-1)
             _check_values(name, taken, lambda _, fine=fine: fine, "legal under the action_mask")
 
 
 def _check_array(name: str, array: Any, shape: tuple[Any, ...], meaning: str) -> None:
-    """In `shape`, None is any size, and `...` any further axes."""
+    """Check dtype, shape and finiteness. In `shape`, None is any size and `...` any more axes."""
     dtype = getattr(array, "dtype", None)
     if dtype is None or not any(
         jnp.issubdtype(dtype, x) for x in (jnp.floating, jnp.integer, bool)
@@ -141,8 +144,8 @@ def _check_whole(name: str, array: Any, low: int, high: int) -> None:
     _check_values(name, array, lambda x: (x >= low) & (x <= high) & (x % 1 == 0), expected)
 
 
-def _check_values(name: str, array: Any, is_fine: Callable[..., Any], expected: str) -> None:
-    if not _is_traced(array) and not (fine := is_fine(values := np.asarray(array))).all():
+def _check_values(name: str, array: Any, is_valid: Callable[..., Any], expected: str) -> None:
+    if not _is_traced(array) and not (fine := is_valid(values := np.asarray(array))).all():
         place = np.unravel_index(np.argmin(fine), fine.shape)
         raise ValueError(
             f"{name}{list(map(int, place))} is {values[place]}, but its values must be {expected}."

@@ -199,7 +199,7 @@ def test_it_lowers_for_accelerators():
         ({}, (5, 1), "5 devices are asked for.*jax_num_cpu_devices"),
         ({}, (3, 2), "devices_per_agent=2 does not divide devices=3"),
         ({}, (None, 3), "devices_per_agent=3 does not divide the 4 devices"),
-        ({}, (3, 3), "does not divide num_envs=8. The next num_envs that it does is 9"),
+        ({}, (3, 3), "does not divide num_envs=8. The next num_envs that it divides is 9"),
         ({"num_minibatches": 32}, (4, 4), "the 2 samples of a minibatch"),
         ({"num_minibatches": 4, "network": "gru"}, (4, 4), "the 2 sequences of a minibatch"),
     ],
