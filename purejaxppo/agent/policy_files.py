@@ -1,7 +1,6 @@
 """A policy as one `.npz` file, without pickle. `docs/formats.md` describes it."""
 
 import json
-import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +29,7 @@ from purejaxppo.config import LSTM, Transformer, built_in_name, check_field
 from purejaxppo.core.normalize import EARLIER_OBS_CLIP, Moments
 from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import name_of, summarize
-from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, replacing
+from purejaxppo.util.storage import FORMAT_VERSIONS, DamagedError, parse_json, read_npz, write_npz
 
 _DESCRIPTION = "policy.json"  # the archive's entry that describes all the others
 _CELLS: dict[str, Any] = {"lstm": LSTM, "transformer": Transformer}
@@ -78,8 +77,7 @@ def write_policy(path: Path, policy: Any, role: Mapping[str, Any] | None = None)
         "epsilon": _encode(policy.epsilon, store),
     }
     arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
-    with replacing(path) as file:
-        np.savez(file, **arrays)
+    write_npz(path, arrays)
 
 
 def read_policy(
@@ -96,12 +94,11 @@ def read_policy(
     """
     if path.is_dir():
         raise ValueError(f"{path} is a folder. For a run's policy: purejaxppo export --format npz.")
-    with path.open("rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file))
-            text = arrays[_DESCRIPTION].tobytes()
-        except (zipfile.BadZipFile, KeyError, ValueError, OSError, EOFError) as error:
-            raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
+    try:
+        arrays = read_npz(path)
+        text = arrays[_DESCRIPTION].tobytes()
+    except (DamagedError, KeyError) as error:
+        raise DamagedError(f"{path} is damaged, or is not a saved policy: {error}") from error
     description = parse_json(text, "policy", path)
     try:
         distribution = _read_distribution(description.get("distribution"), custom_distribution)
