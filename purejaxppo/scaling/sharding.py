@@ -28,16 +28,22 @@ from purejaxppo.train import Trainer, whole_run
 from purejaxppo.util import replicas
 from purejaxppo.util.platforms import compiler_options, shaped_for
 
-BY_AGENT, BY_ENV = jax.P(SEEDS), jax.P(SEEDS, ENVS)
+BY_AGENT: Any = jax.P(SEEDS)
+BY_ENV: Any = jax.P(SEEDS, ENVS)
 # A state has the same shapes on every mesh, so a checkpoint opens on any number of devices.
-_BY_AGENT_ALONE: dict[str, Any] = {field.name: BY_AGENT for field in dataclasses.fields(TrainState)}
-STATE_SPECS = TrainState(**_BY_AGENT_ALONE).replace(
-    extensions=ExtensionStates(BY_AGENT, BY_ENV),
+STATE_SPECS = TrainState(**{x.name: BY_AGENT for x in dataclasses.fields(TrainState)}).replace(
+    extensions=ExtensionStates(common=BY_AGENT, by_env=BY_ENV),
     envs=BY_ENV,
     carry=BY_ENV,
-    episodes=EpisodeLog._make([BY_ENV] * 3 + [BY_AGENT] * 2),  # running totals, then means
+    episodes=EpisodeLog(
+        returns=BY_ENV,
+        discounted_returns=BY_ENV,
+        lengths=BY_ENV,
+        mean_return=BY_AGENT,
+        mean_length=BY_AGENT,
+    ),
 )
-RESULT_SPECS = TrainResult._make((STATE_SPECS, BY_AGENT))
+RESULT_SPECS = TrainResult(state=STATE_SPECS, metrics=BY_AGENT)
 
 
 class ShardedTrainer:

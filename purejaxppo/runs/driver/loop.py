@@ -15,7 +15,7 @@ from purejaxppo.runs.driver.progress import Progress, announced
 from purejaxppo.runs.driver.trackers import LOGGERS, Callback, Logger, records
 from purejaxppo.runs.store.agents import add_checkpoint, seed_keys
 from purejaxppo.runs.store.folder import RunFolder
-from purejaxppo.runs.store.metrics_file import WALL_TIME, MetricsWriter
+from purejaxppo.runs.store.metrics_file import MetricsWriter, rows_of_update
 from purejaxppo.scaling import hosts
 from purejaxppo.scaling.sharding import Programs, fetch
 from purejaxppo.util.signals import Stop, deferred, unsaved_work
@@ -182,10 +182,7 @@ class Loop:
     def record(self, done: int, metrics: dict[str, np.ndarray]) -> None:
         """Report an update. The callback goes first, so it has seen every row in the table."""
         assert self._table
-        seeds = np.arange(self._run.seeds)
-        update, step = (np.full(len(seeds), x) for x in (done - 1, done * self._config.batch_size))
-        rows = {"seed": seeds, "update": update, "step": step, **metrics}
-        rows[WALL_TIME] = np.full(len(seeds), self._wall_time(done))
+        rows = rows_of_update(done - 1, self._config.batch_size, metrics, self._wall_time(done))
         if self._callback and done > self._reported:
             for record in records(rows):
                 self._callback(record)
