@@ -196,13 +196,20 @@ class Trainer:
         env = self.env.for_evaluation(env_params)
         if isinstance(state, Policy):
             env_params = env.params(env_params)
-            policy = playing_in(state, self.env.observations, self.env.actions(env_params))
+            agent = playing_in(state, self.env.observations, self.env.actions(env_params))
         else:
             state = self.setup.with_config_changes(state)
             env_params = env.params(env_params, over=state.env_params)
-            policy = self.setup.fast_policy(state.replace(env_params=env_params))
+            agent = self.setup.policy(state.replace(env_params=env_params))
+
+        def play(key: Array) -> EpisodeStats:
+            # A user's `Policy` always acts in plain JAX.
+            policy = agent if isinstance(state, Policy) else self.backend.fastest(agent)
+            return evaluate_policy(env, env_params, policy, key, num_episodes, greedy)
+
         with env.original_errors():
-            return evaluate_policy(env, env_params, policy, as_key(key), num_episodes, greedy)
+            stats: EpisodeStats = for_each_platform(play, as_key(key))
+        return stats
 
     def policy(self, state: TrainState, *, best: bool = False) -> Policy:
         """Take the agent out of a state, to act with it, save it or export it.

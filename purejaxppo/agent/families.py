@@ -90,7 +90,7 @@ def _gamma(shape: Array, noise: Array) -> Array:
     return (shape - 1 / 3) * chosen
 
 
-class OwnActions(struct.PyTreeNode):
+class CustomActions(struct.PyTreeNode):
     """A custom distribution, which a user's function builds for one action at a time.
 
     The actor's output is that function's required arguments, concatenated.
@@ -189,7 +189,7 @@ def _centre(distribution: Any) -> Any:
     )
 
 
-AnyActions = Actions | BetaActions | OwnActions
+AnyActions = Actions | BetaActions | CustomActions
 
 
 def with_distribution(space: Actions, distribution: Any) -> AnyActions:
@@ -203,19 +203,19 @@ def with_distribution(space: Actions, distribution: Any) -> AnyActions:
     if isinstance(distribution, str) and isinstance(space, BoxActions):
         return BetaActions(space)
     if callable(distribution) and isinstance(space, BoxActions | DiscreteActions):
-        return OwnActions(space, distribution)
+        return CustomActions(space, distribution)
     suited = "Box or Discrete" if callable(distribution) else "Box"
     raise ValueError(f"distribution={distribution!r} is for {suited} actions, and these are not.")
 
 
 def space_of(actions: AnyActions) -> Actions:
     """Return the `space` that `with_distribution` was given."""
-    return actions.space if isinstance(actions, BetaActions | OwnActions) else actions
+    return actions.space if isinstance(actions, BetaActions | CustomActions) else actions
 
 
 def distribution_of(actions: AnyActions) -> Any:
     """Return the `distribution` that `with_distribution` was given."""
-    if isinstance(actions, OwnActions):
+    if isinstance(actions, CustomActions):
         return actions.build
     return "beta" if isinstance(actions, BetaActions) else "gaussian"
 
@@ -227,7 +227,7 @@ def check_distribution(actions: AnyActions, observations: Observations, config: 
             bounded = actions.space.bounded
         if not isinstance(bounded, jax.core.Tracer) and not np.all(bounded):
             raise ValueError("distribution='beta' needs both bounds of every action to be finite.")
-    if not isinstance(actions, OwnActions):
+    if not isinstance(actions, CustomActions):
         return
     if config.traits.has_q_values or any(field.is_mask for field in observations.fields):
         raise ValueError("A custom distribution can't be used with Q-learning or an action mask.")

@@ -1,8 +1,10 @@
-"""Whether the kernels compute what the JAX code does, which a user may have edited or patched.
+"""The check that a kernel computes the same as the JAX code, which a user may have edited.
 
-The JAX code is traced each time. The first time that a jaxpr is met, it runs beside the C++ kernel
-on made-up inputs, ordinary and extreme, and agreement is noted beside the library. The GPU kernel
-holds the same update as the C++, which therefore judges for both.
+The JAX code is traced every time. The first time that a jaxpr is seen, it is run beside the C++
+kernel on synthetic inputs, both ordinary and extreme. If they agree, an empty file named after the
+jaxpr's digest records that in the kernel's cache, so later runs pay only for the trace.
+
+The GPU kernel implements the same update as the C++ one, so this check serves for both.
 """
 
 import logging
@@ -34,17 +36,17 @@ from purejaxppo.util.platforms import shaped_for
 
 
 class Corner(NamedTuple):
-    """The sizes of what is made up. With the defaults, it is like an ordinary update."""
+    """One corner case: the scales of the synthetic inputs. The defaults are an ordinary update."""
 
     params: float = 1
     obs: float = 1
     log_std: float = 0
-    log_ratio: float = 0.6  # a quarter of the samples have this, and a quarter have minus this
+    log_ratio: float = 0.6  # for a quarter of the samples; a quarter get minus this, and half 0
     advantage: float = 1
     value_error: float = 1
     adam_steps: float = 100
-    learning_rate: float = 3e-3  # of all the steps together
-    # These are unlike the defaults, which an edit might hard-code.
+    learning_rate: float = 3e-3  # the total over all gradient steps
+    # These differ from the config's defaults, so that an edit that hard-codes one is noticed.
     clip_eps: float = 0.23
     vf_coef: float = 0.7
     ent_coef: float = 0.3
@@ -55,53 +57,59 @@ class Corner(NamedTuple):
 _ORDINARY = Corner()
 
 
-def made_up_network(
+def _synthetic_network(
     fields: tuple[Field, ...], params: Params, obs: PyTree, seed: Any, corner: Corner
 ) -> tuple[Params, PyTree]:
-    """Fill the shapes of a network's parameters and of its observations."""
+    """Draw parameters and observations with the shapes of `params` and `obs`."""
     random = np.random.default_rng(seed)
 
     def weights(x: Any) -> np.ndarray:
-        return _drawn(random, x, corner.params * (x.shape[0] ** -0.5 if x.ndim == 2 else 0.1))
+        return _draw(random, x, corner.params * (x.shape[0] ** -0.5 if x.ndim == 2 else 0.1))
 
     params = jax.tree.map(weights, params)
     if "log_std" in params["actor"]:
         params["actor"]["log_std"] = params["actor"]["log_std"] / corner.params + corner.log_std
     return params, tuple(
-        _drawn(random, x, corner.obs if field.is_quantity else None)
+        _draw(random, x, corner.obs if field.is_quantity else None)
         for field, x in zip(fields, obs, strict=True)
     )
 
 
-def made_up(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) -> Inputs:
-    """Fill the shapes of `like`. Some samples are clipped, and none is near to it."""
-    random, (steps, size) = np.random.default_rng(seed), like.minibatches.shape
+def synthetic_inputs(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) -> Inputs:
+    """Draw an update's inputs with the shapes of `like`.
+
+    Some samples are well outside PPO's clip range and the rest well inside it, so that rounding
+    never decides whether one is clipped.
+    """
+    random = np.random.default_rng(seed)
+    steps, size = like.minibatches.shape
     fields = like.policy.observations.fields
-    params, obs = made_up_network(fields, like.params, like.batch.obs, random, corner)
+    params, obs = _synthetic_network(fields, like.params, like.batch.obs, random, corner)
     policy = jax.tree.map(lambda x: random.uniform(0.5, 1, x.shape).astype(x.dtype), like.policy)
-    batch = jax.tree.map(lambda x: _drawn(random, x, 1), like.batch)._replace(obs=obs)
+    batch = jax.tree.map(lambda x: _draw(random, x, 1), like.batch)._replace(obs=obs)
     acted = jax.device_get(_act(policy.replace(params=params), batch))
-    moves = np.resize(np.float32([-1, 0, 0, 1]), acted.value.shape)
+    offsets = np.resize(np.float32([-1, 0, 0, 1]), acted.value.shape)
     batch = acted._replace(
-        log_prob=acted.log_prob + corner.log_ratio * moves,
+        log_prob=acted.log_prob + corner.log_ratio * offsets,
         advantage=corner.advantage * (1 + batch.advantage),
         target=acted.value + corner.value_error * (1 + batch.target),
-        value=acted.value + 0.6 * random.permuted(moves),
+        value=acted.value + 0.6 * random.permuted(offsets),
     )
-    # With a mean square that is already large, a step is in proportion to its gradient.
+    # With a second moment that is already large, Adam's step is proportional to the gradient.
     adam = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.adam)
     square = adam.mean_square + (1e-4 if corner.adam_steps else 0)
     adam = adam.replace(steps=adam.steps + corner.adam_steps, mean_square=square)
     numbers = corner._asdict() | {"learning_rate": corner.learning_rate / steps}
     hparams: Any = {name: np.float32(numbers.get(name, 0.9)) for name in like.hparams}
-    # Each minibatch is a run of samples, and so has an even share of the moves.
-    runs: Any = random.permuted(np.arange(steps * size).reshape(steps, size) % batch.size, axis=1)
-    inputs = Inputs(params, adam, runs, hparams, policy, batch)
+    # Each minibatch holds consecutive samples, and so an even share of the clipped ones.
+    indices = np.arange(steps * size).reshape(steps, size) % batch.size
+    minibatches: Any = random.permuted(indices, axis=1)
+    inputs = Inputs(params, adam, minibatches, hparams, policy, batch)
     return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), inputs, like)
 
 
-def _drawn(random: np.random.Generator, like: Any, scale: float | None) -> np.ndarray:
-    """Return normal numbers of this scale, or zeros and ones for what has no scale."""
+def _draw(random: np.random.Generator, like: Any, scale: float | None) -> np.ndarray:
+    """Draw normal numbers of this scale, or zeros and ones for integers and categories."""
     if scale is None or like.dtype.kind != "f":
         return (random.random(like.shape) < 0.7).astype(like.dtype)
     return (scale * random.standard_normal(like.shape, np.float32)).astype(like.dtype)
@@ -109,16 +117,17 @@ def _drawn(random: np.random.Generator, like: Any, scale: float | None) -> np.nd
 
 @jax.jit
 def _act(policy: Policy, batch: PyTree) -> PyTree:
-    """Give the batch the policy's own outputs and actions. Its `actor` is the noise for them."""
+    """Fill in the policy's actions, log-probabilities and values, with `batch.actor` as noise."""
 
     def time_major(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.swapaxes(0, 1), tree) if policy.network.recurrent else tree
 
     obs, ended, noise = time_major((batch.obs, batch.ended, batch.actor.location))
     with jax.default_matmul_precision("highest"):
-        actor, value, *_ = forward(policy, obs, batch.first_carry, ended)
-    action = policy.actions.sample(actor, noise)
-    action, log_prob, value = time_major((action, policy.actions.log_prob(actor, action), value))
+        outputs = forward(policy, obs, batch.first_carry, ended)
+    action = policy.actions.sample(outputs.actor, noise)
+    log_prob = policy.actions.log_prob(outputs.actor, action)
+    action, log_prob, value = time_major((action, log_prob, outputs.value))
     return batch._replace(action=action, log_prob=log_prob, value=value)
 
 
@@ -130,7 +139,7 @@ _CORNERS_OF_LAYERS = (
 _CORNERS_OF_UPDATE = (
     *_CORNERS_OF_LAYERS,
     *(Corner(log_std=x, learning_rate=0) for x in (-6, 10)),
-    Corner(log_std=-25, params=1e-15, learning_rate=0),  # rounding a larger mean would swamp it
+    Corner(log_std=-25, params=1e-15, learning_rate=0),  # a larger mean's rounding would swamp std
     *(Corner(log_ratio=24, advantage=x) for x in (-1, 1)),
     *(Corner(advantage=x) for x in (-1e6, 1e6, 0, np.nan)),
     *(Corner(value_error=x) for x in (-1e6, 1e6, np.nan)),
@@ -139,29 +148,30 @@ _CORNERS_OF_UPDATE = (
     *(Corner(clip_eps=x, vf_coef=x, ent_coef=x) for x in (1e-4, 30)),
     Corner(adam_steps=1e6, learning_rate=30),
 )
-_STEPS, _SIZE = 3, 8
-_DRAWS = 3  # rounding can switch a relu on or off in one of them, but an edit shows in all
-_ROUNDING = 1e-6
-_VERDICTS: dict[str, bool] = {}
+_STEPS, _SIZE = 3, 8  # the number of gradient steps, and the minibatch size
+# A corner passes if any of so many draws agrees. Rounding can flip a relu in one draw, whereas an
+# edit shows in all of them.
+_DRAWS = 3
+_ROUNDING = 1e-6  # a relative error that float32 may make
+_VERDICTS: dict[str, bool] = {}  # by digest, for this process
 _log = logging.getLogger(__name__)
 
 
 def layers_agree(fused: FusedNetwork, params: Params) -> bool:
-    """Judge the kernel's acting, its two passes through the network, and its pass of Adam."""
+    """Return whether the kernel's acting, forward pass, backward pass and Adam match JAX's."""
     fields = fused.observations.fields
-    obs = tuple(jax.ShapeDtypeStruct((_STEPS * _SIZE, x.size), x.dtype) for x in fields)
-    like = _shapes(params), obs
+    like = _shapes(params), fused.observations.batch_shapes(_STEPS * _SIZE)
     return _agree(
-        partial(_use_layers, fused.plain, plain_adam),
-        partial(_use_layers, fused, partial(fused_adam, fused.instruction_set)),
+        partial(_exercise_layers, fused.plain, plain_adam),
+        partial(_exercise_layers, fused, partial(fused_adam, fused.instruction_set)),
         like,
-        [partial(made_up_network, fields, *like, corner=x) for x in _CORNERS_OF_LAYERS],
+        [partial(_synthetic_network, fields, *like, corner=x) for x in _CORNERS_OF_LAYERS],
         repr(fused),
     )
 
 
 def update_agrees(loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
-    """Judge all of PPO's gradient steps, in the variant that `platform` gets."""
+    """Return whether the kernel's PPO update matches the JAX variant that `platform` gets."""
     fused, like = fused_network(inputs.policy.network), _shapes(inputs)
     like = like._replace(
         minibatches=jax.ShapeDtypeStruct((_STEPS, _SIZE), jnp.int32),
@@ -177,13 +187,14 @@ def update_agrees(loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
     def kernel(inputs: Inputs) -> list[Array]:
         return _changes(inputs, fused_update(loss.function, loss.clip_value, inputs))
 
-    cases = [partial(made_up, like, corner=x) for x in _CORNERS_OF_UPDATE]
+    cases = [partial(synthetic_inputs, like, corner=x) for x in _CORNERS_OF_UPDATE]
     return _agree(plain, kernel, like, cases, repr((fused, loss.clip_value)))
 
 
-def _use_layers(
+def _exercise_layers(
     network: ActorCritic, adam_pass: AdamPass, arguments: tuple[Params, Flat]
 ) -> list[Array]:
+    """Act, differentiate the network and step Adam once each, and return all that they give."""
     params, inputs = arguments
     ended = (jnp.arange(_STEPS * _SIZE) % 3 == 0).reshape(_STEPS, _SIZE)
     first = repeated(network.initial_carry(), _STEPS * _SIZE)
@@ -204,13 +215,17 @@ def _use_layers(
 
 
 def _changes(before: Inputs, after: Results) -> list[Array]:
-    vectors = [ravel_pytree(x.params)[0] for x in (after, before)]
-    # A metric near 0 is a difference of numbers near 1. Only the steps that were taken count.
-    metrics = jnp.where(after.rows[:, -2:-1] > 0, after.rows[:, :-2], 0).T
+    """Return what an update changed and measured, as arrays to compare one by one."""
+    taken_and_skipped = after.rows[:, -2:]
+    metrics = jnp.where(taken_and_skipped[:, :1] > 0, after.rows[:, :-2], 0)
+    # A metric near 0 is a difference of numbers near 1, so the appended 1 sets its tolerance.
     return [
-        *(vectors[0] - vectors[1], after.adam.mean, after.adam.mean_square),
-        *(after.adam.steps - before.adam.steps, after.rows[:, -2:]),
-        *(jnp.append(x, 1) for x in metrics),
+        ravel_pytree(after.params)[0] - ravel_pytree(before.params)[0],
+        after.adam.mean,
+        after.adam.mean_square,
+        after.adam.steps - before.adam.steps,
+        taken_and_skipped,
+        *(jnp.append(metric, 1) for metric in metrics.T),
     ]
 
 
@@ -219,9 +234,17 @@ def _shapes(tree: PyTree) -> PyTree:
 
 
 def _agree(plain: Any, kernel: Any, like: PyTree, cases: list[Any], settings: str) -> bool:
-    """Each of the `cases` turns a seed into arguments. `settings` is what the kernel is told."""
+    """Return whether two functions agree, from the cache if this jaxpr has been seen before.
 
-    def judge() -> bool:
+    Args:
+        plain: The JAX code, as a function of one pytree.
+        kernel: The same function through the kernel.
+        like: The shapes of that pytree.
+        cases: Functions that each draw such a pytree from a seed.
+        settings: Whatever configures the kernel, which is part of the cache's key.
+    """
+
+    def compare() -> bool:
         traced = jax.jit(plain).trace(like)
         if traced.jaxpr.effects:  # such as a print, which the kernel would leave out
             return False
@@ -231,9 +254,10 @@ def _agree(plain: Any, kernel: Any, like: PyTree, cases: list[Any], settings: st
             return True
         if key not in _VERDICTS:
             quickly = {"xla_backend_optimization_level": 0}
-            both = [x.lower().compile(quickly) for x in (traced, jax.jit(kernel).trace(like))]
+            run_plain = traced.lower().compile(quickly)
+            run_kernel = jax.jit(kernel).lower(like).compile(quickly)
             _VERDICTS[key] = all(
-                any(_are_close(both[0], both[1], case(seed)) for seed in range(_DRAWS))
+                any(_are_close(run_plain, run_kernel, case(seed)) for seed in range(_DRAWS))
                 for case in cases
             )
         if _VERDICTS[key]:
@@ -251,25 +275,26 @@ def _agree(plain: Any, kernel: Any, like: PyTree, cases: list[Any], settings: st
             jax.debug_infs(False),
             jax.transfer_guard("allow"),
         ):
-            return judge()
+            return compare()
 
-    # A new thread has none of the caller's traces or meshes.
+    # JAX's contexts are thread-local, so a new thread is outside the caller's trace, mesh,
+    # platform variant and replica axis.
     with ThreadPoolExecutor(1) as pool:
         verdict = pool.submit(on_the_cpu, jax.config.jax_enable_x64)
         if error := verdict.exception():
-            _log.debug("The JAX code can't be run as the kernel is.", exc_info=error)
+            _log.debug("The JAX code failed on the kernel's test inputs.", exc_info=error)
         return not error and verdict.result()
 
 
 def _are_close(plain: Callable[..., Any], kernel: Callable[..., Any], arguments: PyTree) -> bool:
-    """Allow ten times the change that plain JAX shows when its inputs are rounded otherwise."""
+    """Compare, allowing ten times the change that rounding errors in the inputs cause in JAX."""
     random = np.random.default_rng(0)
 
-    def rounded(x: np.ndarray) -> np.ndarray:
+    def perturbed(x: np.ndarray) -> np.ndarray:
         noise = _ROUNDING * random.standard_normal(x.shape, np.float32)
         return x * (1 + noise) if x.dtype.kind == "f" else x
 
-    results = plain(arguments), kernel(arguments), plain(jax.tree.map(rounded, arguments))
+    results = plain(arguments), kernel(arguments), plain(jax.tree.map(perturbed, arguments))
     for arrays in zip(*results, strict=True):
         expected, found, moved = (np.where(np.isfinite(x), np.float64(x), 1e39) for x in arrays)
         allowed = _ROUNDING * np.linalg.norm(expected) + np.linalg.norm(moved - expected)

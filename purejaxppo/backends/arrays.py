@@ -1,4 +1,4 @@
-"""The arrays that both kernels take and give, and what they compute, in plain JAX."""
+"""The arrays that both kernels take and return, and their update in plain JAX."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,15 +26,19 @@ class PPOLoss(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """All that one agent's gradient steps read."""
+
     params: Params
     adam: AdamState
-    minibatches: Array
+    minibatches: Array  # `[steps, size]` indices into the batch
     hparams: Hparams
-    policy: Policy  # with no parameters of its own
+    policy: Policy  # for the network, distribution and moments; its `params` are empty
     batch: PyTree
 
 
 class Results(NamedTuple):
+    """The parameters and Adam's state after the gradient steps, and each step's metrics."""
+
     params: Params
     adam: AdamState
     rows: Array  # for each step: `METRICS`, whether it was taken, and whether it was skipped
@@ -58,7 +62,7 @@ def plain_update(loss: Callable[..., Any], inputs: Inputs) -> Results:
 
 
 def parameter_starts(params: Params) -> dict[str, int]:
-    """Say where each array starts in `ravel_pytree`'s vector, whose order Adam's moments have."""
+    """Map each array's path, such as `actor/output/bias`, to its offset in the flat parameters."""
     starts, size = {}, 0
     for path, array in jax.tree.leaves_with_path(params):
         starts[jax.tree_util.keystr(path, simple=True, separator="/")] = size
@@ -78,6 +82,7 @@ def schedule(inputs: Inputs) -> Array:
 
 
 def results_from(inputs: Inputs, params: Array, mean: Array, square: Array, rows: Array) -> Results:
+    """Rebuild the pytrees from a kernel's flat vectors, and count the steps that Adam took."""
     # The step that passes `target_kl` counts in the metrics, but Adam never sees it.
     stopped = rows[:, METRICS.index("approx_kl")] > inputs.hparams["target_kl"]
     steps = inputs.adam.steps + rows[:, -2].sum(where=~stopped)

@@ -24,7 +24,7 @@ from purejaxppo.backends.cpu.library import KernelUnavailableError
 from purejaxppo.backends.cpu.network import fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.plan import size_obstacle
+from purejaxppo.backends.gpu.plan import why_too_large
 from purejaxppo.backends.gpu.steps import say_why_not, take_steps
 from purejaxppo.config import Config, built_in_name
 from purejaxppo.config.extensions import extension_name
@@ -69,14 +69,11 @@ class Backend:
             "cpu": _plan_for_cpu(config, network, actions),
             "gpu": _plan_for_gpu(config, network, actions),
         }
-        if self._platform == "gpu" and self.plan.kernel and (reason := launch.obstacle()):
+        if self._platform == "gpu" and self.plan.kernel and (reason := launch.why_unavailable()):
             raise _refusal(reason)
         self._adopt(self._platform, self.plan)
         if config.kernel == "fused" and self._plans["cpu"].kernel:  # so that a refusal comes now
-            assert isinstance(network, ActorCritic)
-            inputs = [
-                jax.ShapeDtypeStruct((1, x.size), x.dtype) for x in network.observations.fields
-            ]
+            inputs = network.observations.batch_shapes(1)
             self._check_layers(network, jax.eval_shape(network.init, jax.random.key(0), inputs))
 
     @property
@@ -174,7 +171,7 @@ def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan
 
 
 def _plan_for_gpu(config: Config, network: Network, actions: AnyActions) -> Plan:
-    if reason := obstacle_to_gpu(config, network, actions):
+    if reason := why_no_gpu_kernel(config, network, actions):
         return Plan("none", reason)
     try:
         library.instruction_sets()
@@ -208,7 +205,7 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
         return "the fused kernel has no LSTM or transformer"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
-    if config.shared_trunk and network.has_own_critic:
+    if config.shared_trunk and network.has_distinct_critic:
         return "the fused kernel has no privileged observations or critic's layers beside a trunk"
     if config.traits.needs_higher_derivatives:
         return f"algorithm={config.algorithm!r} needs second or forward-mode derivatives"
@@ -220,7 +217,7 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
     return None
 
 
-def obstacle_to_gpu(config: Config, network: Network, actions: AnyActions) -> str | None:
+def why_no_gpu_kernel(config: Config, network: Network, actions: AnyActions) -> str | None:
     if config.kernel != "fused":
         return "kernel='xla'" if config.kernel == "xla" else "the GPU kernel needs kernel='fused'"
     if reason := _unlike_ppo(config, actions):
@@ -232,12 +229,12 @@ def obstacle_to_gpu(config: Config, network: Network, actions: AnyActions) -> st
     if config.precision != "float32":
         return "the GPU kernel is for precision='float32'"
     assert isinstance(network, ActorCritic)
-    if network.has_own_critic:
+    if network.has_distinct_critic:
         return "the GPU kernel has no privileged observations or critic_hidden_sizes"
     if isinstance(actions, MultiDiscreteActions):
         return "the GPU kernel has no multi-discrete actions"
     inputs = sum(x.categories or x.size for x in network.observations.fields if not x.is_mask)
-    return size_obstacle(inputs, config.hidden_sizes, actions.size)
+    return why_too_large(inputs, config.hidden_sizes, actions.size)
 
 
 def _refusal(reason: str | None) -> ValueError:

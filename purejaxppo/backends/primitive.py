@@ -1,6 +1,7 @@
-"""A JAX primitive that lets the choice between a kernel and plain JAX wait for lowering.
+"""A JAX primitive that postpones the choice between a kernel and plain JAX until lowering.
 
-Only then are the platform, the devices and the number of agents known: `vmap` comes after tracing.
+While a function is traced, it can't know its platform, its devices or how many agents it runs for:
+`vmap` and `jit` may be applied to the trace afterwards. At lowering, all three are known.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,8 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.util.replicas import shardable
 
 Function = Callable[..., PyTree]
-Apply = Callable[[Function], PyTree]  # calls a function on the arguments, under every `vmap` so far
+# Calls a function on the primitive's arguments, under every `vmap` that was applied to it.
+Apply = Callable[[Function], PyTree]
 
 
 def chosen_at_lowering(
@@ -24,10 +26,11 @@ def chosen_at_lowering(
     """Return `usual(*arguments)`, unless lowering prefers another way to the same results.
 
     Args:
-        usual: It is traced now, and also serves outside `jit`.
-        instead: It gets JAX's `ModuleContext` and an `Apply`, and returns the results or None.
-        plain: The function in plain JAX. A kernel has no derivative, so all go through this.
-        arguments: Trees of arrays.
+        usual: The default way. It is traced now, and it is what runs outside `jit`.
+        instead: Called at lowering with JAX's `ModuleContext` and an `Apply`. Returns the results,
+            or None to keep `usual`.
+        plain: The same function in plain JAX. Derivatives go through it, as a kernel has none.
+        arguments: Pytrees of arrays.
     """
 
     def bind(*arguments: PyTree) -> PyTree:
@@ -46,11 +49,16 @@ def chosen_at_lowering(
 
 
 def is_shared(module: Any) -> bool:
-    """Say whether `jit` alone splits the program among devices, which it can't do to a kernel."""
+    """Return whether `jit` itself partitions the program across devices.
+
+    XLA can't partition a kernel's call. Under `shard_map` it needn't, and this is False.
+    """
     return getattr(module.axis_context, "num_devices", 1) > 1
 
 
 def _batch(leaves: Sequence[Array], axes: Any, *, usual: Any, mapped: Any, **ways: Any) -> Any:
+    """Apply `vmap` to `usual` now, and record it in `mapped` for `instead` and `plain`."""
+
     def remapped(function: Function) -> Function:
         return jax.vmap(mapped(function), tuple(axes))
 

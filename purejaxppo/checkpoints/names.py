@@ -15,7 +15,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from purejaxppo.agent.distributions import BoxActions
-from purejaxppo.agent.families import BetaActions, OwnActions
+from purejaxppo.agent.families import BetaActions, CustomActions
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a3c import A3CState
 from purejaxppo.algorithms.objectives import PenaltyState
@@ -77,7 +77,7 @@ _NAMES: dict[type, dict[str, str]] = {
     Policy: _unchanged("params obs_moments return_moments actions epsilon"),
     BoxActions: _unchanged("low high"),
     BetaActions: _unchanged("space"),
-    OwnActions: _unchanged("space"),
+    CustomActions: _unchanged("space"),
 }
 _PATH_ENTRY = re.compile(
     r"""\['([\w.-]+)'\] | \[(\d+)\] | \.(\w+) | (\[(?:'[^']*'|"[^"]*"|[^\]])*\])""", re.VERBOSE

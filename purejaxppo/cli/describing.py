@@ -39,8 +39,8 @@ def print_information(config: Config) -> None:
 
 
 def _gpu_kernel() -> str:
-    if obstacle := launch.obstacle() if launch.card() else "JAX has no GPU":
-        return f"not available, because {obstacle}"
+    if reason := launch.why_unavailable() if launch.card() else "JAX has no GPU":
+        return f"not available, because {reason}"
     return f"Triton {version('triton')} for sm_{launch.compute_capability()}, with kernel='fused'"
 
 

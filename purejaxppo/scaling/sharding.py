@@ -283,8 +283,9 @@ class Programs:
         """Say what a kernel computes. Compiling later reuses the trace that this takes."""
         backend = self.trainer.backend
         if backend.plan.kernel:
+            shapes = self.shapes()
             with shaped_for(self.devices.platform):
-                self._run.trace(self.shapes())
+                self._run.trace(shapes)
         return backend.plan
 
     def place(self, state: TrainState) -> TrainState:
@@ -303,7 +304,8 @@ class Programs:
         """Return a compiled function from a state to its `EpisodeStats`, left on the device."""
         keys = self._placed(keys, BY_AGENT)
         if self._evaluation is None:
-            self._evaluation = self._evaluate.lower(state, keys, episodes, greedy).compile()
+            with shaped_for(self.devices.platform):
+                self._evaluation = self._evaluate.lower(state, keys, episodes, greedy).compile()
         return lambda state: self._evaluation(state, keys)
 
     def _shardings(self, specs: PyTree) -> PyTree:

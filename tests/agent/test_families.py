@@ -7,7 +7,7 @@ from scipy import stats
 
 from purejaxppo import load_policy, make_train, make_trainer
 from purejaxppo.agent.distributions import BoxActions
-from purejaxppo.agent.families import BetaActions, OwnActions
+from purejaxppo.agent.families import BetaActions, CustomActions
 from purejaxppo.core.types import ActorOutput
 from tests.helpers import assert_close, assert_same_bits, random_policy, tiny_config
 from tests.probes import Everything, Probe, Target
@@ -43,7 +43,7 @@ def test_the_beta_is_scipys_stretched_to_the_bounds(given):
 
 
 def test_ones_own_gets_an_array_for_each_argument_and_sums_over_dimensions():
-    actions = OwnActions(BoxActions(-jnp.ones(2), jnp.ones(2), (2,), jnp.float32), laplace)
+    actions = CustomActions(BoxActions(-jnp.ones(2), jnp.ones(2), (2,), jnp.float32), laplace)
     actor = outputs(0.5, -0.5, 0, 1, count=20_000)
     exact = stats.laplace([0.5, -0.5], 1e-3 + np.exp([0, 1]))
     drawn = actions.sample(actor, actions.noise(KEY, (20_000,)))
@@ -58,7 +58,7 @@ def test_an_entropy_with_no_closed_form_is_estimated_and_so_is_its_gradient():
         def entropy(self):
             raise NotImplementedError
 
-    actions = OwnActions(LINE, lambda mean, log_std: Opaque(mean, jnp.exp(log_std)))
+    actions = CustomActions(LINE, lambda mean, log_std: Opaque(mean, jnp.exp(log_std)))
     means = jax.random.normal(KEY, (20_000,))
 
     def entropy(shift):

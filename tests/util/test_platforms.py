@@ -1,5 +1,6 @@
 """The accelerator's variant of the program, run on whatever device there is."""
 
+import re
 from functools import partial
 
 import jax
@@ -108,11 +109,17 @@ def test_both_variants_share_the_trace_of_an_environment():
     assert len(traces) == 1
 
 
-def test_a_policy_gets_each_platforms_variant():
-    traced = jax.jit(random_policy(tiny_config(Probe())).act).trace(np.ones((2, 3), "f"))
-    for platform in ("cpu", "cuda"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert ("optimization_barrier" in text) == (platform == "cpu")
+def test_a_policy_and_an_evaluation_get_each_platforms_variant():
+    """Only the CPU's layers copy a matrix to transpose it, behind a barrier on a float vector."""
+    config = tiny_config(Probe(), kernel="xla")
+    trainer, key = make_trainer(config), jax.random.key(0)
+    for traced in (
+        jax.jit(random_policy(config).act).trace(np.ones((2, 3), "f")),
+        jax.jit(trainer.evaluate).trace(jax.eval_shape(trainer.init, key), key),
+    ):
+        for platform in ("cpu", "cuda"):
+            text = traced.lower(lowering_platforms=(platform,)).as_text()
+            assert bool(re.search(r"optimization_barrier.*xf32>", text)) == (platform == "cpu")
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ class ActorCritic:
         return self.layers.memory_size is not None
 
     @property
-    def has_own_critic(self) -> bool:
+    def has_distinct_critic(self) -> bool:
         """Whether the critic's inputs or layers differ from the actor's."""
         return self.observations.has_privileged or self.critic_sizes is not None
 
@@ -149,7 +149,7 @@ class ActorCritic:
 
     @property
     def _stacks_towers(self) -> bool:
-        same_layers = self.has_critic and not (self.shared_trunk or self.has_own_critic)
+        same_layers = self.has_critic and not (self.shared_trunk or self.has_distinct_critic)
         return on_accelerator() and same_layers and self.action_size <= _MAX_PADDED_OUTPUTS
 
     def initial_carry(self) -> PyTree:
@@ -170,7 +170,9 @@ class ActorCritic:
             critic = replace(critic, hidden_sizes=self.critic_sizes)
         if self.shared_trunk:
             linear = Layers((), self.layers.activation)
-            critic = replace(critic, memory_size=None, cell=None) if self.has_own_critic else linear
+            critic = (
+                replace(critic, memory_size=None, cell=None) if self.has_distinct_critic else linear
+            )
             towers = {
                 "shared": tower(public, self.layers, None),
                 "actor": tower((None,) * len(fields), linear, self.action_size),

@@ -1,7 +1,8 @@
-"""A built-in network whose two passes are foreign calls, on the same parameter tree.
+"""`FusedNetwork`: a built-in network whose forward and backward passes are calls into C++.
 
-The calls serve values and first gradients on the CPU. Any further derivative, and any other
-platform, gets the `reference` function instead.
+It takes the same parameters as the plain network. `plan_towers` describes the layers to the kernel,
+and `Passes` makes the calls. They compute values and first gradients on a CPU. Any higher
+derivative, and any other platform, gets the plain JAX `Passes.reference` instead.
 """
 
 import math
@@ -27,46 +28,67 @@ from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.replicas import shardable
 
 # In the order of `Kind` in arithmetic.h.
-KINDS = (
-    *("input", "patches", "join", "dense", "norm", "memory", "head"),
-    *("tanh", "relu", "leaky_relu", "elu", "swish", "gelu"),
-)
+_LAYERS = ("input", "patches", "join", "dense", "norm", "memory", "head")
+_ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "swish", "gelu")
+KINDS = _LAYERS + _ACTIVATIONS
 # The heads' outputs, `[outputs, rows]`, and the towers' last carries, `[towers, batch, size]`.
 Computed = tuple[Array, Array]
 
 
-class Layer(NamedTuple):
-    """An input opens a branch, the next layers extend it, and a join makes one of all branches."""
+class LayerSpec(NamedTuple):
+    """One layer, as the kernel's `LayerSpec` reads it.
+
+    An `"input"` opens a branch, the layers after it extend that branch, and a `"join"` concatenates
+    all branches into one. A convolution is `"patches"` followed by `"dense"`.
+
+    Attributes:
+        kind: One of `KINDS`.
+        size: An input's channels, the side of a patch, or any other layer's outputs.
+        start: An input's first column of `x`, or any other layer's offset in the flat parameters.
+        height: An input image's height, or any other layer's number of inputs.
+        width: An input image's width.
+        stride: The distance from one patch to the next.
+    """
 
     kind: str
-    size: int = 0  # an input's channels, the side of a patch, or else the outputs
-    start: int = 0  # an input's first column of `x`, or else the layer's first parameter
-    height: int = 1  # an image's, or else the layer's inputs
-    width: int = 1  # an image's
-    stride: int = 1  # from one patch to the next
+    size: int = 0
+    start: int = 0
+    height: int = 1
+    width: int = 1
+    stride: int = 1
 
 
 @dataclass(frozen=True)
 class TowerPlan:
-    """A shared trunk is one tower with both heads."""
+    """A tower as the kernel sees it. A shared trunk and both heads count as one tower.
 
-    part: str  # whose carry it has
+    Attributes:
+        part: The tower's key in the parameters and the carry.
+        heads: `"actor"`, `"critic"` or both.
+        fields: The observation's fields that make up `x`, with their indices. Images come first.
+        layers: The layers, from the inputs to the heads.
+    """
+
+    part: str
     heads: tuple[str, ...]
-    fields: tuple[tuple[int, Field], ...]  # which inputs make `x`: the images, and then the rest
-    layers: tuple[Layer, ...]
+    fields: tuple[tuple[int, Field], ...]
+    layers: tuple[LayerSpec, ...]
 
     @property
     def outputs(self) -> int:
         return sum(layer.size for layer in self.layers if layer.kind == "head")
 
     def x(self, inputs: Flat) -> Array:
+        """Concatenate the fields that the tower reads into the kernel's one input matrix."""
         return jnp.concatenate([field.features(inputs[i]) for i, field in self.fields], axis=1)
 
     def encoded(self) -> np.ndarray:
+        """Return the layers as the integers that the foreign call takes."""
         return np.array([(KINDS.index(x.kind), *x[1:]) for x in self.layers], np.int64).ravel()
 
 
 def plan_towers(network: ActorCritic, params: Params) -> tuple[TowerPlan, ...]:
+    """Describe a network as one tower with a shared trunk, or else as one for each head."""
     towers = network.towers()
     heads = tuple(part for part in towers if part != "shared")
     groups = {"shared": heads} if network.shared_trunk else {part: (part,) for part in heads}
@@ -74,7 +96,7 @@ def plan_towers(network: ActorCritic, params: Params) -> tuple[TowerPlan, ...]:
 
 
 class _Planner:
-    """It follows `Tower.__call__`."""
+    """Lists a `Tower`'s layers, in the order in which `Tower.__call__` applies them."""
 
     def __init__(self, part: str, tower: Tower, params: Params) -> None:
         self._part, self._params, self._starts = part, params, parameter_starts(params)
@@ -93,43 +115,43 @@ class _Planner:
         layers += [self._product("head", part, "output") for part in heads]
         return TowerPlan(self._part, heads, self._fields, tuple(layers))
 
-    def _inputs(self) -> Iterator[Layer]:
+    def _inputs(self) -> Iterator[LayerSpec]:
         column = vector = 0
         for index, field in self._fields:
             if not self._stacks[index]:
                 vector += field.size * (field.categories or 1)
                 continue
             image = self._layers.image_shape or field.shape
-            yield Layer("input", math.prod(image[2:]), column, *image[:2])
+            yield LayerSpec("input", math.prod(image[2:]), column, *image[:2])
             column += math.prod(image)
             vector += field.size - math.prod(image)
             for depth, shape in enumerate(self._stacks[index]):
-                yield Layer("patches", shape.kernel_size, stride=shape.stride)
+                yield LayerSpec("patches", shape.kernel_size, stride=shape.stride)
                 yield from self._activated(f"image_{index}_{depth}")
         if vector:
-            yield Layer("input", vector, column)
+            yield LayerSpec("input", vector, column)
         if column:
-            yield Layer("join")
+            yield LayerSpec("join")
 
-    def _activated(self, name: str) -> Iterator[Layer]:
+    def _activated(self, name: str) -> Iterator[LayerSpec]:
         dense = self._product("dense", self._part, name)
         yield dense
         if self._layers.layer_norm:
-            yield Layer("norm", 0, self._starts[f"{self._part}/{name}_norm/bias"], dense.size)
-        yield Layer(self._layers.activation.replace("silu", "swish"))
+            yield LayerSpec("norm", 0, self._starts[f"{self._part}/{name}_norm/bias"], dense.size)
+        yield LayerSpec(self._layers.activation.replace("silu", "swish"))
 
-    def _product(self, kind: str, part: str, name: str) -> Layer:
+    def _product(self, kind: str, part: str, name: str) -> LayerSpec:
         bias, kernel = (self._params[part][name][array] for array in ("bias", "kernel"))
-        if kernel.shape[1:] != bias.shape:  # in one vector, a transposed kernel would pass
+        if kernel.shape[1:] != bias.shape:  # once flattened, a transposed kernel would pass
             raise ValueError(
                 f"The layer {name} has a kernel of shape {kernel.shape} and a bias of shape "
                 f"{bias.shape}, but they must be [inputs, outputs] and [outputs]."
             )
-        return Layer(kind, len(bias), self._starts[f"{part}/{name}/bias"], len(kernel))
+        return LayerSpec(kind, len(bias), self._starts[f"{part}/{name}/bias"], len(kernel))
 
 
-class Data(NamedTuple):
-    """As `Network.apply` takes them."""
+class NetworkInputs(NamedTuple):
+    """The arguments of `Network.apply` other than the parameters."""
 
     inputs: Flat
     carry: PyTree
@@ -138,31 +160,34 @@ class Data(NamedTuple):
 
 @dataclass(frozen=True)
 class Passes:
-    """One tower or both, as a function of `ravel_pytree`'s vector of all the parameters."""
+    """The kernel's passes through one tower or both, as functions of the flat parameters."""
 
     network: ActorCritic
     towers: tuple[TowerPlan, ...]
     unravel: Callable[[Array], Params]
     instruction_set: str
 
-    def infer(self, params: Array, data: Data) -> Computed:
-        """Return the outputs. Every derivative works, but at the speed of plain JAX."""
+    def infer(self, params: Array, data: NetworkInputs) -> Computed:
+        """Run the forward pass and keep no activations. Any derivative falls back to plain JAX."""
         return _forward(self, False, params, data)[0]
 
-    def train(self, params: Array, data: Data) -> Computed:
-        """Return the outputs, with a fused gradient for `params`. Only that has a `jvp`."""
+    def train(self, params: Array, data: NetworkInputs) -> Computed:
+        """Run the forward pass, with the kernel's backward pass as the gradient for `params`.
+
+        As with any `custom_vjp`, forward mode works on that gradient, but not on this function.
+        """
         computed: Computed = shardable(partial(_train, self))(params, data)
         return computed
 
-    def reference(self, params: Array, data: Data) -> Computed:
+    def reference(self, params: Array, data: NetworkInputs) -> Computed:
         """Compute the same function in plain JAX."""
         plain = self.network.apply(self.unravel(params), data.inputs, data.carry, data.ended)
         heads = {"actor": plain.actor.location.T, "critic": plain.value[None]}
         outputs = jnp.concatenate([heads[head] for tower in self.towers for head in tower.heads])
         return outputs.astype(jnp.float32), self._stacked(plain.carry, len(plain.value))
 
-    def arguments(self, params: Array, data: Data) -> tuple[Array, ...]:
-        """Return what every call starts with."""
+    def arguments(self, params: Array, data: NetworkInputs) -> tuple[Array, ...]:
+        """Return the arrays that every foreign call starts with, as in `NetworkArguments`."""
         xs = [tower.x(data.inputs) for tower in self.towers]
         carry = self._stacked(data.carry, len(xs[0]))
         no_end = jnp.zeros((1, carry.shape[1] * self.network.recurrent), bool)
@@ -170,7 +195,9 @@ class Passes:
         return params.astype(jnp.float32), xs[0], xs[-1], carry, ended
 
     def settings(self) -> dict[str, Any]:
-        first, second, *_ = *(tower.encoded() for tower in self.towers), np.zeros(0, np.int64)
+        """Return the attributes of every foreign call. A missing second tower has no layers."""
+        first = self.towers[0].encoded()
+        second = self.towers[1].encoded() if len(self.towers) > 1 else np.zeros(0, np.int64)
         return {"first": first, "second": second, "instruction_set": self.instruction_set}
 
     def _stacked(self, carry: PyTree, rows: int) -> Array:
@@ -179,52 +206,58 @@ class Passes:
         return jnp.stack([carry[tower.part] for tower in self.towers], dtype=jnp.float32)
 
 
-def _forward(passes: Passes, keep: bool, params: Array, data: Data) -> tuple[Computed, Array]:
-    """Return the outputs, and the activations that `_backward` needs if they are to be kept."""
+def _forward(
+    passes: Passes, keep: bool, params: Array, data: NetworkInputs
+) -> tuple[Computed, Array]:
+    """Return the outputs and, with `keep`, the activations that `_backward` needs."""
     rows = len(data.inputs[0])
     kept = rows * sum(floats_kept(tower.encoded()) for tower in passes.towers) if keep else 0
 
-    def kernel(params: Array, data: Data) -> tuple[Computed, Array]:
+    def kernel(params: Array, data: NetworkInputs) -> tuple[Computed, Array]:
         arguments = passes.arguments(params, data)
         shapes = (sum(x.outputs for x in passes.towers), rows), arguments[3].shape, (kept,)
         outputs, carry, activations = call(FORWARD, shapes, arguments, **passes.settings())
         return (outputs, carry), activations
 
-    def plain(params: Array, data: Data) -> tuple[Computed, Array]:
+    def plain(params: Array, data: NetworkInputs) -> tuple[Computed, Array]:
         return passes.reference(params, data), jnp.zeros(kept, jnp.float32)
 
     results: tuple[Computed, Array] = on_cpu(kernel, plain, params, data)
     return results
 
 
-def _backward(passes: Passes, kept: Array, params: Array, data: Data, slopes: Computed) -> Array:
-    def kernel(kept: Array, params: Array, data: Data, slopes: Computed) -> Array:
-        arguments = *passes.arguments(params, data), kept, *slopes
+def _backward(
+    passes: Passes, kept: Array, params: Array, data: NetworkInputs, cotangents: Computed
+) -> Array:
+    def kernel(kept: Array, params: Array, data: NetworkInputs, cotangents: Computed) -> Array:
+        arguments = *passes.arguments(params, data), kept, *cotangents
         return call(BACKWARD, [params.shape], arguments, **passes.settings())[0]
 
-    def plain(_: Array, params: Array, data: Data, slopes: Computed) -> Array:
+    def plain(_: Array, params: Array, data: NetworkInputs, cotangents: Computed) -> Array:
         reference = shardable(passes.reference)
-        return jax.vjp(lambda params: reference(params, data), params)[1](slopes)[0]
+        return jax.vjp(lambda params: reference(params, data), params)[1](cotangents)[0]
 
-    gradient: Array = on_cpu(kernel, plain, kept, params, data, slopes)
+    gradient: Array = on_cpu(kernel, plain, kept, params, data, cotangents)
     return gradient
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _train(passes: Passes, params: Array, data: Data) -> Computed:
+def _train(passes: Passes, params: Array, data: NetworkInputs) -> Computed:
     return passes.infer(params, data)
 
 
-def _train_forward(passes: Passes, params: Array, data: Data) -> tuple[Computed, tuple]:
+def _train_forward(passes: Passes, params: Array, data: NetworkInputs) -> tuple[Computed, tuple]:
     computed, kept = _forward(passes, True, params, data)
     return computed, (kept, params, data)
 
 
-def _train_backward(passes: Passes, residuals: tuple, slopes: Computed) -> tuple[Array, Data]:
+def _train_backward(
+    passes: Passes, residuals: tuple, cotangents: Computed
+) -> tuple[Array, NetworkInputs]:
     kept, params, data = residuals
-    # Training never asks for this one, and the compiler then drops it.
-    (by_data,) = jax.vjp(partial(shardable(passes.reference), params), data)[1](slopes)
-    return _backward(passes, kept, params, data, slopes), by_data
+    # The gradient for the inputs is plain JAX. Training never uses it, so the compiler drops it.
+    (data_gradient,) = jax.vjp(partial(shardable(passes.reference), params), data)[1](cotangents)
+    return _backward(passes, kept, params, data, cotangents), data_gradient
 
 
 _train.defvjp(_train_forward, _train_backward)
@@ -232,13 +265,15 @@ _train.defvjp(_train_forward, _train_backward)
 
 @dataclass(frozen=True)
 class FusedNetwork(ActorCritic):
+    """An `ActorCritic` whose `apply` and `freeze` call the kernel."""
+
     instruction_set: str = "baseline"
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
         passes, vector = self.passes(params)
-        return self._outputs(params, [passes.train(vector, Data(inputs, carry, ended))])
+        return self._outputs(params, [passes.train(vector, NetworkInputs(inputs, carry, ended))])
 
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         passes, vector = self.passes(params)
@@ -247,23 +282,27 @@ class FusedNetwork(ActorCritic):
 
         def apply(inputs: Flat, carry: PyTree) -> Outputs:
             return self._outputs(
-                params, [x.infer(vector, Data(inputs, carry, None)) for x in calls]
+                params, [x.infer(vector, NetworkInputs(inputs, carry, None)) for x in calls]
             )
 
         return apply
 
     @property
     def plain(self) -> ActorCritic:
+        """The same network in plain JAX."""
         return ActorCritic(**{x.name: getattr(self, x.name) for x in fields(ActorCritic)})
 
     def passes(self, params: Params) -> tuple[Passes, Array]:
-        """The vector is in the optimiser's own order, so XLA passes that on without a copy."""
-        plain, (vector, unravel) = self.plain, ravel_pytree(params)
+        """Return the passes, and `params` flattened as the optimiser has them, to save a copy."""
+        plain = self.plain
+        vector, unravel = ravel_pytree(params)
         return Passes(plain, plan_towers(plain, params), unravel, self.instruction_set), vector
 
     def _outputs(self, params: Params, calls: list[Computed]) -> Outputs:
-        location, last = calls[0][0][: self.action_size], calls[-1][0][-1]
-        carries = (carry for _, of_call in calls for carry in of_call)
+        """Assemble the results of one call, or of the actor's call and then the critic's."""
+        heads, carries_by_call = zip(*calls, strict=True)
+        location, last = heads[0][: self.action_size], heads[-1][-1]
+        carries = [carry for of_call in carries_by_call for carry in of_call]
         return Outputs(
             ActorOutput(location.T, params["actor"].get("log_std")),
             last if self.has_critic else jnp.zeros_like(last),

@@ -1,11 +1,11 @@
-"""All of an update's gradient steps, with one program for each agent.
+"""The Triton kernel: all of an update's gradient steps, with one program for each agent.
 
-A step's activations and gradient never leave the multiprocessor. Programs share no array that any
-of them writes, so the only races are among one program's threads. Any of those may load what
-another has stored, and each barrier below says which such pair it separates.
+A step's activations and gradient never leave the multiprocessor. No program writes an array that
+another reads, so the only races are among the threads of one program. Any thread may load what
+another has stored, and the comment on each barrier says which store and load it separates.
 """
 
-# Triton has no lists, so its tuples grow.
+# Triton has no lists, so the code appends to tuples, which mypy can't follow.
 # mypy: disable-error-code="assignment, misc, var-annotated"
 
 import triton
@@ -43,7 +43,11 @@ def ppo_update(
     steps: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """Every array has the agents on its first axis. `Arrays` describes the others."""
+    """Update the agent whose index is this program's.
+
+    Every array has the agents on its first axis. `KernelArrays` describes the inputs, which end
+    with `schedule`. `params`, `mean`, `square` and `rows` are the outputs.
+    """
     agent = tl.program_id(0).to(tl.int64)
     state = _moved((params, mean, square), agent * plan.parameters)
     samples = _samples_from(samples, agent * batch_size, plan)
@@ -70,7 +74,7 @@ def ppo_update(
             squares += _squares(second, plan.second)
             value_loss = means[1]
 
-        # These are the decisions of `XLABackend.minibatch_steps` and `Optimizer.step`.
+        # Clip, skip and stop early exactly as `descend` and `Optimizer.step` in core/sgd.py do.
         norm, rate, eps = tl.sqrt(squares), tl.load(schedule), tl.load(schedule + 1)
         excess = norm / tl.load(hparams + 3)
         scale = 1 / tl.where(excess < 1, 1.0, excess)
@@ -105,7 +109,7 @@ def _gradient(
     plan: tl.constexpr,
     size: tl.constexpr,
 ) -> tl.tuple:
-    """Return a minibatch's gradient for each layer of `tower` and for `log_std`, and its means."""
+    """Return a minibatch's gradients for `tower`'s layers and `log_std`, and its mean metrics."""
     depth: tl.constexpr = tower.depth
     weights, grads = (), ()
     for i in tl.static_range(len(tower.layers)):
@@ -120,7 +124,7 @@ def _gradient(
     policy_loss, value_loss, entropy, approx_kl, clip_fraction = zeros, zeros, zeros, zeros, zeros
 
     for first in tl.range(0, size, plan.tile, disable_licm=True):  # as in the loop of steps
-        # A short last tile repeats its last sample, with no share in the mean.
+        # A short last tile repeats its last sample, with a weight of 0 in the mean.
         place = first + tl.arange(0, plan.tile)
         index = tl.load(indices + tl.minimum(place, size - 1))
         share = tl.where(place < size, 1 / size, 0.0)
@@ -184,7 +188,7 @@ def _adam_on_tower(state: tl.tuple, grads: tl.tuple, step: tl.tuple, tower: tl.c
 
 @triton.jit
 def _adam(state: tl.tuple, arrays: tl.tuple, step: tl.tuple) -> None:
-    """Do `plain_adam` in place. Each of `arrays` is offsets, a mask and their gradient."""
+    """Do `plain_adam` in place. Each entry of `arrays` is `(offsets, mask, gradient)`."""
     applied, scale, rate, eps = step
     before = ()
     for i in tl.static_range(len(arrays)):

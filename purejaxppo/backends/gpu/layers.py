@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-# Tensor cores cut each factor to TF32 without rounding, which shrinks a product by this on average.
-# Left alone, that would shift every log-probability the same way from the rollout's.
+# Tensor cores truncate each factor to TF32, which on average shrinks a product by this factor.
+# Uncorrected, that would bias every log-probability against the one from the rollout.
 _UNTRUNCATED = tl.constexpr(1 + 2 * 0.69 * 2**-11)
 
 
@@ -52,7 +52,7 @@ def activate(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def before_activation(slope: tl.tensor, output: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """Take the loss's slope by an activation's `output` back to its input."""
+    """Backpropagate a gradient from an activation's `output` to its input."""
     if plan.activation == "relu":
         return tl.where(output > 0, slope, 0.0)
     else:

@@ -1,4 +1,4 @@
-"""`PPO.loss` in Triton, for one tile, with its slopes by the network's outputs written out."""
+"""`PPO.loss` in Triton, for one tile, with its gradient for the network's outputs written out."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ def actor_loss(
     hparams: tl.tensor,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    """Return each sample's slopes by `outputs` and `log_std`, and its metrics."""
+    """Return each sample's gradients for `outputs` and `log_std`, and its metrics."""
     _, actions, masks, log_probs, advantages, _, _ = samples
     eps, ent_coef = tl.load(hparams), tl.load(hparams + 2)
     size: tl.constexpr = plan.actor.outputs
@@ -29,7 +29,7 @@ def actor_loss(
         legal = real
         if plan.masked:
             legal = gather(masks, index, size, plan.actor.width) != 0
-        # Padding is lower still, so that with no legal action the real ones share the chance.
+        # Padding gets a lower logit still, to have no probability even if no action is legal.
         logits = tl.where(legal, outputs, tl.where(real, _ILLEGAL, 2 * _ILLEGAL))
         logits -= tl.max(logits, 1)[:, None]
         logits -= tl.log(tl.sum(tl.exp(logits), 1))[:, None]
@@ -55,7 +55,7 @@ def actor_loss(
         by_outputs = by_log_prob * noise * inverse_std
         by_log_std = tl.where(real, by_log_prob * (noise * noise - 1) - ent_coef, 0.0)
 
-    # Near a ratio of 1, the difference would be mostly rounding.
+    # Near a ratio of 1, `ratio - 1 - log_ratio` is mostly rounding error, so use its Taylor series.
     series = log_ratio * log_ratio * (1 / 2 + log_ratio * (1 / 6 + log_ratio / 24))
     approx_kl = tl.where(tl.abs(log_ratio) < 0.05, series, ratio - 1 - log_ratio)
     policy_loss, outside = -tl.where(is_clipped, clipped, plain), tl.abs(ratio - 1) > eps
@@ -66,7 +66,7 @@ def actor_loss(
 def critic_loss(
     outputs: tl.tensor, samples: tl.tuple, index: tl.tensor, hparams: tl.tensor, plan: tl.constexpr
 ) -> tl.tuple:
-    """Return each sample's slope by `outputs`, whose first column is the value, and its error."""
+    """Return each sample's gradient for `outputs`, whose column 0 is the value, and its loss."""
     _, _, _, _, _, targets, values = samples
     eps, vf_coef = tl.load(hparams), tl.load(hparams + 1)
     value, target = tl.sum(outputs, 1), tl.load(targets + index)

@@ -1,4 +1,4 @@
-"""What is fixed when the kernel is compiled: where each layer is, and which loss it has."""
+"""The GPU kernel's compile-time constants: where each layer's parameters are, and the loss."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,18 @@ from purejaxppo.core.types import Params
 WARPS = 8
 # A tower's weights must fit in shared memory, of which sm_86 and sm_89 give a program 99 KB.
 MAX_WIDTH, MAX_DEPTH, MAX_OUTPUTS = 64, 3, 32
-_REDUCED = (None, "default", "bfloat16", "high", "tensorfloat32")  # XLA uses TF32 for these
+# The values of JAX's matmul precision for which XLA uses TF32.
+_REDUCED = (None, "default", "bfloat16", "high", "tensorfloat32")
 
 
 @dataclass(frozen=True)
-class Layer:
+class DenseLayout:
+    """A dense layer. `height` and `width` are its inputs and outputs, padded for Triton."""
+
     inputs: int
     outputs: int
-    kernel: int  # where its `[inputs, outputs]` matrix starts in the flat parameters
-    bias: int
+    kernel: int  # the offset of the `[inputs, outputs]` matrix in the flat parameters
+    bias: int  # the offset of the bias
 
     @property
     def height(self) -> int:
@@ -31,54 +34,56 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Tower:
-    """A shared trunk is one tower with both heads."""
+class TowerLayout:
+    """An actor, a critic, or a shared trunk with both heads."""
 
-    layers: tuple[Layer, ...]  # the hidden ones, and then the heads
-    depth: int  # of the hidden ones
+    layers: tuple[DenseLayout, ...]  # the hidden layers, and then the heads
+    depth: int  # the number of hidden layers
     has_actor: bool
     has_critic: bool
 
 
 @dataclass(frozen=True)
-class Plan:
-    first: Tower  # with the actor
-    second: Tower | None  # the critic's, if it has its own
-    parameters: int
-    log_std: int | None  # where it starts, if actions are Gaussian
+class TritonPlan:
+    """All that the kernel is specialised for, apart from the sizes of the batch."""
+
+    first: TowerLayout  # the tower with the actor's head
+    second: TowerLayout | None  # the critic's tower, or None with a shared trunk
+    parameters: int  # the length of the flat parameters
+    log_std: int | None  # its offset in them, or None if actions are discrete
     masked: bool
     activation: str
     clip_value: bool
     precision: str  # of the products, as `tl.dot` names it
-    tile: int = 32  # samples at a time
+    tile: int = 32  # the number of samples that go through the layers together
 
     @property
     def inputs(self) -> int:
         return self.first.layers[0].inputs
 
     @property
-    def actor(self) -> Layer:
+    def actor(self) -> DenseLayout:
         return self.first.layers[self.first.depth]
 
 
 def make_plan(
     network: ActorCritic, params: Params, clip_value: bool, precision: str | None
-) -> Plan:
-    """`precision` is JAX's."""
+) -> TritonPlan:
+    """Describe an MLP to the kernel. `precision` is JAX's default matmul precision."""
     starts, arrays = parameter_starts(params), jax.tree.leaves(params)
     shapes = {name: array.shape for name, array in zip(starts, arrays, strict=True)}
 
-    def layer(name: str) -> Layer:
+    def layer(name: str) -> DenseLayout:
         inputs, outputs = shapes[f"{name}/kernel"]
-        return Layer(inputs, outputs, starts[f"{name}/kernel"], starts[f"{name}/bias"])
+        return DenseLayout(inputs, outputs, starts[f"{name}/kernel"], starts[f"{name}/bias"])
 
-    def tower(trunk: str, *heads: str) -> Tower:
+    def tower(trunk: str, *heads: str) -> TowerLayout:
         depth = len(network.layers.hidden_sizes)
         names = [f"{trunk}/hidden_{i}" for i in range(depth)] + [f"{x}/output" for x in heads]
-        return Tower(tuple(map(layer, names)), depth, "actor" in heads, "critic" in heads)
+        return TowerLayout(tuple(map(layer, names)), depth, "actor" in heads, "critic" in heads)
 
     shared = network.shared_trunk
-    return Plan(
+    return TritonPlan(
         first=tower("shared", "actor", "critic") if shared else tower("actor", "actor"),
         second=None if shared else tower("critic", "critic"),
         parameters=sum(array.size for array in arrays),
@@ -90,7 +95,8 @@ def make_plan(
     )
 
 
-def size_obstacle(inputs: int, hidden_sizes: tuple[int, ...], outputs: int) -> str | None:
+def why_too_large(inputs: int, hidden_sizes: tuple[int, ...], outputs: int) -> str | None:
+    """Return why an MLP of these sizes doesn't fit the kernel, or None if it does."""
     if len(hidden_sizes) > MAX_DEPTH or max(hidden_sizes, default=0) > MAX_WIDTH:
         return f"the GPU kernel takes at most {MAX_DEPTH} hidden layers, up to {MAX_WIDTH} wide"
     if inputs > MAX_WIDTH:
@@ -101,5 +107,5 @@ def size_obstacle(inputs: int, hidden_sizes: tuple[int, ...], outputs: int) -> s
 
 
 def padded(size: int) -> int:
-    """Triton's arrays have sides that are powers of two, and at least 16 in a product."""
+    """Round up to a power of two of at least 16, which `tl.dot` needs of every dimension."""
     return max(16, 1 << (size - 1).bit_length())

@@ -1,6 +1,6 @@
 """PPO's steps on the GPU kernel, if lowering finds a card and enough agents for it.
 
-Before the kernel first runs on a card, it must agree with plain JAX on one made-up update.
+Before the kernel first runs on a card, it must agree with plain JAX on one synthetic update.
 """
 
 import logging
@@ -16,57 +16,65 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from purejaxppo.backends.agreement import made_up
+from purejaxppo.backends.agreement import synthetic_inputs
 from purejaxppo.backends.arrays import METRICS, Inputs, Results
 from purejaxppo.backends.gpu import launch
-from purejaxppo.backends.gpu.launch import Launch, Update
+from purejaxppo.backends.gpu.launch import Launch, TritonUpdate
 from purejaxppo.backends.gpu.plan import make_plan
 from purejaxppo.backends.primitive import Apply, chosen_at_lowering, is_shared
 
 PLATFORM = "cuda"
-# `docs/gpu.md` derives both.
-_ROWS_IN_LAUNCH_TIME = 256  # one multiprocessor takes as long over them as XLA's launches take
-_AGENTS_TO_BREAK_EVEN = 64  # XLA takes as long to move their rows as the kernel takes over one's
-_COPIES = 256  # enough to keep every multiprocessor busy, so that a race can show
-# TF32 moves a result by about 0.1%, but it can also switch a relu on or off.
+# The cost model of `is_worthwhile`, which `docs/gpu.md` derives.
+_ROWS_IN_LAUNCH_TIME = 256  # samples that the kernel handles in the time of XLA's launches
+_AGENTS_TO_BREAK_EVEN = 64  # agents whose memory traffic in XLA takes the kernel's time for one
+_COPIES = 256  # of one agent in the check: enough to fill the card, so that a race can show
+# The relative errors that the check allows. TF32 causes about 0.1%, but it can also flip a relu.
 TOLERANCES = {"tanh": 0.02, "relu": 0.1}
 
 _log = logging.getLogger(__name__)
 
 
 def take_steps(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
-    """The first two arguments are as in `PPOLoss`."""
+    """Take all of an update's gradient steps, in the kernel if lowering finds that it can run.
+
+    Args:
+        loss: `PPO.loss`, for wherever the kernel doesn't run.
+        clip_value: Whether the value loss is clipped.
+        inputs: One agent's arrays. Agents under `vmap` share one launch.
+    """
     network: Any = inputs.policy.network
     precision = jax.config.jax_default_matmul_precision
-    update = Update(make_plan(network, inputs.params, clip_value, precision), loss, precision)
+    update = TritonUpdate(make_plan(network, inputs.params, clip_value, precision), loss, precision)
     results: Results = chosen_at_lowering(
         update.plain, partial(_fused, update), update.plain, inputs
     )
     return results
 
 
-def pays(agents: int, size: int) -> bool:
-    """Say whether one program for each agent should beat XLA, on minibatches of this `size`."""
+def is_worthwhile(agents: int, size: int) -> bool:
+    """Estimate whether one program for each agent beats XLA, on minibatches of this `size`."""
     return size * (1 - agents / _AGENTS_TO_BREAK_EVEN) <= _ROWS_IN_LAUNCH_TIME
 
 
 @cache
-def say_why_not(obstacle: str) -> None:
-    _log.warning("kernel='fused' runs on plain JAX here, because %s.", obstacle)
+def say_why_not(reason: str) -> None:
+    """Warn that the kernel doesn't run, once for each reason."""
+    _log.warning("kernel='fused' runs on plain JAX here, because %s.", reason)
 
 
-def _fused(update: Update, module: Any, apply: Apply) -> Results | None:
+def _fused(update: TritonUpdate, module: Any, apply: Apply) -> Results | None:
+    """At lowering, return the kernel's results, or None to keep plain JAX."""
     if [*module.platforms] != [PLATFORM]:
         return None
-    inputs = apply(lambda inputs: inputs)  # which puts the agents' axes in front of every array
+    inputs = apply(lambda inputs: inputs)  # this puts the axes of `vmap` in front of every array
     *axes, _, size = inputs.minibatches.shape
-    agents, obstacle = math.prod(axes), launch.obstacle()
+    agents, reason = math.prod(axes), launch.why_unavailable()
     if is_shared(module):
-        obstacle = "jit can't share a kernel among devices, though shard_map can"
-    elif not (agents and pays(agents, size)):
-        obstacle = f"{agents} agent(s) with minibatches of {size:,} would leave the card idle"
-    if obstacle:
-        say_why_not(obstacle)
+        reason = "jit can't share a kernel among devices, though shard_map can"
+    elif not (agents and is_worthwhile(agents, size)):
+        reason = f"{agents} agent(s) with minibatches of {size:,} would leave the card idle"
+    if reason:
+        say_why_not(reason)
         return None
     merged = jax.tree.map(lambda x: x.reshape(agents, *x.shape[len(axes) :]), inputs)
     if card := launch.card():
@@ -80,15 +88,20 @@ def _fused(update: Update, module: Any, apply: Apply) -> Results | None:
 
 
 @cache
-def check_on_card(update: Update, structure: Any, shapes: Any, agents: int, card: Any) -> None:
-    """Raise `ValueError` if they differ. With the run's shapes, it tries the run's binary."""
+def check_on_card(
+    update: TritonUpdate, structure: Any, shapes: Any, agents: int, card: Any
+) -> None:
+    """Run the kernel and plain JAX on the card, and raise `ValueError` if they differ.
+
+    The check has the run's shapes, so it tests the same compiled kernel that the run will use.
+    """
     like = structure.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
 
     def measure() -> dict[str, float]:
         with jax.default_device(card):
             return differences(update, launch.launch, like, min(agents, _COPIES))
 
-    # A new thread has none of the caller's traces, meshes or debugging switches.
+    # JAX's contexts are thread-local, so a new thread is outside the caller's trace and mesh.
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(measure).result()
     tolerance = TOLERANCES[update.plan.activation]
@@ -99,24 +112,27 @@ def check_on_card(update: Update, structure: Any, shapes: Any, agents: int, card
         )
 
 
-def differences(update: Update, launch: Launch, like: Inputs, copies: int) -> dict[str, float]:
-    """Return how far apart the two are in each result, as a share of its size in plain JAX."""
-    inputs = made_up(like)
+def differences(
+    update: TritonUpdate, launch: Launch, like: Inputs, copies: int
+) -> dict[str, float]:
+    """Return the kernel's relative error against plain JAX, for each result by name."""
+    inputs = synthetic_inputs(like)
     expected = jax.jit(replace(update, precision="highest").plain)(inputs)
     many = jax.tree.map(lambda x: jnp.broadcast_to(x, (copies, *x.shape)), inputs)
     results = jax.device_get(jax.jit(partial(update.fused, launch))(many))
     first = jax.tree.map(lambda x: x[0], results)
     wanted, found = _changes(inputs, expected), _changes(inputs, first)
-    shares = {
+    errors = {
         name: float(np.linalg.norm(found[name] - x) / (np.linalg.norm(x) + 1e-9))
         for name, x in wanted.items()
     }
-    # Every program does the same sums in the same order, so only a race can tell them apart.
+    # Every program does the same sums in the same order, so only a race can make them differ.
     alike = all(np.array_equal(x[1:], x[:-1], equal_nan=True) for x in jax.tree.leaves(results))
-    return shares | {"copies of one agent": 0.0 if alike else 1.0}
+    return errors | {"copies of one agent": 0.0 if alike else 1.0}
 
 
 def _changes(before: Inputs, after: Results) -> dict[str, np.ndarray]:
+    """Return what an update changed and measured, under the names that the error uses."""
     moved = jax.tree.map(np.subtract, after.params, before.params)
     return {
         **{f"the {part} layers": np.asarray(ravel_pytree(x)[0]) for part, x in moved.items()},

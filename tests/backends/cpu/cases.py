@@ -6,7 +6,7 @@ import numpy as np
 from purejaxppo import CNN, GRU, Config
 from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.backends.cpu.library import instruction_sets
-from purejaxppo.backends.cpu.network import Data, FusedNetwork
+from purejaxppo.backends.cpu.network import FusedNetwork, NetworkInputs
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_actions, read_observations
 from tests.probes import box, discrete
@@ -68,7 +68,9 @@ def draw_data(network, rng, batch, steps=3):
     carry = jax.tree.map(
         lambda x: rng.uniform(-1, 1, (batch, len(x))).astype("f"), network.initial_carry()
     )
-    return Data(inputs, carry, rng.random((steps, batch)) < 0.2 if network.recurrent else None)
+    return NetworkInputs(
+        inputs, carry, rng.random((steps, batch)) < 0.2 if network.recurrent else None
+    )
 
 
 def draw_params(network, rng):

@@ -11,7 +11,7 @@ import pytest
 
 from purejaxppo import CNN
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, instruction_sets
-from purejaxppo.backends.cpu.network import Data, Layer, TowerPlan
+from purejaxppo.backends.cpu.network import LayerSpec, NetworkInputs, TowerPlan
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.util.platforms import shaped_for
 from tests.backends.cpu.cases import (
@@ -34,17 +34,17 @@ REFUSED = partial(pytest.raises, (jax.errors.JaxRuntimeError, ValueError), match
 
 
 def draw(network, rng, batch=9, steps=3):
-    """Returns the passes, and a case: parameters, data, and the slopes of both results."""
+    """Returns the passes, and a case: parameters, data, and the cotangents of both results."""
     passes, params = fused(network).passes(draw_params(network, rng))
     data = draw_data(network, rng, batch, steps)
     shapes = jax.eval_shape(passes.reference, params, data)
-    slopes = tuple((rng.normal(size=x.shape) / batch**0.5).astype("f") for x in shapes)
-    return passes, (np.array(params), data, slopes)
+    cotangents = tuple((rng.normal(size=x.shape) / batch**0.5).astype("f") for x in shapes)
+    return passes, (np.array(params), data, cotangents)
 
 
-def value_and_gradient(function, params, data, slopes):
+def value_and_gradient(function, params, data, cotangents):
     outputs, pullback = jax.vjp(lambda params: function(params, data), params)
-    return outputs, pullback(slopes)[0]
+    return outputs, pullback(cotangents)[0]
 
 
 def check_against_plain(passes, cases):
@@ -68,10 +68,10 @@ def test_odd_shapes(seed, kind):
     rng, (spaces, settings) = np.random.default_rng(seed), random_settings(seed, kind)
     network = network_for(spaces, int(rng.choice([1, 2, 5, 18, 40])), **settings)
     batch = rng.choice(BATCHES[:11]) if kind != "mlp" else BATCHES[-1 - seed % len(BATCHES)]
-    passes, (params, data, slopes) = draw(network, rng, int(batch), int(rng.choice([1, 2, 11])))
+    passes, (params, data, cotangents) = draw(network, rng, int(batch), int(rng.choice([1, 2, 11])))
     sparse = tuple(x * (rng.random(x.shape) < 0.1) for x in data.inputs)
     inputs = [data.inputs, sparse, tuple(0 * x for x in sparse)]
-    check_against_plain(passes, [(params, data._replace(inputs=x), slopes) for x in inputs])
+    check_against_plain(passes, [(params, data._replace(inputs=x), cotangents) for x in inputs])
 
 
 @pytest.mark.parametrize("length", [24, 29])
@@ -86,8 +86,8 @@ def test_an_image_at_the_start_of_a_vector(length):
 @pytest.mark.parametrize("hidden", [(), (9,)])
 def test_bytes_give_the_bits_of_floats(dtype, hidden):
     rng = np.random.default_rng(0)
-    passes, (params, data, slopes) = draw(network_for(70, hidden_sizes=hidden), rng, 50)
-    run = jax.jit(partial(value_and_gradient, passes.train, params, slopes=slopes))
+    passes, (params, data, cotangents) = draw(network_for(70, hidden_sizes=hidden), rng, 50)
+    run = jax.jit(partial(value_and_gradient, passes.train, params, cotangents=cotangents))
     for share in (0.1, 0.9):
         x = (200 * (rng.random((50, 70)) < share)).astype(dtype)
         assert_same_bits(*(run(data._replace(inputs=(y,))) for y in (x, x.astype("f"))))
@@ -125,8 +125,8 @@ def test_an_activation_is_accurate_to_the_last_few_bits(activation):
 
 
 def test_an_empty_batch_has_a_zero_gradient():
-    passes, (params, data, slopes) = draw(network_for(), np.random.default_rng(0))
-    empty = Data((data.inputs[0][:0],), (), None), tuple(x[:, :0] for x in slopes)
+    passes, (params, data, cotangents) = draw(network_for(), np.random.default_rng(0))
+    empty = NetworkInputs((data.inputs[0][:0],), (), None), tuple(x[:, :0] for x in cotangents)
     (outputs, _), gradient = value_and_gradient(passes.train, params, *empty)
     assert outputs.shape == (4, 0)
     np.testing.assert_array_equal(gradient, 0 * params)
@@ -158,7 +158,7 @@ def test_every_other_derivative_matches_plain_jax():
     (x,) = data.inputs
 
     def derivatives(*functions):
-        infer, train = (lambda p, x, f=f: f(p, Data((x,), (), None))[0] for f in functions)
+        infer, train = (lambda p, x, f=f: f(p, NetworkInputs((x,), (), None))[0] for f in functions)
         gradient = jax.grad(lambda *args: jnp.sin(train(*args)).sum(), (0, 1))
         return (
             jax.jvp(infer, (params, x), (params[::-1], x[::-1])),
@@ -172,7 +172,12 @@ def test_every_other_derivative_matches_plain_jax():
     assert_close(found, plain, rtol=1e-3, atol=1e-3)
 
 
-LAYERS = (Layer("input", 2), Layer("dense", 3, 0, 2), Layer("tanh"), Layer("head", 1, 9, 3))
+LAYERS = (
+    LayerSpec("input", 2),
+    LayerSpec("dense", 3, 0, 2),
+    LayerSpec("tanh"),
+    LayerSpec("head", 1, 9, 3),
+)
 NETWORK = [(2, 13), (2, 5, 2), (2, 5, 2), (2, 1, 5, 0), (2, 1, 0)]
 
 
@@ -204,12 +209,15 @@ def test_an_array_that_is_too_small_is_an_error(name, arguments, results):
 @pytest.mark.parametrize(
     "change",
     [
-        *({"layers": (LAYERS[0], Layer("dense", n, 0, 2), LAYERS[3])} for n in (0, -3, 4, 2**62)),
+        *(
+            {"layers": (LAYERS[0], LayerSpec("dense", n, 0, 2), LAYERS[3])}
+            for n in (0, -3, 4, 2**62)
+        ),
         {"layers": LAYERS[:3]},
         {"layers": LAYERS[1:]},
-        {"layers": (Layer("input", 2, 1), *LAYERS[1:])},
-        {"layers": (*LAYERS[:3], Layer("head", 1, 10, 3))},
-        {"layers": (LAYERS[0], Layer("patches", 2), *LAYERS[1:])},
+        {"layers": (LayerSpec("input", 2, 1), *LAYERS[1:])},
+        {"layers": (*LAYERS[:3], LayerSpec("head", 1, 10, 3))},
+        {"layers": (LAYERS[0], LayerSpec("patches", 2), *LAYERS[1:])},
         {"instruction_set": "abacus"},
     ],
 )

@@ -46,7 +46,7 @@ def kernel_trainer(config):
 
 
 def traced_update(env, **changes):
-    """Return the `Update`, and the shapes of its `Inputs`."""
+    """Return the `TritonUpdate`, and the shapes of its `Inputs`."""
     trainer = kernel_trainer(tiny_config(env, total_timesteps=10**6, **changes))
     with patch.object(steps, "chosen_at_lowering", wraps=steps.chosen_at_lowering) as spy:
         jax.eval_shape(

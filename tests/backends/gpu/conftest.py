@@ -12,8 +12,8 @@ from tests.backends.gpu.interpreter import interpreted
 @pytest.fixture
 def triton():
     """The suite passes without the extra, but CI's step for it must not pass by skipping."""
-    if obstacle := launching.obstacle():
-        (pytest.fail if os.environ.get("NEEDS_TRITON") else pytest.skip)(obstacle)
+    if reason := launching.why_unavailable():
+        (pytest.fail if os.environ.get("NEEDS_TRITON") else pytest.skip)(reason)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from purejaxppo.backends.gpu.plan import MAX_DEPTH, MAX_OUTPUTS, MAX_WIDTH
-from purejaxppo.backends.gpu.steps import TOLERANCES, differences, made_up
+from purejaxppo.backends.gpu.steps import TOLERANCES, differences, synthetic_inputs
 from tests.backends.gpu.cases import Sized, traced_update
 from tests.helpers import assert_close, assert_same_bits, pick
 
@@ -51,7 +51,7 @@ def test_random_shapes_and_settings(seed, launch):
     )
 
     def agent(number):
-        inputs = made_up(like, 100 * seed + number)
+        inputs = synthetic_inputs(like, 100 * seed + number)
         ranges = {"clip_eps": (0.1, 0.4), "vf_coef": (0.1, 1), "ent_coef": (0, 0.3)}
         numbers = {name: random.uniform(*limits) for name, limits in ranges.items()}
         # The first agent's gradient is clipped, and the second's is not.
@@ -64,7 +64,7 @@ def test_random_shapes_and_settings(seed, launch):
 
 def test_acrobot_from_a_new_optimiser(launch):
     update, like = traced_update("Acrobot-v1", hidden_sizes=(64, 64))
-    inputs = made_up(like)
+    inputs = synthetic_inputs(like)
     inputs = inputs._replace(adam=jax.tree.map(np.zeros_like, inputs.adam))
     assert both_ways(update, launch, inputs).adam.steps == 4
 
@@ -72,7 +72,9 @@ def test_acrobot_from_a_new_optimiser(launch):
 @pytest.mark.parametrize("kind", ["discrete", "gaussian"])
 def test_a_step_that_is_not_finite_is_dropped_for_its_agent_alone(kind, launch):
     update, like = traced_update(Sized(kind=kind), activation="relu")
-    clean = made_up(like)._replace(minibatches=np.arange(64, dtype="i").reshape(4, 16) % 32)
+    clean = synthetic_inputs(like)._replace(
+        minibatches=np.arange(64, dtype="i").reshape(4, 16) % 32
+    )
 
     def spoiled(name, value):
         array = np.array(jax.tree.leaves(getattr(clean.batch, name))[0])
@@ -88,7 +90,9 @@ def test_a_step_that_is_not_finite_is_dropped_for_its_agent_alone(kind, launch):
 
 def test_target_kl_stops_its_step_and_all_later_ones(launch):
     update, like = traced_update(Sized())
-    inputs = made_up(like)._replace(minibatches=np.arange(64, dtype="i").reshape(4, 16) % 32)
+    inputs = synthetic_inputs(like)._replace(
+        minibatches=np.arange(64, dtype="i").reshape(4, 16) % 32
+    )
     log_prob = inputs.batch.log_prob - 3 * (np.arange(32) >= 16).astype("f")
     inputs = inputs._replace(batch=inputs.batch._replace(log_prob=log_prob))
     found = both_ways(update, launch, inputs, with_hparams(inputs, target_kl=1))
@@ -98,7 +102,7 @@ def test_target_kl_stops_its_step_and_all_later_ones(launch):
 
 def test_a_state_with_no_legal_action(launch):
     update, like = traced_update(Sized(3, 5, "masked"))
-    inputs = made_up(like)
+    inputs = synthetic_inputs(like)
     fields = zip(inputs.policy.observations.fields, inputs.batch.obs, strict=True)
     obs = tuple(np.zeros_like(x) if field.is_mask else x for field, x in fields)
     found = both_ways(update, launch, inputs._replace(batch=inputs.batch._replace(obs=obs)))
