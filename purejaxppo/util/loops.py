@@ -245,7 +245,8 @@ def _packed_scan(
     carry, (rows, others) = jax.lax.scan(packing_step, carry, xs, length, unroll=unroll)
     types, structure = jax.tree.flatten(output_types[-1])
     columns = list(jax.lax.split(rows, [y.size for y in types if is_packed(y)], axis=1))
-    return carry, structure.unflatten(
+    leaves = [
         columns.pop(0).reshape(length, *y.shape).astype(y.dtype) if is_packed(y) else others.pop(0)
         for y in types
-    )
+    ]
+    return carry, jax.tree.unflatten(structure, leaves)
