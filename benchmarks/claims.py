@@ -1,21 +1,22 @@
-"""A tutorial's claims about PPO, and a sweep of lambda: `python -m benchmarks.claims`."""
+"""Put a tutorial's claims about PPO to the test. `python -m benchmarks.learning claims` runs it.
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+Nothing here was tuned: the settings are the tutorial's, or else `Config`'s.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from rich.console import Console
-from rich.table import Table
 
-from benchmarks import machine
+from benchmarks.harness import OUTPUT_FOLDER, Options, with_interval
+from benchmarks.pages import Row
+from benchmarks.workloads import shortened
 from purejaxppo import REINFORCE, Config, gae, make_train
 from purejaxppo.runs.analysis.trends import moving_mean
 from purejaxppo.runs.outputs.figures import style, tidy
@@ -40,85 +41,89 @@ TEXTBOOK = ONE_EPISODE_AT_A_TIME.replace(
     normalize_advantages=False, normalize_reward=False, ent_coef=0, max_grad_norm=float("inf")
 )
 EPSILONS, LAMBDAS = (0.1, 0.2, 0.5, 1.0), (0.0, 0.5, 0.8, 0.9, 0.95, 1.0)
-WINDOW, GOAL, COLLAPSED = 20, 200, 0.05
+WINDOW = 20  # episodes in a moving mean
+GOAL = 200  # a return
+COLLAPSED = 0.05  # an entropy
 
 Metrics = dict[str, np.ndarray]  # each of shape `[seeds, updates]`
 
 
 def without_masks(rewards: Any, values: Any, next_values: Any, *rest: Any) -> jax.Array:
-    """Both the value and the sum run on into the next episode."""
+    """Compute a faulty GAE, whose next value and sum both run on into the next episode."""
     never = jnp.zeros_like(rewards)
     following = jnp.concatenate([values[1:], next_values[-1:]])
     return gae(rewards, values, following, never, never, *rest[2:])
 
 
 def with_an_unmasked_sum(rewards: Any, values: Any, next_values: Any, *rest: Any) -> jax.Array:
-    """Each residual is right, but their sum runs on into the next episode."""
+    """Compute a faulty GAE, whose residuals are right, but whose sum ignores episodes' ends."""
     never = jnp.zeros_like(rewards)
     return gae(rewards, values, jnp.where(rest[0], 0, next_values), never, never, *rest[2:])
 
 
 class Condition(NamedTuple):
+    name: str
     config: Config = PPO
-    hparams: dict[str, float] | None = None
     estimator: Callable[..., jax.Array] = gae
 
 
-CONDITIONS = {
-    "PPO": Condition(),
-    "REINFORCE, to go": Condition(TEXTBOOK),
-    "REINFORCE, total": Condition(TEXTBOOK.replace(algorithm=REINFORCE(returns="total"))),
-    "REINFORCE, normalised": Condition(ONE_EPISODE_AT_A_TIME),
-    **{f"eps {x}": Condition(hparams={"clip_eps": x}) for x in EPSILONS if x != PPO.clip_eps},
-    "no entropy bonus": Condition(hparams={"ent_coef": 0.0}),
-    "no masks": Condition(estimator=without_masks),
-    "unmasked sum": Condition(estimator=with_an_unmasked_sum),
-    **{f"lambda {x}": Condition(hparams={"gae_lambda": x}) for x in LAMBDAS if x != PPO.gae_lambda},
-}
+_CONDITIONS = [
+    Condition("PPO"),
+    Condition("REINFORCE, to go", TEXTBOOK),
+    Condition("REINFORCE, total", TEXTBOOK.replace(algorithm=REINFORCE(returns="total"))),
+    Condition("REINFORCE, normalised", ONE_EPISODE_AT_A_TIME),
+    *(Condition(f"eps {x}", PPO.replace(clip_eps=x)) for x in EPSILONS if x != PPO.clip_eps),
+    Condition("no entropy bonus", PPO.replace(ent_coef=0.0)),
+    Condition("no masks", estimator=without_masks),
+    Condition("unmasked sum", estimator=with_an_unmasked_sum),
+    *(Condition(f"lambda {x}", PPO.replace(gae_lambda=x)) for x in LAMBDAS if x != PPO.gae_lambda),
+]
+CONDITIONS = {condition.name: condition for condition in _CONDITIONS}
 
 
-def trained(seeds: int, seed: int, folder: Path) -> Iterator[tuple[str, Metrics]]:
-    """What is already in `folder` is kept, so that this can be stopped and started again."""
-    keys, programs = jax.random.split(jax.random.key(seed), seeds), {}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, (config, changes, estimator) in CONDITIONS.items():
-        if not (file := folder / f"{name}-{seeds}-{seed}.npz").exists():
-            hparams = {x: getattr(config, x) for x in ("clip_eps", "ent_coef", "gae_lambda")}
-            train = programs.setdefault(
-                (config, estimator), jax.jit(jax.vmap(make_train(config), (0, None)))
-            )
-            with mock.patch("purejaxppo.algorithms.base.gae", estimator):
-                np.savez(file, **train(keys, hparams | (changes or {})).metrics)
-        yield name, dict(np.load(file))
+def trained(condition: Condition, options: Options) -> Metrics:
+    """Return the metrics of 32 seeds. They are kept in a file, so the command can be stopped."""
+    config = shortened(condition.config, options.length)
+    file = OUTPUT_FOLDER / "claims" / f"{condition.name}-{config.total_timesteps}.npz"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        keys = jax.random.split(jax.random.key(2029), 32)
+        with mock.patch("purejaxppo.algorithms.base.gae", condition.estimator):
+            np.savez(file, **jax.jit(jax.vmap(make_train(config)))(keys).metrics)
+    return dict(np.load(file))
 
 
 def by_episode(metrics: Metrics) -> list[np.ndarray]:
-    """For each seed, the mean return of the last `WINDOW` episodes, after each episode."""
+    """Return, for each seed, the mean return of the last `WINDOW` episodes, after each episode."""
     pairs = zip(metrics["episode_return"], metrics["episodes"], strict=True)
     return [moving_mean(np.repeat(returns, counts), WINDOW) for returns, counts in pairs]
 
 
 def scores(metrics: Metrics) -> dict[str, np.ndarray]:
-    """One number for each seed."""
+    """Return each column's number for each seed."""
     last = metrics["episodes"].shape[1] // 10
     counts, curves = metrics["episodes"][:, -last:], by_episode(metrics)
     return {
-        "final return": (metrics["episode_return"][:, -last:] * counts).sum(1) / counts.sum(1),
-        "mean return": np.nanmean(metrics["episode_return"], axis=1),
-        f"episodes to {GOAL}": np.array(
+        "Final return": (metrics["episode_return"][:, -last:] * counts).sum(1) / counts.sum(1),
+        "Mean return": np.nanmean(metrics["episode_return"], axis=1),
+        f"Episodes to {GOAL}": np.array(
             [np.argmax(x >= GOAL) + WINDOW if x.max() >= GOAL else np.inf for x in curves]
         ),
-        "largest fall": np.array([(np.maximum.accumulate(x) - x).max() for x in curves]),
-        "least entropy": metrics["entropy"].min(axis=1),
+        "Largest fall": np.array([(np.maximum.accumulate(x) - x).max() for x in curves]),
     }
 
 
-def summary(values: np.ndarray, digits: int) -> str:
-    if np.isinf(values).all():
-        return "never"
-    low, high = bootstrap_interval(values)
-    text = f"{interquartile_mean(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-    return text + (f"; {never} never" if (never := np.isinf(values).sum()) else "")
+def measure(condition: Condition, options: Options) -> Row:
+    metrics, row = trained(condition, options), {}
+    columns = scores(metrics)
+    for heading, values in columns.items():
+        never = np.isinf(values).sum()
+        row[heading] = "never" if never == len(values) else with_interval(values, 0)
+        if 0 < never < len(values):
+            row[heading] += f"; {never} never"
+    row["Seeds collapsed"] = int((metrics["entropy"].min(axis=1) < COLLAPSED).sum())
+    final = columns["Final return"]
+    return row | {"raw": {"final_mean": float(final.mean()), "final_std": float(final.std())}}
 
 
 def draw_band(axes: Axes, x: np.ndarray, values: np.ndarray, index: int, label: str) -> None:
@@ -126,7 +131,9 @@ def draw_band(axes: Axes, x: np.ndarray, values: np.ndarray, index: int, label: 
     axes.fill_between(x, *bootstrap_interval(values), color=style(index)["color"], alpha=0.2, lw=0)
 
 
-def draw(results: dict[str, Metrics]) -> Figure:
+def draw(options: Options) -> Figure:
+    results = {name: trained(condition, options) for name, condition in CONDITIONS.items()}
+
     def of_value(prefix: str, value: float) -> Metrics:
         return results.get(f"{prefix} {value}", results["PPO"])
 
@@ -138,7 +145,7 @@ def draw(results: dict[str, Metrics]) -> Figure:
         draw_band(episodes, at, np.array([x[at - WINDOW] for x in curves]), index, name)
     episodes.set(title="PPO and REINFORCE", xlabel="episodes", ylabel="return", xscale="log")
 
-    steps = np.arange(1, PPO.num_updates + 1) * PPO.batch_size
+    steps = np.arange(1, results["PPO"]["entropy"].shape[1] + 1) * PPO.batch_size
     panels = {
         (eps, "The clip", "episode_return"): {f"eps {x}": of_value("eps", x) for x in EPSILONS},
         (entropy, "The entropy bonus", "entropy"): {
@@ -155,7 +162,7 @@ def draw(results: dict[str, Metrics]) -> Figure:
         axes.set(title=title, xlabel="environment steps", ylabel=metric.removeprefix("episode_"))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
-    for index, name in enumerate(("final return", "mean return")):
+    for index, name in enumerate(("Final return", "Mean return")):
         values = np.array([scores(of_value("lambda", x))[name] for x in LAMBDAS]).T
         draw_band(summed, np.array(LAMBDAS), values, index, name)
     summed.set(title="Lambda, in sum", xlabel="lambda", ylabel="return")
@@ -165,25 +172,3 @@ def draw(results: dict[str, Metrics]) -> Figure:
     episodes.set(ylim=(-100, None), yticks=range(0, 501, 100))
     episodes.legend(frameon=False, fontsize=9, loc="lower center", ncols=2)
     return figure
-
-
-def main(
-    seeds: int = 32, seed: int = 2029, out: Path = machine.OUTPUT_FOLDER / "claims.json"
-) -> None:
-    """Nothing here was tuned: the settings are the tutorial's, or else `Config`'s."""
-    results = dict(trained(seeds, seed, out.with_suffix("")))
-    rows = {name: scores(metrics) for name, metrics in results.items()}
-    table = Table("", *rows["PPO"], "final mean +- deviation", "seeds collapsed")
-    table.caption = f"Interquartile means of {seeds} seeds, with 95% intervals"
-    for name, row in rows.items():
-        cells = (summary(values, 2 * ("entropy" in x)) for x, values in row.items())
-        final, collapsed = row["final return"], (row["least entropy"] < COLLAPSED).sum()
-        table.add_row(name, *cells, f"{final.mean():.0f} +- {final.std():.0f}", str(collapsed))
-    Console(width=180).print(table)
-    plain = {name: {x: list(map(str, row[x])) for x in row} for name, row in rows.items()}
-    machine.write_json(out, {"seed": seed, "conditions": plain})
-    draw(results).savefig(out.with_suffix(".png"), dpi=75)
-
-
-if __name__ == "__main__":
-    tyro.cli(main)

@@ -1,65 +1,355 @@
-"""How well the default settings learn: `python -m benchmarks.learning`."""
+"""Measure how well agents learn: `python -m benchmarks.learning [EXPERIMENT]`.
 
-from pathlib import Path
+No setting was chosen on the seeds that are used here. presets.py and claims.py have more tables.
+"""
+
+from collections import OrderedDict
+from functools import partial
+from itertools import product
 from typing import Any
 
+import gymnax
 import jax
+import jax.numpy as jnp
 import numpy as np
-import tyro
-from rich.console import Console
-from rich.table import Table
-from scipy.stats import trim_mean
+from gymnax.environments import spaces
 
-from benchmarks import machine
-from purejaxppo import Config, make_train, make_trainer
+from benchmarks import claims, contenders, harness, presets
+from benchmarks.harness import Experiment, Options, joined, with_interval
+from benchmarks.pages import Row
+from benchmarks.workloads import SB3_DEFAULTS, shortened
+from examples import rnd
+from purejaxppo import Config, Range, make_pbt, make_train, make_trainer, preset, rewards
+from purejaxppo.util.intervals import interquartile_mean
+from purejaxppo.util.platforms import shaped_for
 
-ENVS = ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")
+
+class PixelCatch:
+    """bsuite's Catch, seen as 40 by 40 RGB bytes. A catch pays 1, and a miss -1."""
+
+    def __init__(self) -> None:
+        self._env, self.default_params = gymnax.make("Catch-bsuite")
+        self.action_space = self._env.action_space
+
+    def observation_space(self, params: Any) -> spaces.Box:
+        return spaces.Box(0, 255, (40, 40, 3), jnp.uint8)
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[jax.Array, Any]:
+        board, state = self._env.reset(key, params)
+        return _picture(board), state
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Any:
+        board, *rest, info = self._env.step(key, state, action, params)
+        return _picture(board), *rest, {"final_observation": _picture(info["final_observation"])}
 
 
-def measure(config: Config, seeds: int, seed: int) -> dict[str, Any]:
-    """Each seed's greedy return over 128 episodes, and its learning curve at five points."""
+def _picture(board: jax.Array) -> jax.Array:
+    is_object = jax.image.resize(board, (40, 40), "nearest")[..., None] > 0
+    return jnp.where(is_object, jnp.uint8([250, 200, 40]), jnp.uint8([30, 60, 120]))
+
+
+_CLASSIC = ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")
+_CONTROL = {"normalize_obs": True, "ent_coef": 0.0, "num_envs": 64, "num_steps": 32}
+_GAME = {"activation": "relu", "num_envs": 64, "num_steps": 32, "gae_lambda": 0.8}
+
+DEFAULTS = {
+    f"{env}, {path}": Config(env=env, total_timesteps=300_000, kernel=kernel)
+    for env in _CLASSIC
+    for path, kernel in (("fused", "auto"), ("plain JAX", "xla"))
+}
+
+PRECISION = {env: Config(env=env, total_timesteps=300_000) for env in _CLASSIC}
+PRECISION["Breakout-MinAtar"] = Config(env="Breakout-MinAtar", total_timesteps=500_000, **_GAME)
+
+UNTUNED = {name: name for name in ("FourRooms-misc", "Snake-misc", "Reacher-misc", "Swimmer-misc")}
+UNTUNED["PixelCatch"] = PixelCatch()
+
+SUITES = {
+    "MemoryChain-bsuite, GRU": Config(
+        env="MemoryChain-bsuite", network="gru", total_timesteps=100_000
+    ),
+    "MemoryChain-bsuite": Config(env="MemoryChain-bsuite", total_timesteps=100_000),
+    "Breakout-MinAtar, CNN": Config(
+        env="Breakout-MinAtar", network="cnn", total_timesteps=500_000, learning_rate=0.003, **_GAME
+    ),
+    "brax/ant, spring backend": Config(
+        env="brax/ant",
+        env_kwargs={"backend": "spring"},
+        total_timesteps=500_000,
+        initial_std=0.4,
+        gamma=0.97,
+        **_CONTROL,
+    ),
+    "playground/CartpoleBalance": Config(
+        env="playground/CartpoleBalance", total_timesteps=500_000, **_CONTROL
+    ),
+    "jumanji/Snake-v1, 6 x 6, 200 steps": Config(
+        env="jumanji/Snake-v1",
+        env_kwargs={"num_rows": 6, "num_cols": 6, "time_limit": 200},
+        total_timesteps=500_000,
+        **_GAME,
+    ),
+    "navix/Navix-Empty-Random-8x8-v0, 50 steps": Config(
+        env="navix/Navix-Empty-Random-8x8-v0",
+        env_kwargs={"max_steps": 50},
+        total_timesteps=300_000,
+        normalize_obs=True,
+    ),
+    "craftax/Craftax-Classic-Symbolic-v1": Config(
+        env="craftax/Craftax-Classic-Symbolic-v1", total_timesteps=200_000, **_GAME
+    ),
+}
+
+_MEMORY_CHAIN = Config(
+    env="MemoryChain-bsuite",
+    env_params={"memory_length": 10},
+    hidden_sizes=(32,),
+    total_timesteps=60_000,
+    num_steps=24,
+    num_minibatches=2,
+    learning_rate=0.003,
+    eval_every=1000,
+)
+HARD_TASKS = {  # a config and its number of seeds
+    "DeepSea, PPO": (rnd.config, 32),
+    "DeepSea, PPO with RND": (rnd.config.replace(extensions=[rnd.RND()]), 32),
+    "MemoryChain, MLP": (_MEMORY_CHAIN, 8),
+    "MemoryChain, GRU": (_MEMORY_CHAIN.replace(network="gru"), 8),
+    "MemoryChain, LSTM": (_MEMORY_CHAIN.replace(network="lstm"), 8),
+    "MemoryChain, transformer": (_MEMORY_CHAIN.replace(network="transformer"), 8),
+}
+
+RANDOMISED = {"length": Range(0.1, 2, log=True), "force_mag": Range(3, 30, log=True)}
+_OUTSIDE_THE_RANGES = list(product((0.08, 2.5), (2.5, 35)))
+PHYSICS = {  # pairs of `length` and `force_mag`
+    "0.5, 10 (the usual)": [(0.5, 10)],
+    **{f"{length}, {force}": [(length, force)] for length, force in _OUTSIDE_THE_RANGES},
+    "The mean of those four": _OUTSIDE_THE_RANGES,
+}
+
+PBT = {
+    env: Config(env=env, total_timesteps=102_400, hidden_sizes=(32, 32))
+    for env in ("Pendulum-v1", "Acrobot-v1")
+}
+PBT_SPACE = {
+    "learning_rate": Range(1e-5, 3e-2, log=True),
+    "gamma": Range(0.9, 0.999),
+    "gae_lambda": Range(0.7, 1.0),
+    "ent_coef": Range(1e-4, 0.1, log=True),
+}
+
+_GYMNASIUM_STEPS = {"CartPole-v1": 100_000, "Acrobot-v1": 100_000, "LunarLander-v3": 300_000}
+GYMNASIUM = {
+    env: Config(env=f"gymnasium/{env}", total_timesteps=steps, **SB3_DEFAULTS)
+    for env, steps in _GYMNASIUM_STEPS.items()
+}
+
+# How GAIL's and AIRL's settings differ from the preset's.
+IMITATION = {"CartPole-v1": {"total_timesteps": 200_000}, "Pendulum-v1": {"learning_rate": 0.002}}
+
+
+def _train_and_evaluate(config: Config, seeds: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each seed's training returns, and its greedy return over 128 episodes."""
     train, trainer = make_train(config), make_trainer(config)
 
-    def train_and_evaluate(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def one_seed(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         train_key, evaluation_key = jax.random.split(key)
-        state, metrics = train(train_key)
-        return metrics["episode_return"], trainer.evaluate(state, evaluation_key).returns.mean()
+        out = train(train_key)
+        evaluation = trainer.evaluate(out.state, evaluation_key)
+        return out.metrics["episode_return"], evaluation.returns.mean()
 
     keys = jax.random.split(jax.random.key(seed), seeds)
-    curves, greedy = map(np.asarray, jax.jit(jax.vmap(train_and_evaluate))(keys))
+    return jax.device_get(jax.jit(jax.vmap(one_seed))(keys))
+
+
+def defaults(config: Config, options: Options) -> Row:
+    """Show the learning curve at five points, and the final greedy return."""
+    curves, greedy = _train_and_evaluate(shortened(config, options.length), seeds=8, seed=2026)
     first = np.argmax(np.isfinite(curves).all(axis=0))
-    points = np.linspace(first, config.num_updates - 1, 5).astype(int)
+    curve = interquartile_mean(curves[:, np.linspace(first, curves.shape[1] - 1, 5).astype(int)])
     return {
-        "training_return_iqm": trim_mean(curves[:, points], 0.25).tolist(),
-        "greedy_return_iqm": float(trim_mean(greedy, 0.25)),
-        "greedy_returns": greedy.tolist(),
+        "Training return, from start to end": joined(curve, ".0f", ", "),
+        "Greedy return": f"{interquartile_mean(greedy):.1f}",
+        "Worst seed": f"{greedy.min():.1f}",
     }
 
 
-def main(
-    envs: tuple[str, ...] = ENVS,
-    total_timesteps: int = 300_000,
-    seeds: int = 8,
-    seed: int = 2026,
-    kernel: str = "auto",
-    out: Path = machine.OUTPUT_FOLDER / "learning.json",
-) -> None:
-    """Train with only `env` and `total_timesteps` set. The defaults were chosen on seed 0."""
-    table = Table("env", "training return, start to end", "greedy return", "worst seed")
-    table.caption = f"Interquartile means of {seeds} seeds; {machine.caption()}"
-    results = {}
-    for env in envs:
-        config = Config(env=env, total_timesteps=total_timesteps, kernel=kernel)
-        row = results[env] = measure(config, seeds, seed)
-        curve = ", ".join(f"{value:.0f}" for value in row["training_return_iqm"])
-        table.add_row(
-            env, curve, f"{row['greedy_return_iqm']:.1f}", f"{min(row['greedy_returns']):.1f}"
-        )
-    machine.write_json(
-        out, {"total_timesteps": total_timesteps, "seed": seed, "kernel": kernel, "envs": results}
-    )
-    Console().print(table)
+def precision(config: Config, options: Options) -> Row:
+    """Train the same seeds in both precisions, with the program that a GPU gets."""
+    config = shortened(config, options.length).replace(kernel="xla")
+    with shaped_for("gpu"):
+        _, exact = _train_and_evaluate(config, seeds=16, seed=2027)
+        _, rounded = _train_and_evaluate(config.replace(precision="bfloat16"), seeds=16, seed=2027)
+    return {
+        "Steps": config.total_timesteps,
+        "float32": with_interval(exact),
+        "bfloat16": with_interval(rounded),
+        "Paired difference": with_interval(rounded - exact),
+    }
 
+
+def untuned(env: Any, options: Options) -> Row:
+    """Compare `Config`'s defaults with the settings that `preset` picks from the spaces."""
+    configs = {
+        "`Config(env=...)`": Config(env=env, total_timesteps=200_000),
+        "`preset(...)`": preset(env, total_timesteps=200_000),
+    }
+    row = {}
+    for name, config in configs.items():
+        _, greedy = _train_and_evaluate(shortened(config, options.length), seeds=4, seed=2028)
+        row[name] = float(interquartile_mean(greedy))
+    return row
+
+
+def suite(config: Config, options: Options) -> Row:
+    """Return the mean return with sampled actions, before and after training."""
+    config = shortened(config, options.length)
+    trainer = make_trainer(config)
+    train_keys, evaluation_keys = jax.random.split(jax.random.key(2026), (2, 3))
+    evaluate = jax.jit(jax.vmap(partial(trainer.evaluate, num_episodes=64, greedy=False)))
+    start = jax.jit(jax.vmap(trainer.init))(train_keys)
+    end = jax.jit(jax.vmap(partial(trainer.run, num_updates=config.num_updates)))(start).state
+    return {
+        "Steps": config.num_updates * config.batch_size,
+        "Untrained": float(evaluate(start, evaluation_keys).returns.mean()),
+        "Trained, 3 seeds": joined(evaluate(end, evaluation_keys).returns.mean(1), ",.2f", ", "),
+    }
+
+
+def hard_task(case: tuple[Config, int], options: Options) -> Row:
+    """Count the seeds whose last greedy return is above 0.9."""
+    config, seeds = case
+    train = jax.jit(jax.vmap(make_train(shortened(config, options.length))))
+    returns = train(jax.random.split(jax.random.key(2031), seeds)).metrics["eval_return"][:, -1]
+    return {"Seeds that solve it": f"{(returns > 0.9).sum()} of {seeds}"}
+
+
+def randomised(physics: list[tuple[float, float]], options: Options) -> Row:
+    """Test CartPole agents, trained with and without randomised physics, on these physics."""
+    config = preset("CartPole-v1", total_timesteps=200_000, learning_rate=0.004)
+    config = shortened(config, options.length)
+
+    def returns(config: Config) -> np.ndarray:
+        play = presets.player(config, seeds=16, episodes=128)
+        played = [play({"length": float(x), "force_mag": float(y)}) for x, y in physics]
+        return np.mean(played, axis=(0, 2))
+
+    plain, varied = returns(config), returns(config.replace(randomize=RANDOMISED))
+    return {
+        "Plain": f"{interquartile_mean(plain):.0f}",
+        "Randomised": f"{interquartile_mean(varied):.0f}",
+        "Paired gain": with_interval(varied - plain, 0),
+    }
+
+
+def pbt(config: Config, options: Options) -> Row:
+    """Compare PBT with random search: the same population, with no member replaced."""
+    config = shortened(config, options.length)
+    trainer = make_trainer(config)
+
+    def winners_returns(**settings: float) -> np.ndarray:
+        search = make_pbt(config, PBT_SPACE, population=16, **settings)
+
+        @jax.jit
+        def winners_return(key: jax.Array) -> jax.Array:
+            search_key, evaluation_key = jax.random.split(key)
+            winner = jax.tree.map(lambda x: x[0], search(search_key).state)
+            return trainer.evaluate(winner, evaluation_key).returns.mean()
+
+        return np.array([winners_return(key) for key in jax.random.split(jax.random.key(2026), 8)])
+
+    evolved, searched = winners_returns(), winners_returns(replace_fraction=0)
+    return {
+        "PBT": with_interval(evolved),
+        "Random search": with_interval(searched),
+        "Paired difference": with_interval(evolved - searched),
+        "PBT wins": f"{(evolved > searched).sum()} of {len(evolved)}",
+    }
+
+
+def beside_sb3(config: Config, options: Options) -> Row:
+    """Return the greedy returns of 3 seeds of each library, over 32 episodes."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    config = shortened(config, options.length)
+    train = jax.jit(make_train(config))
+    evaluate = jax.jit(partial(make_trainer(config).evaluate, num_episodes=32))
+    ours, theirs = [], []
+    for seed in range(3):
+        key = jax.random.key(seed)
+        ours.append(evaluate(train(key).state, jax.random.fold_in(key, 1)).returns.mean())
+        envs = make_vec_env(config.env.removeprefix("gymnasium/"), 8, seed=seed + 100)
+        mean, _ = evaluate_policy(contenders.train_sb3(config, seed), envs, 32)
+        theirs.append(mean)
+    return {
+        "Steps": config.total_timesteps,
+        "Our returns": joined(ours, ".0f", ", "),
+        "SB3's returns": joined(theirs, ".0f", ", "),
+    }
+
+
+def learned_rewards(name: str, options: Options) -> Row:
+    """Score agents that never see the reward. Each seed has its own expert and demonstrations."""
+    config = shortened(preset(name), options.length)
+    env, params = gymnax.make(name)
+
+    def at_random(obs: Any, key: jax.Array) -> jax.Array:
+        return env.action_space(params).sample(key)
+
+    def trained(config: Config, key: jax.Array) -> Any:
+        return make_trainer(config).policy(make_train(config)(key).state)
+
+    def true_return(policy: Any, key: jax.Array) -> jax.Array:
+        return rewards.record(config, policy, key, 128).returns.mean()
+
+    def from_demonstrations(key: jax.Array) -> dict[str, jax.Array]:
+        expert_key, record_key, learner_key, fresh_key, test_key = jax.random.split(key, 5)
+        agents = {"Random": at_random, "Expert": trained(config, expert_key)}
+        played = rewards.record(config, agents["Expert"], record_key, 10)
+        agents["Cloning"], _ = rewards.clone(config, played, learner_key)
+        learner = shortened(preset(name, **IMITATION[name]), options.length)
+        for method in (rewards.GAIL, rewards.AIRL):
+            imitation = learner.replace(reward=method(played))
+            agents[method.__name__], reward, _ = rewards.imitate(imitation, learner_key)
+        agents["AIRL's frozen reward"] = trained(config.replace(reward=reward), fresh_key)
+        # An OrderedDict, because JAX sorts the keys of a dict.
+        return OrderedDict((x, true_return(agent, test_key)) for x, agent in agents.items())
+
+    def from_preferences(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        record_key, label_key, clone_key, model_key, tune_key, test_key = jax.random.split(key, 6)
+        pieces = rewards.record(config, at_random, record_key, 4000, max_steps=25)
+        preferences = rewards.simulate_preferences(pieces, label_key, 5.0)
+        reference, _ = rewards.clone(config, pieces, clone_key, steps=200)
+        model, metrics = rewards.fit_reward_model(config, preferences, model_key)
+        tuning = config.replace(reward=rewards.KLPenalty(reference, model, beta=0.01))
+        return true_return(trained(tuning, tune_key), test_key), metrics["held_out_accuracy"]
+
+    keys, raw = jax.random.split(jax.random.key(2031), 8), {}
+    returns = jax.jit(jax.vmap(from_demonstrations))(keys)
+    if name == "Pendulum-v1":  # every step of CartPole pays 1, so its segments can't be ranked
+        returns["Preferences"], accuracy = jax.jit(jax.vmap(from_preferences))(keys)
+        raw["held_out_accuracy"] = float(accuracy.mean())
+    row = {agent: f"{interquartile_mean(np.array(x)):.1f}" for agent, x in returns.items()}
+    random, expert = returns.pop("Random"), returns.pop("Expert")
+    for agent, x in returns.items():
+        row[agent] += f" ({((x - random) / (expert - random)).min():.0%})"
+    return row | {"raw": raw}
+
+
+EXPERIMENTS = {
+    "defaults": Experiment("Environment", DEFAULTS, defaults),
+    "precision": Experiment("Environment", PRECISION, precision),
+    "untuned": Experiment("Environment", UNTUNED, untuned),
+    "suites": Experiment("Environment", SUITES, suite),
+    "extensions": Experiment("Task and agent", HARD_TASKS, hard_task),
+    "randomised": Experiment("`length`, `force_mag`", PHYSICS, randomised),
+    "pbt": Experiment("Environment", PBT, pbt),
+    "gymnasium": Experiment("Environment", GYMNASIUM, beside_sb3),
+    "rewards": Experiment("Environment", {name: name for name in IMITATION}, learned_rewards),
+    "claims": Experiment("Run", claims.CONDITIONS, claims.measure, claims.draw),
+    **presets.EXPERIMENTS,
+}
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    harness.run("learning", EXPERIMENTS)

@@ -1,81 +1,240 @@
-"""Each preset's score and learning curve: `python -m benchmarks.presets`."""
+"""The presets' scores, and what their settings gain. `python -m benchmarks.learning` runs these."""
 
 import json
+import sys
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-import tyro
-from rich.console import Console
-from rich.table import Table
 
-from benchmarks import machine
-from purejaxppo import Config, preset, runs
+from benchmarks.harness import OUTPUT_FOLDER, Experiment, Options, joined, with_interval
+from benchmarks.pages import Row
+from benchmarks.workloads import shortened
+from purejaxppo import Config, make_train, make_trainer, preset, runs
 from purejaxppo.config.records import differences
-from purejaxppo.presets import TUNED
 from purejaxppo.runs.outputs.figures import Curves, learning_curves
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
-
-SEED = 2028
+from purejaxppo.util.intervals import interquartile_mean
 
 
-def run_folder(parent: Path, env: str, seed: int) -> Path:
-    return parent / f"{env.replace('/', '-')}-{seed}"
+class Run(NamedTuple):
+    """A preset to train. Its settings were searched for on other seeds than these."""
+
+    env: str
+    seeds: int
+    published: str = ""  # the best score that we found published for PPO
+    algorithm: str = "ppo"
+    seed: int = 2028
+    without: str = ""  # a name in `REMOVALS`
 
 
-def trained(config: Config, seeds: int, seed: int, run: Path) -> Path:
-    """A run that is already there is finished, so that this can be stopped and started again."""
-    if not (run / "config.json").exists():
-        return runs.train(config, run, seeds=seeds, seed=seed, progress=True)
-    if differences(open_run(run).record, config):
-        raise SystemExit(f"The preset has changed since {run} was trained. Delete it.")
-    return runs.resume(run, progress=True)
+_PRESETS = [
+    Run("CartPole-v1", 16),
+    Run("Acrobot-v1", 16),
+    Run("Pendulum-v1", 16),
+    Run("MountainCar-v0", 16),
+    Run("MountainCarContinuous-v0", 16),
+    Run("MemoryChain-bsuite", 16),
+    Run("Breakout-MinAtar", 5, "80.8"),
+    Run("SpaceInvaders-MinAtar", 5, "190.3"),
+    Run("Asterix-MinAtar", 5, "25"),
+    Run("Freeway-MinAtar", 5, "64.6"),
+    Run("Seaquest-MinAtar", 5, "54"),
+    Run("playground/CartpoleSwingup", 5, "645"),
+    Run("playground/PendulumSwingup", 5, "45"),
+    Run("brax/ant", 3, "7,091"),
+    Run("craftax/Craftax-Classic-Symbolic-v1", 3, "10.4"),
+    Run("xminigrid/MiniGrid-DoorKey-6x6", 5),
+    Run("gymnasium/LunarLander-v3", 5),
+]
+PRESETS = {run.env: run for run in _PRESETS}
+
+_ALGORITHMS = {
+    "CartPole-v1": ("ppo", "ppo_penalty", "trpo", "a2c", "a3c", "reinforce", "q_learning"),
+    "Pendulum-v1": ("ppo", "ppo_penalty", "trpo"),
+}
+FAMILY = {
+    f"{env}, {algorithm}": Run(env, 8, algorithm=algorithm, seed=2030)
+    for env, algorithms in _ALGORITHMS.items()
+    for algorithm in algorithms
+}
+
+REMOVALS = {
+    "Muon": {"optimizer": "adam", "learning_rate": 0.004},
+    "weight decay": {"weight_decay": 0.0},
+}
+ABLATIONS = {
+    f"{env} without {setting}": PRESETS[env]._replace(without=setting)
+    for env, setting in [
+        ("SpaceInvaders-MinAtar", "Muon"),
+        ("Freeway-MinAtar", "weight decay"),
+        ("Breakout-MinAtar", "weight decay"),
+        ("craftax/Craftax-Classic-Symbolic-v1", "weight decay"),
+    ]
+}
+
+_SHORT_RUN = Config(
+    env="Pendulum-v1",
+    total_timesteps=1_000_000,
+    num_envs=128,
+    num_steps=32,
+    update_epochs=2,
+    num_minibatches=4,
+    learning_rate=0.003,
+)
+SHORT_RUNS = {
+    "Acrobot": {"env": "Acrobot-v1", "total_timesteps": 200_000, "normalize_obs": True},
+    "Pendulum": {"env": "Pendulum-v1", "total_timesteps": 500_000},
+    "CartpoleSwingup": {"env": "playground/CartpoleSwingup", "normalize_obs": True},
+    "SpaceInvaders": {"env": "SpaceInvaders-MinAtar", "activation": "relu"},
+}
+CHANGES = {
+    "None: the return itself": {},
+    "stagger_resets": {"stagger_resets": True},
+    "Muon, at three times the learning rate": {"optimizer": "muon", "learning_rate": 0.009},
+    "Adam at that learning rate": {"learning_rate": 0.009},
+    "weight_decay=0.1": {"weight_decay": 0.1},
+    "layer_norm": {"layer_norm": True},
+    "gamma=0.97, gae_lambda=0.8": {"gamma": 0.97, "gae_lambda": 0.8},
+    "A learning rate that follows the KL": {"schedules": {"learning_rate": "adaptive"}},
+}
 
 
-def summary(run: Path, kinds: tuple[str, ...] = ("greedy", "sampled")) -> dict[str, Any]:
-    """It is kept beside the run, as playing the episodes takes minutes for some tasks."""
-    if not (kept := run / "scores.json").exists():
-        found: dict[str, Any] = {"steps": open_run(run).planned_steps}
-        for actions in kinds:
-            returns = runs.evaluate(run, greedy=actions == "greedy").returns
-            found[actions] = np.asarray(returns.mean(axis=1)).tolist()
-        kept.write_text(json.dumps(found))
-    return dict(json.loads(kept.read_text()))
+class Game(NamedTuple):
+    env: str
+    episodes: int
+    measure: str  # a name in `MEASURES`
+    changes: dict[str, Any] | None = None
 
 
-def seeds_for(env: str) -> int:
-    if env.startswith(("brax/", "craftax/")):
-        return 3
-    return 5 if "MinAtar" in env or "/" in env else 16
+MEASURES = {  # each episode's contribution, from its return
+    "The three agents' summed return": lambda returns: 3 * returns,
+    "The return": lambda returns: returns,
+    "% of games lost": lambda returns: 100 * (returns < 0),
+    "% of games won": lambda returns: 100 * (returns > 0),
+}
+_SPREAD = partial(Game, "jaxmarl/MPE_simple_spread_v3", 1024, "The three agents' summed return")
+GAMES = {
+    "jaxmarl/MPE_simple_spread_v3, IPPO": _SPREAD({"privileged_critic": False}),
+    "jaxmarl/MPE_simple_spread_v3, MAPPO": _SPREAD({"privileged_critic": True}),
+    "jaxmarl/overcooked": Game("jaxmarl/overcooked", 128, "The return"),
+    "pgx/tic_tac_toe": Game("pgx/tic_tac_toe", 10_000, "% of games lost"),
+    "pgx/connect_four": Game("pgx/connect_four", 10_000, "% of games won"),
+}
 
 
-def cells(scores: list[float]) -> tuple[str, str]:
-    mean, (low, high) = interquartile_mean(np.array(scores)), bootstrap_interval(np.array(scores))
-    digits = 1 if max(map(abs, scores)) > 1 else 2
-    return f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})", f"{min(scores):.{digits}f}"
+def _trained(run: Run, options: Options) -> Path:
+    """Return the run's folder, after training or resuming it. So a command can be stopped."""
+    config = preset(run.env, run.algorithm).replace(**REMOVALS.get(run.without, {}))
+    config = shortened(config, options.length)
+    name = f"{run.env}-{run.algorithm}-{run.seed}-{config.total_timesteps}-{run.without}"
+    folder = OUTPUT_FOLDER / "runs" / name.replace("/", "-").rstrip("-")
+    if not (folder / "config.json").exists():
+        return runs.train(config, folder, seeds=run.seeds, seed=run.seed, progress=True)
+    if differences(open_run(folder).record, config):
+        sys.exit(f"The preset has changed since {folder} was trained. Delete that folder.")
+    return runs.resume(folder, progress=True)
 
 
-def main(
-    envs: tuple[str, ...] = tuple(x for x in TUNED if not x.startswith(("jaxmarl/", "pgx/"))),
-    seed: int = SEED,
-    out: Path = machine.OUTPUT_FOLDER / "presets.json",
-) -> None:
-    """The presets were tuned on other seeds. Teams and games are in `benchmarks.environments`."""
-    folders = {env: run_folder(out.with_suffix(""), env, seed) for env in envs}
-    rows = {
-        env: summary(trained(preset(env), seeds_for(env), seed, run))
-        for env, run in folders.items()
+def _scores(run: Run, options: Options) -> dict[str, Any]:
+    """Return the steps and each seed's returns, which are kept, as they can take minutes."""
+    folder = _trained(run, options)
+    file = folder / "scores.json"
+    if not file.exists():
+        scores = {"steps": open_run(folder).planned_steps}
+        for actions in ("greedy", "sampled"):
+            returns = runs.evaluate(folder, greedy=actions == "greedy").returns
+            scores[actions] = returns.mean(axis=1).tolist()
+        file.write_text(json.dumps(scores))
+    return json.loads(file.read_text())
+
+
+def score(run: Run, options: Options) -> Row:
+    """Score a preset. If a setting is removed, also compare each seed with the whole preset's."""
+    scores = _scores(run, options)
+    digits = 1 if np.abs(scores["greedy"]).max() > 1 else 2
+    row = {
+        "Steps": scores["steps"],
+        "Greedy": with_interval(scores["greedy"], digits),
+        "Worst seed": f"{min(scores['greedy']):,.{digits}f}",
+        "Sampled": with_interval(scores["sampled"], digits),
+        "raw": scores,
     }
-    machine.write_json(out, {"seed": seed, "envs": rows})
-    curves = [Curves("preset", env, runs.read_metrics(run)) for env, run in folders.items()]
-    learning_curves(curves).savefig(out.with_suffix(".png"), dpi=70)
-
-    table = Table("env", "steps", "greedy", "worst", "sampled", "worst", caption=machine.caption())
-    for env, row in rows.items():
-        table.add_row(env, f"{row['steps']:,}", *cells(row["greedy"]), *cells(row["sampled"]))
-    Console(width=140).print(table)
+    if run.without:
+        whole = _scores(run._replace(without=""), options)
+        row["The setting's gain"] = with_interval(np.subtract(whole["greedy"], scores["greedy"]), 2)
+    elif run.published:
+        row["Published"] = run.published
+    return row
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear") -> Any:
+    curves = [
+        Curves(run.algorithm, run.env, runs.read_metrics(_trained(run, options)))
+        for run in cases.values()
+    ]
+    figure = learning_curves(curves)
+    figure.axes[0].set_xscale(xscale)
+    return figure
+
+
+def change(changes: dict[str, Any], options: Options) -> Row:
+    """Return what one change gains in each short run, over the same seeds without it."""
+    row = {}
+    for name, settings in SHORT_RUNS.items():
+        config = shortened(_SHORT_RUN.replace(**settings), options.length)
+        plain = _short_run_returns(config)
+        if changes:
+            row[name] = with_interval(_short_run_returns(config.replace(**changes)) - plain, 0)
+        else:
+            row[name] = f"{interquartile_mean(plain):.0f}"
+    return row
+
+
+@cache
+def _short_run_returns(config: Config) -> np.ndarray:
+    trainer, train = make_trainer(config), make_train(config)
+
+    @jax.jit
+    def greedy_return(key: jax.Array) -> jax.Array:
+        return trainer.evaluate(train(key).state, jax.random.fold_in(key, 7), 32).returns.mean()
+
+    return np.array([greedy_return(key) for key in jax.random.split(jax.random.key(2033), 6)])
+
+
+@cache
+def player(config: Config, seeds: int, episodes: int) -> Any:
+    """Train, and return a function from `env_params` to greedy returns, `[seeds, episodes]`."""
+    trainer = make_trainer(config)
+    state = jax.jit(jax.vmap(make_train(config)))(
+        jax.random.split(jax.random.key(2031), seeds)
+    ).state
+
+    @jax.jit
+    def returns(env_params: Any = None) -> Any:
+        play = partial(trainer.evaluate, num_episodes=episodes, env_params=env_params)
+        return jax.vmap(play)(state, jax.random.split(jax.random.key(2032), seeds)).returns
+
+    return returns
+
+
+def game(case: Game, options: Options) -> Row:
+    """Score 3 seeds of a preset for a team or a board game."""
+    config = shortened(preset(case.env, **case.changes or {}), options.length)
+    values = MEASURES[case.measure](player(config, 3, case.episodes)()).mean(axis=1)
+    return {
+        "Steps": config.num_updates * config.batch_size,
+        "Measure": case.measure,
+        "Each seed": joined(values, ".1f", ", "),
+    }
+
+
+EXPERIMENTS = {
+    "presets": Experiment("Environment", PRESETS, score, partial(draw_curves, PRESETS)),
+    "family": Experiment("Preset", FAMILY, score, partial(draw_curves, FAMILY, xscale="log")),
+    "ablations": Experiment("Preset", ABLATIONS, score),
+    "changes": Experiment("Change", CHANGES, change),
+    "games": Experiment("Environment", GAMES, game),
+}

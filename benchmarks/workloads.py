@@ -1,4 +1,4 @@
-"""The training runs that every library is timed on."""
+"""The training runs that are timed, as tables of cases."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,15 +9,11 @@ from jax import Array
 
 from purejaxppo import Config
 
-EPOCHS = 4
-HIDDEN_SIZES = (64, 64)
-LEARNING_RATE = 3e-4
-MAX_GRAD_NORM = 0.5
-ENT_COEF = 0.01
-
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a training run, which every library is given alike."""
+
     env: str
     num_envs: int
     num_steps: int
@@ -26,7 +22,7 @@ class Workload:
     seeds: int
     num_updates: int
     network: str = "mlp"
-    hidden_sizes: tuple[int, ...] = HIDDEN_SIZES
+    hidden_sizes: tuple[int, ...] = (64, 64)
 
     @property
     def steps_per_seed(self) -> int:
@@ -45,29 +41,33 @@ class Workload:
         return keys[0] if self.seeds == 1 else keys
 
     def over_seeds(self, train: Callable[..., Any]) -> Callable[..., Any]:
-        """Nobody wraps one seed in `vmap`, and doing so slows Rejax by a quarter or more."""
+        """Apply `vmap` only to several seeds, as users do. Over one, it slows Rejax."""
         return train if self.seeds == 1 else jax.vmap(train)
 
-    def config(self) -> Config:
-        """Our default loss, with the peers' constant rate, value weight and raw rewards."""
+    def compiled(self, train: Callable[[Array], Any]) -> Any:
+        """Compile the plain call of `train`, which then takes `keys()`."""
+        return jax.jit(self.over_seeds(train)).lower(self.keys()).compile()
+
+    def config(self, **changes: Any) -> Config:
+        """Return our default loss, with the peers' learning rate, value weight and raw rewards."""
         return Config(
             env=self.env,
             total_timesteps=self.steps_per_seed,
             num_envs=self.num_envs,
             num_steps=self.num_steps,
             num_minibatches=self.num_minibatches,
-            update_epochs=EPOCHS,
+            update_epochs=4,
             network=self.network,
             hidden_sizes=self.hidden_sizes,
             activation=self.activation,
-            learning_rate=LEARNING_RATE,
-            max_grad_norm=MAX_GRAD_NORM,
-            ent_coef=ENT_COEF,
+            learning_rate=3e-4,
+            max_grad_norm=0.5,
+            ent_coef=0.01,
             vf_coef=0.25,
             anneal_lr=False,
             normalize_obs=False,
             normalize_reward=False,
-        )
+        ).replace(**changes)
 
 
 STANDARD = {
@@ -102,4 +102,36 @@ GPU = {
     "robot": Workload("brax/ant", 4096, 32, 32, "tanh", 1, num_updates=3, hidden_sizes=(256, 256)),
 }
 
-WORKLOADS = STANDARD | NETWORKS | OTHERS
+ALL = STANDARD | NETWORKS | OTHERS | GPU
+
+# Each is longer than an episode's 1,000 steps, so that a timing includes the resets.
+PLAYGROUND = {
+    "CartpoleSwingup": Workload("playground/CartpoleSwingup", 256, 32, 8, "tanh", 1, 32),
+    "CheetahRun": Workload("playground/CheetahRun", 64, 32, 4, "tanh", 1, 32),
+}
+
+# Stable-Baselines3's defaults, with its batch of 2,048 steps shared among 8 environments.
+SB3_DEFAULTS = {
+    "num_envs": 8,
+    "num_steps": 256,
+    "num_minibatches": 32,
+    "update_epochs": 10,
+    "learning_rate": 3e-4,
+    "ent_coef": 0.0,
+    "anneal_lr": False,
+    "normalize_reward": False,
+}
+_FEW_STEPS = {"num_envs": 16, "num_steps": 128, "num_minibatches": 8, "update_epochs": 4}
+GYMNASIUM = {
+    f"{env}, {steps} gradient steps": Config(
+        env=f"gymnasium/{env}", total_timesteps=10_240, **SB3_DEFAULTS | changes
+    )
+    for steps, changes in ((320, {}), (32, _FEW_STEPS))
+    for env in ("CartPole-v1", "Acrobot-v1", "LunarLander-v3")
+}
+
+
+def shortened(config: Config, share: float) -> Config:
+    """Return `config` with a share of its steps, and at least one update."""
+    steps = max(round(config.total_timesteps * share), config.batch_size)
+    return config.replace(total_timesteps=steps)

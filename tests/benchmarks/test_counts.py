@@ -7,7 +7,7 @@ HLO = """HloModule example
   ROOT %negate = f32[4]{0} negate(%x)
 }
 
-%turn (x: (f32[4])) -> (f32[4]) {
+%body (x: (f32[4])) -> (f32[4]) {
   %x = (f32[4]{0}) parameter(0)
   %both = (bf16[2,3]{1,0}, /*index=1*/pred[5]{0}, s32[]) fusion(%x), calls=%inside_a_kernel
   %loop_dynamic_update_slice_fusion = f32[999]{0} fusion(%x), calls=%inside_a_kernel
@@ -20,18 +20,18 @@ HLO = """HloModule example
 
 ENTRY %main (x: f32[4]) -> f32[4] {
   %x = f32[4]{0} parameter(0)
-  %counted = (f32[4]{0}) while(%x), condition=%nothing, body=%turn, backend_config=COUNTED
-  %open = (f32[4]{0}) while(%x), condition=%nothing, body=%turn
-  %either = f32[4]{0} conditional(%x), branch_computations={%nothing, %turn}, metadata={}
-  %called = f32[4]{0} call(%x), to_apply=%turn
+  %counted = (f32[4]{0}) while(%x), condition=%nothing, body=%body, backend_config=COUNTED
+  %open = (f32[4]{0}) while(%x), condition=%nothing, body=%body
+  %either = f32[4]{0} conditional(%x), branch_computations={%nothing, %body}, metadata={}
+  %called = f32[4]{0} call(%x), to_apply=%body
   ROOT %copy = f32[4]{0} copy(%x)
 }
 """.replace("COUNTED", '{"known_trip_count":{"n":"10"}}')
 
 
 def test_launches_bytes_and_waits_of_a_known_program():
-    turns, bytes_a_turn = 10 + 1 + 1 + 1, 12 + 5 + 4
-    assert count(HLO) == (2 * turns + 1, bytes_a_turn * turns + 16, 2)
+    iterations, bytes_each = 10 + 1 + 1 + 1, 12 + 5 + 4
+    assert count(HLO) == (2 * iterations + 1, bytes_each * iterations + 16, 2)
 
 
 def test_the_gpu_kernel_stores_its_vectors_at_every_step():
