@@ -19,7 +19,7 @@ from benchmarks.harness import Experiment, Options, all_seconds, joined, time_al
 from benchmarks.pages import Row
 from benchmarks.workloads import ALL, GPU, Workload
 from purejaxppo import make_trainer
-from purejaxppo.util.platforms import compiler_options, shaped_for
+from purejaxppo.util.platforms import compiler_options, tracing_for
 
 _MAX_DISAGREEMENT = 0.02  # as a share of how far the parameters have moved
 
@@ -31,7 +31,7 @@ def disagreement() -> float:
 
     def after_two_updates(platform: str, device: Any) -> Any:
         run = jax.jit(lambda x: trainer.run(x, 2), compiler_options=compiler_options(platform))
-        with shaped_for(platform), jax.default_matmul_precision("highest"):
+        with tracing_for(platform), jax.default_matmul_precision("highest"):
             return jax.device_get(run(jax.device_put(start, device)).state.params)
 
     with jax.default_device(cpu):
@@ -111,7 +111,7 @@ def main(
 
     def measure(workload: Workload, options: Options) -> Row:
         try:
-            with shaped_for("gpu") if rehearse else nullcontext():
+            with tracing_for("gpu") if rehearse else nullcontext():
                 row = beside_rejax(workload, options, precision)
         except (ValueError, jax.errors.JaxRuntimeError) as failure:  # as on too small a card
             return {"Failed": str(failure).partition("\n")[0]}

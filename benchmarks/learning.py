@@ -21,7 +21,7 @@ from benchmarks.workloads import SB3_DEFAULTS, shortened
 from examples import rnd
 from purejaxppo import Config, Range, make_pbt, make_train, make_trainer, preset, rewards
 from purejaxppo.util.intervals import interquartile_mean
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 
 
 class PixelCatch:
@@ -177,7 +177,7 @@ def defaults(config: Config, options: Options) -> Row:
 def precision(config: Config, options: Options) -> Row:
     """Train the same seeds in both precisions, with the program that a GPU gets."""
     config = shortened(config, options.length).replace(kernel="xla")
-    with shaped_for("gpu"):
+    with tracing_for("gpu"):
         _, exact = _train_and_evaluate(config, seeds=16, seed=2027)
         _, rounded = _train_and_evaluate(config.replace(precision="bfloat16"), seeds=16, seed=2027)
     return {

@@ -24,7 +24,7 @@ from purejaxppo.loop.rollout import make_batch, normalize_rewards
 from purejaxppo.loop.setup import Setup
 from purejaxppo.loop.validation import check_can_run, check_same_parts, static
 from purejaxppo.util.keys import as_key, from_key_data
-from purejaxppo.util.platforms import for_each_platform, shaped_for
+from purejaxppo.util.platforms import for_each_platform, tracing_for
 from purejaxppo.util.replicas import replica_key, scan
 
 
@@ -53,7 +53,7 @@ class Trainer:
         self.extensions = Extensions(self.setup)
         self.algorithm = algorithm(self.setup, self.extensions)
         if config.extensions or config.log_info:  # their mistakes only show in an update
-            with shaped_for("cpu"):
+            with tracing_for("cpu"):
                 jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
 
     def init(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.envs.test_resets import Clock
 from tests.helpers import keys, tiny_config
 from tests.probes import Probe
@@ -51,7 +51,7 @@ def test_bfloat16_reaches_a_users_module():
 def test_bfloat16_rounds_the_products_but_learns_and_keeps_a_float32_state(platform):
     config = tiny_config(Probe(), env_params={"match_reward": 1.0, "length": 1}, kernel="xla")
     config = config.replace(hidden_sizes=(16, 16), learning_rate=0.01, total_timesteps=960)
-    with shaped_for(platform):
+    with tracing_for(platform):
         rounded, exact = (
             jax.jit(jax.vmap(make_train(config.replace(precision=x))))(keys(3))
             for x in ("bfloat16", "float32")

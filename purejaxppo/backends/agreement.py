@@ -32,7 +32,7 @@ from purejaxppo.core.carries import repeated
 from purejaxppo.core.sgd import AdamPass, AdamStep, plain_adam
 from purejaxppo.core.types import Flat, Params, PyTree
 from purejaxppo.util.digests import digest
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 
 
 class Corner(NamedTuple):
@@ -179,7 +179,7 @@ def update_agrees(loss: PPOLoss, inputs: Inputs, platform: str) -> bool:
         batch=jax.tree.map(lambda x: x.update(shape=(_STEPS * _SIZE, *x.shape[1:])), like.batch),
     )
 
-    @shaped_for(platform)
+    @tracing_for(platform)
     def plain(inputs: Inputs) -> list[Array]:
         inputs = inputs._replace(policy=inputs.policy.replace(network=fused.plain))
         return _changes(inputs, plain_update(loss.function, inputs))

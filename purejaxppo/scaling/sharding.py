@@ -26,7 +26,7 @@ from purejaxppo.scaling import hosts
 from purejaxppo.scaling.devices import ENVS, SEEDS, Devices, take_devices
 from purejaxppo.train import Trainer, whole_run
 from purejaxppo.util import replicas
-from purejaxppo.util.platforms import compiler_options, shaped_for
+from purejaxppo.util.platforms import compiler_options, tracing_for
 
 BY_AGENT: Any = jax.P(SEEDS)
 BY_ENV: Any = jax.P(SEEDS, ENVS)
@@ -284,7 +284,7 @@ class Programs:
         backend = self.trainer.backend
         if backend.plan.kernel:
             shapes = self.shapes()
-            with shaped_for(self.devices.platform):
+            with tracing_for(self.devices.platform):
                 self._run.trace(shapes)
         return backend.plan
 
@@ -296,7 +296,7 @@ class Programs:
         """Return the compiled function from a state to the `TrainResult` of one update."""
         if self._update is None:
             platform = self.devices.platform
-            with shaped_for(platform):  # so that the other variant isn't traced
+            with tracing_for(platform):  # so that the other variant isn't traced
                 self._update = self._run.lower(state).compile(compiler_options(platform))
         return self._update
 
@@ -304,7 +304,7 @@ class Programs:
         """Return a compiled function from a state to its `EpisodeStats`, left on the device."""
         keys = self._placed(keys, BY_AGENT)
         if self._evaluation is None:
-            with shaped_for(self.devices.platform):
+            with tracing_for(self.devices.platform):
                 self._evaluation = self._evaluate.lower(state, keys, episodes, greedy).compile()
         return lambda state: self._evaluation(state, keys)
 

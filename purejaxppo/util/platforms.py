@@ -34,7 +34,7 @@ def on_accelerator() -> bool:
 
 
 @contextmanager
-def shaped_for(platform: str) -> Iterator[None]:
+def tracing_for(platform: str) -> Iterator[None]:
     """Trace only one platform's variant. If an outer call has named a platform, that one wins.
 
     Args:
@@ -48,13 +48,13 @@ def for_each_platform(function: Callable[..., Any], *arguments: Any) -> Any:
     """Return `function(*arguments)`, in the variant that suits the platform it runs on.
 
     Under `jit` the platform is known only at lowering, so both variants are traced. A caller that
-    already knows the platform can save half of that time with `shaped_for`.
+    already knows the platform can save half of that time with `tracing_for`.
     """
     if _platform.value or not _is_inside_jit():
-        with shaped_for(default_platform()):
+        with tracing_for(default_platform()):
             return function(*arguments)
-    cpu = jax.jit(shaped_for("cpu")(function), inline=True)
-    accelerator = jax.jit(shaped_for("gpu")(function), inline=True)
+    cpu = jax.jit(tracing_for("cpu")(function), inline=True)
+    accelerator = jax.jit(tracing_for("gpu")(function), inline=True)
     effects = cpu.trace(*arguments).jaxpr.effects
     if any(type(effect).__name__ != "NamedAxisEffect" for effect in effects):
         # `vmap` refuses a branch that holds an `io_callback`, so the default device decides.

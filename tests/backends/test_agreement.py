@@ -25,7 +25,7 @@ from purejaxppo.backends import agreement
 from purejaxppo.core import sgd
 from purejaxppo.core.sgd import Optimizer
 from purejaxppo.extensions.chain import Extensions
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.backends.cpu.cases import KINDS, random_settings
 from tests.helpers import assert_close, keys, tiny_config
 from tests.probes import Probe, Target, box, discrete
@@ -38,7 +38,7 @@ STEP, STEPS, GELU = Optimizer.step, sgd.descend, nn.gelu
 
 
 def level_of(trainer):
-    with shaped_for("cpu"):
+    with tracing_for("cpu"):
         jax.eval_shape(lambda key: trainer.run(trainer.init(key), 1), jax.random.key(0))
     return trainer.backend.plan.level
 
@@ -146,7 +146,7 @@ def test_a_patch_lowers_the_plan_if_the_kernel_would_miss_it(name, monkeypatch):
 )
 def test_what_is_patched_is_what_trains(patch, monkeypatch):
     def trained(kernel):
-        return jax.jit(shaped_for("cpu")(make_train(config.replace(kernel=kernel))))(keys(1)[0])
+        return jax.jit(tracing_for("cpu")(make_train(config.replace(kernel=kernel))))(keys(1)[0])
 
     config = tiny_config(Probe())
     original = trained("auto").state.params

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from purejaxppo.util.loops import bounded_while, count_operations, rollout_scan, split_step
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.helpers import assert_same_bits, keys
 
 
@@ -53,7 +53,7 @@ def test_a_rollout_in_blocks_is_the_plain_scan(num_steps, width):
         total, ys = scan(step, jnp.zeros(3, int), keys(num_steps * 3).reshape(num_steps, 3))
         return total, ys | {"key": jax.random.key_data(ys["key"])}
 
-    with shaped_for("gpu"):
+    with tracing_for("gpu"):
         found, expected = (jax.jit(run, static_argnums=0)(x) for x in (rollout_scan, jax.lax.scan))
     assert_same_bits(found, expected)
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
@@ -61,6 +61,6 @@ def test_a_rollout_in_blocks_is_the_plain_scan(num_steps, width):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_bounded_loop_stops_at_its_condition_or_its_limit(platform):
-    with shaped_for(platform):
+    with tracing_for(platform):
         doubled = jax.vmap(lambda x: bounded_while(lambda x: x < 20, lambda x: 2 * x, x, 3))
         assert doubled(np.array([1, 6, 30])).tolist() == [8, 24, 30]

@@ -15,7 +15,7 @@ from purejaxppo.util.platforms import (
     for_each_platform,
     full_precision,
     on_accelerator,
-    shaped_for,
+    tracing_for,
 )
 from tests.envs.test_resets import Clock
 from tests.helpers import assert_close, assert_programs_agree, keys, random_policy, tiny_config
@@ -33,7 +33,7 @@ EQUIVALENT = {
 
 
 def in_both_variants(function, *arguments):
-    return [jax.jit(shaped_for(platform)(function))(*arguments) for platform in ("gpu", "cpu")]
+    return [jax.jit(tracing_for(platform)(function))(*arguments) for platform in ("gpu", "cpu")]
 
 
 @pytest.mark.parametrize("name", EQUIVALENT)
@@ -72,7 +72,7 @@ def test_both_variants_have_the_same_meta_gradient():
 def test_chunks_give_the_bits_of_one_call():
     config = tiny_config("Pendulum-v1", total_timesteps=64, kernel="xla", **TWINS)
     trainer = make_trainer(config)
-    with shaped_for("gpu"):
+    with tracing_for("gpu"):
         run = jax.jit(jax.vmap(lambda state: trainer.run(state, 1).state))
         chunked = run(run(jax.jit(jax.vmap(trainer.init))(keys(2))))
         assert_programs_agree(jax.jit(jax.vmap(make_train(config)))(keys(2)).state, chunked)
@@ -91,9 +91,9 @@ def test_lowering_keeps_one_variant():
 @pytest.mark.every_python
 def test_a_jitted_function_is_not_reused_for_another_platform():
     variant = jax.jit(lambda: on_accelerator())
-    with shaped_for("gpu"):
+    with tracing_for("gpu"):
         assert variant()
-    with shaped_for("cpu"):
+    with tracing_for("cpu"):
         assert not variant()
 
 

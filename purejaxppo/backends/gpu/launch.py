@@ -21,7 +21,7 @@ from purejaxppo.backends.arrays import (
     schedule,
 )
 from purejaxppo.backends.gpu.plan import WARPS, TritonPlan
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 
 
 class KernelArrays(NamedTuple):
@@ -49,7 +49,7 @@ class TritonUpdate:
 
     def plain(self, inputs: Inputs) -> Results:
         """Update one agent in plain JAX."""
-        with shaped_for("gpu"), jax.default_matmul_precision(self.precision):
+        with tracing_for("gpu"), jax.default_matmul_precision(self.precision):
             return plain_update(self.loss, inputs)
 
     def fused(self, launch: Launch, inputs: Inputs) -> Results:

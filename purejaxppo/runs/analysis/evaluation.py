@@ -20,7 +20,7 @@ from purejaxppo.runs.store.agents import (
     seed_keys,
 )
 from purejaxppo.runs.store.folder import open_run
-from purejaxppo.util.platforms import default_platform, shaped_for
+from purejaxppo.util.platforms import default_platform, tracing_for
 from purejaxppo.util.storage import PathLike
 
 
@@ -54,7 +54,7 @@ def evaluate(
     check_episodes(folder.seeds, checks.episodes("num_episodes", num_episodes))
     trainer, state = open_agents(folder, config, best)
 
-    @shaped_for(default_platform())  # so that the other variant isn't traced
+    @tracing_for(default_platform())  # so that the other variant isn't traced
     def play(state: TrainState, key: Array) -> EpisodeStats:
         return trainer.evaluate(
             state, evaluation_key(key), num_episodes, greedy, env_params=env_params

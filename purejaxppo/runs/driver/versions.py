@@ -16,7 +16,7 @@ from purejaxppo.scaling.devices import Devices
 from purejaxppo.scaling.sharding import Programs
 from purejaxppo.train import Trainer
 from purejaxppo.util.digests import digest
-from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, shaped_for
+from purejaxppo.util.platforms import DETERMINISTIC, is_deterministic, tracing_for
 
 PACKAGES = ("purejaxppo", "jax", "jaxlib", "flax", "optax", "gymnax", "distrax")
 _CUSTOM_CODE = "own_code"
@@ -76,6 +76,6 @@ def _custom_fields(config: Config) -> list[str]:
 def _digest_of_training(config: Config) -> str:
     """Digest the jaxpr of `init` and one update, in a variant that every machine traces alike."""
     trainer, key = Trainer(config.replace(kernel="xla")), jax.random.key(0)
-    with shaped_for("cpu"), jax.default_matmul_precision("highest"):
+    with tracing_for("cpu"), jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(lambda key: trainer.run(trainer.init(key), 1))(key)
     return digest(program, trainer.env.fingerprint())

@@ -9,7 +9,7 @@ from purejaxppo.agent.networks.builtin import ActorCritic, make_network
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.config.fields import ACTIVATIONS
 from purejaxppo.envs.spaces import read_observations
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.helpers import assert_close, random_policy, tiny_config
 from tests.probes import Everything, Probe, Target, box
 
@@ -160,7 +160,7 @@ def test_the_critic_can_have_layers_of_its_own(shared, tmp_path):
     assert shapes == {"hidden_0": (8 if shared else 3, 5), "hidden_1": (5, 6), "output": (6, 1)}
     assert policy.params["actor"]["output"]["kernel"].shape == (8, 1)
     for platform in ("cpu", "cuda"):
-        with shaped_for(platform):
+        with tracing_for(platform):
             actor, value, *_ = policy.network.apply(policy.params, (x,), ())
         assert_close((actor.location, value), textbook_mlp(policy.params, x, "tanh"))
     policy.save(tmp_path / "policy.npz")

@@ -13,7 +13,7 @@ from purejaxppo import CNN
 from purejaxppo.backends.cpu.library import BACKWARD, FORWARD, call, instruction_sets
 from purejaxppo.backends.cpu.network import LayerSpec, NetworkInputs, TowerPlan
 from purejaxppo.config.fields import ACTIVATIONS
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.backends.cpu.cases import (
     BATCHES,
     KINDS,
@@ -49,7 +49,7 @@ def value_and_gradient(function, params, data, cotangents):
 
 def check_against_plain(passes, cases):
     @jax.jit
-    @shaped_for("cpu")
+    @tracing_for("cpu")
     def every_way(*case):
         sets = [replace(passes, instruction_set=name) for name in instruction_sets()]
         found = [(value_and_gradient(x.train, *case), x.infer(*case[:2])) for x in sets]

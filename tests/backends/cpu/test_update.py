@@ -20,7 +20,7 @@ from purejaxppo.backends.cpu.update import fused_update
 from purejaxppo.core.sgd import init_optimizer
 from purejaxppo.core.types import Batch
 from purejaxppo.envs.spaces import read_actions
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.backends.cpu.cases import (
     KINDS,
     assert_agree,
@@ -87,7 +87,7 @@ def kernel(inputs, clip_value=True, instruction_set=None):
 
 
 @partial(jax.jit, static_argnums=1)
-@shaped_for("cpu")
+@tracing_for("cpu")
 def every_way(inputs, clip_value):
     found = [kernel(inputs, clip_value, name) for name in instruction_sets()]
     return plain_update(loss_of(clip_value), inputs), found
@@ -227,6 +227,6 @@ print(*{hashlib.sha256(b"".join(x.tobytes() for x in run)).hexdigest() for run i
 )
 def test_only_ppo_with_adam_is_taken_whole(changes, expected):
     train = make_train(tiny_config(Probe()).replace(**changes))
-    with shaped_for("cpu"):
+    with tracing_for("cpu"):
         program = str(jax.make_jaxpr(train)(keys(1)[0]))
     assert [name for name in (UPDATE, BACKWARD) if name in program] == [expected]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from purejaxppo import make_trainer
 from purejaxppo.backends.choice import Plan
 from purejaxppo.backends.gpu import steps
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.helpers import tiny_config
 from tests.probes import box, discrete
 
@@ -50,7 +50,7 @@ def traced_update(env, **changes):
     trainer = kernel_trainer(tiny_config(env, total_timesteps=10**6, **changes))
     with patch.object(steps, "chosen_at_lowering", wraps=steps.chosen_at_lowering) as spy:
         jax.eval_shape(
-            shaped_for("gpu")(lambda x: trainer.run(trainer.init(x), 1)), jax.random.key(0)
+            tracing_for("gpu")(lambda x: trainer.run(trainer.init(x), 1)), jax.random.key(0)
         )
     plain, *_, inputs = spy.call_args.args
     return plain.__self__, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from purejaxppo import make_trainer
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends.gpu import launch as launching
-from purejaxppo.util.platforms import shaped_for
+from purejaxppo.util.platforms import tracing_for
 from tests.backends.gpu.cases import Sized, kernel_trainer
 from tests.helpers import assert_close, keys, tiny_config
 from tests.probes import Everything
@@ -31,7 +31,7 @@ def launches(card, monkeypatch):
     return agents
 
 
-@shaped_for("gpu")
+@tracing_for("gpu")
 def train(trainer, key, **hparams):
     state, metrics = trainer.run(trainer.init(key, hparams), 2)
     return state.params, state.opt_state, metrics
@@ -64,7 +64,7 @@ def test_a_state_moves_between_back_ends(launches):
     plain, fused = make_trainer(CONFIG), kernel_trainer(CONFIG)
     mixed = unmixed = plain.init(jax.random.key(0))
     plain_run, fused_run = (
-        jax.jit(shaped_for("gpu")(x.run), static_argnums=1) for x in (plain, fused)
+        jax.jit(tracing_for("gpu")(x.run), static_argnums=1) for x in (plain, fused)
     )
     for run in (fused_run, plain_run):
         mixed, unmixed = run(mixed, 1).state, plain_run(unmixed, 1).state
