@@ -101,7 +101,7 @@ def train(
     for name in ("tensorboard", "wandb"):
         if settings[name]:
             import_tracker(name)  # to fail before the folder is created
-    programs = Programs(ShardedTrainer(config, chosen), settings["seeds"])
+    programs = Programs(ShardedTrainer(config, chosen), int(seeds))
     check_memory(programs)
     policies = _first_policies(settings, programs.trainer)
 
