@@ -26,8 +26,8 @@ def read_file(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MB, too large for a config.")
-        contents = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
-        contents = _normalised(contents, 0, count())
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        contents = _normalised(_explaining(parse, text), 0, count())
     except RecursionError:
         raise ValueError(_TOO_NESTED) from None
     except UnicodeError as error:
@@ -37,6 +37,20 @@ def read_file(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise ValueError("it must hold keys and values, such as env and gamma.")
     return contents
+
+
+def _explaining(parse: Callable[[str], Any], text: str) -> Any:
+    """Parse `text`. If that fails, name any cause that wouldn't show in the parser's message."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        if not text.strip():
+            raise ValueError("it is empty.") from error
+        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line = 1 + text.count("\n", 0, at)
+            advice = f"Line {line} has a no-break space: replace it with a plain one."
+            raise ValueError(f"{str(error).rstrip('.')}. {advice}") from error
+        raise
 
 
 def _normalised(value: Any, depth: int, visited: Iterator[int]) -> Any:

@@ -23,7 +23,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def command(line, name, text):
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, "utf-8")
         main([*line.split(), "--config", name, "--dry-run"])
         return json.loads(capsys.readouterr().out)
 
@@ -55,6 +55,9 @@ def test_yaml_may_have_tabs_and_merges(tmp_path):
         ("a.yaml", "network:\n\tsize: 3", ["line 2 is indented by a tab"]),
         ("a.json", '{"env": "e",\n// quick\n"gamma": 1}', ["no comments", "line 2: // quick"]),
         ("a.json", '{"env": "e",\n"gamma": 1,\n}', ["trailing commas", 'line 2: "gamma": 1,']),
+        ("a.json", "\n", ["it is empty"]),
+        ("a.toml", 'env = "e"\ngamma =\xa00.9', ["Line 2 has a no-break space"]),
+        ("a.yaml", "env: e\ngamma:\xa00.9\nseed: 1", ["Line 2 has a no-break space"]),
         ("a.json", '{"env": "e",\n"gamma": .9}', ['"gamma": .9']),
         (
             "a.yaml",
