@@ -7,7 +7,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,72 +72,94 @@ def beside_rejax(workload: Workload, options: Options) -> Row:
     }
 
 
-def _our_cartpole(steps: int) -> tuple[Contender, Callable[[Any], Any], Callable[[Any], Any]]:
-    """Return the preset's first `steps` with a greedy policy, and that run's `init` and `run`."""
+class _Solver(NamedTuple):
+    """A library's own settings for CartPole, for one seed."""
+
+    init: Callable[[Any], Any]
+    run: Callable[[Any], Any]  # takes a state a fixed number of steps further
+    act: Callable[[Any, Any], Any]  # from a state and an observation, to the greedy action
+
+    def train(self, key: Any) -> Any:
+        return self.run(self.init(key))
+
+    def scorer(self) -> Callable[[Any], np.ndarray]:
+        """Return a function from the seeds' states to their greedy returns."""
+        greedy = Contender(self.train, lambda state, obs, carry, key: (self.act(state, obs), carry))
+        play = jax.jit(jax.vmap(contenders.mean_returns("CartPole-v1", greedy, episodes=128)))
+        return lambda states: np.asarray(play(states))
+
+
+def _our_solver(steps: int) -> _Solver:
     trainer = make_trainer(preset("CartPole-v1"))
-
-    def run(state: Any) -> Any:
-        return trainer.run(state, max(steps // trainer.config.batch_size, 1)).state
-
-    def step(state: Any, obs: Any, carry: Any, key: Any) -> tuple[Any, Any]:
-        return trainer.policy(state).act(obs), carry
-
-    return Contender(lambda key: run(trainer.init(key)), step), trainer.init, run
+    updates = max(steps // trainer.config.batch_size, 1)
+    return _Solver(
+        trainer.init,
+        lambda state: trainer.run(state, updates).state,
+        lambda state, obs: trainer.policy(state).act(obs),
+    )
 
 
-def _rejax_cartpole(steps: int) -> tuple[Contender, Callable[[Any], Any], Callable[[Any], Any]]:
-    """Return the same as `_our_cartpole`, for Rejax with the settings that it ships."""
+def _rejax_solver(steps: int) -> _Solver:
     algorithm = contenders.rejax_ppo("CartPole-v1", steps, **_REJAX_CARTPOLE)
 
-    def run(state: Any) -> Any:
-        return algorithm.train(train_state=state)[0]
-
-    def step(state: Any, obs: Any, carry: Any, key: Any) -> tuple[Any, Any]:
+    def act(state: Any, obs: Any) -> Any:
         policy = algorithm.actor.apply(state.actor_ts.params, obs[None], method="_action_dist")
-        return policy.mode()[0], carry
+        return policy.mode()[0]
 
-    return Contender(lambda key: algorithm.train(key)[0], step), algorithm.init_state, run
-
-
-def _greedy_scorer(contender: Contender) -> Callable[[Any], np.ndarray]:
-    play = jax.jit(jax.vmap(contenders.mean_returns("CartPole-v1", contender, episodes=128)))
-    return lambda states: np.asarray(play(states))
+    return _Solver(algorithm.init_state, lambda state: algorithm.train(train_state=state)[0], act)
 
 
-def _steps_to_reach(goal: float, build: Any, keys: Any, every: int, limit: int) -> int:
-    """Return the first multiple of `every` steps at which these seeds' score reaches `goal`."""
-    contender, init, run = build(every)
-    advance, score = jax.jit(jax.vmap(run)), _greedy_scorer(contender)
-    states = jax.jit(jax.vmap(init))(keys)
-    for steps in range(every, limit + 1, every):
-        states = advance(states)
-        if interquartile_mean(score(states)) >= goal:
-            return steps
-    sys.exit(f"A library's score is still under {goal} after {limit:,} steps.")
+def _until(goal: float, solver: _Solver, keys: Any, limit: int) -> tuple[int, Callable[[], Any]]:
+    """Return how many calls of `run` reach `goal`, and a function that repeats just those calls.
+
+    One longer program would round differently, and so might not reach the goal at the same step.
+    """
+    init, run, score = (
+        jax.jit(jax.vmap(solver.init)),
+        jax.jit(jax.vmap(solver.run)),
+        solver.scorer(),
+    )
+    states, count = init(keys), 0
+    while interquartile_mean(score(states)) < goal:
+        if count == limit:
+            sys.exit(f"A library's score is still under {goal} at the end of its run.")
+        states, count = run(states), count + 1
+
+    def repeat() -> Any:
+        states = init(keys)
+        for _ in range(count):
+            states = run(states)
+        return states
+
+    return count, repeat
 
 
 def solve_cartpole(goal: float | None, options: Options) -> Row:
     """Time 16 seeds of each library's own CartPole settings, whole or until they reach `goal`."""
     config, keys = preset("CartPole-v1"), jax.random.split(jax.random.key(2027), 16)
-    libraries = {  # how to build it, the steps between checks, and the whole run's steps
-        "Ours": (_our_cartpole, config.batch_size, config.total_timesteps),
-        "Rejax": (_rejax_cartpole, 2_000, _REJAX_CARTPOLE_STEPS),
+    libraries = {  # how to build its solver, the steps between checks, and the whole run's steps
+        "Ours": (_our_solver, config.batch_size, config.total_timesteps),
+        "Rejax": (_rejax_solver, 2_000, _REJAX_CARTPOLE_STEPS),
     }
-    steps, built, calls, compile_seconds = {}, {}, {}, {}
+    steps, solvers, calls, compile_seconds = {}, {}, {}, []
     for name, (build, every, whole) in libraries.items():
-        steps[name] = round(whole * options.length)
-        if goal is not None:
-            steps[name] = _steps_to_reach(goal, build, keys, every, steps[name])
-        built[name], _, _ = build(steps[name])
-        train = jax.jit(jax.vmap(built[name].train))
-        jax.clear_caches()
-        compile_seconds[name], program = timed(lambda train=train: train.lower(keys).compile())
-        calls[name] = partial(program, keys)
+        if goal is None:
+            steps[name] = round(whole * options.length)
+            solvers[name] = build(steps[name])
+            train = jax.jit(jax.vmap(solvers[name].train))
+            jax.clear_caches()
+            seconds, program = timed(lambda train=train: train.lower(keys).compile())
+            compile_seconds.append(seconds)
+            calls[name] = partial(program, keys)
+        else:
+            solvers[name] = build(every)
+            count, calls[name] = _until(goal, solvers[name], keys, limit=whole // every)
+            steps[name] = count * every
     timings = time_alternately(calls, options.repeats)
-    scores = [_greedy_scorer(built[name])(timing.result) for name, timing in timings.items()]
+    scores = [solvers[name].scorer()(timing.result) for name, timing in timings.items()]
     return {
         **{f"{name}, s": timing.median for name, timing in timings.items()},
-        "Compile, s": joined(compile_seconds.values(), ".1f"),
+        "Compile, s": joined(compile_seconds, ".1f"),
         "Steps": joined(steps.values(), ",.0f"),
         "Score": joined(map(interquartile_mean, scores), ".1f"),
         "Worst seed": joined(map(min, scores), ".1f"),
