@@ -26,13 +26,15 @@ from purejaxppo.backends.primitive import Apply, Function, chosen_at_lowering, i
 from purejaxppo.util.replicas import shardable
 from purejaxppo.util.storage import cache_folder
 
+# The names of the foreign calls, which handlers.cc defines.
 UPDATE = "purejaxppo_update"
 FORWARD = "purejaxppo_forward"
 BACKWARD = "purejaxppo_backward"
 ADAM = "purejaxppo_adam"
 SOURCES = Path(__file__).parent / "cpp"
 
-# Widest first. All are built, and the library asks the CPU which it may use.
+# The compiler's flags for each instruction set, widest vectors first. All are built, and the
+# library asks the CPU at run time which it supports.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS = {
@@ -54,13 +56,19 @@ _TIMEOUT_SECONDS = 600
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """List those that this CPU runs, widest first, or raise `KernelUnavailableError`."""
+    """List the instruction sets that this CPU supports, widest first.
+
+    The first call builds the library if it is not in the cache.
+
+    Raises:
+        KernelUnavailableError: If the library can't be built or loaded.
+    """
     supports = _library().purejaxppo_supports
     return tuple(name for name in INSTRUCTION_SETS if supports(name.encode()))
 
 
 def floats_kept(layers: np.ndarray) -> int:
-    """Ask how much a tower's forward pass leaves for its backward pass, for each row."""
+    """Return how many floats per row a tower's forward pass keeps for its backward pass."""
     return int(_library().purejaxppo_kept(layers.ctypes, ctypes.c_int64(layers.size)))
 
 
@@ -72,7 +80,10 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _register() -> ctypes.CDLL | str:
-    """A failure is returned, so that it is cached too and the compiler runs only once."""
+    """Load the library and register its calls with XLA.
+
+    A failure is returned as its message, so that it is cached too and the compiler runs only once.
+    """
     try:
         library = _load()
     except KernelUnavailableError as error:
@@ -87,6 +98,7 @@ def _register() -> ctypes.CDLL | str:
 
 
 def _load() -> ctypes.CDLL:
+    """Load the cached library, or build it in the cache, or build it in a temporary folder."""
     path = cached_path()
     with suppress(OSError):  # not built yet
         if is_intact(path):
@@ -107,7 +119,15 @@ def call(
     overwrites: Sequence[int] = (),
     **settings: Any,
 ) -> list[Array]:
-    """Return float32 arrays of these `shapes`. The first take the place of the `overwrites`."""
+    """Make a foreign call. Under `vmap` it stays one call, with leading axes on every array.
+
+    Args:
+        name: `UPDATE`, `FORWARD`, `BACKWARD` or `ADAM`.
+        shapes: The shapes of the results, which are all float32.
+        arguments: The arrays, in the order of the call's handler.
+        overwrites: The indices of the arguments whose memory the first results reuse.
+        settings: The call's static attributes.
+    """
     function = jax.ffi.ffi_call(
         name,
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
@@ -118,7 +138,11 @@ def call(
 
 
 def on_cpu(kernel: Function, plain: Function, *arguments: Any) -> Any:
-    """Call `kernel`. Only a derivative, an export or another platform traces `plain`."""
+    """Return `kernel(*arguments)`, or `plain(*arguments)` where a foreign call can't be used.
+
+    That is in a derivative, in an export, on another platform, or in a program that `jit`
+    partitions across devices. Elsewhere `plain` is never traced.
+    """
 
     def instead(module: Any, apply: Apply) -> Any:
         is_for_here = [*module.platforms] == ["cpu"] and not module.lowering_parameters.for_export
@@ -128,11 +152,11 @@ def on_cpu(kernel: Function, plain: Function, *arguments: Any) -> Any:
 
 
 class KernelUnavailableError(Exception):
-    """Why the kernel can't be used, as a clause that can follow "because"."""
+    """The library can't be built or loaded. The message is a clause that can follow "because"."""
 
 
 def cached_path() -> Path:
-    """Return where the library for these sources, this jaxlib, system and `CXX` belongs."""
+    """Return the library's path in the cache, which depends on the sources, system and jaxlib."""
     digest = hashlib.sha256(repr((platform.libc_ver(), os.environ.get("CXX", ""))).encode())
     for source in (Path(__file__), *sorted(SOURCES.iterdir())):
         digest.update(source.read_bytes())
@@ -141,20 +165,20 @@ def cached_path() -> Path:
 
 
 def build(target: Path) -> None:
-    """Write the library to `target` in one step, so that processes may race to do it."""
+    """Compile the library and move it to `target` atomically, so that processes may race."""
     compiler = _compiler()
     flags = [*_FLAGS, "-fvisibility=hidden", "-isystem", jax.ffi.include_dir()]
     units = {"handlers": ["handlers.cc"], "scratch": ["scratch.cc"]} | {
-        name: ["arithmetic.cc", f"-DINSTRUCTION_SET={name}", *own_flags]
-        for name, own_flags in INSTRUCTION_SETS.items()
+        name: ["arithmetic.cc", f"-DINSTRUCTION_SET={name}", *unit_flags]
+        for name, unit_flags in INSTRUCTION_SETS.items()
     }
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor() as pool:
 
         def compile_unit(name: str) -> str:
-            source, *own_flags = units[name]
+            source, *unit_flags = units[name]
             output = f"{folder}/{name}.o"
-            _run([*compiler, *flags, *own_flags, "-c", str(SOURCES / source), "-o", output])
+            _run([*compiler, *flags, *unit_flags, "-c", str(SOURCES / source), "-o", output])
             return output
 
         library = Path(folder, target.name)
@@ -164,7 +188,7 @@ def build(target: Path) -> None:
 
 
 def is_intact(library: Path) -> bool:
-    """Say whether it is as it was built. Loading half a library would crash the process."""
+    """Return whether the file matches its checksum. Loading a truncated library would crash."""
     return library.with_suffix(".sha256").read_bytes() == _checksum(library)
 
 

@@ -1,4 +1,4 @@
-// The activations, each with its slope. They act in place.
+// The activations, each with its derivative. All of them work in place.
 #pragma once
 
 #include "functions.h"
@@ -7,8 +7,8 @@
 namespace purejaxppo {
 namespace {
 
-// `back` takes a gradient from the output to the input. It is given the output, unless that
-// doesn't determine the slope: then the input is kept for it.
+// `of` is the function, and `back` backpropagates a gradient through it. `back` is given the
+// output, or with `kNeedsInput` the input, where the output doesn't determine the derivative.
 struct Tanh {
   static constexpr bool kNeedsInput = false;
   static INLINE Vec of(Vec x) { return tanh(x); }

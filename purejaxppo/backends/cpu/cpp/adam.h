@@ -1,4 +1,4 @@
-// The passes over all parameters in a gradient step. `plain_adam` in adam.py is the reference.
+// Summing the gradient's chunks, and Adam. `plain_adam` in core/sgd.py is the reference.
 #pragma once
 
 #include "arithmetic.h"

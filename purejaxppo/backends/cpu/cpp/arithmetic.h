@@ -1,4 +1,4 @@
-// What the handlers ask of the code that is compiled once for each instruction set.
+// The interface between the handlers and the code that is compiled once for each instruction set.
 //
 // That code has internal linkage, as has every function with a body here. So the linker can never
 // put wide instructions into a function that every CPU runs.
@@ -8,7 +8,7 @@
 
 namespace purejaxppo {
 
-// This and `LayerSpec` mirror `network.py`, which says what each kind takes its fields to mean.
+// `Kind` and `LayerSpec` mirror network.py, which documents what each field means for each kind.
 enum class Kind : int64_t {
   kInput,
   kPatches,
@@ -37,13 +37,13 @@ struct TowerSpec {
 };
 
 struct TowerSizes {
-  int64_t outputs;  // of all its heads
-  int64_t memory;   // of its carry
+  int64_t outputs;  // the total over the tower's heads
+  int64_t memory;   // the size of its carry, or 0
   int64_t kept;     // floats that the backward pass needs for each row
-  int64_t start;    // of its first parameter
+  int64_t start;    // the offset of its first parameter
 };
 
-// A row of x without its zeros.
+// One entry of a row of x, the input matrix. A `SparseRow` lists those that aren't zero.
 struct Nonzero {
   int32_t column;
   float value;
@@ -56,23 +56,24 @@ struct SparseRow {
 // With fewer columns, or a larger share that isn't zero, skipping zeros costs more than it saves.
 constexpr int64_t kMinSparseColumns = 32, kColumnsForEachNonzero = 4;
 
-// What `compress` may write before it gives up.
+// The most entries that `compress` may write before it gives up.
 static inline int64_t room_to_compress(int64_t rows, int64_t columns) {
   return rows * columns / kColumnsForEachNonzero + columns;
 }
 
-// One tower on some samples of a batch. A sample is `steps` rows, each `batch` after the last.
+// One tower's pass over some samples of a batch. For a recurrent network a sample is a sequence:
+// `steps` rows of x, each `batch` rows after the last. Otherwise `steps` is 1.
 struct Pass {
   TowerSpec tower;
   const float* params;
   const void* x;  // [steps * batch, inputs], of uint8 if `x_is_bytes` and otherwise of float
   bool x_is_bytes;
   const float* carry;    // [batch, memory]
-  const uint8_t* ended;  // [steps * batch], which only a memory reads
+  const uint8_t* ended;  // [steps * batch], which only the GRU reads
   int64_t steps, batch;
-  const int32_t* order;  // the samples are `order[begin]` and on, or with null, `begin` and on
+  const int32_t* order;  // sample i is `order[i]`, or i if this is null, for i in [begin, end)
   int64_t begin, end;
-  int64_t tile;             // so many samples go through the layers together
+  int64_t tile;             // the number of samples that go through the layers together
   const SparseRow* sparse;  // all rows of x, if they have been compressed already
 };
 
@@ -82,11 +83,11 @@ struct Objective {
   const uint8_t* legal;  // [rows, outputs], or null
   const float *log_probs, *advantages, *targets, *values;
   const int64_t* parts;                 // the size of each categorical distribution
-  int64_t num_parts, outputs, log_std;  // the last is where it starts in the parameters
+  int64_t num_parts, outputs, log_std;  // `log_std` is its offset in the parameters
   bool has_actor, has_critic, clip_value;
-  bool x_is_finite;  // if not, a row's gradient may be NaN though the loss's slope is 0
+  bool x_is_finite;  // if not, a row's gradient may be NaN even where its delta is 0
   float clip_eps, vf_coef, ent_coef;
-  float share;  // of one row in the minibatch's mean
+  float share;  // the weight of one row in the minibatch's mean
 };
 
 struct Metrics {
@@ -97,17 +98,19 @@ struct AdamStep {
   float taken, grad_scale, mean_weight, square_weight, rate, eps;
 };
 
-// A `gradient` is laid out as the parameters, and gets these samples' share for the tower's own.
+// The functions of one instruction set. A `gradient` is laid out as the parameters are, and a
+// function writes only its tower's part. A name `by_x` is the loss's gradient with respect to x.
 struct InstructionSet {
   // `outputs` is [outputs, rows]. `kept` is null, or has `TowerSizes::kept` floats for each row.
   void (*forward)(const Pass&, float* outputs, float* last_carry, float* kept);
   void (*backward)(const Pass&, const float* by_outputs, const float* by_last_carry,
                    const float* kept, float* gradient);
-  // Both passes with the loss between them, a tile at a time. It returns its share of the means.
+  // Forward pass, loss and backward pass, a tile at a time. Returns these samples' part of the
+  // minibatch's mean metrics.
   Metrics (*ppo_gradient)(const Pass&, const Objective&, float* gradient);
-  // Does so for the rows of x from `begin` to `end`, unless too few of their numbers are zero.
+  // Lists the nonzeros of the rows of x from `begin` to `end`. Returns false if there are too many.
   bool (*compress)(const Pass&, Nonzero* room, SparseRow* rows);
-  // Adds the later of `count` vectors, `stride` apart, to the first. Returns its squared norm.
+  // Sums `count` vectors that lie `stride` apart into the first. Returns the sum's squared norm.
   float (*add_up)(float* vectors, int64_t size, int64_t count, int64_t stride);
   void (*adam)(const AdamStep&, const float* grads, float* params, float* mean, float* mean_square,
                int64_t size);
@@ -116,7 +119,7 @@ struct InstructionSet {
 
 extern const InstructionSet baseline, avx2, avx512;
 
-// Memory of this thread, aligned to a cache line and valid until it calls `reuse_scratch`.
+// Thread-local memory, aligned to a cache line and valid until the thread calls `reuse_scratch`.
 void* scratch(int64_t bytes);
 void reuse_scratch();
 

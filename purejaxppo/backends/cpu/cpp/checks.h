@@ -1,4 +1,4 @@
-// Checked access to XLA's buffers, and errors in place of crashes.
+// Access to XLA's buffers that checks their shapes, so that a mistake is an error and not a crash.
 #pragma once
 
 #include <algorithm>
@@ -32,7 +32,8 @@ const InstructionSet* find_instruction_set(std::string_view name) {
   return name == "baseline" ? &baseline : nullptr;
 }
 
-// An array's leading axes come from `vmap`. Along any of them, an input may have size 1.
+// A buffer as one item for each agent. Its leading axes come from `vmap`, and an input may have
+// size 1 along any of them, to be broadcast.
 template <typename Element = const float>
 class Stack {
  public:

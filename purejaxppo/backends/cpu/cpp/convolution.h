@@ -1,4 +1,4 @@
-// A convolution is a dense layer on an image's patches. These layers cut and flatten the images.
+// A convolution is a dense layer on an image's patches. These layers cut and join the images.
 #pragma once
 
 #include "layer.h"
@@ -12,7 +12,7 @@ INLINE void add(const float* from, float* to, int64_t size) {
   for (; i < size; ++i) to[i] += from[i];
 }
 
-// A row for each place where the window fits, which holds its [size, size, channels].
+// im2col: one row for each position of the window, holding its [size, size, channels] values.
 class Patches final : public Layer {
  public:
   Values out;
@@ -68,7 +68,7 @@ class Patches final : public Layer {
   const int64_t size_, stride_;
 };
 
-// Flattens images and vectors, and lays them end to end.
+// Flattens images and vectors, and concatenates them.
 class Join final : public Layer {
  public:
   Values out;

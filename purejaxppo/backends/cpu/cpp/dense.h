@@ -6,7 +6,7 @@
 namespace purejaxppo {
 namespace {
 
-// A matrix among the parameters, or some of one's columns, with its gradient. A bias is one row.
+// A matrix of parameters, or some of its columns, with its gradient. A bias is a one-row matrix.
 struct Weights {
   int64_t start, rows, columns, stride;
   ConstMatrix value, transpose;
@@ -26,7 +26,7 @@ struct Weights {
   void write(float* all) const { copy(gradient, {all + start, rows, columns, stride}); }
 };
 
-// Its parameters are the bias, and then the kernel [inputs, outputs].
+// A hidden layer. Its parameters are the bias, and then the kernel [inputs, outputs].
 class Dense final : public Layer {
  public:
   Values out;
@@ -42,7 +42,7 @@ class Dense final : public Layer {
 
   static int64_t parameters(int64_t inputs, int64_t size) { return (1 + inputs) * size; }
 
-  // Layers are prepared from the last to the first, so the input hears of this in time.
+  // Layers are prepared from the last to the first, so the input sees `may_be_sparse` in time.
   void prepare(const Setup& setup) override {
     bias_.prepare(setup);
     kernel_.prepare(setup, in_.learned);
@@ -62,7 +62,8 @@ class Dense final : public Layer {
     if (in_.learned) multiply(as_is(delta), kernel_.transpose, {}, in_.delta);
     if (!in_.sparse) return multiply(flipped(in_.value), delta, total, total);
     add_outer_products(in_.sparse, delta, total);
-    // A delta that isn't finite shows in the bias, and would have spoilt the skipped rows too.
+    // In a dense product, 0 times a delta that isn't finite is NaN. Such a delta shows in the
+    // bias's gradient, so spread it from there to the rows that the sparse product skipped.
     if (all_finite(bias_.gradient)) return;
     for_vectors(total, [&](int64_t r, int64_t c) {
       store(total[r] + c, load(total[r] + c) + 0 * load(bias_.gradient.data + c));
@@ -76,12 +77,13 @@ class Dense final : public Layer {
   Weights bias_, kernel_;
 };
 
-// A dense layer with few outputs, so its vectors run along the inputs and it gives [outputs, rows].
+// An output layer. It has few outputs, so it vectorises over the inputs and gives [outputs, rows].
 class Head final : public Layer {
  public:
-  Matrix outputs, by_outputs;  // the tower lends it these
+  Matrix outputs, by_outputs;  // views of the tower's matrices
 
-  // Of two heads on one trunk, the second is first to run backward, and the other then `adds`.
+  // With two heads on one trunk, the second runs backward first and sets the trunk's delta. The
+  // first head then `adds` to it.
   Head(const LayerSpec& spec, Values& in, bool adds)
       : in_(in), start_(spec.start), size_(spec.size), adds_(adds) {}
 

@@ -1,4 +1,4 @@
-// Elementary functions of a vector, to about float32's precision. Each lets a NaN through.
+// Elementary functions of a vector, to about float32's precision. Each propagates a NaN.
 #pragma once
 
 #include "simd.h"
@@ -26,7 +26,7 @@ INLINE Vec small_expm1(Vec r) {
   return r + r * r * (tail * r + 0.5f);
 }
 
-// e^x = 2^n e^r, where n is x / ln(2) rounded. It is 0 below the normal numbers.
+// e^x = 2^n e^r, where n is x / ln(2) rounded. A subnormal result is flushed to 0.
 INLINE Vec exp(Vec x) {
   constexpr float kRounder = 1.5f * (1 << 23);  // adding it leaves an integer in the low bits
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n * high is exact

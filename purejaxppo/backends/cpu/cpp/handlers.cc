@@ -66,7 +66,7 @@ extern "C" bool purejaxppo_supports(const char* instruction_set) {
   return find_instruction_set(instruction_set);
 }
 
-// The floats that a tower's forward pass keeps for each row, or 0 if a call would refuse the tower.
+// The number of floats per row that a tower's forward pass keeps, or 0 if the tower is invalid.
 extern "C" int64_t purejaxppo_kept(const int64_t* layers, int64_t length) {
   int64_t kept = 0;
   reuse_scratch();

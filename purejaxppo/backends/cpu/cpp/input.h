@@ -1,4 +1,4 @@
-// The gather: some columns of x, for the tile's rows, as floats.
+// The input layer, which gathers the tile's rows from some columns of x and converts them to float.
 #pragma once
 
 #include "layer.h"
@@ -68,7 +68,7 @@ class Input final : public Layer {
     }
     for (int64_t r = 0; r < tile.size; ++r) {
       sparse_[r] = pass.sparse[tile.rows[r]];
-      // The rows are scattered, and the products that read them would wait for each in turn.
+      // The rows are scattered, and the products that read them would stall on each one.
       for (const Nonzero* at = sparse_[r].begin; at < sparse_[r].end; at += 64 / sizeof *at)
         __builtin_prefetch(at);
     }

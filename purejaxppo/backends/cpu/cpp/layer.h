@@ -1,5 +1,5 @@
-// What all layers have in common. They work on a tile of samples, small enough to stay in the
-// cache.
+// What all layers have in common. A layer works on a tile: a few samples, whose activations are
+// small enough to stay in the cache.
 #pragma once
 
 #include <new>
@@ -13,18 +13,18 @@ constexpr int64_t kMaxSize = int64_t{1} << 30;  // of any array's side, so no pr
 
 struct Tile {
   const Pass& pass;
-  int64_t* rows;          // where each is in the batch: all samples' first steps, then their second
-  int64_t samples, size;  // the size counts rows
-  float* last_carry;      // to write, if it isn't null
-  const float* by_last_carry;  // its gradient, if that isn't zero
+  int64_t* rows;               // each row's index in the batch, time-major
+  int64_t samples, size;       // `size` is the number of rows: samples times steps
+  float* last_carry;           // where to write the carry after the last step, or null
+  const float* by_last_carry;  // the gradient for that carry, or null for zero
 };
 
-// What flows from one layer to the next. An image has a row for each of its positions.
+// The activations between two layers. An image has a row for each of its positions.
 struct Values {
   int64_t columns, height, width;
   Matrix value;
-  Matrix delta;          // the loss's gradient, if the values depend on parameters
-  bool learned = false;  // whether they do
+  Matrix delta;          // the loss's gradient with respect to `value`, if `learned`
+  bool learned = false;  // whether the values depend on any parameter
   bool may_be_sparse = false;
   const SparseRow* sparse = nullptr;  // if it isn't null, it stands in for `value`
 
@@ -56,7 +56,7 @@ class Kept {
     }
   }
 
-  // The last row takes the place of `row`.
+  // Removes `row`, by moving the last row into its place.
   void drop(int64_t row) const {
     for (const Entry* entry = last_; entry; entry = entry->before) {
       Matrix& matrix = *entry->matrix;
@@ -85,7 +85,7 @@ struct Setup {
 class Layer {
  public:
   virtual void prepare(const Setup&) {}
-  virtual void read(const Tile&) {}  // from the batch, before either pass
+  virtual void read(const Tile&) {}  // gathers from the batch, before either pass
   virtual void forward(const Tile&) {}
   // Adds to the layer's own gradient, and sets the `delta` of its input if that is learned.
   virtual void backward(const Tile&) {}

@@ -1,4 +1,4 @@
-// `PPO.loss` and its gradient, for a vector of rows at a time. That function is the reference.
+// `PPO.loss` and its gradient, for one SIMD vector of rows at a time. `PPO.loss` is the reference.
 #pragma once
 
 #include "functions.h"
@@ -18,7 +18,7 @@ class Loss {
     for (int64_t i = 0; i < o_.outputs; ++i) by_log_std_[i] = Vec{};
   }
 
-  // The critic's output is the last.
+  // Writes the loss's gradient to `by_outputs`. The value is the last row of `outputs`.
   void differentiate(const Tile& tile, ConstMatrix outputs, Matrix by_outputs) {
     for (int64_t r = 0; r < tile.size; r += kLanes) {
       // Lanes past the last row repeat it, and `real_` keeps them out of every sum.
@@ -42,7 +42,7 @@ class Loss {
   }
 
  private:
-  // The clipped objective. It returns the loss's slope along the new log-probability.
+  // Accumulates the clipped objective, and returns its gradient for the new log-probability.
   Vec by_log_prob(Vec log_prob, Vec entropy) {
     const Vec log_ratio = log_prob - gather(o_.log_probs), ratio = exp(log_ratio);
     const Vec held = at_most(at_least(ratio, splat(1 - o_.clip_eps)), splat(1 + o_.clip_eps));

@@ -1,4 +1,4 @@
-// Matrices whose rows are walked in whole vectors.
+// Matrices whose rows are padded to whole SIMD vectors.
 #pragma once
 
 #include "arithmetic.h"
@@ -7,13 +7,13 @@
 namespace purejaxppo {
 namespace {
 
-// It is the same for every instruction set, so that all of them keep arrays of one size.
+// Rows are padded to a multiple of this for every instruction set, so that buffers have one size.
 constexpr int64_t kPadding = 16;
 
 int64_t padded(int64_t size) { return (size + kPadding - 1) / kPadding * kPadding; }
 int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Row-major, with `columns` in use of each `stride`.
+// A row-major matrix. Rows are `stride` floats apart, and the first `columns` of each are in use.
 template <typename Float>
 struct View {
   Float* data;
@@ -71,7 +71,7 @@ bool all_finite(ConstMatrix matrix) {
   return !nonzero_lanes(any & 0x7fffffff);
 }
 
-// Short rows are the rule, and for those a call of memcpy costs more than the copy.
+// Most rows are short, and for those a call of memcpy costs more than the copy.
 INLINE void copy(const float* from, float* to, int64_t size) {
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) store(to + i, load(from + i));

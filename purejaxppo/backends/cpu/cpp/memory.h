@@ -1,4 +1,4 @@
-// A gated recurrent unit over the tile's sequences. `memory.py` is its reference.
+// A gated recurrent unit over the tile's sequences. `GRULayer` in memory.py is the reference.
 #pragma once
 
 #include "dense.h"
@@ -7,7 +7,7 @@
 namespace purejaxppo {
 namespace {
 
-// Its parameters are the bias, the kernel and the recurrent kernel, each three gates wide.
+// The GRU's parameters are the bias, the kernel and the recurrent kernel, each three gates wide.
 class Memory final : public Layer {
  public:
   Values out;
@@ -90,7 +90,7 @@ class Memory final : public Layer {
       multiply(as_is(by_z), keep.recurrent.transpose, by_carry, by_carry);
       multiply(as_is(by_recalled), fresh.recurrent.transpose, by_carry, by_carry);
     }
-    // What doesn't depend on the step after is left for a few large products.
+    // The weights' gradients don't feed the recurrence, so they are a few large products here.
     for (Gate& gate : gates_) {
       const Matrix delta = gate.delta.slice(0, tile.size);
       add_rows(delta, gate.bias.gradient.data);
@@ -112,7 +112,7 @@ class Memory final : public Layer {
  private:
   struct Gate {
     Weights bias, kernel, recurrent;
-    Matrix value{}, delta{};  // the delta is that of the sum before the gate's function
+    Matrix value{}, delta{};  // the delta is for the pre-activation
   };
 
   // The samples' rows of `all`, or zeros if it is null.
@@ -126,7 +126,7 @@ class Memory final : public Layer {
 
   Values& in_;
   Gate gates_[3]{};
-  Matrix carries_{}, recalled_{};  // before each step: the carry, and its term in the new value
+  Matrix carries_{}, recalled_{};  // by step: the incoming carry, and its term in the candidate
   Matrix carry_{}, by_recalled_{};
 };
 

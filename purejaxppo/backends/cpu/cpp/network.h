@@ -1,4 +1,4 @@
-// A network's towers and their inputs, with every shape checked, and how its samples make tasks.
+// A network's towers and inputs, with every shape checked, and the split of its samples into tasks.
 //
 // Tasks depend on one agent's shapes alone, so results are the same bits on any number of threads.
 #pragma once
@@ -11,12 +11,12 @@
 namespace purejaxppo {
 namespace {
 
-constexpr int64_t kTileUnit = 6, kTileSamples = 48;      // the products take six rows at a time
-constexpr int64_t kTileFloats = 1 << 18;                 // of activations, unless a unit has more
-constexpr int64_t kGradientRows = 512, kMaxChunks = 32;  // each chunk needs a gradient of its own
+constexpr int64_t kTileUnit = 6, kTileSamples = 48;  // the products take six rows at a time
+constexpr int64_t kTileFloats = 1 << 18;             // of activations, unless six samples need more
+constexpr int64_t kGradientRows = 512, kMaxChunks = 32;  // each chunk needs a gradient buffer
 constexpr double kWorkPerThread = 4e5;                   // multiply-adds that repay waking a thread
 
-// As many threads as the `work` repays, and the `tasks` can occupy.
+// The number of threads to use: no more than `work` makes worthwhile, or than there are `tasks`.
 template <typename Pool>
 int64_t workers_for(Pool& pool, double work, int64_t tasks) {
   const int64_t wanted = std::min<double>(work / kWorkPerThread, tasks);
@@ -30,8 +30,8 @@ TowerSpec tower_spec(Sizes layers, int64_t inputs, int64_t parameters) {
           inputs, parameters};
 }
 
-// What every call starts with. The second tower is the critic's, and has no layers if there is
-// none.
+// The arguments that every call starts with. The second tower is the critic's, and has no layers
+// if there is no separate critic.
 struct NetworkArguments {
   std::string_view instruction_set;
   Sizes layers[2];
@@ -106,11 +106,12 @@ class Network {
     return !any_is_not;
   }
 
-  // A rough count of one agent's multiply-adds in a forward pass. Images reuse their parameters.
+  // A rough count of one agent's multiply-adds in a forward pass. `kept` counts convolutions.
   double work(int64_t samples) const { return double(samples) * steps * (parameters + 16 * kept); }
 
-  // One of `chunks` shares of the `samples`. The thread's scratch is free for it. Activations are
-  // kept tile by tile, so the passes that share them must cut the samples `in_tiles`.
+  // Describes the pass over one of `chunks` parts of the `samples`, and frees the thread's scratch
+  // for it. Activations are kept tile by tile, so a forward and a backward pass that share them
+  // must both split the samples `in_tiles`.
   Pass pass(int64_t agent, int64_t tower, int64_t samples, int64_t chunk, int64_t chunks,
             bool in_tiles) const {
     const Part& part = parts_[tower];

@@ -6,7 +6,7 @@
 namespace purejaxppo {
 namespace {
 
-// Its parameters are the bias, and then the scale.
+// The layer's parameters are the bias, and then the scale.
 class Norm final : public Layer {
  public:
   Norm(const LayerSpec& spec, Values& values, Kept& kept)
@@ -47,7 +47,7 @@ class Norm final : public Layer {
       const auto by_unit = [&](int64_t c) {
         return load(delta[r] + c) * load(scale_.value.data + c);
       };
-      // Neither a shift of the row nor a stretch of it changes the result.
+      // Shifting or scaling a row doesn't change its output, so the gradient loses those two parts.
       const float shift = mean(by_unit);
       const float stretch = mean([&](int64_t c) { return by_unit(c) * unit(c); });
       for (int64_t c = 0; c < padded(size_); c += kLanes) {

@@ -6,7 +6,7 @@
 namespace purejaxppo {
 namespace {
 
-// Such a block of the left factor, and a strip of the right one, stay in the first cache.
+// A block of the left factor of this size, and a strip of the right factor, fit in the L1 cache.
 constexpr int64_t kBlockRows = 66, kBlockDepth = 64;
 
 // A left factor is read a number at a time, so it may be transposed at no cost.

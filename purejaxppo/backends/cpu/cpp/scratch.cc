@@ -1,4 +1,4 @@
-// Each thread keeps its blocks, and hands them out in the same order to every task.
+// Scratch memory. Each thread keeps its blocks, and reuses them in the same order for every task.
 #include <algorithm>
 #include <cstddef>
 #include <vector>

@@ -34,7 +34,7 @@ INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec
 INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 INLINE Vec splat(float value) { return value - Vec{}; }
 
-// Both let a NaN in `v` through. Left to itself, GCC takes two instructions for each.
+// Both propagate a NaN in `v`. Left to itself, GCC takes two instructions for each.
 #if defined(__AVX512F__)
 INLINE Vec at_most(Vec v, Vec limit) { return _mm512_min_ps(limit, v); }
 INLINE Vec at_least(Vec v, Vec limit) { return _mm512_max_ps(limit, v); }
@@ -112,7 +112,7 @@ INLINE void transpose_square(const float* from, int64_t from_stride, float* to, 
     store(to + i * to_stride, rows[i]);
 }
 
-// Which lanes are before `count`.
+// A mask of the first `count` lanes.
 INLINE Bits first_lanes(int64_t count) {
   Bits lanes;
   UNROLL for (int lane = 0; lane < kLanes; ++lane)

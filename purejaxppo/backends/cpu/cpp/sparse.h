@@ -1,5 +1,5 @@
 // Rows that are mostly zero, as grids and one-hot codes are, and the products that skip the zeros.
-// While the other factor is finite, those give the sums of `multiply`, in the same order.
+// If the other factor is finite, they take the sums of the dense `multiply`, in the same order.
 #pragma once
 
 #include "products.h"
@@ -7,7 +7,7 @@
 namespace purejaxppo {
 namespace {
 
-// Lists the nonzeros of `count` rows, which `row(r)` gives. It returns false if there are too many.
+// Lists the nonzeros of `count` rows, which `row(r)` gives. Returns false if there are too many.
 template <typename Row>
 bool compress_rows(int64_t count, int64_t columns, Row row, Nonzero* room, SparseRow* rows) {
   Nonzero *next = room, *const limit = room + count * columns / kColumnsForEachNonzero;

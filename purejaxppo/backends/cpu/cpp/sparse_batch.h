@@ -1,4 +1,4 @@
-// An update reads each row of x many times, so the zeros of a sparse one are dropped just once.
+// A sparse x, compressed once for a whole update, which reads each row in every epoch.
 #pragma once
 
 #include "network.h"
@@ -25,7 +25,7 @@ class SparseBatch {
     if (!is_sparse) rows_ = {}, rooms_.clear();
   }
 
-  // It is null for a critic with inputs of its own.
+  // Returns null if x is not sparse, or if the pass is of a critic that reads another x.
   const SparseRow* rows(const Pass& pass) const {
     return rows_.size() && pass.x == first_.x && pass.tower.inputs == first_.tower.inputs
                ? rows_.data()

@@ -1,4 +1,4 @@
-// The calls that do a part of the work: acting, and the pieces of a step on any other loss.
+// The separate forward, backward and Adam calls, for acting and for losses that XLA computes.
 #pragma once
 
 #include "network.h"
@@ -6,11 +6,11 @@
 namespace purejaxppo {
 namespace {
 
-constexpr double kWorkToBalance = 2e7;  // with so much for each thread, a slow one gets help
+constexpr double kWorkToBalance = 2e7;  // past this per thread, tasks are cut finer to balance
 constexpr int64_t kAdamChunk = 1 << 14;
-constexpr double kAdamWork = 20;  // for each parameter, as the time of so many multiply-adds
+constexpr double kAdamWork = 20;  // Adam's time for one parameter, in multiply-adds
 
-// Calls `task(agent, tower, chunk)` for each of them.
+// Calls `task(agent, tower, chunk)` for every combination of the three.
 template <typename Pool, typename Task>
 void run_chunks(Pool& pool, const Network& net, int64_t chunks, double work, const Task& task) {
   const int64_t count = net.agents * net.towers * chunks;
@@ -20,7 +20,7 @@ void run_chunks(Pool& pool, const Network& net, int64_t chunks, double work, con
   });
 }
 
-// An empty `kept` asks for no activations.
+// The forward pass. If `kept_buffer` is empty, no activations are kept.
 template <typename Pool>
 void forward(Pool& pool, const NetworkArguments& given, const Buffer& outputs_buffer,
              const Buffer& carry_buffer, const Buffer& kept_buffer) {
@@ -33,7 +33,7 @@ void forward(Pool& pool, const NetworkArguments& given, const Buffer& outputs_bu
                            false);
   const Stack<float> kept(kept_buffer, net.leading, {width * net.rows}, "kept", false);
 
-  // A row's result doesn't depend on its neighbours, so here the threads may decide the tasks.
+  // A row's result doesn't depend on its neighbours, so the split may depend on the threads.
   const int64_t threads = workers_for(pool, net.agents * net.work(net.batch), net.batch);
   const int64_t for_each = net.work(net.batch) > kWorkToBalance * threads ? 4 : 1;
   const int64_t wanted =
@@ -60,7 +60,7 @@ void backward(Pool& pool, const NetworkArguments& given, const Buffer& kept_buff
                        "by_carry");
   const Stack<float> gradient(gradient_buffer, net.leading, {size}, "gradient", false);
 
-  // With several chunks, whichever thread finishes a tower's last one adds up their shares.
+  // With several chunks, whichever thread finishes a tower's last one sums their gradients.
   const std::unique_ptr<float[]> shares(chunks > 1 ? new float[net.agents * chunks * size]
                                                    : nullptr);
   std::vector<std::atomic<int64_t>> finished(net.agents * net.towers);

@@ -1,4 +1,4 @@
-// Parallel loops, one after another, on threads that are borrowed from a pool once.
+// Runs a series of parallel loops on threads that are borrowed from XLA's pool just once.
 #pragma once
 
 #include <atomic>
@@ -44,7 +44,7 @@ class Team {
   }
 
  private:
-  // Each worker starts on its own range, so from loop to loop it meets data that it has cached.
+  // Each worker starts on the same range in every loop, whose data is still in its cache.
   struct alignas(64) Range {
     std::atomic<int64_t> left{0};
     int64_t end = 0;
@@ -76,7 +76,8 @@ class Team {
     void help(int64_t worker) {
       // A pool whose queue is full runs a task at once, and the leader can't wait for itself.
       if (std::this_thread::get_id() == leader) return;
-      // Were denormals flushed on some threads only, the bits would depend on the schedule.
+      // Take the leader's floating-point modes. If only some threads flushed denormals, results
+      // would depend on the schedule.
       std::fenv_t own_modes;
       std::fegetenv(&own_modes);
       std::fesetenv(&float_modes);

@@ -33,7 +33,7 @@ class Tower {
     for (int64_t l = depth_; l-- > 0;) layers_[l]->prepare(setup);
   }
 
-  // `kept` is where the forward pass leaves what the backward pass reads.
+  // Gathers the tile's inputs. `kept` is where the forward pass leaves its activations.
   void read(const Tile& tile, float* kept) {
     kept_.place(kept, tile.size);
     for (int64_t l = 0; l < depth_; ++l) layers_[l]->read(tile);
@@ -43,9 +43,9 @@ class Tower {
     for (int64_t l = 0; l < depth_; ++l) layers_[l]->forward(tile);
   }
 
-  // A clipped sample often has a gradient of exactly 0, and then it needn't go backward.
+  // A clipped sample often has a gradient of exactly 0, and then skips the backward pass.
   void drop_rows_without_gradient(Tile& tile) {
-    if (memory_) return;  // later steps send theirs through it
+    if (memory_) return;  // in a GRU, the gradients of later steps flow through every row
     const int64_t before = tile.size;
     for (int64_t r = before; r-- > 0;) {
       int64_t zeros = 0;
@@ -67,7 +67,7 @@ class Tower {
   }
 
  private:
-  // An input opens a branch, the next layers extend it, and a join makes one of all the branches.
+  // An input opens a branch, the next layers extend it, and a join concatenates all branches.
   void add(const LayerSpec& spec) {
     const uint64_t all_bits = spec.size | spec.start | spec.height | spec.width | spec.stride;
     require(all_bits < kMaxSize, "a size is out of range");
@@ -135,7 +135,7 @@ class Tower {
 
   const TowerSpec spec_;
   Layer** const layers_;
-  Values** ends_;  // of the open branches
+  Values** ends_;  // the outputs of the open branches
   Head* heads_[2]{};
   Kept kept_;
   int64_t depth_ = 0, branches_ = 0, num_heads_ = 0, num_outputs_ = 0, memory_ = 0,

@@ -1,4 +1,4 @@
-// All of a PPO update's gradient steps. `XLABackend.minibatch_steps` is the reference.
+// All of a PPO update's gradient steps. `descend` in core/sgd.py is the reference.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 namespace purejaxppo {
 namespace {
 
-// These two are in the order of `HPARAMS` and `Results.rows` in update.py.
+// `Hparams` and `Row` are in the order of `HPARAMS` and `Results.rows` in backends/arrays.py.
 struct Hparams {
   float clip_eps, vf_coef, ent_coef, max_grad_norm, target_kl;
 };
@@ -59,15 +59,15 @@ class Update {
     check();
   }
 
-  // While there are enough agents, each thread has whole ones. Then all threads share each of the
-  // rest.
+  // Each thread updates whole agents while there are enough to go round. The remaining agents are
+  // updated one after another, each split across all threads.
   template <typename Pool>
   void run(Pool& pool) const {
     const double work = 3 * net_.work(samples_) * steps_ * net_.agents;
     const int64_t tasks = net_.towers * chunks_,
                   workers = workers_for(pool, work, net_.agents * tasks);
     const int64_t rest = net_.agents % workers, sharing = std::min(tasks, workers);
-    // One agent can occupy only `sharing` threads. If as many are left, a thread each is as quick.
+    // One agent can occupy only `sharing` threads, so if that many remain, they get a thread each.
     const int64_t whole = rest < sharing ? net_.agents - rest : net_.agents;
     Team team(pool, workers);
     team.run(whole, [&](int64_t agent) {
@@ -82,7 +82,7 @@ class Update {
     Hparams hparams;
     std::memcpy(&hparams, hparams_[agent], sizeof hparams);
     const int64_t size = state_.size;
-    const float* schedule = schedule_[agent];  // Adam's rate and epsilon, for each step taken
+    const float* schedule = schedule_[agent];  // Adam's learning rate and epsilon, by step taken
     std::vector<float> gradient(chunks_ * size), squares(slices_);
     const bool x_is_finite = net_.x_is_finite(agent);
     const SparseBatch sparse(net_, agent, team);
