@@ -253,7 +253,9 @@ def _read_network(
         # Checked, because the name is looked up as a function and the file may be anyone's.
         activation=check_field("activation", entry["activation"]),
         layer_norm=entry["layer_norm"],
-        convolutions=tuple(tuple(map(ConvolutionShape._make, x)) for x in entry["convolutions"]),
+        convolutions=tuple(
+            tuple(ConvolutionShape(*layer) for layer in stack) for stack in entry["convolutions"]
+        ),
         memory_size=entry["memory_size"],
         cell=_CELLS[cell.pop("name")](**cell) if cell else None,
         image_shape=tuple(entry["image_shape"]) if entry.get("image_shape") else None,
