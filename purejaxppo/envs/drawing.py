@@ -1,96 +1,66 @@
-"""Pictures of an environment's states, by whichever means it has."""
+"""Pictures of an episode, for `purejaxppo render`."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.randomized import Randomized
-from purejaxppo.envs.suites.physics import PhysicsAdapter
-from purejaxppo.envs.teams import Team
+from purejaxppo.envs.protocol import Draw, Environment
 from purejaxppo.util.extras import from_extra
 
-Draw = Callable[[Sequence[PyTree], PyTree], Iterable[Any]]  # from states and params to images
 
-_CLASSIC_CONTROL = "gymnax.environments.classic_control."
-_ANIMATED = ("Catch-bsuite", "Pong-misc", "PointRobot-misc", "MetaMaze-misc", "FourRooms-misc")
+def drawer_for(env: Environment) -> tuple[Draw, float]:
+    """Return a function `(states, params) -> images`, and the frames per second to show them at.
 
-
-def drawer_for(env: Any) -> tuple[Draw, float]:
-    """Return how to draw an episode, and its frames per second, or raise `ValueError`."""
-    if isinstance(env, Randomized):
-        draw, rate = drawer_for(env.wrapped)
-        return lambda xs, params: draw([x.inner for x in xs], env.params_of(xs[0], params)), rate
-    env = getattr(env, "wrapped", env)
-    name = getattr(env, "name", type(env).__name__)
-    if type(env).__module__.startswith(_CLASSIC_CONTROL):
-        import_pygame()
-        from gymnax.visualize.vis_gym import render_gym_frame
-
-        return partial(_each, partial(render_gym_frame, name)), 25
-    if type(env).__module__.startswith("gymnax.") and (name in _ANIMATED or "MinAtar" in name):
-        return partial(_by_gymnax, env), 10
-    if isinstance(env, PhysicsAdapter | Team):
-        return partial(_by_suite, env), getattr(env, "frames_per_second", 10)
-    if not callable(getattr(env, "render", None)):
+    Raises:
+        ValueError: If the environment has neither `draw` nor `render`.
+    """
+    if env.draw is None and env.render is None:
         raise ValueError(
-            f"{name} can't be drawn. An environment of your own can, if it has a method "
+            f"{env.name} can't be drawn. A custom environment can, if it has a method "
             "render(state, params) that returns an image."
         )
-    return partial(_each, env.render), 10
+    return partial(_images, env), env.frames_per_second
 
 
 def import_pygame() -> None:
+    """Import pygame for use without a screen, or raise an error that says how to install it."""
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or it complains at every frame
         os.environ.setdefault(driver, "dummy")
     from_extra("pygame", "render")
 
 
-def _each(render: Callable[..., Any], states: Sequence[PyTree], params: PyTree) -> Iterator[Any]:
+def _images(env: Any, states: Sequence[PyTree], params: PyTree) -> Iterator[Any]:
+    """Yield an image of each state. A Matplotlib figure is converted, and closed after use."""
+    if env.draw is not None:
+        picture = None
+        for picture in env.draw(states, params):
+            yield _pixels(picture)
+        _close(picture)
+        return
     for state in states:
-        drawn = render(state, params)
-        figure = drawn[0] if isinstance(drawn, tuple) else drawn  # gymnax returns `fig, ax`
-        if hasattr(figure, "canvas"):
-            drawn = _pixels(figure)
-            _close(figure)
-        yield drawn
+        drawn = env.render(state, params)
+        picture = drawn[0] if isinstance(drawn, tuple) else drawn  # gymnax gives `(figure, axes)`
+        image = _pixels(picture)
+        _close(picture)
+        yield image
 
 
-def _by_suite(env: Any, states: Sequence[PyTree], params: PyTree) -> Iterator[np.ndarray]:
-    """Its `draw` gives images, or one figure that it changes for each."""
-    with redirect_stdout(sys.stderr):
-        frames = env.draw(list(states))
-    for frame in frames:
-        yield _pixels(frame) if hasattr(frame, "canvas") else frame
-    if hasattr(frame, "canvas"):
-        _close(frame)
-
-
-def _by_gymnax(env: Any, states: Sequence[PyTree], params: PyTree) -> Iterator[np.ndarray]:
-    from gymnax.visualize import Visualizer
-
-    visualizer = Visualizer(env, params, states)
-    visualizer.init()
-    for frame in range(len(states)):
-        visualizer.update(frame)
-        yield _pixels(visualizer.fig)
-    _close(visualizer.fig)
-
-
-def _pixels(figure: Any) -> np.ndarray:
+def _pixels(picture: Any) -> Any:
+    if not hasattr(picture, "canvas"):  # it is an image already
+        return picture
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    canvas = FigureCanvasAgg(figure)
+    canvas = FigureCanvasAgg(picture)
     canvas.draw()
     return np.array(canvas.buffer_rgba())
 
 
-def _close(figure: Any) -> None:
-    from matplotlib import pyplot
+def _close(picture: Any) -> None:
+    if hasattr(picture, "canvas"):
+        from matplotlib import pyplot
 
-    pyplot.close(figure)
+        pyplot.close(picture)

@@ -1,6 +1,11 @@
-"""Environments that live in Python, and that the compiled program steps through a callback.
+"""Gymnasium environments, which live in Python. The compiled program steps them by callback.
 
-A state holds only a *ticket*: which environments are its own, and how far they have got.
+A training state can't hold Python objects. So a `_Pool` keeps the environments, and the state holds
+a *ticket* of four integers: a handle that finds them in the pool, a counter, and two words of seed.
+Each callback takes a ticket and returns the next one, with the counter advanced. That orders the
+callbacks, and shows when a state is stale, as it is after a resume or when it is run twice.
+
+Here an *agent* is one of the independent learners under `vmap`. Each has its own environments.
 """
 
 import logging
@@ -29,20 +34,20 @@ from purejaxppo.util.digests import digest
 from purejaxppo.util.errors import refuse_if_new, unknown_name
 from purejaxppo.util.signals import Interrupts
 
-_HANDLE, _TURNS, _SEED = 0, 1, slice(2, 4)  # the places in a ticket
-_STEPS_TO_COMPARE = 64
-_STEPS_TO_FIND_INFO = 2000  # beyond one whole episode
+_HANDLE, _COUNTER, _SEED = 0, 1, slice(2, 4)  # the positions in a ticket
+_STEPS_TO_COMPARE = 64  # of random play, to tell whether two environments behave alike
+_STEPS_TO_FIND_INFO = 2000  # of random play beyond one whole episode, to meet `log_info` entries
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Live:
-    """One agent's environments."""
+    """One agent's parallel environments."""
 
     envs: list[Any]
-    obs: list[PyTree]  # as each of them gave it
-    turns: int
+    obs: list[PyTree]  # each environment's latest observation
+    counter: int  # of the one ticket that is valid for them
     finished: set[int]  # the rows whose episode ended and wasn't restarted
 
     def close(self) -> None:
@@ -51,7 +56,7 @@ class _Live:
 
 
 class _Pool:
-    """The environments of all agents. Its methods take and give one agent's arrays."""
+    """The environments of all agents. `start`, `resume` and `step` work on one agent's arrays."""
 
     def __init__(self, spec: "HostSpec") -> None:
         self._adapter, self._fields, self._logged = spec.env, spec.observations.fields, spec.logged
@@ -62,8 +67,12 @@ class _Pool:
         weakref.finalize(self, _close_all, self._live)
 
     def for_each_agent(self, method: Callable[..., Any], *arguments: PyTree) -> PyTree:
-        """Under `vmap` the ticket, which comes first, has the agents' axes in front."""
-        arguments = jax.tree.map(lambda x: np.asarray(x).copy(), arguments)  # it may keep them
+        """Call `method` for each agent, and stack the results.
+
+        The first argument is the ticket. Under `vmap`, its leading axes are those of the agents.
+        """
+        # XLA will reuse these buffers, and an environment may keep the action that it was given.
+        arguments = jax.tree.map(lambda x: np.asarray(x).copy(), arguments)
         try:
             with self._interrupts.heeded():
                 return self._mapped(method, arguments)
@@ -79,21 +88,25 @@ class _Pool:
         return jax.tree.map(lambda *x: np.stack(x).reshape(axes + x[0].shape), *each)
 
     def start(self, count: int, ticket: np.ndarray) -> PyTree:
-        """The same seed and number of turns give the same episodes."""
+        """Make and reset `count` environments. Return their ticket and their observations.
+
+        The same seed and counter give the same episodes.
+        """
         envs = [self._adapter.make() for _ in range(count)]
-        seeds = np.random.SeedSequence(ticket[_TURNS:].tolist()).generate_state(count).tolist()
+        seeds = np.random.SeedSequence(ticket[_COUNTER:].tolist()).generate_state(count).tolist()
         obs = [self._adapter.reset(env, seed)[0] for env, seed in zip(envs, seeds, strict=True)]
         handle = secrets.randbits(32)  # so that a ticket from another process matches none here
-        self._live[handle] = _Live(envs, obs, int(ticket[_TURNS]), set())
-        # No one says when a state is dropped, so room is kept for training and two evaluations.
+        self._live[handle] = _Live(envs, obs, int(ticket[_COUNTER]), set())
+        # Nothing tells the pool when a state is dropped. So it keeps room for each agent's training
+        # and two evaluations, and beyond that closes the least recently used environments.
         while len(self._live) > 3 * self._most_agents + 8:
             self._live.popitem(last=False)[1].close()
-        return np.array([handle, *ticket[_TURNS:]], np.uint32), _flat(self._fields, obs)
+        return np.array([handle, *ticket[_COUNTER:]], np.uint32), _flat(self._fields, obs)
 
     def resume(self, count: int, ticket: np.ndarray) -> PyTree:
         """Return the ticket, the observations, and whether the episodes under way are lost."""
         if is_lost := self._find(ticket) is None:
-            if ticket[_TURNS] and not self._has_warned:
+            if ticket[_COUNTER] and not self._has_warned:
                 self._has_warned = True
                 _log.warning("A state doesn't hold Gymnasium's environments, so episodes restart.")
             ticket = self.start(count, ticket)[0]
@@ -101,10 +114,18 @@ class _Pool:
         return _next(ticket, live), _flat(self._fields, live.obs), np.bool_(is_lost)
 
     def step(self, count: int, ticket: np.ndarray, actions: PyTree, *, restart: bool) -> PyTree:
-        if self._find(ticket) is None and not ticket[_TURNS]:  # agents with one key share a start
+        """Step each environment.
+
+        Returns:
+            The next ticket, the observations after any reset, those from before it, and an array
+            whose rows are the reward, `terminated`, `truncated` and each logged entry of `info`.
+        """
+        # Agents that were given one key share a first ticket, which only the first of them can use.
+        if self._find(ticket) is None and not ticket[_COUNTER]:
             ticket = self.start(count, ticket)[0]
         if (live := self._find(ticket)) is None:
-            # Under `vmap`, an agent whose loop has ended is still asked, and the answer dropped.
+            # Under `vmap`, an agent whose while loop has ended is still stepped, and JAX discards
+            # the result. Its ticket is stale by then.
             obs = [np.zeros((count, x.size), x.dtype) for x in self._fields]
             return ticket, obs, obs, np.full((3 + len(self._logged), count), np.nan, np.float32)
         numbers = np.zeros((count, 3 + len(self._logged)), np.float32)
@@ -127,8 +148,9 @@ class _Pool:
         return _next(ticket, live), obs, final, numbers.T
 
     def _find(self, ticket: np.ndarray) -> _Live | None:
+        """Return the ticket's environments, or None if the ticket is stale or unknown."""
         live = self._live.get(handle := int(ticket[_HANDLE]))
-        if live is None or live.turns != ticket[_TURNS]:
+        if live is None or live.counter != ticket[_COUNTER]:
             return None
         self._live.move_to_end(handle)
         return live
@@ -150,9 +172,9 @@ def _flat(fields: Sequence[Field], observations: Sequence[PyTree]) -> list[np.nd
 
 
 def _next(ticket: np.ndarray, live: _Live) -> np.ndarray:
-    """Each ticket serves once, so that two copies of a state can't share environments."""
-    live.turns = live.turns % (2**32 - 1) + 1
-    return np.array([ticket[_HANDLE], live.turns, *ticket[_SEED]], np.uint32)
+    """Issue the next ticket. Each is valid once, so two copies of a state never interfere."""
+    live.counter = live.counter % (2**32 - 1) + 1
+    return np.array([ticket[_HANDLE], live.counter, *ticket[_SEED]], np.uint32)
 
 
 def _number(value: Any, what: str) -> float:
@@ -169,6 +191,7 @@ def _entry(info: Mapping[str, Any], name: str) -> Any:
 
 
 def _entries(info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the path and the value of every entry of a nested `info`."""
     for key, value in info.items():
         if isinstance(value, Mapping):
             yield from _entries(value, f"{prefix}{key}/")
@@ -183,15 +206,11 @@ def _close_all(live: Mapping[int, _Live]) -> None:
 
 @dataclass(frozen=True, eq=False)
 class HostSpec(EnvSpec):
-    on_host = True
+    """The spec of a Gymnasium environment. The `state` of its `EnvBatch` is a ticket."""
 
-    def fingerprint(self) -> list[Any]:
-        traces, callers = [], np.random.get_state()
-        for _ in range(2):
-            np.random.seed(0)  # which many environments draw from
-            traces.append(digest(random_trace(self, self.env.make())))
-        np.random.set_state(callers)
-        return [self.time_limit, self.env.wrappers, traces[0] == traces[1] and traces[0]]
+    env: Any  # a `GymnasiumAdapter`, whose `reset` and `step` work on Python objects
+
+    on_host = True
 
     def __post_init__(self) -> None:
         if self.logged:
@@ -214,7 +233,7 @@ class HostSpec(EnvSpec):
     def step(
         self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
     ) -> tuple[EnvBatch, Outcome]:
-        # Each array that crosses costs time, so the small ones share one.
+        # Each array that a callback returns costs time, so the small ones are packed into one.
         numbers = jax.ShapeDtypeStruct((3 + len(self.logged), len(keys)), jnp.float32)
         step = partial(self._pool.step, restart=restart)
         ticket, obs, final, (reward, terminated, truncated, *logged) = self._call(
@@ -223,6 +242,19 @@ class HostSpec(EnvSpec):
         info = dict(zip(self.logged, logged, strict=True))
         outcome = Outcome(reward, terminated != 0, truncated != 0, tuple(final), info)
         return EnvBatch(tuple(obs), ticket), outcome
+
+    def for_evaluation(self, env_params: Any = None) -> "HostSpec":
+        return self
+
+    def fingerprint(self) -> list[Any]:
+        """Return the time limit, the wrappers, and a digest of random play if that repeats."""
+        digests, callers_state = [], np.random.get_state()
+        for _ in range(2):
+            np.random.seed(0)  # many environments draw from NumPy's global generator
+            digests.append(digest(_random_trace(self, self.env.make())))
+        np.random.set_state(callers_state)
+        first, second = digests
+        return [self.time_limit, self.env.wrappers, first if first == second else False]
 
     @contextmanager
     def original_errors(self) -> Iterator[None]:
@@ -241,7 +273,14 @@ class HostSpec(EnvSpec):
     def _call(
         self, method: Callable[..., Any], count: int, results: Callable[..., Any], *arguments: Any
     ) -> Any:
-        """It gives a ticket, and then the `results`, a function of the observations' types."""
+        """Call a method of the pool from the compiled program.
+
+        Args:
+            method: Takes `count` and `arguments`. It returns a ticket, and then its other results.
+            count: The number of parallel environments.
+            results: Maps the observations' shapes and dtypes to those of the other results.
+            *arguments: The ticket, and any further arrays.
+        """
         obs = [jax.ShapeDtypeStruct((count, x.size), x.dtype) for x in self.observations.fields]
         types = (jax.ShapeDtypeStruct((4,), jnp.uint32), *results(obs))
         function = partial(self._pool.for_each_agent, partial(method, count))
@@ -249,8 +288,8 @@ class HostSpec(EnvSpec):
         def in_place(_: Any, outputs: PyTree, *arguments: PyTree) -> None:
             jax.tree.map(np.copyto, jax.tree.map(np.asarray, outputs), function(*arguments))
 
-        # The tickets order the calls, and JAX can't map an `io_callback` inside a while loop. A
-        # CPU shares its buffers, which is much quicker than copying them.
+        # JAX can't `vmap` an `io_callback` inside a while loop, and a pure callback is enough as
+        # the tickets order the calls. On a CPU, `buffer_callback` is much faster still.
         return jax.lax.platform_dependent(
             *arguments,
             cpu=buffer_callback(in_place, types, vmap_method="broadcast_all"),
@@ -258,7 +297,7 @@ class HostSpec(EnvSpec):
         )
 
 
-def on_host(
+def make_host_spec(
     env: Any, make: Callable[[], Any] | None, env_params: Any, squash_actions: bool
 ) -> HostSpec:
     """Return a Gymnasium environment's spec. Without `make` to build more, `env` is copied."""
@@ -274,22 +313,23 @@ def on_host(
     spec = HostSpec(
         env=adapter,
         default_params=None,
+        base_params=None,
         observations=observations,
         default_actions=actions,
         traceable_actions=False,
         dtypes=lambda _: EnvBatch(tuple(x.dtype for x in observations.fields), None),
         key_impl=None,
     )
-    spec.params(env_params)
+    spec.params(env_params)  # which refuses any
     if adapter.copies_may_differ:
-        copy, original = random_trace(spec, adapter.make()), random_trace(spec, env)
+        copy, original = _random_trace(spec, adapter.make()), _random_trace(spec, env)
         if not np.allclose(copy, original, equal_nan=True):
             raise ValueError(f"A copy of this {adapter.name} behaves differently. {USE_A_FACTORY}")
     return spec
 
 
-def random_trace(spec: HostSpec, env: Any) -> np.ndarray:
-    """Return the numbers of the first steps of random play, by which to compare environments."""
+def _random_trace(spec: HostSpec, env: Any) -> np.ndarray:
+    """Return the observations, rewards and ends of a little random play, as one vector."""
     return np.hstack([numbers for numbers, _ in _random_play(spec, env, _STEPS_TO_COMPARE)])
 
 
@@ -309,7 +349,7 @@ def _check_logged(spec: HostSpec) -> None:
 
 
 def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndarray, Any]]:
-    """Take the same legal actions at every call. Yield each step's numbers, and its `info`."""
+    """Play random legal actions from a fixed seed. Yield each step's numbers, and its `info`."""
     adapter, actions, rng = spec.env, spec.default_actions, np.random.default_rng(0)
     zeros: Any = np.zeros((1, actions.size), np.float32)
     reward, ends = 0, [False]
@@ -323,5 +363,5 @@ def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndar
         with jax.ensure_compile_time_eval():
             actor = ActorOutput(masked(zeros, spec.observations.mask(flat)), zeros)
             action = actions.to_env(actions.sample(actor, zeros + rng.normal(size=zeros.shape)))
-        (own,) = adapter.split_actions(jax.tree.map(np.asarray, action))
-        obs, reward, *ends, info = adapter.step(env, own)
+        (env_action,) = adapter.split_actions(jax.tree.map(np.asarray, action))
+        obs, reward, *ends, info = adapter.step(env, env_action)

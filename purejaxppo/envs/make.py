@@ -1,6 +1,5 @@
-"""From a name or an object to a checked `EnvSpec`."""
+"""From a name, a function or an object to a checked `EnvSpec`."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,59 +12,49 @@ import jax.numpy as jnp
 from purejaxppo.config import Config
 from purejaxppo.config.extensions import info_entry
 from purejaxppo.core.types import EnvBatch, PyTree
-from purejaxppo.envs import check, suites
-from purejaxppo.envs.host import on_host
-from purejaxppo.envs.mistakes import EXPECTS_FIVE, check_episodes, explained
-from purejaxppo.envs.old_gymnax import FiveValueAdapter, WrapperAdapter, readings_of, without_jit
-from purejaxppo.envs.params import as_arrays, override_params
+from purejaxppo.envs import check, mistakes, native, old_gymnax, suites
+from purejaxppo.envs.host import make_host_spec
+from purejaxppo.envs.protocol import Environment, Team
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
-from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
-from purejaxppo.envs.spec import EnvSpec, Traits
+from purejaxppo.envs.spaces import with_dtypes
+from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.envs.suites.physics import models_on_this_host
-from purejaxppo.envs.suites.shared import layers_of, package_of, traits_of
-from purejaxppo.envs.teams import FirstAgent, Team, TeamSpec
+from purejaxppo.envs.teams import FirstAgent, TeamSpec
 from purejaxppo.util.keys import UNROLLED
-from purejaxppo.util.platforms import full_precision
 
 
 def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
-    """Return the environment as the config trains on it."""
-    given, squashed = (config.env, config.env_params, config.env_kwargs), config.squash_actions
-    spec = make_env(*given, needs_final_obs=needs_final_obs, squash_actions=squashed)
+    """Return the environment that a config trains on.
+
+    This is `make_env` with the config's `randomize`, `privileged_critic` and `log_info` applied.
+
+    Args:
+        config: The settings.
+        needs_final_obs: As for `make_env`.
+    """
+    spec = make_env(
+        config.env,
+        config.env_params,
+        config.env_kwargs,
+        needs_final_obs=needs_final_obs,
+        squash_actions=config.squash_actions,
+    )
+    env = spec.env
     if config.randomize:
-        env: Any = Randomized(spec, _randomizer(config, spec), config.privileged_critic)
-        env.check_config(config.env_params, spec.own_params)
-        traits = spec.traits._replace(has_binary_obs=False)
-        spec = _checked(env, spec.default_params, None, needs_final_obs, squashed, traits)
-    elif config.privileged_critic and isinstance(spec.env, Team):
-        spec = _checked(
-            spec.env.with_central_critic(), None, None, needs_final_obs, squashed, spec.traits
-        )
+        env = Randomized(spec, _randomizer(config, spec), config.privileged_critic)
+        env.check_config(config.env_params, spec.base_params)
+    elif config.privileged_critic and isinstance(env, Team):
+        env = env.with_central_critic()
     elif config.privileged_critic and not spec.observations.has_privileged:
         raise ValueError(
-            "privileged_critic=True shows the critic what randomize draws, or what other agents "
-            "see, and this config has neither."
+            "privileged_critic=True shows the critic the values that randomize draws, or the other "
+            "agents' observations, and this config has neither."
         )
-    return replace(spec, logged=tuple(dict.fromkeys(info_entry(x)[0] for x in config.log_info)))
-
-
-def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
-    if type(spec) is not EnvSpec or spec.is_game:
-        raise ValueError("randomize is for JAX environments with one agent and env_params.")
-    if isinstance(config.randomize, Mapping):
-        return FromRanges(config.randomize, spec.default_params)
-    if callable(config.randomize):
-        return FromFunction(config.randomize, spec.default_params)
-    full_name = suites.canonical_name(config.env) if isinstance(config.env, str) else ""
-    suite, _, name = full_name.partition("/")
-    if suite != "playground":
-        raise ValueError(
-            "randomize=True is for a MuJoCo Playground task, by name. For any other, give ranges, "
-            "such as {'gravity': Range(5, 15)}."
-        )
-    from purejaxppo.envs.suites.playground import ModelRandomizer
-
-    return ModelRandomizer(name, spec.env)
+    if env is not spec.env:
+        description = check.describe(env, spec.default_params, None, config.squash_actions)
+        spec = _checked_spec(env, description, needs_final_obs)
+    entries = [info_entry(name)[0] for name in config.log_info]
+    return replace(spec, logged=tuple(dict.fromkeys(entries)))
 
 
 def make_env(
@@ -76,122 +65,122 @@ def make_env(
     needs_final_obs: bool = True,
     squash_actions: bool = False,
 ) -> EnvSpec:
-    """Build `env` if it is a name or a function, and raise `ValueError` if it can't be used."""
-    make: Callable[[], Any] | None
+    """Build an environment, put it in its adapter, and check it.
+
+    Args:
+        env: A name such as `"brax/ant"`, an environment, or a function that makes one. As
+            `gymnax.make` does, the function may return `(env, params)`.
+        env_params: A mapping that overrides fields of its default params, or a whole object.
+        env_kwargs: Arguments for its constructor, if `env` is a name.
+        needs_final_obs: Whether to refuse an environment that resets itself and doesn't return
+            the observation from before that reset.
+        squash_actions: Whether `Box` actions pass through tanh.
+
+    Returns:
+        The environment as the trainer sees it.
+
+    Raises:
+        ValueError: If it can't be used. The message gives the reason and the remedy.
+    """
+    make: Callable[[], Any] | None = None
     if isinstance(env, str):
         make = partial(suites.by_name, env, env_kwargs or {})
-    else:
-        make = env if callable(env) and not hasattr(env, "step") else None
-    with models_on_this_host():
-        env = make() if make else env
-    if suites.suite_of(env) == "gymnasium":
-        return on_host(env, make, env_params, squash_actions)
-    # A factory may return the parameters too, as `gymnax.make` does.
-    env, defaults = env if type(env) is tuple and len(env) == 2 else (env, None)
-    options = defaults, env_params, needs_final_obs, squash_actions, traits_of(env)
+    elif callable(env) and not hasattr(env, "step"):
+        make = env
+
+    def build() -> tuple[Any, PyTree]:
+        with models_on_this_host():
+            built = make() if make else env
+        return built if type(built) is tuple and len(built) == 2 else (built, None)
+
+    def spec_of(built: Any, base_params: PyTree) -> EnvSpec:
+        adapter = _adapter(built)
+        description = check.describe(adapter, base_params, env_params, squash_actions)
+        may_be_old = isinstance(adapter, native.NativeAdapter) and not native.is_stock_gymnax(built)
+        if may_be_old and old_gymnax.is_needed(built, description):
+            adapter = old_gymnax.adapt(built, description)
+        return _checked_spec(adapter, description, needs_final_obs)
+
+    built, base_params = build()
+    if suites.suite_of(built) == "gymnasium":
+        return make_host_spec(built, make, env_params, squash_actions)
     try:
-        spec = _checked(env, *options)
+        spec = spec_of(built, base_params)
     except check.InterfaceError as error:
-        try:
-            spec = _checked(without_jit(env), *options)
-        except check.InterfaceError as cause:
-            raise ValueError(explained(cause, env, partial(_checked, env, *options))) from error
-    is_old = isinstance(spec.env, FiveValueAdapter) and not hasattr(env, "auto_reset")
-    check_episodes(spec, env, may_not_reset=is_old)
+        raise ValueError(mistakes.explain(error, built, lambda: spec_of(*build()))) from error
+    mistakes.check_episodes(spec, built)
     return spec
 
 
-def _checked(
-    env: Any,
-    defaults: Any,
-    env_params: Any,
-    needs_final_obs: bool,
-    squash_actions: bool,
-    traits: Traits,
-) -> EnvSpec:
-    adapted = suites.adapted(env)
-    env = FirstAgent(adapted) if isinstance(adapted, Team) else adapted
+def _adapter(env: Any) -> Environment:
+    """Return `env` in its suite's adapter, or else in that for the gymnax 1.x interface."""
+    env = suites.adapted(env)
+    if Environment in type(env).__mro__:
+        return env
     check.check_methods(env)
-    # Spaces must be concrete even when the caller builds the trainer inside `jit`.
-    with jax.ensure_compile_time_eval():
-        defaults = getattr(env, "default_params", None) if defaults is None else defaults
-        if inspect.isroutine(defaults):  # it lacks @property
-            defaults = check.call(env, "default_params()", defaults)
-        params = override_params(defaults, env_params)
-        arrays = as_arrays(params)
-        obs_space = check.call(env, "observation_space(params)", env.observation_space, params)
-        action_space = check.call(env, "action_space(params)", env.action_space, params)
-        observations = read_observations(obs_space)
-        actions = read_actions(action_space, squash_actions)
-        check.check_bounds(env, actions)
-    check_mask(observations, actions)
+    return native.adapt(env)
 
-    def trace(env: Any, params: PyTree, key_impl: Any) -> EnvBatch:
-        key = jax.eval_shape(lambda: jax.random.key(0, impl=key_impl))
-        with full_precision():  # as in training, which then finds these traces in JAX's cache
-            return check.check_transitions(env, key, params, observations, actions, needs_final_obs)
 
-    def read(env: Any) -> tuple[Any, Any, EnvBatch]:
-        try:
-            six = WrapperAdapter(env) if _wraps_gymnax(env) else env
-            return six, *_choose_keys(partial(trace, six, arrays))
-        except check.FiveValuesError:
-            return read(FiveValueAdapter(env))
+def _checked_spec(
+    env: Environment, description: check.Description, needs_final_obs: bool
+) -> EnvSpec:
+    """Trace `reset` and `step`, which checks them and finds the dtypes of their results."""
+    one_agent = FirstAgent(env) if isinstance(env, Team) else env
 
-    env, key_impl, default_dtypes = _best(
-        read, *readings_of(env, arrays, check.any_action(actions))
-    )
-    default_kinds = check.dtypes_of(jax.tree.leaves(arrays))
+    def trace(params: PyTree, key_impl: Any) -> EnvBatch:
+        key = check.abstract_key(key_impl)
+        return check.check_transitions(one_agent, key, params, description, needs_final_obs)
+
+    key_impl, default_dtypes = _choose_keys(partial(trace, description.arrays))
+    default_param_dtypes = check.dtypes_of(jax.tree.leaves(description.arrays))
 
     def dtypes(params: PyTree) -> EnvBatch:
-        as_default = check.dtypes_of(jax.tree.leaves(params)) == default_kinds
-        found = default_dtypes if as_default else trace(env, params, key_impl)
-        return found._replace(obs=(jnp.dtype(jnp.uint8),)) if traits.has_binary_obs else found
+        is_as_default = check.dtypes_of(jax.tree.leaves(params)) == default_param_dtypes
+        found = default_dtypes if is_as_default else trace(params, key_impl)
+        return found._replace(obs=(jnp.dtype(jnp.uint8),)) if env.traits.has_binary_obs else found
 
-    return (TeamSpec if isinstance(adapted, Team) else EnvSpec)(
-        env=adapted if isinstance(adapted, Team) else env,
-        default_params=params,
-        observations=with_dtypes(observations, default_dtypes.obs),
-        default_actions=actions,
-        traceable_actions=check.has_traceable_actions(env, arrays),
+    spec_class: type[EnvSpec] = TeamSpec if isinstance(env, Team) else EnvSpec
+    return spec_class(
+        env=env,
+        default_params=description.params,
+        base_params=description.base_params,
+        observations=with_dtypes(description.observations, default_dtypes.obs),
+        default_actions=description.actions,
+        traceable_actions=check.has_traceable_actions(env, description.arrays),
         dtypes=dtypes,
         key_impl=key_impl,
-        traits=traits,
-        own_params=defaults,
     )
-
-
-def _best(read: Callable[[Any], Any], over_six: Any, over_five: Any = None) -> Any:
-    """Wrappers that return five values are given five, unless they can only take six."""
-    if over_five is None:
-        return read(over_six)
-    try:
-        found = read(over_six)
-    except check.InterfaceError as error:
-        try:
-            return read(over_five)
-        except check.InterfaceError as other:
-            raise (other if EXPECTS_FIVE in error.problem else error) from error.__cause__
-    if isinstance(found[0], FiveValueAdapter):
-        with suppress(check.InterfaceError):
-            return read(over_five)
-    return found
 
 
 def _choose_keys(trace: Callable[[Any], EnvBatch]) -> tuple[Any, EnvBatch]:
-    """Choose the fast keys, unless the environment needs JAX's own kind. The bits are the same.
+    """Return the PRNG implementation for the environment's keys, and what `trace` gives for it.
 
-    `jax.random.poisson` accepts no other kind, and a key kept in the state reaches users.
+    Our unrolled Threefry is faster than JAX's, and gives the same bits. JAX's is used where the
+    environment needs it: `jax.random.poisson` accepts no other, and a key that is kept in the state
+    would reach the user's code and checkpoints.
     """
     with suppress(ValueError):
         dtypes = trace(UNROLLED)
-        if not any(jnp.issubdtype(d, jax.dtypes.prng_key) for d in jax.tree.leaves(dtypes)):
+        if not any(jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in jax.tree.leaves(dtypes)):
             return UNROLLED, dtypes
     return "threefry2x32", trace("threefry2x32")
 
 
-def _wraps_gymnax(env: Any) -> bool:
-    """Say whether it is a user's wrapper over a gymnax environment, and starts its own episodes."""
-    *wrappers, core = layers_of(env)
-    is_users = any(package_of(type(x)) not in ("gymnax", "purejaxppo") for x in wrappers)
-    return is_users and "gymnax" in map(package_of, type(core).__mro__) and check.resets_itself(env)
+def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
+    """Return the randomiser for `config.randomize`: ranges, a function, or True."""
+    if spec.on_host or spec.is_team or spec.is_game:
+        raise ValueError("randomize is for JAX environments with one agent and env_params.")
+    if isinstance(config.randomize, Mapping):
+        return FromRanges(config.randomize, spec.default_params)
+    if callable(config.randomize):
+        return FromFunction(config.randomize, spec.default_params)
+    full_name = suites.canonical_name(config.env) if isinstance(config.env, str) else ""
+    suite, _, name = full_name.partition("/")
+    if suite != "playground":
+        raise ValueError(
+            "randomize=True is for a MuJoCo Playground task that is given by name. For any other "
+            "environment, give ranges, such as {'gravity': Range(5, 15)}."
+        )
+    from purejaxppo.envs.suites.playground import ModelRandomizer
+
+    return ModelRandomizer(name, spec.env)

@@ -1,20 +1,22 @@
-"""Environments and wrappers that were written for gymnax 0.x, or that hide how an episode ended.
+"""The adapter for environments and wrappers that were written for gymnax 0.x.
 
-There, one `done` stands for both kinds of end, and the final observation is lost. And a wrapper
-often changes `obs` but not `info["final_observation"]`. For both, the step is repeated with one
-more step allowed: an end that then vanishes was the time limit, and the observation is the final
-one, as every wrapper sees it. The compiler merges nearly all of the two.
+In gymnax 0.x, `step` returned five values. One `done` stood for both termination and truncation,
+and the final observation was lost in the automatic reset. Such code comes in two forms:
 
-A subclass of gymnax's `Environment` expects its inherited `step` to return five values. The user's
-objects are never changed: they are copied, and the copies get the `step` that they expect.
+- An object whose `step` returns five values. `FiveValueAdapter` goes around it.
+- A subclass of gymnax's `Environment` whose `step_env` includes the time limit in `done`. It now
+  inherits gymnax 1.x's `step`, which would take that limit for a termination, and which returns six
+  values to wrappers that expect five. A copy of it gets a `step` that does the right thing.
+
+`make_env` asks `is_needed` once, and calls `adapt` if so. The user's objects are never changed.
 """
 
 import inspect
-import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,14 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs import native
+from purejaxppo.envs.check import (
+    FINAL_OBS,
+    Description,
+    InterfaceError,
+    any_action,
+    count_step_values,
+)
 from purejaxppo.envs.params import (
     GYMNAX_LIMIT,
     fields_of,
@@ -31,241 +41,331 @@ from purejaxppo.envs.params import (
     step_limit,
     with_one_more_step,
 )
-from purejaxppo.envs.suites.shared import copied, inner_name, layers_of, package_of, traits_of
-
-# An attribute that holds the same wrappers over a core that neither truncates nor restarts.
-UNLIMITED = "_without_time_limit"
-FINAL = "final_observation"
-
-
-class _Adapter:
-    """Only `step` differs. It never looks inside the environment, so wrappers keep their effect."""
-
-    hides_final_obs = True  # at a termination, where the trainer itself doesn't need it
-
-    def __init__(self, env: Any) -> None:
-        self.wrapped, self._traits = env, traits_of(env)
-        self.auto_reset = getattr(env, "auto_reset", self._traits.auto_reset)
-        self.reset, self.action_space = env.reset, env.action_space
-        self.observation_space = env.observation_space
-        self.time_limit = getattr(env, "time_limit", None)
-        self._longer = getattr(env, "__dict__", {}).get(UNLIMITED) or with_later_limits(env)
-
-    def _one_step_longer(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> Any:
-        """Repeat the step with a later time limit, or return None if there is no limit."""
-        field = self._traits.limit_field
-        if self._longer is self.wrapped and step_limit(params, field) is None:
-            return None
-        return self._longer.step(key, state, action, with_one_more_step(params, field))
+from purejaxppo.envs.wrappers import (
+    copied,
+    declared_limits,
+    inner_name,
+    innermost,
+    layers_of,
+    package_of,
+    packages_of,
+)
 
 
-class FiveValueAdapter(_Adapter):
+def is_needed(env: Any, description: Description) -> bool:
+    """Say whether `env` is a subclass in the old style, or fails to return six values."""
+    return _is_old_subclass(innermost(env)) or _count_or_none(env, description) != 6
+
+
+def adapt(env: Any, description: Description) -> native.NativeAdapter:
+    """Return `env` behind the gymnax 1.x interface, or raise `InterfaceError`."""
+    with suppress(InterfaceError):
+        return _adapt(env, description)
+    try:
+        return _adapt(_without_jit(env), description)
+    except InterfaceError as error:
+        problem = f"{error.problem}. {_advice(env, description)}".strip()
+        raise InterfaceError(error.name, problem) from error.__cause__
+
+
+def _adapt(env: Any, description: Description) -> native.NativeAdapter:
+    *wrappers, core = layers_of(env)
+    unlimited = None
+    if _is_old_subclass(core):
+        core, unlimited_core = _port_subclass(core, description)
+        give_five = _wrappers_expect_five(core, wrappers, description)
+        env = _rewrap(core, wrappers, give_five)
+        if unlimited_core is not None:
+            unlimited = _rewrap(unlimited_core, wrappers, give_five)
+    if count_step_values(env, description) == 5:
+        return FiveValueAdapter(env, unlimited)
+    return native.adapt(env, unlimited)
+
+
+class FiveValueAdapter(native.NativeAdapter):
+    """Splits `done` into `terminated` and `truncated`, and recovers the final observation.
+
+    An end is a termination unless `info` says otherwise, or a later time limit would prevent it.
+    The adapter calls only the outermost `step`, so wrappers keep their effect.
+    """
+
+    hides_final_obs = True
+
+    def __init__(self, env: Any, unlimited: Any = None) -> None:
+        super().__init__(env, unlimited)
+        self.declares_auto_reset = hasattr(env, "auto_reset")
+        if not self.declares_auto_reset:
+            self.auto_reset = self.traits.auto_reset
+
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
         obs, next_state, reward, done, info = self.wrapped.step(key, state, action, params)
         info = dict(info) if isinstance(info, Mapping) else {}
-        done, told = jnp.asarray(done, bool), reported_termination(done, info)
-        terminated, given = done if told is None else told, info.pop(FINAL, None)
-        final_obs = given if self.auto_reset else obs
-        if _shapes(final_obs) != _shapes(obs):  # a wrapper has changed one, and not the other
+        done = jnp.asarray(done, bool)
+        reported = _reported_termination(done, info)
+        terminated = done if reported is None else reported
+        final_obs = info.pop(FINAL_OBS, None)
+        if not self.auto_reset:
+            final_obs = obs
+        elif not native.have_same_shapes(final_obs, obs):  # a wrapper has changed only `obs`
             final_obs = None
 
-        if longer := self._one_step_longer(key, state, action, params):
-            later_obs, still_done = longer[0], jnp.asarray(longer[3], bool)
-            if final_obs is None or told is None:
+        later = self._step_with_later_limit(key, state, action, params)
+        if later is not None:
+            later_obs, _, _, still_done, _ = later
+            still_done = jnp.asarray(still_done, bool)
+            if final_obs is None or reported is None:
                 terminated = done & still_done
             terminated &= still_done | jnp.asarray(info.get("terminated", True), bool)
-            at_the_end = later_obs if final_obs is None else final_obs
-            final_obs = jax.tree.map(
-                partial(jnp.where, still_done.reshape(())), at_the_end, later_obs
-            )
-        elif told is None:
-            final_obs = obs  # with no time limit, nothing reads it
-        info |= {} if final_obs is None else {FINAL: final_obs}
+            if_still_done = later_obs if final_obs is None else final_obs
+            choose = partial(jnp.where, still_done.reshape(()))
+            final_obs = jax.tree.map(choose, if_still_done, later_obs)
+        elif reported is None:
+            final_obs = obs  # every end is a termination, so nothing bootstraps from it
+        if final_obs is not None:
+            info[FINAL_OBS] = final_obs
         return obs, next_state, reward, terminated, done & ~terminated, info
 
 
-class WrapperAdapter(_Adapter):
-    """A user's wrappers with six values, over a gymnax environment."""
-
-    hides_final_obs = False
-
-    def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> PyTree:
-        result = self.wrapped.step(key, state, action, params)
-        *outcome, info = result
-        if len(result) != 6 or not isinstance(info, Mapping) or FINAL not in info:
-            return result  # for the check of the interface to name
-        if not (longer := self._one_step_longer(key, state, action, params)):
-            return result
-        later_obs, _, _, terminated, truncated, later_info = longer
-        final_obs = later_obs
-        if _shapes(info[FINAL]) == _shapes(later_obs):
-            # Where gymnax's episode goes on, the two are the same, unless a wrapper forgot one.
-            are_same = jax.tree.map(jnp.array_equal, later_obs, later_info.get(FINAL, info[FINAL]))
-            is_kept = jnp.array(jax.tree.leaves(are_same)).all()
-            still_ends = jnp.logical_or(terminated, truncated).reshape(())
-            final_obs = jax.tree.map(
-                partial(jnp.where, is_kept | still_ends), info[FINAL], later_obs
-            )
-        return *outcome, {**info, FINAL: final_obs}
+def _reported_termination(done: Any, info: Any) -> Array | None:
+    """Return whether the episode terminated according to `info`, or None if it doesn't say."""
+    if not isinstance(info, Mapping):
+        return None
+    reports = []
+    if "terminated" in info:
+        reports.append(jnp.asarray(info["terminated"], bool))
+    truncated = info.get("truncated", info.get("truncation"))
+    if truncated is not None:  # a wrapper may add an end that the inner `info` doesn't know of
+        reports.append(jnp.asarray(done, bool) & (truncated == 0))
+    return reduce(jnp.logical_or, reports) if reports else None
 
 
-def reported_termination(done: Any, info: Any) -> Array | None:
-    """Return whether the task has ended, if `info` tells that apart from a time limit."""
-    info = info if isinstance(info, Mapping) else {}
-    flag = info.get("truncated", info.get("truncation"))
-    told = [] if "terminated" not in info else [jnp.asarray(info["terminated"], bool)]
-    # An end that is no truncation terminates, even if only a wrapper knows of it.
-    told += [] if flag is None else [jnp.asarray(done, bool) & (flag == 0)]
-    return reduce(jnp.logical_or, told) if told else None
+# Subclasses of gymnax's Environment
 
 
-def declared_limits(env: Any) -> dict[str, int]:
-    """Return the time limits that are attributes of the environment itself."""
-    found = {x: inspect.getattr_static(env, x, None) for x in ("time_limit", GYMNAX_LIMIT)}
-    return {name: int(x) for name, x in found.items() if isinstance(x, numbers.Integral)}
+def _custom_members(env: Any) -> set[str]:
+    """Return the names that the user's code defines, on an object that derives from gymnax."""
+    if "gymnax" not in packages_of(env):
+        return set()
+    classes = [cls for cls in type(env).__mro__ if package_of(cls) != "gymnax"]
+    return {name for owner in (env, *classes) for name in vars(owner)}
 
 
-def with_later_limits(env: Any) -> Any:
-    """Copy `env` with each limit that it or a layer in it declares one step later, if any does."""
-    changes: dict[str, Any] = {name: limit + 1 for name, limit in declared_limits(env).items()}
-    if name := inner_name(env):
-        inner = with_later_limits(vars(env)[name])
-        changes |= {} if inner is vars(env)[name] else {name: inner}
-    return copied(env, **changes) if changes and hasattr(env, "__dict__") else env
+def _is_old_subclass(env: Any) -> bool:
+    """Say whether it may be for gymnax 0.x. Only code for 1.x defines `is_terminated`."""
+    defined = _custom_members(env)
+    return bool(defined & {"step_env", "is_terminal"}) and "is_terminated" not in defined
 
 
-def _shapes(obs: PyTree) -> list[Any]:
-    return [(path, jnp.shape(x)) for path, x in jax.tree.leaves_with_path(obs)]
+def _port_subclass(env: Any, description: Description) -> tuple[Any, Any | None]:
+    """Return a copy that follows gymnax 1.x, and another that neither truncates nor resets.
 
-
-def readings_of(env: Any, params: PyTree, action: PyTree) -> Iterator[Any]:
-    """Yield the ways to run `env`, whose wrappers may expect six values or five."""
-    *wrappers, core = layers_of(env)
-    defined = _own_members(core)
-    if defined.isdisjoint(("step_env", "is_terminal")) or "is_terminated" in defined:
-        yield env
-        return
-    core = copied(core)
-    if "is_terminal" in defined and "discount" not in defined:
-        vars(core)["discount"] = partial(_discount, core)
-    steps = None
-    if defined.isdisjoint(("step", "is_truncated")):
-        steps = _steps_of(core, params, action, "is_terminal" in defined)
-    if steps:
-        vars(core).update(steps.members)
-    for five in (False, True)[: 1 + any(package_of(type(x)) != "gymnax" for x in wrappers)]:
-        reading = _wrapped(core, wrappers, five)
-        if steps:
-            vars(reading)[UNLIMITED] = _wrapped(copied(core, step=steps.unlimited), wrappers, five)
-        yield reading
-
-
-def _wrapped(env: Any, wrappers: list[Any], gives_five: bool) -> Any:
-    """Put copies of `wrappers` around `env`. gymnax's own always take six values."""
-    for wrapper in reversed(wrappers):
-        if gives_five and package_of(type(wrapper)) != "gymnax":
-            env, gives_five = _with_five_values(env), False
-        env = copied(wrapper, **{str(inner_name(wrapper)): env})
-    return env
+    The second is None if the first keeps the `step` that it had.
+    """
+    defined = _custom_members(env)
+    env = copied(env)
+    if "is_terminal" in defined and "discount" not in defined:  # gymnax's calls `is_terminated`
+        vars(env)["discount"] = partial(_discount, env)
+    if defined & {"step", "is_truncated"}:
+        return env, None
+    step = _ported_step(env, description, is_surely_old="is_terminal" in defined)
+    if step is None:
+        return env, None
+    vars(env)["step"] = jax.jit(step)
+    if limits := declared_limits(env):
+        vars(env)["time_limit"] = min(limits.values())
+    return env, copied(env, step=jax.jit(partial(step, restart=False)))
 
 
 def _discount(env: Any, state: PyTree, params: PyTree) -> Array:
     return jnp.where(env.is_terminal(state, params), 0.0, 1.0)
 
 
-def _own_members(env: Any) -> set[str]:
-    """Return what the user's classes and object define, if they derive from gymnax's."""
-    kinds = type(env).__mro__
-    if "gymnax" not in map(package_of, kinds):
-        return set()
-    defined = (kind for kind in kinds if package_of(kind) != "gymnax")
-    return {name for owner in (env, *defined) for name in vars(owner)}
+def _ported_step(
+    env: Any, description: Description, is_surely_old: bool
+) -> Callable[..., Any] | None:
+    """Build a six-value `step` from `step_env` and `reset_env`. Return None if gymnax's is right.
 
-
-class _Steps(NamedTuple):
-    members: dict[str, Any]  # to replace on the environment
-    unlimited: Callable[..., Any]  # a `step` that neither truncates nor restarts
-
-
-def _steps_of(env: Any, params: PyTree, action: PyTree, is_surely_old: bool) -> _Steps | None:
-    """Return None if gymnax's own `step` does right."""
-    own_limits = declared_limits(env)
-    longer = copied(env, **{name: limit + 1 for name, limit in own_limits.items()})
-    state, reads_limit, is_told = None, False, False
-    with suppress(Exception):  # the check of the interface meets it again, and explains it
-        state = jax.eval_shape(lambda params: env.reset_env(jax.random.key(0), params), params)[1]
-        reads_limit, is_told = _how_it_ends(env, state, action, params)
+    There are three places where the time limit may be: in `done`, which then depends on the params'
+    limit or on an attribute; in `info`; or left to gymnax's clock, which reads `state.time`.
+    """
+    params = description.arrays
+    limits = declared_limits(env)
+    longer = copied(env, **{name: limit + 1 for name, limit in limits.items()})
+    state, done_reads_limit, info_reports_ends = None, False, False
+    with suppress(Exception):  # the next trace of `step` meets the same error, and reports it
+        _, state = jax.eval_shape(lambda params: env.reset_env(jax.random.key(0), params), params)
+        action = any_action(description.actions)
+        done_reads_limit, info_reports_ends = _how_it_ends(env, state, action, params)
     has_clock = hasattr(state, "time") and fields_of(params).get(GYMNAX_LIMIT) is not None
-    has_clock &= not (has_placeholder_limit(params) and (is_surely_old or bool(own_limits)))
-    if has_clock and not (reads_limit or own_limits or is_told):
+    if has_placeholder_limit(params) and (is_surely_old or limits):
+        has_clock = False
+    if has_clock and not (done_reads_limit or limits or info_reports_ends):
         return None
-    # Half-ported code may count on gymnax's clock, but old code that reads the limit never did.
-    is_timed = has_clock and not (is_surely_old and reads_limit)
+    # Half-ported code may rely on gymnax's clock, but old code that reads the limit never did.
+    uses_clock = has_clock and not (is_surely_old and done_reads_limit)
 
     def step(
         key: Array, state: PyTree, action: PyTree, params: PyTree = None, *, restart: bool = True
     ) -> PyTree:
         params = env.default_params if params is None else params
         step_key, reset_key = jax.random.split(key)
-        obs, after, reward, done, info = env.step_env(step_key, state, action, params)
+        obs, next_state, reward, done, info = env.step_env(step_key, state, action, params)
         terminated = ended = jnp.asarray(done, bool).reshape(())
-        if reads_limit or own_limits:  # an end that one more step would prevent was the limit
-            later = longer.step_env(step_key, state, action, with_one_more_step(params))
-            terminated &= jnp.asarray(later[3], bool).reshape(())
-        if is_timed:
-            is_late = env.is_truncated(after, params)
-            terminated |= ended & ~is_late & reads_limit
+        if done_reads_limit or limits:  # an end that a later limit would prevent is a truncation
+            *_, still_done, _ = longer.step_env(step_key, state, action, with_one_more_step(params))
+            terminated &= jnp.asarray(still_done, bool).reshape(())
+        if uses_clock:
+            is_late = env.is_truncated(next_state, params)
+            terminated |= ended & ~is_late & done_reads_limit
             ended |= is_late
-        if (told := reported_termination(done, info)) is not None:
-            terminated &= told.reshape(())
+        if (reported := _reported_termination(done, info)) is not None:
+            terminated &= reported.reshape(())
+        info = info or {}
         if not restart:
-            return obs, after, reward, terminated, jnp.array(False), info or {}
-        ends = {"terminated": terminated, "truncated": ended & ~terminated}
-        start = optax.tree.where(ended, env.reset_env(reset_key, params), (obs, after))
-        return *start, reward, *ends.values(), {**(info or {}), **ends, "final_observation": obs}
+            return obs, next_state, reward, terminated, jnp.array(False), info
+        truncated = ended & ~terminated
+        info = {**info, "terminated": terminated, "truncated": truncated, FINAL_OBS: obs}
+        start = env.reset_env(reset_key, params)
+        obs, next_state = optax.tree.where(ended, start, (obs, next_state))
+        return obs, next_state, reward, terminated, truncated, info
 
-    limit = {"time_limit": min(own_limits.values())} if own_limits else {}
-    return _Steps({"step": jax.jit(step), **limit}, jax.jit(partial(step, restart=False)))
+    return step
 
 
 def _how_it_ends(env: Any, state: PyTree, action: PyTree, params: PyTree) -> tuple[bool, bool]:
-    """Say whether `done` depends on the limit in `params`, and whether `info` explains ends."""
+    """Say whether `done` depends on the params' time limit, and whether `info` explains ends."""
     reports = []
 
     def done(limit: Array | None, state: PyTree, action: PyTree) -> Array:
         given = params if limit is None else override_params(params, {GYMNAX_LIMIT: limit})
         *_, done, info = env.step_env(jax.random.key(0), state, action, given)
-        reports.append(reported_termination(done, info) is not None)
+        reports.append(_reported_termination(done, info) is not None)
         return jnp.asarray(done)
 
     limit = step_limit(params)
-    _, is_read = dce_jaxpr(jax.make_jaxpr(done)(limit, state, action).jaxpr, [True])
-    return limit is not None and is_read[0], any(reports)
+    _, is_input_read = dce_jaxpr(jax.make_jaxpr(done)(limit, state, action).jaxpr, [True])
+    return limit is not None and is_input_read[0], any(reports)
 
 
-def without_jit(env: Any) -> Any:
-    """Copy `env` and what it wraps, with the user's methods no longer under `jax.jit`.
+# Wrappers
 
-    Old code often marks `params` as static there, and the trainer traces them.
+
+def _wrappers_expect_five(core: Any, wrappers: list[Any], description: Description) -> bool:
+    """Say whether the user's wrappers over a ported subclass should get five values from it.
+
+    Wrappers that turn six values into six get six. Any others get five if they can take five, as
+    one that picks values by index would mistake `terminated` for `done` without any error.
     """
-    kind = type(env)
-    members = {name: inspect.getattr_static(kind, name, None) for name in dir(kind)}
+    if all(package_of(type(wrapper)) == "gymnax" for wrapper in wrappers):
+        return False
+    over_six, over_five = _rewrap(core, wrappers, False), _rewrap(core, wrappers, True)
+    try:
+        if count_step_values(over_six, description) == 6:
+            return False
+    except InterfaceError as given_six:
+        try:
+            count_step_values(over_five, description)
+        except InterfaceError as given_five:
+            if given_five.problem == given_six.problem:
+                raise
+            raise InterfaceError(
+                given_six.name,
+                f"given five values by the step inside it, as in gymnax 0.x, {given_five.problem}. "
+                f"Given six, {given_six.problem}",
+            ) from given_five.__cause__
+        return True
+    return _count_or_none(over_five, description) == 5
+
+
+def _rewrap(env: Any, wrappers: list[Any], give_five: bool) -> Any:
+    """Put copies of `wrappers` around `env`.
+
+    With `give_five`, the innermost of the user's wrappers gets five values. gymnax's take six.
+    """
+    for wrapper in reversed(wrappers):
+        if give_five and package_of(type(wrapper)) != "gymnax":
+            env, give_five = _with_five_values(env), False
+        env = copied(wrapper, **{str(inner_name(wrapper)): env})
+    return env
+
+
+def _with_five_values(env: Any) -> Any:
+    def step(*args: Any, **kwargs: Any) -> PyTree:
+        obs, state, reward, terminated, truncated, info = env.step(*args, **kwargs)
+        return obs, state, reward, terminated | truncated, info
+
+    return copied(env, step=step)
+
+
+def _without_jit(env: Any) -> Any:
+    """Copy `env` and what it wraps, with `jax.jit` taken off the user's methods.
+
+    Old code often marks `params` as a static argument there, but the trainer traces them.
+    """
+    cls = type(env)
+    members = {name: inspect.getattr_static(cls, name, None) for name in dir(cls)}
     plain = {
         name: member.__wrapped__  # type: ignore[attr-defined]
         for name, member in members.items()
         if isinstance(member, jax.stages.Wrapped) and not member.__module__.startswith("gymnax")
     }
-    inner = {name: without_jit(vars(env)[name])} if (name := inner_name(env) or "") else {}
-    if not (plain or inner):
+    name = inner_name(env)
+    if not (plain or name):
         return env
-    copy: Any = object.__new__(type(kind.__name__, (kind,), plain) if plain else kind)
-    vars(copy).update(vars(env), **inner)
+    copy: Any = object.__new__(type(cls.__name__, (cls,), plain) if plain else cls)
+    vars(copy).update(vars(env))
+    if name:
+        vars(copy)[name] = _without_jit(vars(env)[name])
     return copy
 
 
-def _with_five_values(env: Any) -> Any:
-    def step(*arguments: Any, **keywords: Any) -> PyTree:
-        obs, state, reward, terminated, truncated, info = env.step(*arguments, **keywords)
-        return obs, state, reward, terminated | truncated, info
+# When it can't be adapted
 
-    return copied(env, step=step)
+
+def _advice(env: Any, description: Description) -> str:
+    """Return the remedy for an environment that can't be traced, or "" if none is known."""
+    *wrappers, core = layers_of(env)
+    if wrappers and _keeps_step_of(env, core):
+        return (
+            "It keeps the step of the environment that it wraps, as jax.jit(env.step) does, so "
+            f"code for gymnax 0.x can't be adapted. Call self.{inner_name(env)}.step at each step "
+            "instead."
+        )
+    can_rewrap = wrappers and hasattr(core, "__dict__")
+    if can_rewrap and _count_or_none(_rewrap(core, wrappers, True), description):
+        return (
+            "It expects five values from the step inside it, as in gymnax 0.x, and gets six. Put "
+            "gymnax.wrappers.LegacyStepAPIWrapper between it and the environment."
+        )
+    with_constant_params = SimpleNamespace(
+        reset=lambda key, _: env.reset(key, description.params),
+        step=lambda key, state, action, _: env.step(key, state, action, description.params),
+    )
+    if _count_or_none(with_constant_params, description):
+        return (
+            "It works only with concrete params, but the trainer traces them. Take params out of "
+            "the static_argnums of any jitted function, and branch on them with jnp.where."
+        )
+    if "step" in _custom_members(core):
+        return (
+            "If it calls gymnax's own step, that now gives six values: obs, state, reward, "
+            "terminated, truncated and info. Unpack and return those."
+        )
+    return ""
+
+
+def _keeps_step_of(wrapper: Any, core: Any) -> bool:
+    """Say whether an attribute of `wrapper` is the bound `step` of a gymnax 0.x environment."""
+    functions = filter(callable, vars(wrapper).values())
+    kept = [inspect.unwrap(function, stop=inspect.ismethod) for function in functions]
+    return hasattr(core, "is_terminal") and any(
+        inspect.ismethod(function) and function == core.step for function in kept
+    )
+
+
+def _count_or_none(env: Any, description: Description) -> int | None:
+    """Return the number of values that `step` returns, or None if it can't be traced."""
+    try:
+        return count_step_values(env, description)
+    except InterfaceError:
+        return None

@@ -1,4 +1,7 @@
-"""Environment parameters: overrides applied, and every leaf an array."""
+"""An environment's params: applying overrides, converting to arrays, and finding the time limit.
+
+Params may be a dataclass, a named tuple or a mapping.
+"""
 
 import dataclasses
 import inspect
@@ -13,37 +16,44 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.util.errors import unknown_name
 
 GYMNAX_LIMIT = "max_steps_in_episode"
-_PLACEHOLDER = "gymnax.environments.environment.EnvParams"  # which subclasses get by default
+# gymnax's base class for params. Its time limit of one step is only a placeholder.
+_PLACEHOLDER = "gymnax.environments.environment.EnvParams"
 
 
 def step_limit(params: PyTree, field: str = GYMNAX_LIMIT) -> Any:
-    """Return the most steps in an episode by this field, or None if `params` don't set it."""
+    """Return the time limit in this field of `params`, or None if they set none."""
     return None if has_placeholder_limit(params) else fields_of(params).get(field)
 
 
 def with_one_more_step(params: PyTree, field: str = GYMNAX_LIMIT) -> PyTree:
+    """Return `params` with their time limit, if they have one, raised by a step."""
     limit = step_limit(params, field)
     return params if limit is None else override_params(params, {field: limit + 1})
 
 
 def has_placeholder_limit(params: PyTree) -> bool:
-    """Say whether they only inherit gymnax's limit of one step."""
-    limit = getattr(params, GYMNAX_LIMIT) if _inherits_limit(params) else None
-    return not isinstance(limit, jax.core.Tracer | None) and np.asarray(limit).tolist() == 1
-
-
-def _inherits_limit(params: PyTree) -> bool:
-    kinds = [kind for kind in type(params).__mro__ if GYMNAX_LIMIT in inspect.get_annotations(kind)]
-    return list(map(_class_name, kinds)) == [_PLACEHOLDER]
+    """Say whether `params` merely inherit the one-step limit of gymnax's base class."""
+    classes = [cls for cls in type(params).__mro__ if GYMNAX_LIMIT in inspect.get_annotations(cls)]
+    if [_class_name(cls) for cls in classes] != [_PLACEHOLDER]:
+        return False
+    limit = getattr(params, GYMNAX_LIMIT)
+    return not isinstance(limit, jax.core.Tracer) and np.asarray(limit).tolist() == 1
 
 
 def override_params(base: PyTree, given: Any) -> PyTree:
-    """Apply a mapping of overrides to `base`, or replace it by an object of its own type."""
+    """Return the params `base` with a user's `env_params` applied.
+
+    Args:
+        base: The params to start from.
+        given: None, a mapping from field names in any letter case to new values, or a whole object
+            of the same type as `base`, which replaces it.
+    """
     if given is None:
         return base
     if base is None or (_type_name(base) == _PLACEHOLDER and not isinstance(given, dict)):
         return given
-    if not isinstance(given, Mapping) or dataclasses.is_dataclass(given):  # chex's are both
+    # A chex dataclass is a mapping too, but it is a whole object.
+    if not isinstance(given, Mapping) or dataclasses.is_dataclass(given):
         if not isinstance(given, type(base)):
             raise ValueError(
                 f"env_params must be a mapping of overrides or a {_type_name(base)}, "
@@ -63,7 +73,7 @@ def override_params(base: PyTree, given: Any) -> PyTree:
 
 
 def is_whole(params: PyTree, spelling: str) -> bool:
-    """Say whether this field counts something. One declared as `scale: float = 1` doesn't."""
+    """Say whether a field is an integer. One that is declared as `scale: float = 1` is not."""
     if not (fields := fields_of(params)):
         return False
     name = field_named(spelling, fields)
@@ -73,7 +83,7 @@ def is_whole(params: PyTree, spelling: str) -> bool:
 
 
 def as_arrays(params: PyTree) -> PyTree:
-    """Make the leaves strongly typed, so that a function fed its own output compiles once."""
+    """Make every leaf a strongly typed array, so that `jit` doesn't compile a second time."""
 
     def as_array(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -95,7 +105,7 @@ def as_arrays(params: PyTree) -> PyTree:
 
 
 def check_same_shapes(params: PyTree, expected: PyTree) -> None:
-    """Catch a batch of parameters that was passed without `vmap`."""
+    """Raise `ValueError` for a batch of params that was passed without `vmap`."""
     shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(expected)}
     for path, leaf in jax.tree.leaves_with_path(params):
         if jnp.shape(leaf) != shapes.get(path, jnp.shape(leaf)):
@@ -106,6 +116,7 @@ def check_same_shapes(params: PyTree, expected: PyTree) -> None:
 
 
 def fields_of(params: PyTree) -> dict[str, Any]:
+    """Return the fields of `params` by name, or an empty dict if they have no named fields."""
     if dataclasses.is_dataclass(params):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if isinstance(params, Mapping):
@@ -114,7 +125,7 @@ def fields_of(params: PyTree) -> dict[str, Any]:
 
 
 def field_named(spelling: Any, fields: Mapping[str, Any]) -> str:
-    """Return the exact name, or else the only one that differs from it just in letter case."""
+    """Return the field that a user means: an exact match, or else the only one in another case."""
     alike = [name for name in fields if str(name).lower() == str(spelling).lower()]
     if spelling not in alike and len(alike) != 1:
         raise unknown_name("env_params field", spelling, fields)

@@ -1,11 +1,12 @@
-"""Domain randomisation: parameters of its own for each episode."""
+"""Domain randomisation: each episode is played under newly drawn params."""
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,60 +19,92 @@ from purejaxppo.agent.observations import PRIVILEGED
 from purejaxppo.config import Range
 from purejaxppo.config.ranges import value_at
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.check import resets_itself
+from purejaxppo.envs.check import FINAL_OBS
+from purejaxppo.envs.drawing import drawer_for
 from purejaxppo.envs.params import as_arrays, field_named, fields_of, is_whole, override_params
+from purejaxppo.envs.protocol import Wrapper
 from purejaxppo.envs.spaces import Box, parts_of
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.util.errors import name_of, refuse_if_new, summarize
 
 
-class Randomizer(Protocol):
-    replaces: tuple[str, ...]  # the fields that it draws anew, whatever their values were
+class Randomizer(ABC):
+    """A way to draw an episode's params.
 
+    Attributes:
+        replaces: The fields of the params whose value `draw` ignores and replaces.
+    """
+
+    replaces: tuple[str, ...] = ()
+
+    @abstractmethod
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
-        """Return the values for an episode, by the name of their field."""
+        """Return the values for one episode, by the name of their field."""
 
-    def applied(self, params: PyTree, drawn: dict[str, PyTree]) -> PyTree: ...
+    def applied(self, params: PyTree, drawn: dict[str, PyTree]) -> PyTree:
+        """Return `params` with the drawn values in them."""
+        return override_params(params, drawn)
+
+    def scaled(self, drawn: dict[str, PyTree]) -> dict[str, PyTree]:
+        """Return the drawn values as a privileged critic sees them."""
+        return drawn
 
 
 class RandomizedState(NamedTuple):
+    """The wrapped environment's state, and the values that were drawn for this episode."""
+
     inner: PyTree
     drawn: dict[str, PyTree]
 
 
-class Randomized:
-    """The trainer resets it, since the environment's own reset would keep the old values."""
+class Randomized(Wrapper):
+    """A wrapper that draws new params at every reset.
 
-    auto_reset = False
+    Args:
+        spec: The environment to wrap.
+        randomizer: What draws the values.
+        privileged: Whether to add the drawn values to the critic's privileged observation.
+    """
+
+    auto_reset = False  # the wrapped environment's automatic reset would keep the old values
 
     def __init__(self, spec: EnvSpec, randomizer: Randomizer, privileged: bool) -> None:
         env = self.wrapped = spec.env
-        self.default_params, self._randomizer = spec.default_params, randomizer
-        self._privileged, self._held = privileged, frozenset[str]()
-        self.action_space = env.action_space
-        self.time_limit = getattr(env, "time_limit", None)
-        self.info_reduction = getattr(env, "info_reduction", "last")
+        self.name, self.default_params = env.name, spec.default_params
+        self.time_limit, self.info_reduction = env.time_limit, env.info_reduction
+        self.traits = env.traits._replace(has_binary_obs=False)
+        self.frames_per_second = env.frames_per_second
+        if env.draw or env.render:
+            self.draw = self._draw
+        self._randomizer, self._privileged = randomizer, privileged
+        self._fixed = frozenset[str]()  # the fields that an evaluation sets, which aren't drawn
+        # The config's value for each replaced field. In a whole params object it means "draw this".
         self._unset = {name: fields_of(spec.default_params)[name] for name in randomizer.replaces}
 
-    def check_config(self, env_params: Any, own_params: PyTree) -> None:
-        """Refuse a config that names a drawn field, or changes it from the environment's own."""
-        if len(fields_of(env_params)) < len(fields_of(self.default_params)):  # not a whole object
-            self.check_not_drawn(fields_of(env_params))
-        own = fields_of(self.default_params if own_params is None else own_params)
-        with jax.ensure_compile_time_eval():
-            same = {x: own[x] is y or _are_equal(own[x], y) for x, y in self._unset.items()}
-        self.check_not_drawn(x for x, y in same.items() if isinstance(y, jax.core.Tracer) or not y)
+    def check_config(self, env_params: Any, base_params: PyTree) -> None:
+        """Refuse a config whose `env_params` name a drawn field, or change it from its default."""
+        is_whole_object = len(fields_of(env_params)) >= len(fields_of(self.default_params))
+        if not is_whole_object:
+            self.check_overrides(fields_of(env_params))
+        defaults = fields_of(self.default_params if base_params is None else base_params)
+        for name, value in self._unset.items():
+            with jax.ensure_compile_time_eval():
+                is_default = value is defaults[name] or _are_equal(defaults[name], value)
+            if isinstance(is_default, jax.core.Tracer) or not is_default:
+                self.check_overrides([name])
 
-    def check_not_drawn(self, names: Iterable[str]) -> None:
-        """A draw would take the place of a value that the user gave."""
+    def check_overrides(self, names: Iterable[str]) -> None:
+        """Refuse a value for a drawn field, because the draw would silently replace it."""
+        drawn = self._unset.keys() - self._fixed
         for name in names:
-            if field_named(name, fields_of(self.default_params)) in self._unset.keys() - self._held:
+            if field_named(name, fields_of(self.default_params)) in drawn:
                 refuse_if_new(f"{name} is both in env_params and randomised. Keep one of them.")
 
     def for_evaluation(self, env_params: Any) -> "Randomized":
-        holding, fields = copy.copy(self), fields_of(self.default_params)
-        holding._held = frozenset(field_named(name, fields) for name in fields_of(env_params))
-        return holding
+        """Return a copy that doesn't draw the fields that `env_params` set."""
+        env, fields = copy.copy(self), fields_of(self.default_params)
+        env._fixed = frozenset(field_named(name, fields) for name in fields_of(env_params))
+        return env
 
     def observation_space(self, params: PyTree) -> PyTree:
         space = self.wrapped.observation_space(params)
@@ -80,7 +113,7 @@ class Randomized:
         drawn = jax.eval_shape(self._randomizer.draw, jax.random.key(0), as_arrays(params))
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(drawn))
         parts = parts_of(space)
-        return _with_secret(
+        return _with_drawn(
             parts if isinstance(parts, dict) else space, Box(-np.inf, np.inf, (size,))
         )
 
@@ -88,9 +121,9 @@ class Randomized:
         key, draw_key = jax.random.split(key)
         drawn = self._randomizer.draw(draw_key, params)
         for name, value in fields_of(params).items():
-            if name in self._held and name in drawn:
+            if name in self._fixed and name in drawn:
                 drawn[name] = value
-            elif name in self._unset:  # a whole object of parameters may bring a value for it
+            elif name in self._unset:  # a whole params object may have another value, which holds
                 is_unset = _are_equal(value, self._unset[name])
                 value = optax.tree.cast_like(as_arrays(value), as_arrays(drawn[name]))
                 drawn[name] = optax.tree.where(is_unset, drawn[name], value)
@@ -98,26 +131,27 @@ class Randomized:
         return self._observe(obs, drawn), RandomizedState(inner, drawn)
 
     def step(self, key: Array, state: RandomizedState, action: PyTree, params: PyTree) -> PyTree:
-        own = self.params_of(state, params)
+        episode_params = self._randomizer.applied(params, state.drawn)
         obs, inner, reward, terminated, truncated, info = self.wrapped.step(
-            key, state.inner, action, own
+            key, state.inner, action, episode_params
         )
-        if resets_itself(self.wrapped):
+        if self.wrapped.auto_reset:  # undo its reset, since ours follows
             ended = jnp.logical_or(terminated, truncated).reshape(())
-            obs = optax.tree.where(ended, info.get("final_observation", obs), obs)
-        info = {name: value for name, value in info.items() if name != "final_observation"}
+            obs = optax.tree.where(ended, info.get(FINAL_OBS, obs), obs)
+        info = {name: value for name, value in info.items() if name != FINAL_OBS}
         state = state._replace(inner=inner)
         return self._observe(obs, state.drawn), state, reward, terminated, truncated, info
 
-    def params_of(self, state: RandomizedState, params: PyTree) -> PyTree:
-        return self._randomizer.applied(params, state.drawn)
+    def _draw(self, states: Sequence[RandomizedState], params: PyTree) -> Iterable[Any]:
+        draw, _ = drawer_for(self.wrapped)
+        episode_params = self._randomizer.applied(params, states[0].drawn)
+        return draw([state.inner for state in states], episode_params)
 
     def _observe(self, obs: PyTree, drawn: dict[str, PyTree]) -> PyTree:
         if not self._privileged:
             return obs
-        scaled = getattr(self._randomizer, "scaled", lambda drawn: drawn)(drawn)
-        values = [jnp.ravel(leaf) for leaf in jax.tree.leaves(scaled)]
-        return _with_secret(obs, jnp.concatenate(values, dtype=jnp.float32))
+        values = [jnp.ravel(leaf) for leaf in jax.tree.leaves(self._randomizer.scaled(drawn))]
+        return _with_drawn(obs, jnp.concatenate(values, dtype=jnp.float32))
 
 
 def _are_equal(first: PyTree, second: PyTree) -> Array:
@@ -125,56 +159,55 @@ def _are_equal(first: PyTree, second: PyTree) -> Array:
     return jnp.array([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs]).all()
 
 
-def _with_secret(obs: PyTree, secret: Any) -> dict[str, Any]:
+def _with_drawn(obs: PyTree, drawn: Any) -> dict[str, Any]:
+    """Add the drawn values to an observation's privileged part, or their space to its space."""
     parts = dict(obs) if isinstance(obs, Mapping) else {"obs": obs}
-    own = {"own": parts[PRIVILEGED]} if PRIVILEGED in parts else {}
-    return parts | {PRIVILEGED: {**own, "drawn": secret}}
+    existing = {"own": parts[PRIVILEGED]} if PRIVILEGED in parts else {}
+    return parts | {PRIVILEGED: {**existing, "drawn": drawn}}
 
 
-class _OfFields:
-    def applied(self, params: PyTree, drawn: dict[str, PyTree]) -> PyTree:
-        return override_params(params, drawn)
+class FromRanges(Randomizer):
+    """Draws each field from its `Range`.
 
-
-class FromRanges(_OfFields):
-    """Each entry of an array is drawn apart. A whole number may be either end of its range."""
+    The entries of an array are drawn independently. An integer's range includes both ends.
+    """
 
     def __init__(self, ranges: Mapping[str, Range], params: PyTree) -> None:
         if not (fields := fields_of(params)):
             raise ValueError("randomize needs env_params to draw, and this environment has none.")
         self._ranges = {field_named(name, fields): span for name, span in ranges.items()}
         self.replaces = tuple(self._ranges)
-        self._whole = {name for name in self._ranges if is_whole(params, name)}
+        self._integers = {name for name in self._ranges if is_whole(params, name)}
         traced = {_root(path) for path, _ in jax.tree.leaves_with_path(params)}
         for name, span in self._ranges.items():
             value = fields[name]
             is_number = isinstance(value, int | float) or hasattr(value, "dtype")
             if name not in traced or not is_number or jnp.result_type(value) == jnp.bool:
                 raise ValueError(f"randomize can't draw {name}, which is not a traced number.")
-            if name in self._whole and math.ceil(span.low) > span.high:
+            if name in self._integers and math.ceil(span.low) > span.high:
                 raise ValueError(f"{name} is a whole number, and there is none in {span}.")
 
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         drawn = {}
         for index, (name, span) in enumerate(sorted(self._ranges.items())):
             like = jnp.asarray(fields_of(params)[name])
-            share = jax.random.uniform(jax.random.fold_in(key, index), like.shape, jnp.float32)
-            if name not in self._whole:
-                drawn[name] = value_at(span, share)
+            quantile = jax.random.uniform(jax.random.fold_in(key, index), like.shape, jnp.float32)
+            if name not in self._integers:
+                drawn[name] = value_at(span, quantile)
                 continue
             low, high = math.ceil(span.low), math.floor(span.high)
-            value = jnp.floor(value_at(Range(low, high + 1, span.log), share))
+            value = jnp.floor(value_at(Range(low, high + 1, span.log), quantile))
             drawn[name] = jnp.clip(value, low, high).astype(like.dtype)
         return drawn
 
     def scaled(self, drawn: dict[str, PyTree]) -> dict[str, PyTree]:
-        """The critic sees each range as -1 to 1."""
+        """Map each range to -1 to 1."""
         spans = self._ranges.items()
         return {name: 2 * (drawn[name] - x.low) / (x.high - x.low) - 1 for name, x in spans}
 
 
-class FromFunction(_OfFields):
-    """Only the fields that it changes are kept for each environment."""
+class FromFunction(Randomizer):
+    """Calls a user's `(key, params) -> params`. A state keeps only the fields that it changes."""
 
     def __init__(self, function: Callable[[Array, PyTree], PyTree], params: PyTree) -> None:
         self._function, self._names = function, list[str]()
@@ -186,7 +219,8 @@ class FromFunction(_OfFields):
                 if shapes[0] != shapes[1]:
                     raise ValueError(f"it gives {name} the shape {shapes[1]}, not {shapes[0]}.")
                 pairs = zip(*map(jax.tree.leaves, (old, after[name])), strict=True)
-                self._names += [name] * any(a is not b for a, b in pairs)
+                if any(a is not b for a, b in pairs):
+                    self._names.append(name)
             if not self._names:
                 raise ValueError("it changes nothing.")
 
@@ -197,7 +231,7 @@ class FromFunction(_OfFields):
                 f"randomize={name_of(function)} must map a key and env_params to new env_params, "
                 f"but using it gave {summarize(error)}"
             ) from error
-        # A field that the function reads, as to scale it, is the user's to set.
+        # If the function reads a field, as when it scales it, a value for that field still counts.
         arrays = as_arrays(params)
         jaxpr = jax.make_jaxpr(partial(self.draw, jax.random.key(0)))(arrays).jaxpr
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
@@ -210,4 +244,5 @@ class FromFunction(_OfFields):
 
 
 def _root(path: Any) -> str:
+    """Return the name of the top-level field that holds the leaf at `path`."""
     return jax.tree_util.keystr(path[:1], simple=True)

@@ -1,4 +1,8 @@
-"""Reading gymnax's spaces. They are recognised by their attributes, not their classes."""
+"""From an environment's spaces to the agent's `Observations` and `Actions`.
+
+A space is recognised by its attributes and not its class, so gymnax's, Gymnasium's and a user's all
+work.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,12 +22,14 @@ from purejaxppo.agent.distributions import (
 from purejaxppo.agent.observations import MASK, Field, Observations
 from purejaxppo.core.types import PyTree
 
-_LARGEST_DIVISOR = 2**16  # a larger bound is more likely the dtype's than the data's
+# Integer observations are divided by their bound, unless it is so large as to be just the dtype's.
+_LARGEST_DIVISOR = 2**16
 
 
-# For adapters. Importing gymnax for its own would take seconds.
 @dataclass(frozen=True)
 class Box:
+    """A continuous space, for adapters. Importing gymnax for its `Box` would take seconds."""
+
     low: Any
     high: Any
     shape: tuple[int, ...]
@@ -32,12 +38,15 @@ class Box:
 
 @dataclass(frozen=True)
 class Discrete:
+    """The `n` integers from `start`, for adapters."""
+
     n: int
     dtype: Any = jnp.int32
     start: int = 0
 
 
 def read_actions(space: Any, squashed: bool = False) -> Actions:
+    """Return the `Actions` for an action space. With `squashed`, a `Box`'s pass through tanh."""
     parts = parts_of(space)
     if _is_box(space):
         shape = _shape(space)
@@ -57,7 +66,7 @@ def read_actions(space: Any, squashed: bool = False) -> Actions:
 
 
 def _bounds(space: Any) -> tuple[Any, Any]:
-    """Return a `Box`'s bounds. Those that float32 can't hold are rounded inwards to one it can."""
+    """Return a `Box`'s bounds, rounded inwards to float32 so that no action lies outside them."""
     given = space.low, space.high
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
     if is_traced or getattr(space, "dtype", np.float32) == np.float32:
@@ -72,7 +81,7 @@ def _bounds(space: Any) -> tuple[Any, Any]:
 
 
 def read_observations(space: Any) -> Observations:
-    """Return the layout, as far as the space tells it. `with_dtypes` completes it."""
+    """Return the layout of an observation space. `with_dtypes` then adds the real dtypes."""
     nested = _nested_fields(space, ())
     fields, structure = jax.tree.flatten(nested)
     if all(field.is_mask or field.is_privileged or not field.size for field in fields):
@@ -81,7 +90,7 @@ def read_observations(space: Any) -> Observations:
 
 
 def with_dtypes(observations: Observations, dtypes: tuple[Any, ...]) -> Observations:
-    """Environments often return another dtype than they declare."""
+    """Return the layout with the real dtypes, which often differ from the declared ones."""
     fields = (
         replace(field, dtype=dtype, divisor=field.divisor if _is_integer(dtype) else 1.0)
         for field, dtype in zip(observations.fields, dtypes, strict=True)
@@ -90,6 +99,7 @@ def with_dtypes(observations: Observations, dtypes: tuple[Any, ...]) -> Observat
 
 
 def check_mask(observations: Observations, actions: Actions) -> None:
+    """Raise `ValueError` unless the observation's action mask, if any, fits the action space."""
     masks = [field for field in observations.fields if field.is_mask]
     if masks and isinstance(actions, BoxActions):
         raise ValueError(f"{masks[0].name} is for discrete actions, but the action space is a Box.")
@@ -111,6 +121,7 @@ def check_mask(observations: Observations, actions: Actions) -> None:
 
 
 def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
+    """Return the space's dicts and tuples, with a `Field` for each `Box` or `Discrete` in them."""
     parts = parts_of(space)
     if isinstance(parts, dict):
         return {key: _nested_fields(part, (*path, key)) for key, part in parts.items()}
@@ -127,12 +138,13 @@ def _nested_fields(space: Any, path: tuple[Any, ...]) -> PyTree:
     bounds = np.maximum(*(np.abs(np.asarray(x, float)) for x in (space.low, space.high)))
     divisors = np.where((bounds > 1) & (bounds <= _LARGEST_DIVISOR), bounds, 1)
     if np.unique(divisors).size > 1 and divisors.shape == shape[len(shape) - divisors.ndim :]:
+        # The entries have different bounds, so each gets its own divisor.
         return Field(path, shape, divisor=tuple(np.broadcast_to(divisors, shape).ravel().tolist()))
     return Field(path, shape, divisor=float(divisors.max(initial=1)))
 
 
 def parts_of(space: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
-    """Return the spaces inside a `Dict` or `Tuple`. A plain dict or tuple of spaces serves too."""
+    """Return the spaces inside a `Dict`, a `Tuple` or a plain dict or tuple, or else None."""
     if _is_box(space) or _is_discrete(space):
         return None
     inner = getattr(space, "spaces", space)

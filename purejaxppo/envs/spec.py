@@ -13,49 +13,33 @@ import numpy as np
 import optax
 from jax import Array
 
-from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.distributions import ActionArray, Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
-from purejaxppo.envs.check import any_action, dtypes_of, resets_itself
-from purejaxppo.envs.params import (
-    GYMNAX_LIMIT,
-    as_arrays,
-    check_same_shapes,
-    override_params,
-    step_limit,
-)
+from purejaxppo.envs.check import FINAL_OBS, any_action, dtypes_of
+from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params, step_limit
+from purejaxppo.envs.protocol import Environment, Traits
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
 from purejaxppo.util.errors import unknown_name
 from purejaxppo.util.loops import count_operations
 from purejaxppo.util.platforms import full_precision, on_accelerator
 from purejaxppo.util.replicas import while_loop
 
-# Environments that don't reset by themselves are reset in groups of this share of them all.
-_RESET_SHARE = 1 / 32
+LONG_EPISODE = 1000  # the episode length to assume where no time limit is known
+_RESET_SHARE = 1 / 32  # the share of the environments that one pass of the reset loop can reset
 _LONG_RESET = 1_000_000  # operations, as when a simulator is left to settle for hundreds of steps
-LONG_EPISODE = 1000  # steps, for where no time limit is known
-
-
-class Traits(NamedTuple):
-    """What a suite knows about one of its environments, which also holds under users' wrappers."""
-
-    limit_field: str = GYMNAX_LIMIT  # the field of its params that is its time limit
-    ends_at_limit: bool = False  # whether that limit is the task's own end, though it truncates
-    auto_reset: bool = True
-    builds_worlds: bool = False  # whether a reset is so much arithmetic that any device skips it
-    has_binary_obs: bool = False  # so that its float32 observations can be stored as bytes
 
 
 class Outcome(NamedTuple):
-    """What one step brought, in each of the parallel environments."""
+    """The result of one step, with a row for each agent of each parallel environment."""
 
     reward: Array
     terminated: Array
     truncated: Array
-    next_obs: Flat  # before any reset
-    info: dict[str, Array]
-    side: Array | None = None  # as in `Rollout`, as is the next
-    next_side: Array | None = None
+    next_obs: Flat  # the observation from before any reset
+    info: dict[str, Array]  # the entries that `EnvSpec.logged` names
+    side: Array | None = None  # in a game, 1 if the first player moved and -1 if the second did
+    next_side: Array | None = None  # likewise, for the player who moves next
 
     @property
     def ended(self) -> Array:
@@ -64,102 +48,49 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EnvSpec:
-    """A checked gymnax-style environment, stepped in batches whose types never change.
+    """A checked environment, which the trainer resets and steps in batches.
 
-    The observations that it returns are flattened. They, the keys, the actions and the outcomes
-    have a row for each agent of each environment, and here an environment has one agent.
+    Keys, actions, observations and outcomes have a row for each agent of each environment. Here an
+    environment has one agent, and in `TeamSpec` it has several. Observations are flattened, and
+    neither they nor the state change dtype between steps, so that an update compiles once.
+
+    Attributes:
+        env: One environment, in its adapter.
+        default_params: Its params, with the config's `env_params` applied.
+        base_params: Its params, before they were applied.
+        observations: The layout of an observation.
+        default_actions: The action space under `default_params`.
+        traceable_actions: Whether `env.action_space` accepts traced params.
+        dtypes: A function from params to the dtypes of the observation and the state.
+        key_impl: The PRNG implementation of the keys that the environment receives.
+        logged: The entries of `info` that each step keeps.
+        on_host: Whether the environment steps in Python, through a callback. See `HostSpec`.
+        is_team: Whether this is a `TeamSpec`.
     """
 
-    env: Any
+    env: Environment
     default_params: PyTree
+    base_params: PyTree
     observations: Observations
     default_actions: Actions
-    traceable_actions: bool  # whether `action_space` accepts traced parameters
-    dtypes: Callable[[PyTree], EnvBatch]  # of observation and state, under given parameters
-    key_impl: Any  # the kind of key that the environment receives
-    traits: Traits = Traits()
-    own_params: PyTree = None  # the environment's, before the config's overrides
-    logged: tuple[str, ...] = ()  # the entries of `info` that each step keeps
+    traceable_actions: bool
+    dtypes: Callable[[PyTree], EnvBatch]
+    key_impl: Any
+    logged: tuple[str, ...] = ()
 
     on_host: ClassVar[bool] = False
     is_team: ClassVar[bool] = False
 
-    @property
-    def auto_reset(self) -> bool:
-        return resets_itself(self.env)
-
-    @property
-    def action_array(self) -> Any:
-        return getattr(self.env, "action_array", None)
-
-    @property
-    def info_reduction(self) -> str:
-        return getattr(self.env, "info_reduction", "last")
-
-    def fingerprint(self) -> list[Any] | None:
-        return None
-
-    @property
-    def agents(self) -> int:
-        return 1
-
-    @property
-    def is_game(self) -> bool:
-        """Say whether two players take turns, and the policy plays both."""
-        return hasattr(type(self.env), "side_to_move")
-
-    @property
-    def hides_information(self) -> bool:
-        """Say whether it is a game in which one player may know what the other doesn't."""
-        return self.is_game and getattr(self.env, "hides_information", True)
-
-    @cached_property
-    def shows_final_obs(self) -> bool:
-        """Say whether an outcome's `next_obs` is from before the reset at every kind of end."""
-        if not resets_itself(self.env) or getattr(self.env, "hides_final_obs", False):
-            return not resets_itself(self.env)
-
-        def info(key: Array, action: PyTree, params: PyTree) -> PyTree:
-            return self.env.step(key, self.env.reset(key, params)[1], action, params)[-1]
-
-        arguments = jax.random.key(0), any_action(self.default_actions), self.params(None)
-        return "final_observation" in jax.eval_shape(info, *arguments)
-
-    def for_evaluation(self, env_params: Any = None) -> "EnvSpec":
-        """A game gets a random opponent, and the `env_params` that are named aren't randomised."""
-        is_special = hasattr(type(self.env), "for_evaluation")
-        return replace(self, env=self.env.for_evaluation(env_params)) if is_special else self
-
-    def resumed(self, envs: EnvBatch) -> tuple[EnvBatch, Array | None]:
-        """Get ready to step them. If they may have had to start again, say whether they did."""
-        return envs, None
-
-    def original_errors(self) -> AbstractContextManager[None]:
-        """Raise what the environment itself raised, if the block fails because of it."""
-        return nullcontext()
-
-    @property
-    def time_limit(self) -> int | None:
-        """Return the most steps in an episode, if the parameters or the environment say."""
-        limit = step_limit(self.default_params, self.traits.limit_field)
-        limit = getattr(self.env, "time_limit", None) if limit is None else limit
-        is_number = isinstance(limit, int | float | np.number | Array)
-        if limit is None or not is_number or isinstance(limit, jax.core.Tracer):
-            return None
-        return int(limit) if math.isfinite(limit) else None
-
-    def normalized_params(self, params: Any) -> PyTree:
-        """Tidy a state's parameters, which a user may have replaced by a dict or by numbers."""
-        if isinstance(params, dict) and self.default_params is not None:
-            return as_arrays(override_params(self.default_params, params))
-        return as_arrays(params)
-
     def params(self, given: Any, over: PyTree = None) -> PyTree:
-        """Return a run's parameters: the config's, or those of `over`, overridden by `given`."""
-        if hasattr(type(self.env), "check_not_drawn") and isinstance(given, dict):
-            self.env.check_not_drawn(given)
-        params = override_params(self.default_params if over is None else over, given)
-        arrays = as_arrays(params)
+        """Return the params for a run, as arrays.
+
+        Args:
+            given: A mapping of overrides, a whole params object, or None.
+            over: The params to override. By default they are the config's.
+        """
+        if isinstance(given, dict):
+            self.env.check_overrides(given)
+        arrays = as_arrays(override_params(self.default_params if over is None else over, given))
         check_same_shapes(arrays, self.default_params)
         if given is not None and not self.traceable_actions:
             raise ValueError(
@@ -176,6 +107,127 @@ class EnvSpec:
         squashed = getattr(self.default_actions, "squashed", False)
         return read_actions(self.env.action_space(params), squashed)
 
+    def reset(self, keys: Array, params: PyTree) -> EnvBatch:
+        """Start an episode in every environment, given a key for each row."""
+        return self._reset(keys, params)
+
+    def step(
+        self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
+    ) -> tuple[EnvBatch, Outcome]:
+        """Step every environment, and reset those whose episode ends.
+
+        Args:
+            keys: A PRNG key for each row.
+            envs: The observations and states, from `reset` or the last `step`.
+            actions: An action for each row, as the environment takes it.
+            params: The environment's params, which all rows share.
+            restart: If false, the caller ignores what follows an end, and resets may be skipped.
+
+        Returns:
+            The observations and states after any reset, and the step's outcome.
+        """
+        agent_shape = envs.obs[0].shape[1:-1]  # `()`, or `(agents,)` when `TeamSpec` calls
+
+        def step_one(key: Array, state: PyTree, action: PyTree) -> tuple[EnvBatch, Outcome]:
+            obs, next_state, reward, terminated, truncated, info = self.env.step(
+                key, state, action, params
+            )
+            if self.traits.ends_at_limit:
+                terminated, truncated = jnp.logical_or(terminated, truncated), False
+            # The check lets the entry be missing only if truncations are not bootstrapped.
+            next_obs = info.get(FINAL_OBS, obs) if self.auto_reset else obs
+            obs, next_obs = self.observations.flatten(obs), self.observations.flatten(next_obs)
+            return EnvBatch(obs, next_state), Outcome(
+                reward=jnp.asarray(reward, jnp.float32).reshape(agent_shape),
+                terminated=jnp.asarray(terminated, bool).reshape(agent_shape),
+                truncated=jnp.asarray(truncated, bool).reshape(agent_shape),
+                next_obs=jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
+                info={name: _info_number(info, name, agent_shape) for name in self.logged},
+                side=self.env.side_to_move(state),
+                next_side=self.env.side_to_move(next_state),
+            )
+
+        with full_precision():
+            after, outcome = jax.vmap(step_one)(self._env_keys(keys), envs.state, actions)
+        jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
+        after = jax.tree.map(_cast, after, dtypes_of(envs))
+        if restart and not self.auto_reset:
+            ended = outcome.ended[:, 0] if agent_shape else outcome.ended
+            after = self._restart(keys, after, ended, params)
+        return after, outcome
+
+    # What the trainer needs to know. `Environment` documents the members that are passed on.
+
+    @property
+    def agents(self) -> int:
+        """The number of agents, and so of rows, in one environment."""
+        return 1
+
+    @property
+    def auto_reset(self) -> bool:
+        return self.env.auto_reset
+
+    @property
+    def traits(self) -> Traits:
+        return self.env.traits
+
+    @property
+    def action_array(self) -> ActionArray | None:
+        return self.env.action_array
+
+    @property
+    def info_reduction(self) -> str:
+        return self.env.info_reduction
+
+    @property
+    def is_game(self) -> bool:
+        return self.env.is_game
+
+    @property
+    def hides_information(self) -> bool:
+        return self.env.hides_information
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps in an episode, if the params or the environment give a concrete number."""
+        limit = step_limit(self.default_params, self.traits.limit_field)
+        if limit is None:
+            limit = self.env.time_limit
+        if isinstance(limit, jax.core.Tracer):
+            return None
+        if isinstance(limit, int | float | np.number | Array) and math.isfinite(limit):
+            return int(limit)
+        return None
+
+    @cached_property
+    def shows_final_obs(self) -> bool:
+        """Whether `Outcome.next_obs` is from before the reset at terminations too."""
+        if not self.auto_reset:
+            return True
+        if self.env.hides_final_obs:
+            return False
+
+        def first_info(key: Array, action: PyTree, params: PyTree) -> PyTree:
+            _, state = self.env.reset(key, params)
+            return self.env.step(key, state, action, params)[-1]
+
+        key, action = jax.random.key(0), any_action(self.default_actions)
+        return FINAL_OBS in jax.eval_shape(first_info, key, action, self.params(None))
+
+    def for_evaluation(self, env_params: Any = None) -> "EnvSpec":
+        """Return the spec in which to evaluate a policy.
+
+        There a game has a random opponent, and the fields in `env_params` are not randomised.
+        """
+        env = self.env.for_evaluation(env_params)
+        return self if env is self.env else replace(self, env=env)
+
+    def normalized_params(self, params: Any) -> PyTree:
+        """Return a state's `env_params` as arrays. A user may have put a dict or numbers there."""
+        if isinstance(params, dict) and self.default_params is not None:
+            return as_arrays(override_params(self.default_params, params))
+        return as_arrays(params)
+
     def keeps_layout(self, params: PyTree) -> bool:
         """Say whether concrete `params` leave the observations' shapes and scales as they are."""
         observations = read_observations(self.env.observation_space(params))
@@ -185,68 +237,56 @@ class EnvSpec:
             and with_dtypes(observations, dtypes) == self.observations
         )
 
-    def reset(self, keys: Array, params: PyTree) -> EnvBatch:
-        """Start the environments, given a key for each row."""
-        return self._reset(keys, params)
+    # These do nothing for a JAX environment. `HostSpec` overrides them.
+
+    def resumed(self, envs: EnvBatch) -> tuple[EnvBatch, Array | None]:
+        """Prepare a state's environments for stepping.
+
+        Returns:
+            The environments, and whether their episodes were lost and had to restart. That is None
+            if they can't be lost, because the state holds all of them.
+        """
+        return envs, None
+
+    def original_errors(self) -> AbstractContextManager[None]:
+        """Return a context that re-raises an environment's own exception in place of JAX's."""
+        return nullcontext()
+
+    def fingerprint(self) -> list[Any] | None:
+        """Return values that identify the part of the environment that a jaxpr doesn't show."""
+        return None
+
+    # Resets
 
     def _reset(self, keys: Array, params: PyTree) -> EnvBatch:
+        """Reset with one key for each environment, even in a team."""
         with full_precision():
-            obs, state = jax.vmap(self.env.reset, (0, None))(self._convert(keys), params)
-        return jax.tree.map(
-            _cast, EnvBatch(self.observations.flatten(obs), state), self.dtypes(params)
-        )
-
-    def step(
-        self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
-    ) -> tuple[EnvBatch, Outcome]:
-        """Step every environment; those that end start again, or may if not `restart`."""
-
-        shape = envs.obs[0].shape[1:-1]  # of an environment's agents
-
-        def step_one(key: Array, before: PyTree, action: PyTree) -> tuple[EnvBatch, Outcome]:
-            obs, state, reward, terminated, truncated, info = self.env.step(
-                key, before, action, params
-            )
-            if self.traits.ends_at_limit:
-                terminated, truncated = jnp.logical_or(terminated, truncated), False
-            # It may be missing only where time limits are not bootstrapped.
-            next_obs = info.get("final_observation", obs) if resets_itself(self.env) else obs
-            obs, next_obs = map(self.observations.flatten, (obs, next_obs))
-            return EnvBatch(obs, state), Outcome(
-                jnp.asarray(reward, jnp.float32).reshape(shape),
-                jnp.asarray(terminated, bool).reshape(shape),
-                jnp.asarray(truncated, bool).reshape(shape),
-                jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
-                {name: info_number(info, name, shape) for name in self.logged},
-                *(map(self.env.side_to_move, (before, state)) if self.is_game else ()),
-            )
-
-        with full_precision():
-            after, outcome = jax.vmap(step_one)(self._convert(keys), envs.state, actions)
-        jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
-        after = jax.tree.map(_cast, after, dtypes_of(envs))
-        if restart and not resets_itself(self.env):
-            ended = outcome.ended[:, 0] if shape else outcome.ended
-            after = self._restart(keys, after, ended, params)
-        return after, outcome
+            obs, state = jax.vmap(self.env.reset, (0, None))(self._env_keys(keys), params)
+        envs = EnvBatch(self.observations.flatten(obs), state)
+        return jax.tree.map(_cast, envs, self.dtypes(params))
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
-        """Reset the environments that `ended`. Every way of doing so gives the same starts."""
-        if not on_accelerator() or self.traits.builds_worlds:
+        """Reset the environments that `ended`. All three ways give the same first states."""
+        if not on_accelerator() or self.traits.has_costly_reset:
             return self._restart_lazily(keys, envs, ended, params, _RESET_SHARE)
         if self._has_long_reset:  # its kernels take as long for one environment as for all
             return self._restart_lazily(keys, envs, ended, params, 1)
-        # The host needn't wait to learn which have ended, and the rollout computes these ahead.
+        # On an accelerator a loop makes the host wait to learn which episodes ended. It is faster
+        # to reset them all and select, and the rollout can then compute the resets ahead of time.
         return jax.vmap(optax.tree.where)(ended, self._next_starts(keys, params), envs)
 
     def _restart_lazily(
         self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree, share: float
     ) -> EnvBatch:
-        """Reset a `share` of the environments at a time, until none that `ended` is waiting.
+        """Reset a `share` of the environments at a time, until all that `ended` are reset.
 
         Under `vmap` a `cond` would run at every step, whereas a loop still runs only if it must.
         """
         count = len(ended)
+
+        def any_waiting(progress: tuple[EnvBatch, Array]) -> Array:
+            _, waiting = progress
+            return waiting.any()
 
         def restart_some(progress: tuple[EnvBatch, Array]) -> tuple[EnvBatch, Array]:
             envs, waiting = progress
@@ -255,10 +295,11 @@ class EnvSpec:
             envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
             return envs, waiting.at[rows].set(False, mode="drop")
 
-        return while_loop(lambda now: now[1].any(), restart_some, (envs, ended), (keys, params))[0]
+        envs, _ = while_loop(any_waiting, restart_some, (envs, ended), (keys, params))
+        return envs
 
     def _next_starts(self, step_keys: Array, params: PyTree) -> EnvBatch:
-        # No split of the step's key gives this one, as it would with a small number.
+        # The large constant keeps the reset's key apart from the environment's splits of its key.
         return self._reset(jax.vmap(jax.random.fold_in, (0, None))(step_keys, 2**31 - 1), params)
 
     @cached_property
@@ -269,11 +310,13 @@ class EnvSpec:
 
         return count_operations(jax.make_jaxpr(reset)().eqns) > _LONG_RESET
 
-    def _convert(self, keys: Array) -> Array:
+    def _env_keys(self, keys: Array) -> Array:
+        """Return the same keys in the PRNG implementation that the environment receives."""
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)
 
 
 def _check_keeps_fractions(path: Any, after: Array, before: Array) -> None:
+    """Refuse a state that casting back to its integer dtype would silently round."""
     if jnp.issubdtype(after.dtype, jnp.floating) and not jnp.issubdtype(before.dtype, jnp.floating):
         raise ValueError(
             f"The environment's state{jax.tree_util.keystr(path)} is {before.dtype}, but a step "
@@ -287,10 +330,10 @@ def _cast(value: Array, dtype: Any) -> Array:
     return jnp.asarray(value, dtype)
 
 
-def info_number(info: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Array:
-    """Return one environment's entry. A nested one is named by its path, as in `a/b`.
+def _info_number(info: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Array:
+    """Return an entry of one environment's `info`. A nested one is named by its path, as in `a/b`.
 
-    `shape` is that of its agents, which may have a number each.
+    `shape` is that of the environment's agents, which may have a number each.
     """
     entries = {
         jax.tree_util.keystr(path, simple=True, separator="/"): value

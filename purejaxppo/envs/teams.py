@@ -1,43 +1,22 @@
-"""Environments with several agents, which the trainer sees as so many more rows."""
+"""Environments with several agents. To the trainer, each agent is one more row of the batch."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 from jax import Array
 
 from purejaxppo.core.types import EnvBatch, PyTree
+from purejaxppo.envs.protocol import Team, Wrapper
 from purejaxppo.envs.spec import EnvSpec, Outcome
 
 
-class Team(ABC):
-    """An environment whose observations, actions, rewards and ends have the agents on a first axis.
-
-    Its spaces are one agent's, and all agents' episodes end together.
-    """
+class FirstAgent(Wrapper):
+    """A team's first agent as an ordinary environment, so that `check.py` can trace it."""
 
     auto_reset = False
-    size: int
-
-    @abstractmethod
-    def reset(self, key: Array, params: PyTree) -> PyTree: ...
-
-    @abstractmethod
-    def step(self, key: Array, state: PyTree, actions: PyTree, params: PyTree) -> PyTree: ...
-
-    @abstractmethod
-    def with_central_critic(self) -> "Team":
-        """Return it with what all the agents see, as each one's privileged observation."""
-
-
-class FirstAgent:
-    """A team as an environment for one agent, which the usual checks can trace."""
 
     def __init__(self, team: Team) -> None:
-        self.wrapped = team
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.wrapped, name)
+        self.wrapped, self.name = team, team.name
 
     def reset(self, key: Array, params: PyTree) -> PyTree:
         obs, state = self.wrapped.reset(key, params)
@@ -49,14 +28,21 @@ class FirstAgent:
         return _first(obs), state, *_first(outcome), info
 
 
+@dataclass(frozen=True, eq=False)
 class TeamSpec(EnvSpec):
-    """An environment's agents have neighbouring rows. Its state stays one entry."""
+    """The spec of a `Team`.
+
+    Observations, actions and outcomes have `num_envs * agents` rows, in which the agents of one
+    environment are adjacent. The states still have one row for each environment.
+    """
+
+    env: Team
 
     is_team = True
 
     @property
     def agents(self) -> int:
-        return int(self.env.size)
+        return self.env.size
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         envs = super().reset(keys[:: self.agents], params)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from purejaxppo import make_train, make_trainer
+from purejaxppo.envs import make_env
 from tests.helpers import all_finite, assert_close, tiny_config
 from tests.probes import Probe, box, discrete
 
@@ -129,3 +130,8 @@ def test_params_that_change_the_states_dtype_mid_run_are_refused():
     state = jax.eval_shape(trainer.init, jax.random.key(0)).replace(env_params={"pull": 0.25})
     with pytest.raises(ValueError, match=r"state\[1\] is int32, but a step makes it float32"):
         jax.eval_shape(lambda state: trainer.run(state, 1), state)
+
+
+def test_a_method_that_shares_a_name_with_an_adapters_is_not_called():
+    env = make_env(probe_with(draw=lambda self, deck: deck[0], is_game=True)).env
+    assert (env.draw, env.is_game) == (None, False)

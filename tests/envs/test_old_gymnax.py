@@ -14,7 +14,7 @@ from gymnax.environments import environment, spaces
 from gymnax.wrappers import FlattenObservationWrapper, LegacyStepAPIWrapper, LogWrapper
 
 from purejaxppo import make_train, make_trainer
-from purejaxppo.envs import make_env
+from purejaxppo.envs import make_env, old_gymnax
 from tests.envs.test_resets import Clock, OldClock, play
 from tests.helpers import tiny_config
 
@@ -311,6 +311,54 @@ class Keeping(Flattening):
 def test_a_refusal_gives_the_true_cause(build, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(tiny_config(build()))
+
+
+class Strict(Flattening):
+    """It expects five values, and says so in its own words."""
+
+    def step(self, key, state, action, params):
+        if len(self._env.step(key, state, action, params)) != 5:
+            raise RuntimeError("not what I hoped for")
+        return super().step(key, state, action, params)
+
+
+class Misspelt(Flattening):
+    def step(self, key, state, action, params):
+        obs, state, reward, done, info = super().step(key, state, action, params)
+        return obs, state, reward * params.scael, done, info
+
+
+class StaticHelper(Clock):
+    def step(self, *arguments):
+        return jax.jit(super().step, static_argnums=3)(*arguments)
+
+
+class Overriding(type(gymnax.make("CartPole-v1")[0])):
+    def step(self, *arguments):
+        obs, state, reward, done, info = super().step(*arguments)
+        return obs, state, 2 * reward, done, info
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Strict(Clock()), "not what I hoped for.*LegacyStepAPIWrapper"),
+        (Misspelt(Walk(Goal())), "given five values.*scael.*Given six"),
+        (StaticHelper(), "only with concrete params.*static_argnums"),
+        (Overriding(), "gymnax's own step, that now gives six values"),
+    ],
+)
+def test_the_remedy_does_not_depend_on_an_errors_text(env, message):
+    with pytest.raises(ValueError, match=message):
+        make_env(env)
+
+
+def test_code_for_gymnax_1_is_never_adapted(monkeypatch):
+    monkeypatch.delattr(old_gymnax, "adapt")
+    clock, (cartpole, _) = Clock(), gymnax.make("CartPole-v1")
+    assert make_env(clock).env.wrapped is clock
+    monkeypatch.delattr(old_gymnax, "is_needed")
+    assert make_env(cartpole).env.wrapped is cartpole
 
 
 @pytest.mark.parametrize("name", ["UmbrellaChain-bsuite", "MetaMaze-misc"])

@@ -1,7 +1,14 @@
-"""Other libraries' environments behind the gymnax 1.x interface.
+"""Other libraries' environments: finding one by name, and choosing its adapter.
 
-Each suite has a module with `build`, from a name to the suite's own environment, and `adapt`. It is
-imported only when used. No adapter resets by itself: `EnvSpec` does, where an episode has ended.
+Each suite has a module here, which is imported only when it is used. It defines:
+
+- `names()`, which lists the suite's environments.
+- `build(name, **kwargs)`, which returns the suite's own object for a name.
+- `adapt(env)`, which returns that object as an `Environment`. gymnax's objects need no such
+  adapter, and Gymnasium's go to `host.py`.
+- `traits(env)`, only if the suite has `Traits` that must hold under a user's wrappers.
+
+No adapter resets automatically. `EnvSpec` does that, where an episode has ended.
 """
 
 import pkgutil
@@ -15,11 +22,12 @@ from typing import Any
 
 import jax
 
-from purejaxppo.envs.suites.shared import package_of
+from purejaxppo.envs.protocol import Traits
+from purejaxppo.envs.wrappers import innermost, packages_of
 from purejaxppo.util.errors import summarize, unknown_name
 from purejaxppo.util.extras import from_extra
 
-# Each suite, which is also its extra, with the package that defines its environments.
+# Each suite's name, which is also that of its extra, and the package that it is imported as.
 SUITES = {
     "brax": "brax",
     "playground": "mujoco_playground",
@@ -34,7 +42,7 @@ SUITES = {
 
 
 def by_name(name: str, kwargs: Mapping[str, Any]) -> Any:
-    """Return the environment for a gymnax name, `suite/name` or `module:factory`."""
+    """Build the environment for a gymnax name, `suite/name` or `module:factory`, with `kwargs`."""
     # Suites make arrays as they are imported and built, and some print.
     with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
         name, build = _find(name)
@@ -47,7 +55,7 @@ def by_name(name: str, kwargs: Mapping[str, Any]) -> Any:
 
 
 def canonical_name(name: str) -> str:
-    """Names match in any letter case. This is the suite's own spelling."""
+    """Return a name, which may be in any letter case, as its suite spells it."""
     if ":" in name:
         return name
     with jax.ensure_compile_time_eval(), redirect_stdout(sys.stderr):
@@ -55,9 +63,10 @@ def canonical_name(name: str) -> str:
 
 
 def _find(name: str) -> tuple[str, Callable[..., Any]]:
+    """Return the canonical name, and a function from `env_kwargs` to the environment."""
     prefix, slash, rest = name.partition("/")
-    if ":" in rest and prefix.lower() == "gymnasium":  # which imports the module, and looks it up
-        return name, partial(from_extra(f"{__name__}.gymnasium", "gymnasium").build, rest)
+    if ":" in rest and prefix.lower() == "gymnasium":  # Gymnasium imports `module:Env-v0` itself
+        return name, partial(_module("gymnasium").build, rest)
     if ":" in name:
         try:
             return name, pkgutil.resolve_name(name)
@@ -66,7 +75,7 @@ def _find(name: str) -> tuple[str, Callable[..., Any]]:
     suite, wanted = (prefix.lower(), rest) if slash else ("gymnax", name)
     if suite not in (*SUITES, "gymnax"):
         raise unknown_name("suite", prefix, SUITES)
-    module = from_extra(f"{__name__}.{suite}", suite)
+    module = _module(suite)
     full_names = {x: x if suite == "gymnax" else f"{suite}/{x}" for x in module.names()}
     by_lowercase = {known.lower(): known for known in full_names}
     known = wanted if wanted in full_names else by_lowercase.get(wanted.lower())
@@ -80,25 +89,42 @@ def _find(name: str) -> tuple[str, Callable[..., Any]]:
     return full_names[known], partial(module.build, known)
 
 
+def _module(suite: str) -> Any:
+    return from_extra(f"{__name__}.{suite}", suite)
+
+
 def _in_other_suites(name: str) -> list[str]:
+    """Return the full names of installed environments that are called `name` in their suite."""
     installed = (suite for suite, package in SUITES.items() if find_spec(package))
     return [
         f"{suite}/{known}"
         for suite in installed
-        for known in from_extra(f"{__name__}.{suite}", suite).names()
+        for known in _module(suite).names()
         if known.lower() == name.lower()
     ]
 
 
 def adapted(env: Any) -> Any:
-    """Return `env` in its suite's adapter, if it belongs to one of them."""
+    """Return `env` in its suite's adapter, or unchanged if it belongs to none of `SUITES`."""
     suite = suite_of(env)
-    return from_extra(f"{__name__}.{suite}", suite).adapt(env) if suite else env
+    return _module(suite).adapt(env) if suite else env
 
 
 def suite_of(env: Any) -> str | None:
+    """Return the one of `SUITES` whose interface `env` has, or None."""
     # Projects often copy JaxMARL's base class. gymnax's has a `step_env` too, with a `reset_env`.
     if hasattr(env, "agents") and hasattr(type(env), "step_env") and not hasattr(env, "reset_env"):
         return "jaxmarl"
-    packages = set(map(package_of, type(env).__mro__))
+    packages = packages_of(env)
     return next((suite for suite, package in SUITES.items() if package in packages), None)
+
+
+def traits_of(env: Any) -> Traits:
+    """Return what a suite knows about the environment under all of `env`'s wrappers."""
+    core = innermost(env)
+    for suite in ("craftax", "gymnax", "xminigrid"):
+        if suite in packages_of(core):
+            traits: Traits = _module(suite).traits(core)
+            # A wrapper may change the observations.
+            return traits if core is env else traits._replace(has_binary_obs=False)
+    return Traits()

@@ -1,4 +1,4 @@
-"""Brax."""
+"""Brax. `physics.py` has the adapter, which it shares with MuJoCo Playground."""
 
 from typing import Any
 

@@ -10,7 +10,8 @@ from craftax.environment_base.environment_bases import EnvironmentNoAutoReset
 from jax import Array
 
 from purejaxppo.core.types import PyTree
-from purejaxppo.envs.spec import Traits
+from purejaxppo.envs.protocol import Traits, Wrapper
+from purejaxppo.envs.wrappers import innermost
 
 
 def names() -> list[str]:
@@ -30,32 +31,32 @@ def traits(env: Any) -> Traits:
     return Traits(
         limit_field="max_timesteps",
         auto_reset=not isinstance(env, EnvironmentNoAutoReset),
-        # Craftax-Classic's worlds are small enough to build at every step.
-        builds_worlds=type(env).__module__.startswith("craftax.craftax."),
+        # A reset builds a world. Craftax-Classic's are small enough to build at every step.
+        has_costly_reset=type(env).__module__.startswith("craftax.craftax."),
     )
 
 
-class CraftaxAdapter:
+class CraftaxAdapter(Wrapper):
+    """Calls Craftax's `step_env`, which doesn't reset, and tells a death from the time limit."""
+
     auto_reset = False
 
     def __init__(self, env: Any) -> None:
-        self._env = env
-        self.name, self.default_params = type(env).__name__, env.default_params
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.reset = env.reset
-        self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and this remembers
+        self.wrapped, self.name = env, type(env).__name__
+        self.default_params, self.traits = env.default_params, traits(innermost(env))
+        self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and `jit` caches that
 
     def step(self, key: Array, state: PyTree, action: Array, params: Any) -> PyTree:
         obs, state, reward, done, info = self._step_env(key, state, action, params)
-        # Its `done` includes the time limit.
-        ended_anyway = self._env.is_terminal(
+        # `done` includes the time limit, so ask whether a later limit would end the episode too.
+        ended_anyway = self.wrapped.is_terminal(
             state, params.replace(max_timesteps=state.timestep + 1)
         )
         truncated = done & (state.timestep >= params.max_timesteps) & ~ended_anyway
         return obs, state, reward, done & ~truncated, truncated, info
 
     def render(self, state: PyTree, params: Any) -> Array:
-        package = type(self._env).__module__.partition(".envs.")[0]
+        package = type(self.wrapped).__module__.partition(".envs.")[0]
         pixels: Array = _renderer(package)(state)
         return pixels / 255
 

@@ -18,6 +18,7 @@ from gymnasium.utils import EzPickle
 from purejaxppo.agent.distributions import ActionArray
 from purejaxppo.agent.observations import MASK, Field
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box, Discrete, read_observations
 from purejaxppo.util.errors import refuse_if_new
 
@@ -41,12 +42,20 @@ def build(name: str, **kwargs: Any) -> Any:
 
 
 class GymnasiumAdapter:
-    """Builds and steps single environments, and describes their spaces as the trainer does.
+    """Builds and steps single Gymnasium environments for `HostSpec`, and describes their spaces.
 
-    `make` builds another environment like `env`. Without it, `env` is copied.
+    This is not an `Environment`, as its `reset` and `step` take a Python object in place of a key
+    and a state. It has those of `Environment`'s attributes that `EnvSpec` passes on.
+
+    Args:
+        env: An example of the environment.
+        make: Builds another environment like `env`. If it is None, `env` is copied.
     """
 
-    auto_reset = False
+    auto_reset = is_game = hides_information = False
+    traits = Environment.traits
+    info_reduction = Environment.info_reduction
+    action_array: ActionArray | None = None
 
     def __init__(self, env: Any, make: Callable[[], Any] | None) -> None:
         if not isinstance(env, gymnasium.Env):
@@ -105,23 +114,25 @@ class GymnasiumAdapter:
         return env
 
     def reset(self, env: Any, seed: int | None = None) -> tuple[PyTree, Mapping[str, Any]]:
+        """Reset `env`. Return its observation, with any action mask added, and its `info`."""
         obs, info = env.reset(seed=seed, options=None)
         return self._with_mask(obs, self._mask_of(env, info, False)), info
 
     def step(self, env: Any, action: Any) -> tuple[PyTree, Any, Any, Any, Mapping[str, Any]]:
+        """Return what `env.step` does, with any action mask added to the observation."""
         obs, reward, terminated, truncated, info = env.step(action)
         obs = self._with_mask(obs, self._mask_of(env, info, terminated))
         return obs, reward, terminated, truncated, info
 
     def split_actions(self, actions: PyTree) -> Any:
-        """Return a sequence with an action for each environment, as its space has them."""
+        """Split a batch of actions into one for each environment, in the form of its space."""
         space = self._space
         if isinstance(space, spaces.Tuple):
             return list(zip(*actions, strict=True))
         if isinstance(space, _ARRAY_OF_CHOICES):
             actions = np.stack(actions, axis=-1).reshape(-1, *space.shape)
         if isinstance(space, spaces.Box) and space.dtype == np.float64:
-            return actions.clip(space.low, space.high)  # no float32 may lie between narrow bounds
+            return actions.clip(space.low, space.high)  # narrow bounds may have no float32 in them
         return actions.astype(space.dtype)
 
     def _with_mask(self, obs: PyTree, mask: Any) -> PyTree:
@@ -135,10 +146,10 @@ class GymnasiumAdapter:
         return obs
 
     def _mask_of(self, env: Any, info: Mapping[str, Any], terminated: Any) -> Any:
-        """Read the mask by sb3-contrib's convention, or else by Gymnasium's."""
+        """Return the mask from sb3-contrib's `action_masks()` or else from `info`, if any."""
         if not self._may_add_mask:
             return None
-        if self._has_mask_method:  # which needn't work once the task is over
+        if self._has_mask_method:  # it needn't work after a termination
             found = None if terminated else env.get_wrapper_attr("action_masks")
             return found() if callable(found) else found
         return info.get(MASK) if info else None
@@ -158,19 +169,21 @@ def _has_masks(layer: Any) -> bool:
 
 
 def _mask_is_of_outer_actions(layers: list[Any]) -> bool:
+    """Say whether no `ActionWrapper` lies outside the layer that gives the mask. Refuse one."""
     for layer in layers:
         if _has_masks(layer):
             break
         if isinstance(layer, gymnasium.ActionWrapper):
             refuse_if_new(
                 f"{type(layer).__name__} changes the actions, so the mask from inside it doesn't "
-                "describe its own. Give it a method action_masks() that does."
+                "describe them. Give it a method action_masks() that does."
             )
             return False
     return True
 
 
 def _refuse_running_statistics(layers: list[Any]) -> None:
+    """Refuse Gymnasium's normalising wrappers, unless their statistics are frozen."""
     for layer in layers:
         for kind, setting in _NORMALIZERS.items():
             if isinstance(layer, kind) and layer.update_running_mean:
@@ -181,7 +194,7 @@ def _refuse_running_statistics(layers: list[Any]) -> None:
 
 
 def _copied(env: Any) -> Any:
-    """Copy `env` with its edits. `deepcopy` alone would build an `EzPickle` layer anew."""
+    """Deep-copy `env` with the user's edits, which `deepcopy` alone loses in an `EzPickle`."""
     rebuilt = [x for x in _layers(env) if isinstance(x, EzPickle)]
     twins = {id(x): object.__new__(type(x)) for x in rebuilt}
     try:
@@ -196,7 +209,7 @@ def _copied(env: Any) -> Any:
 
 
 def _copyable(layer: Any) -> dict[str, Any]:
-    """Return its attributes, less those that live in C++, such as a Box2D world."""
+    """Return a layer's attributes, except those that can't be pickled, such as a Box2D world."""
     found = {}
     for name, value in vars(layer).items():
         with suppress(TypeError, AttributeError, ValueError, pickle.PickleError):
@@ -207,7 +220,7 @@ def _copyable(layer: Any) -> dict[str, Any]:
 
 
 def _is_hard_to_copy(layer: Any) -> bool:
-    """Say whether a copy lacks part of it, or has a function that still reads the original."""
+    """Say whether a copy would lack an attribute, or hold a closure over the original."""
     for function in filter(inspect.isfunction, vars(layer).values()):
         read = inspect.getclosurevars(function)
         values = [*read.nonlocals.values(), *read.globals.values()]
@@ -217,13 +230,14 @@ def _is_hard_to_copy(layer: Any) -> bool:
 
 
 def _mask_fields(mask: Any, path: tuple[Any, ...]) -> PyTree:
-    """A mask is one array, or a tuple with one for each part of the action."""
+    """Return the `Field` for a mask, or a tuple of them if it has an array for each action part."""
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         return tuple(_mask_fields(part, (*path, index)) for index, part in enumerate(mask))
     return Field(path, np.shape(mask), jax.dtypes.canonicalize_dtype(np.asarray(mask).dtype))
 
 
 def _observed(space: Any) -> PyTree:
+    """Convert an observation space to those that `read_observations` knows."""
     if isinstance(space, spaces.Dict):
         return {name: _observed(part) for name, part in space.items()}
     if isinstance(space, spaces.Tuple):

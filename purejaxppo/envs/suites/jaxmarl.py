@@ -1,8 +1,9 @@
 """JaxMARL. All agents share one network, so their spaces are padded to the largest."""
 
 import copy
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NamedTuple
 
@@ -16,12 +17,13 @@ from purejaxppo.agent.distributions import ActionArray, BoxActions
 from purejaxppo.agent.observations import MASK, PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
+from purejaxppo.envs.protocol import Team
 from purejaxppo.envs.spaces import Box, Discrete, read_actions
-from purejaxppo.envs.suites.shared import copied, raw_key
-from purejaxppo.envs.teams import Team
+from purejaxppo.envs.suites.shared import raw_key
+from purejaxppo.envs.wrappers import copied
 from purejaxppo.util.errors import unknown_name
 
-# Its import prints, and then resets both streams, which would cut a notebook off from them.
+# Importing JaxMARL prints, and then resets stdout and stderr, which would silence a notebook.
 with redirect_stdout(None), redirect_stderr(sys.stderr):
     import jaxmarl
     from jaxmarl import environments as games
@@ -49,6 +51,7 @@ def build(name: str, **kwargs: Any) -> Any:
 
 
 def _look_up(kwargs: dict[str, Any], argument: str, by_name: Mapping[str, Any]) -> None:
+    """If `kwargs[argument]` is a name, replace it by the object of that name."""
     if isinstance(name := kwargs.get(argument), str):
         if name not in by_name:
             raise unknown_name(argument, name, by_name)
@@ -62,7 +65,11 @@ class TeamState(NamedTuple):
 
 
 class JaxMARLAdapter(Team):
-    """An agent that is done early sees zeros until all are, and keeps what it is paid meanwhile."""
+    """A JaxMARL environment as a `Team`.
+
+    An agent that is done before the others sees zeros until all are done, and is still credited
+    with any reward that it gets meanwhile.
+    """
 
     def __init__(self, env: Any) -> None:
         if not all(isinstance(name, str) for name in env.agents):
@@ -86,7 +93,7 @@ class JaxMARLAdapter(Team):
         elif self._rescales:
             self.action_array = ActionArray(self._space.shape, "float32", bounds=self._bounds())
         self._is_central, self._step_env = False, _without_resets(env).step_env
-        state = call(env, "reset", jax.eval_shape, env.reset, jax.random.PRNGKey(0))[1]
+        state = call(self.name, "reset", jax.eval_shape, env.reset, jax.random.PRNGKey(0))[1]
         self._longer = _with_later_limit(env, state)
 
     def with_central_critic(self) -> "JaxMARLAdapter":
@@ -95,7 +102,7 @@ class JaxMARLAdapter(Team):
         return central
 
     def observation_space(self, params: None) -> PyTree:
-        """The declared spaces often have other shapes and bounds than the observations."""
+        # JaxMARL's declared spaces often have other shapes and bounds than its observations.
         shapes = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
         spaces = jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape[1:]), shapes)
         return spaces | {"agent": Discrete(self.size)}
@@ -109,8 +116,8 @@ class JaxMARLAdapter(Team):
         return self._observe(obs, state), state
 
     def step(self, key: Array, state: TeamState, actions: PyTree, params: None) -> PyTree:
-        own = {name: self._own_action(index, actions) for index, name in enumerate(self._names)}
-        arguments, time = (raw_key(key), state.inner, own), state.time + 1
+        by_name = {name: self._action_of(index, actions) for index, name in enumerate(self._names)}
+        arguments, time = (raw_key(key), state.inner, by_name), state.time + 1
         obs, inner, rewards, dones, info = self._step_env(*arguments)
         info = {name: self._by_agent(value) for name, value in info.items()}
         reward, over = self._stacked(rewards), jnp.any(dones["__all__"])
@@ -120,7 +127,7 @@ class JaxMARLAdapter(Team):
             is_cut = jnp.ravel(flag) != 0
             truncated, finished = over & is_cut.any(), self._stacked(dones) & ~is_cut
         elif self._longer is not None:
-            # An end is the task's own if a later limit would end it too, or would pay otherwise.
+            # An end is a termination if a later limit would end it too, or change the reward.
             _, _, later_rewards, later_dones, _ = self._longer.step_env(*arguments)
             pays_alike = jnp.allclose(reward, self._stacked(later_rewards))
             truncated = over & ~jnp.any(later_dones["__all__"]) & pays_alike
@@ -135,26 +142,29 @@ class JaxMARLAdapter(Team):
         info["reward"] = {name: rewards[name] for name in self._names}
         return self._observe(obs, state), state, reward, *ends, info
 
-    def draw(self, states: list[TeamState]) -> Any:
+    def draw(self, states: Sequence[TeamState], params: None) -> Iterator[Any]:
         inner = [state.inner for state in states]
         if isinstance(self._env, games.SimpleMPE):
             from jaxmarl.environments.mpe.mpe_visualizer import MPEVisualizer
 
-            visualizer = MPEVisualizer(self._env, inner)
-            return (visualizer.update(frame) or visualizer.fig for frame in range(len(inner)))
-        if isinstance(self._env, games.Overcooked):
-            from jaxmarl.viz.overcooked_visualizer import OvercookedVisualizer
+            with redirect_stdout(sys.stderr):
+                visualizer = MPEVisualizer(self._env, inner)
+            for frame in range(len(inner)):
+                visualizer.update(frame)
+                yield visualizer.fig
+        elif isinstance(self._env, games.Overcooked):
+            with redirect_stdout(sys.stderr):
+                from jaxmarl.viz.overcooked_visualizer import OvercookedVisualizer
 
-            pad, picture = self._env.agent_view_size - 2, OvercookedVisualizer._render_grid
-            return (
-                picture(
-                    np.asarray(x.maze_map[pad:-pad, pad:-pad]),
-                    agent_dir_idx=x.agent_dir_idx,
-                    agent_inv=x.agent_inv,
+            pad = self._env.agent_view_size - 2
+            for state in inner:
+                yield OvercookedVisualizer._render_grid(
+                    np.asarray(state.maze_map[pad:-pad, pad:-pad]),
+                    agent_dir_idx=state.agent_dir_idx,
+                    agent_inv=state.agent_inv,
                 )
-                for x in inner
-            )
-        raise ValueError(f"{self.name} can't be drawn. Of JaxMARL, MPE and overcooked can.")
+        else:
+            raise ValueError(f"{self.name} can't be drawn. Of JaxMARL, MPE and overcooked can.")
 
     def _observe(self, obs: Mapping[str, PyTree], state: TeamState) -> PyTree:
         seen = _padded([obs[name] for name in self._names])
@@ -184,12 +194,14 @@ class JaxMARLAdapter(Team):
         return jax.tree.map(lambda *of_agents: _padded([*of_agents]).astype(bool), *masks)
 
     def _bounds(self) -> tuple[float, ...]:
+        """Return all agents' lower bounds and then their upper ones, for `ActionArray`."""
         with jax.ensure_compile_time_eval():
             boxes: list[Any] = [read_actions(space) for space in self._spaces]
             sides = [_padded([getattr(x, side).ravel() for x in boxes]) for side in ("low", "high")]
         return tuple(np.ravel(sides).tolist())
 
-    def _own_action(self, index: int, actions: PyTree) -> Array:
+    def _action_of(self, index: int, actions: PyTree) -> Array:
+        """Return one agent's action, without padding and within that agent's bounds."""
         if isinstance(actions, tuple):
             return jnp.stack([part[index] for part in actions])
         if not isinstance(box := read_actions(self._spaces[index]), BoxActions):
@@ -201,12 +213,13 @@ class JaxMARLAdapter(Team):
         return jnp.stack([jnp.squeeze(by_name[name]) for name in self._names])
 
     def _by_agent(self, value: Any) -> Any:
+        """Stack an entry of `info` if it is a dict with a value for each agent."""
         is_for_each = isinstance(value, Mapping) and all(name in value for name in self._names)
         return _padded([value[name] for name in self._names]) if is_for_each else value
 
 
 def _padded(values: list[PyTree]) -> Array:
-    """Stack them. Unless they are arrays of one shape, each becomes a vector that ends in zeros."""
+    """Stack the agents' values. Unless all are arrays of one shape, flatten and zero-pad each."""
     if not any(isinstance(x, Mapping) for x in values) and len(set(map(jnp.shape, values))) == 1:
         return jnp.stack(values)
     vectors = [ravel_pytree(value)[0] for value in values]
@@ -229,6 +242,7 @@ def _shared_space(spaces: list[Any]) -> tuple[Any, bool]:
 
 
 def _shared_box(spaces: list[Any]) -> tuple[Any, bool]:
+    """Return the widest `Box` if the agents' bounds agree, or else one that each rescales."""
     boxes: list[Any] = [read_actions(space) for space in spaces]
     bounds = [np.array([box.low, box.high]).reshape(2, -1) for box in boxes]
     longest = max(bounds, key=np.size)
@@ -241,7 +255,7 @@ def _shared_box(spaces: list[Any]) -> tuple[Any, bool]:
 
 
 def _plays_by_step_env(env: Any) -> bool:
-    """Say whether no wrapper or subclass has put a `step` of its own over `step_env`."""
+    """Say whether `step_env` is the whole task: no wrapper or subclass overrides only `step`."""
     methods = (vars(kind).keys() & {"step", "step_env"} for kind in type(env).__mro__)
     return "step_env" in next(filter(None, methods), ())
 
@@ -257,8 +271,9 @@ def _listed_actions(env: Any, state: PyTree) -> dict[str, PyTree]:
 
 
 def _longest_episode(env: Any) -> int | None:
+    """Return the most steps in an episode, or None if that is not known."""
     if isinstance(env, _MABRAX):
-        return int(-(-env.episode_length // env.action_repeat))
+        return math.ceil(env.episode_length / env.action_repeat)
     if isinstance(env, games.CoinGame):
         return int(env.num_inner_steps * env.num_outer_steps)
     if isinstance(env, games.SimpleMPE | games.SMAX | EnemySMAX):
@@ -267,13 +282,13 @@ def _longest_episode(env: Any) -> int | None:
 
 
 def _without_resets(env: Any) -> Any:
-    """MABrax resets inside `step_env`, which loses the final observation."""
+    """Take off MABrax's reset inside `step_env`, which loses the final observation."""
     return copied(env, env=env.env.env) if isinstance(env, _MABRAX) and env.auto_reset else env
 
 
 def _with_later_limit(env: Any, state: PyTree) -> Any:
-    """Return a copy with one more of `max_steps`, or None if its step would not notice."""
-    with suppress(AttributeError, TypeError, ValueError):  # it has none, or that decides a shape
+    """Return a copy whose `max_steps` is one higher, or None if `step_env` doesn't depend on it."""
+    with suppress(AttributeError, TypeError, ValueError):  # no `max_steps`, or it sets a shape
         later = {"max_steps": env.max_steps + 1}
         later = {"_env": copied(env._env, **later)} if isinstance(env, EnemySMAX) else later
         longer, key = copied(env, **later), jax.random.PRNGKey(0)

@@ -16,6 +16,7 @@ from PIL import Image
 from purejaxppo.agent.distributions import ActionArray
 from purejaxppo.agent.observations import MASK
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import Timed, raw_key, refuse_wrappers
 
@@ -28,8 +29,12 @@ def build(name: str, **kwargs: Any) -> Any:
     return jumanji.make(name, **kwargs)
 
 
-class JumanjiAdapter:
-    """Its ends are Jumanji's, which makes most time limits a part of the task: a termination."""
+class JumanjiAdapter(Environment):
+    """A Jumanji environment as an `Environment`.
+
+    An end with a discount of 0 is a termination. Jumanji ends most tasks that way at their time
+    limit too, because it counts the limit as a part of the task.
+    """
 
     auto_reset = False
 
@@ -42,6 +47,7 @@ class JumanjiAdapter:
             )
         self._obs_space = _read_space(env.observation_spec)
         self._env, self._action_spec = env, env.action_spec
+        self.name = type(env).__name__
         self.time_limit = getattr(env, "time_limit", None)
 
         mask = self._obs_space.get(MASK) if isinstance(self._obs_space, dict) else None
@@ -75,13 +81,13 @@ class JumanjiAdapter:
         action = jnp.asarray(action).reshape(spec.shape) + (spec.minimum if self._sizes else 0)
         inner, timestep = self._env.step(state.inner, action.astype(spec.dtype))
         terminated = timestep.last() & (timestep.discount == 0)
-        ends = terminated, timestep.last() & ~terminated
+        truncated = timestep.last() & ~terminated
         obs = _select(self._obs_space, timestep.observation)
         info = dict(timestep.extras or {})
-        return obs, Timed(inner, state.time + 1), timestep.reward, *ends, info
+        return obs, Timed(inner, state.time + 1), timestep.reward, terminated, truncated, info
 
     def render(self, state: Timed, params: None) -> Any:
-        """Jumanji's viewers open a window, or return nothing, unless they make an animation."""
+        # Jumanji's viewers open a window, or return nothing, unless they make an animation.
         animation = self._env.animate([state.inner] * 2)  # some draw pairs of states
         with tempfile.TemporaryDirectory() as folder:
             animation.save(f"{folder}/frame.gif", writer="pillow", dpi=50)
@@ -93,6 +99,7 @@ adapt = JumanjiAdapter
 
 
 def _read_space(spec: Any, name: str = "") -> PyTree:
+    """Convert an observation spec to spaces. `name` is the spec's key in its parent."""
     if not isinstance(spec, specs.Array):
         return {name: _read_space(part, name) for name, part in spec._specs.items()}
     # A step count is a quantity, though some specs make it thousands of categories.
@@ -102,7 +109,7 @@ def _read_space(spec: Any, name: str = "") -> PyTree:
 
 
 def _select(space: PyTree, obs: Any) -> PyTree:
-    """Named tuples and dataclasses become the dicts that `space` describes."""
+    """Convert an observation's named tuples and dataclasses to the dicts that `space` describes."""
     if not isinstance(space, dict):
         return obs
     return {

@@ -8,6 +8,7 @@ import navix
 from jax import Array
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box, Discrete
 from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
 
@@ -20,12 +21,14 @@ def build(name: str, **kwargs: Any) -> Any:
     return navix.make(name, **kwargs)
 
 
-class NavixAdapter:
+class NavixAdapter(Environment):
+    """A NAVIX environment as an `Environment`. Its state is NAVIX's whole timestep."""
+
     auto_reset = False
 
     def __init__(self, env: Any) -> None:
         refuse_wrappers(env, "navix.make")
-        self._env, self.time_limit = env, env.max_steps
+        self._env, self.name, self.time_limit = env, type(env).__name__, env.max_steps
 
     def observation_space(self, params: None) -> Box:
         space = self._env.observation_space
@@ -39,10 +42,11 @@ class NavixAdapter:
         return timestep.observation, timestep
 
     def step(self, key: Array, timestep: PyTree, action: Array, params: None) -> PyTree:
-        # NAVIX would spend the step after an end on a reset. A constant lets XLA drop that branch.
+        # NAVIX resets on the step after an end, but `EnvSpec` has reset by then. A constant
+        # `step_type` lets XLA drop that branch.
         timestep = self._env.step(timestep.replace(step_type=jnp.int32(0)), action)
-        flags = timestep.is_termination(), timestep.is_truncation()
-        return timestep.observation, timestep, timestep.reward, *flags, {}
+        terminated, truncated = timestep.is_termination(), timestep.is_truncation()
+        return timestep.observation, timestep, timestep.reward, terminated, truncated, {}
 
     def render(self, timestep: PyTree, params: None) -> Array:
         image: Array = jax.jit(navix.observations.rgb)(timestep.state)

@@ -11,8 +11,10 @@ from jax import Array
 
 from purejaxppo.agent.observations import MASK
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import package_of, raw_key
+from purejaxppo.envs.suites.shared import raw_key
+from purejaxppo.envs.wrappers import package_of
 from purejaxppo.util.extras import from_extra
 
 _CARD_GAMES = ("kuhn_poker", "leduc_holdem")
@@ -23,6 +25,7 @@ def names() -> list[str]:
 
 
 def build(name: str, **kwargs: Any) -> Any:
+    # `pgx.make` takes no arguments, and the class alone would lose the board size in a name.
     named = {"go_9x9": {"size": 9}, "go_19x19": {"size": 19}}.get(name, {})
     return type(pgx.make(name))(**named | kwargs)
 
@@ -32,8 +35,11 @@ class GameState(NamedTuple):
     first_player: Array  # pgx draws at random which of the two starts
 
 
-class OnePlayer:
-    """The agent is player 0. On an opponent's turn, a random move replaces its action."""
+class OnePlayer(Environment):
+    """A game in which the agent is player 0, which is also how a game for two is evaluated.
+
+    On an opponent's turn, a random legal move replaces the agent's action.
+    """
 
     auto_reset = False
 
@@ -68,6 +74,7 @@ class OnePlayer:
         return np.asarray(Image.open(io.BytesIO(bytes(png))).convert("RGB"))
 
     def _play(self, key: Array, state: GameState, action: Array, paid: Array | int) -> PyTree:
+        """Make a move, and return the reward of the player `paid`."""
         inner = self._env.step(state.inner, action, raw_key(key))
         outcome = inner.rewards[paid], inner.terminated, inner.truncated
         return self._observe(inner), state._replace(inner=inner), *outcome, {}
@@ -78,12 +85,17 @@ class OnePlayer:
 
 
 class SelfPlay(OnePlayer):
-    """Each observation and reward is that of the player to move. The games are zero-sum."""
+    """A zero-sum game for two, in which the policy plays both sides.
 
-    @property
-    def hides_information(self) -> bool:
-        """Say whether a player may know what the other doesn't, as in any game not pgx's own."""
-        return package_of(type(self._env)) != "pgx" or self._env.id in _CARD_GAMES
+    Each observation is that of the player to move, and each reward that of the player who moved.
+    """
+
+    is_game = True
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # Nothing is known of a user's game, so assume that it may hide information.
+        self.hides_information = package_of(type(env)) != "pgx" or env.id in _CARD_GAMES
 
     def step(self, key: Array, state: GameState, action: Array, params: None) -> PyTree:
         return self._play(key, state, action, paid=state.inner.current_player)

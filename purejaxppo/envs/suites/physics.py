@@ -1,13 +1,16 @@
-"""What Brax and MuJoCo Playground share: one `State`, actions from -1 to 1, and no time limit.
+"""The adapter for Brax and MuJoCo Playground.
 
-Their own wrappers for training reset to one cached first state and lose the final observation, so
-the bare environment is used.
+The two have the same `State`, take actions from -1 to 1, and have no time limit. Their training
+wrappers add one, but also reset to one cached first state and lose the final observation. So this
+adapter takes the bare environment, and counts the steps itself.
 """
 
 import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,6 +21,7 @@ from jax import Array
 from purejaxppo.agent.observations import PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
+from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box
 from purejaxppo.envs.suites.shared import Timed, raw_key
 from purejaxppo.util.errors import summarize
@@ -31,12 +35,20 @@ class PhysicsParams:
 
 @struct.dataclass
 class ModelParams(PhysicsParams):
-    """These also have fields of Playground's model, as a randomiser has drawn them."""
+    """Params that also replace fields of a Playground task's model, for domain randomisation."""
 
     model: dict[str, Array]
 
 
-class PhysicsAdapter:
+class PhysicsAdapter(Environment):
+    """A Brax or Playground environment as an `Environment`.
+
+    Args:
+        env: The bare environment.
+        episode_length: The time limit, in steps of `env`.
+        action_repeat: The steps of `env` for each action.
+    """
+
     auto_reset = False
     info_reduction = "sum"  # as in Brax's own reports, since most metrics are terms of the reward
 
@@ -47,18 +59,18 @@ class PhysicsAdapter:
                 "MJX has put this environment's model on a device of process 0. On several hosts, "
                 "give env as a name, or as a function that makes it."
             )
-        self._env, self._action_repeat = env, action_repeat
+        self.env, self._action_repeat = env, action_repeat
         self.name = type(env).__name__
-        self.default_params = PhysicsParams(-(-episode_length // action_repeat))
+        self.default_params = PhysicsParams(math.ceil(episode_length / action_repeat))
         with full_precision():
             key = jax.random.key(0)
-            self._obs = call(env, "reset", jax.eval_shape, self.reset, key, None)[0]
+            self._obs = call(self.name, "reset", jax.eval_shape, self.reset, key, None)[0]
 
     def observation_space(self, params: PhysicsParams) -> PyTree:
         return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), self._obs)
 
     def action_space(self, params: PhysicsParams) -> Box:
-        return Box(-1.0, 1.0, (self._env.action_size,))
+        return Box(-1.0, 1.0, (self.env.action_size,))
 
     def reset(self, key: Array, params: PhysicsParams) -> tuple[PyTree, Timed]:
         inner = self._reset(raw_key(key), getattr(params, "model", {}))
@@ -71,7 +83,7 @@ class PhysicsAdapter:
         info = {**inner.info, **inner.metrics}
         return _observe(inner), Timed(inner, time), reward, terminated, truncated, info
 
-    # Physics takes seconds to trace, and `jit` remembers the trace.
+    # Physics takes seconds to trace, and `jit` caches the trace.
     @partial(jax.jit, static_argnums=0)
     def _reset(self, key_data: Array, model: dict[str, Array]) -> PyTree:
         return _strongly_typed(self._with_model(model).reset(key_data))
@@ -85,29 +97,31 @@ class PhysicsAdapter:
         return _strongly_typed(inner), reward, inner.done != 0
 
     def _with_model(self, fields: dict[str, Array]) -> Any:
+        """Return the environment with these fields of its model replaced."""
         if not fields:
-            return self._env
-        env = copy.copy(self._env)
+            return self.env
+        env = copy.copy(self.env)
         env._mjx_model = env.mjx_model.tree_replace(fields)
         return env
 
-    def draw(self, states: list[Timed]) -> Any:
+    def draw(self, states: Sequence[Timed], params: PhysicsParams) -> Any:
         steps = [getattr(state.inner, "pipeline_state", state.inner) for state in states]
         try:
-            return self._env.render(steps)
+            with redirect_stdout(sys.stderr):
+                return self.env.render(steps)
         except Exception as error:  # each way of getting OpenGL fails in its own way
             raise ValueError(
                 f"MuJoCo can't draw here ({summarize(error)}). Without a screen, set MUJOCO_GL=egl "
                 "on a GPU, or else apt install libosmesa6 and set MUJOCO_GL=osmesa."
             ) from error
 
-    @property
-    def frames_per_second(self) -> float:
-        return 1 / float(self._env.dt * self._action_repeat)
+    @cached_property
+    def frames_per_second(self) -> float:  # type: ignore[override]
+        return 1 / float(self.env.dt * self._action_repeat)
 
 
 def models_on_this_host() -> AbstractContextManager[Any]:
-    """Make MJX put new models on a device of this process. Its default belongs to process 0."""
+    """Return a context in which MJX puts models on a local device, and not on process 0's."""
     if jax.process_index() > 0:
         with suppress(ImportError):
             from unittest.mock import patch
@@ -120,6 +134,7 @@ def models_on_this_host() -> AbstractContextManager[Any]:
 
 
 def _observe(inner: PyTree) -> PyTree:
+    """Return the observation, with `"privileged_state"` renamed to our key for the critic."""
     if not isinstance(inner.obs, Mapping):
         return inner.obs
     return {PRIVILEGED if key == "privileged_state" else key: x for key, x in inner.obs.items()}

@@ -1,4 +1,4 @@
-"""MuJoCo Playground."""
+"""MuJoCo Playground. `physics.py` has the adapter, which it shares with Brax."""
 
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -9,6 +9,7 @@ import jax
 from jax import Array
 from mujoco_playground import registry
 
+from purejaxppo.envs.randomized import Randomizer
 from purejaxppo.envs.suites.physics import ModelParams, PhysicsAdapter, PhysicsParams
 from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
 
@@ -18,7 +19,7 @@ def names() -> list[str]:
 
 
 def build(name: str, **kwargs: Any) -> Any:
-    # Its default, Warp, shares buffers among environments, so that one can't be reset alone.
+    # The default back end, Warp, shares buffers among environments, so one can't be reset alone.
     impl = {"impl": "jax"} if "impl" in registry.get_default_config(name) else {}
     return registry.load(name, config_overrides=impl | kwargs)
 
@@ -37,7 +38,7 @@ def adapt(env: Any) -> PhysicsAdapter:
 
 
 def ppo_arguments(name: str) -> dict[str, Any] | None:
-    """Return what Playground gives Brax's PPO for this task, unless a user has registered it."""
+    """Return Playground's settings for Brax's PPO on a task, or None if it has none for it."""
     groups = ("dm_control_suite", "locomotion", "manipulation")
     group = next(x for x in groups if name in getattr(registry, x).ALL_ENVS)
     settings = import_module(f"mujoco_playground.config.{group}_params")
@@ -48,28 +49,31 @@ def ppo_arguments(name: str) -> dict[str, Any] | None:
 
 
 def action_repeat(name: str) -> int:
+    """Return the simulator steps for each action, in a task's default config."""
     return int(registry.get_default_config(name).get("action_repeat", 1))
 
 
 def has_randomizer(name: str) -> bool:
+    """Say whether Playground has a domain randomiser for a task."""
     with redirect_stdout(None):  # it prints if there is none
         return registry.get_domain_randomizer(name) is not None
 
 
-class ModelRandomizer:
-    """A task's own randomiser. Playground calls it once for a run, and we do at each reset."""
+class ModelRandomizer(Randomizer):
+    """A task's domain randomiser. Playground calls it once for a run, and we do at every reset.
 
-    replaces: tuple[str, ...] = ()  # it draws fields of the model, and none of env_params
+    It draws fields of the MuJoCo model, and so replaces no field of `env_params`.
+    """
 
-    def __init__(self, name: str, adapter: PhysicsAdapter) -> None:
-        self._randomize, self._model = registry.get_domain_randomizer(name), adapter._env.mjx_model
+    def __init__(self, name: str, adapter: Any) -> None:
+        self._randomize, self._model = registry.get_domain_randomizer(name), adapter.env.mjx_model
         if self._randomize is None:
             raise ValueError(
                 f"randomize=True can't be used: Playground has no randomiser for {name}."
             )
 
     def draw(self, key: Array, params: PhysicsParams) -> dict[str, Array]:
-        """It is written for a batch of keys, and says which of the model's fields got that axis."""
+        # The randomiser takes a batch of keys. `axes` marks the fields that it gave a batch axis.
         model, axes = self._randomize(self._model, raw_key(key)[None])
         drawn = (jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(axes))
         return {name: attrgetter(name)(model)[0] for name in drawn}

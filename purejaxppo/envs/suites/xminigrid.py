@@ -1,5 +1,6 @@
 """XLand-MiniGrid."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,8 +10,11 @@ from jax import Array
 from xminigrid.envs.xland import XLandEnvParams, XLandMiniGrid
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.check import call
+from purejaxppo.envs.protocol import Environment, Traits
 from purejaxppo.envs.spaces import Box, Discrete
-from purejaxppo.envs.suites.shared import Traits, innermost, raw_key, refuse_wrappers
+from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
+from purejaxppo.envs.wrappers import innermost
 from purejaxppo.util.errors import refuse_if_new
 
 
@@ -26,13 +30,20 @@ def traits(env: Any) -> Traits:
     return Traits(limit_field="max_steps")
 
 
-class XMinigridAdapter:
+class XMinigridAdapter(Environment):
+    """An XLand-MiniGrid environment as an `Environment`. Its state is the whole timestep."""
+
     auto_reset = False
 
     def __init__(self, env: Any) -> None:
         refuse_wrappers(env, "xminigrid.make")
         self._env, self.name = env, type(env).__name__
-        self.default_params = env.default_params
+        self.traits = traits(env)
+
+    @cached_property
+    def default_params(self) -> PyTree:
+        """The params for an object that came without the ones that `xminigrid.make` returns."""
+        return call(self.name, "default_params()", self._env.default_params)
 
     def observation_space(self, params: Any) -> PyTree:
         if type(innermost(self._env)) is XLandMiniGrid and params.ruleset is XLandEnvParams.ruleset:
@@ -53,8 +64,8 @@ class XMinigridAdapter:
     def step(self, key: Array, timestep: PyTree, action: Array, params: Any) -> PyTree:
         timestep = self._env.step(params, timestep, action)
         terminated = timestep.last() & (timestep.discount == 0)
-        ends = terminated, timestep.last() & ~terminated
-        return timestep.observation, timestep, timestep.reward, *ends, {}
+        truncated = timestep.last() & ~terminated
+        return timestep.observation, timestep, timestep.reward, terminated, truncated, {}
 
     def render(self, timestep: PyTree, params: Any) -> Any:
         return self._env.render(params, timestep)
