@@ -63,8 +63,10 @@ def test_a_reset_and_a_final_observation_are_under_the_episodes_own_values():
     )
     (obs,), (final,), ended = update.rollout.obs, update.rollout.next_obs, update.rollout.ended
     assert (obs[..., 1] >= 10).all()
-    assert (final[..., 1] == obs[..., 1])[ended].all()
-    assert ((obs[1:, :, 1] != obs[:-1, :, 1]) == ended[:-1]).all()
+    # XLA may round one drawn value differently in the state and in the first observation.
+    np.testing.assert_allclose(final[..., 1][ended], obs[..., 1][ended], rtol=1e-6)
+    changed = ~np.isclose(obs[1:, :, 1], obs[:-1, :, 1], rtol=1e-6)
+    assert (changed == ended[:-1]).all()
 
 
 def test_evaluation_is_randomised_but_for_the_params_that_it_names():
