@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from purejaxppo.core import normalize
+from purejaxppo.core.advantages import standardize
 from purejaxppo.core.normalize import Moments, initial_moments
 
 update_moments = jax.jit(normalize.update_moments)
@@ -41,6 +42,6 @@ def test_constant_returns_are_not_blown_up():
 
 
 def test_standardize_leaves_a_nan_alone():
-    result = normalize.standardize(jnp.array([1, 5, np.nan]))
+    result = standardize(jnp.array([1, 5, np.nan]))
     np.testing.assert_allclose(result, [-1, 1, np.nan], 1e-6)
-    np.testing.assert_array_equal(normalize.standardize(jnp.full(4, 2.0)), 0)
+    np.testing.assert_array_equal(standardize(jnp.full(4, 2.0)), 0)
