@@ -58,7 +58,7 @@ class A3CAlgorithm(A2CAlgorithm):
     def learn(
         self, state: TrainState, policy: Policy, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
-        loss = partial(self.loss, policy, state.hparams)
+        loss: sgd.Loss = partial(self.loss, policy, state.hparams)
         loss = self.extensions.add_losses(loss, state, policy, batch, key)
 
         def take_turn(shared: tuple[Params, PyTree], worker: tuple[Params, Batch]) -> PyTree:

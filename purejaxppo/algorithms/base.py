@@ -97,7 +97,7 @@ class GradientDescent(Algorithm):
     ) -> tuple[TrainState, Metrics]:
         """Shuffle the batch for each epoch, and take a gradient step on each of its minibatches."""
         minibatches = self.minibatches(batch, key)
-        loss = partial(self.loss, policy, state.hparams)
+        loss: sgd.Loss = partial(self.loss, policy, state.hparams)
         loss = self.extensions.add_losses(loss, state, policy, batch, key)
         # The kernel takes the same steps in one call, if it holds this loss. Else it returns None.
         result = self.backend.fused_steps(loss, self.loss, policy, state, batch, minibatches)
