@@ -19,6 +19,7 @@ import numpy as np
 from purejaxppo.checkpoints.migrations import Arrays, migrated, with_masks
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
+from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.records import as_once_meant, from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import env_of
@@ -171,6 +172,7 @@ class Checkpoint:
         if self.manifest["format_version"] < 3:
             arrays |= _configured_arrays(self.record, trainer, batch_shape)
             arrays = with_masks(arrays, trainer.env.observations.fields)
+        arrays = _added_hparams(self.record, batch_shape) | arrays
         on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
 
         def fresh_state() -> TrainState:
@@ -216,6 +218,17 @@ class Checkpoint:
         if widened:
             warn(f"{self.path} was saved without JAX_ENABLE_X64, so later results may differ.")
         return widened
+
+
+def _added_hparams(record: Mapping[str, Any], batch_shape: tuple[int, ...]) -> Arrays:
+    """Return the default of each traced field that `Config` gained after `record` was written."""
+    arrays = {}
+    for name, field in FIELDS.items():
+        if field.metadata["traced"] and name not in record:
+            default = math.inf if field.default is None else field.default
+            for folder in ("hparams", "configured/hparams"):
+                arrays[f"{folder}/{name}"] = np.full(batch_shape, default, np.float32)
+    return arrays
 
 
 def _configured_arrays(

@@ -63,7 +63,6 @@ def whole(low: int, limit: int = INT32_MAX) -> Check:
 
 positive = number(0, above=True)
 count = whole(1)
-count_or_zero = whole(0)
 timesteps = whole(1, 2**62)
 layer_size = whole(1, 1_000_000)
 agents = whole(1, 1_000_000)  # seeds, or the members of a population
