@@ -111,9 +111,10 @@ def by_field(mapping: Mapping[str, Any], also_known: Iterable[str] = ()) -> dict
 
 
 def lower_case(key: str) -> str:
-    """Put a dotted key in lower case, except for the name of an entry in one of `ENV_TABLES`."""
+    """Put a dotted key in lower case, except for a name that belongs to the environment."""
     field, dot, entry = key.partition(".")
-    return field.lower() + dot + (entry if field.lower() in ENV_TABLES else entry.lower())
+    keeps_case = field.lower() in (*ENV_TABLES, "randomize")
+    return field.lower() + dot + (entry if keeps_case else entry.lower())
 
 
 def entries_of(settings: Mapping[str, Any], field: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from purejaxppo import CNN, Config, load_checkpoint, make_trainer, save_checkpoint
+from purejaxppo.checkpoints import folder
 from purejaxppo.checkpoints.names import by_stored_name
 from purejaxppo.config.records import from_record, to_record
 from tests.helpers import assert_same_bits, keys, tiny_config
@@ -34,6 +35,18 @@ def test_a_batch_of_states_comes_back_with_its_config(state, tmp_path, monkeypat
     assert_same_bits(loaded, state)
     assert jax.tree.map(jax.typeof, loaded) == jax.tree.map(jax.typeof, state)
     assert len(list((tmp_path / "a/b").iterdir())) == 2
+
+
+def test_a_traced_setting_that_was_added_later_gets_its_default(state, tmp_path, monkeypatch):
+    def without_vf_coef(function):
+        return lambda x: {name: y for name, y in function(x).items() if "vf_coef" not in name}
+
+    with monkeypatch.context() as as_before:
+        for name in ("to_record", "_named_arrays"):
+            as_before.setattr(folder, name, without_vf_coef(getattr(folder, name)))
+        save_checkpoint(tmp_path, CONFIG, state)
+    assert "vf_coef" not in (tmp_path / "checkpoint.json").read_text()
+    assert_same_bits(load_checkpoint(tmp_path, {"env": CONFIG.env})[1], state)
 
 
 class Keyed(Probe):

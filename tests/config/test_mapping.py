@@ -1,7 +1,7 @@
 import pytest
 
 from purejaxppo import CNN, GRU, Config, make_train, make_trainer
-from purejaxppo.config import as_config
+from purejaxppo.config import Range, as_config
 
 
 def test_purejaxrl_keys_work_and_the_mapping_is_untouched():
@@ -56,3 +56,9 @@ def test_a_bad_mapping_is_refused(mapping, message):
 def test_an_environments_entries_have_dotted_names_and_keep_their_case():
     config = as_config({"env": "a", "env_params": {"m": 1}, "ENV_PARAMS.M": 2, "env_kwargs.N": 3})
     assert (config.env_params, config.env_kwargs) == ({"m": 1, "M": 2}, {"N": 3})
+
+
+def test_randomised_fields_that_differ_only_in_case_stay_apart():
+    ranges = {"M": Range(1, 2), "m": Range(3, 4)}
+    config = as_config({"env": "Pendulum-v1"} | {f"RANDOMIZE.{x}": y for x, y in ranges.items()})
+    assert config.randomize == ranges
