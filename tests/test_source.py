@@ -26,6 +26,10 @@ def test_no_package_reads_anothers_private_names():
     read = [(file, x.attr) for file, x in NODES if isinstance(x, ast.Attribute)]
     read += [(file, x.name) for file, x in NODES if isinstance(x, ast.alias)]
     private = [(file, name) for file, name in read if re.match(r"_[^_]", name) and name in owners]
+    # Named tuples have these two, and an adapter reads its suite's objects.
+    private = [
+        x for x in private if x[1] not in ("_fields", "_make") and "suites" not in x[0].parts
+    ]
     assert private
     assert [(file, name) for file, name in private if file.parts[0] not in owners[name]] == []
 

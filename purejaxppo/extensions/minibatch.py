@@ -99,7 +99,7 @@ class Minibatch(Steps):
 
     @property
     def data(self) -> PyTree:
-        """These samples' part of what the extension returned as `"data"` in this update."""
+        """The minibatch's part of what the extension returned as `"data"` in this update."""
         return self._old.data["own"].get(self._call.part)
 
     @property
