@@ -156,9 +156,10 @@ def resets(name: str, options: Options) -> Row:
     }
 
 
+_UPDATES = workloads.GPU | {x: workloads.ALL[x] for x in ("continuous", "acrobot", "invaders")}
 _CRAFTAX = ("Craftax-Classic-Symbolic-v1", "Craftax-Symbolic-v1")
 EXPERIMENTS = {
-    "updates": Experiment("Workload", workloads.ALL, updates),
+    "updates": Experiment("Workload", _UPDATES, updates),
     "resets": Experiment("Environment", {name: name for name in _CRAFTAX}, resets),
 }
 
