@@ -1,4 +1,4 @@
-"""Training. `make_train` is `Trainer.init` and then `Trainer.run`, which scans `_update`."""
+"""Training: `Trainer.init`, then a scan of `Trainer._update`, whole or in chunks."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -87,8 +87,9 @@ class Trainer:
         """Train for more updates.
 
         Args:
-            state: From `init`, `run` or a checkpoint. If it began under another config, the
-                numbers and `env_params` that differ between the two configs become this one's.
+            state: From `init`, `run` or a checkpoint. If it was made with another config, each
+                hyperparameter or field of `env_params` that differs between the two configs takes
+                this config's value. The others keep the state's.
             num_updates: How many to take. It is static under `jit`.
 
         Returns:
@@ -133,7 +134,8 @@ class Trainer:
             collected = stagger_resets(self.setup, state, collected, rollout_key)
         rollout = collected.rollout
 
-        # 3. Log its episodes, and normalise its rewards.
+        # 3. Log its episodes, and normalise its rewards. In the rollouts after an outlier reward,
+        # this may also set `ent_coef` to 0 for this update: see `core/spikes.py`.
         state, rewards = hooks.after_rollout(state, rollout)
         state, rollout, metrics = normalize_rewards(state, rollout, rewards, self.env.agents)
 
@@ -254,8 +256,8 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
         config: A `Config`, or a mapping with its keys or PureJaxRL's.
 
     Returns:
-        `train(key, hparams=None, env_params=None)`, which has the arguments of `Trainer.init`.
-            It gives a `TrainResult` whose metrics are `[config.num_updates]`.
+        `train(key, hparams=None, env_params=None)`, whose arguments mean what they do in
+            `Trainer.init`. It gives a `TrainResult` whose metrics are `[config.num_updates]`.
 
     Examples:
         >>> train = jax.jit(jax.vmap(make_train(config)))
@@ -278,8 +280,8 @@ def whole_run(
 ) -> TrainResult:
     """Run `init` and all the updates, with the same bits as a run in chunks."""
     state = trainer.init(key, hparams, env_params)
-    # A chunked run's state has hparams for each seed, and XLA can't see their values. To get the
-    # same program, tie the hparams to the key, and stop constant folding with a barrier.
+    # The no-op `where` makes `vmap` batch the hparams, as they are in a chunked run's state. The
+    # barrier stops XLA from folding them into constants.
     always = state.key_data[0] == state.key_data[0]
     state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
     return trainer._scan_updates(jax.lax.optimization_barrier(state), trainer.config.num_updates)

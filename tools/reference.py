@@ -32,25 +32,32 @@ SECTIONS = {
         rewards.clone rewards.fit_reward_model rewards.RewardModel rewards.load_reward_model
         rewards.KLPenalty rewards.GAIL rewards.AIRL rewards.imitate rewards.learned_reward""",
 }
+BUILT_BY_USERS = ("Config", "rewards.Trajectories", "rewards.Preferences")
 # Other packages call these methods, but users don't.
 INTERNAL = {"traits", "ignored_fields", "effective", "effective_minibatches", "gradient_steps"}
-INTERNAL |= {"make_stage", "content_digest"}
+INTERNAL |= {"make_stage", "content_digest", "convolutions"}
 
 
 def page() -> str:
     """Return the page's own introduction, followed by every section."""
     blocks = [PAGE.read_text().partition(MARKER)[0] + MARKER]
+    blocks.append("\n".join(index_line(title, names) for title, names in SECTIONS.items()))
     for title, names in SECTIONS.items():
         blocks.append(f"## {title}")
         for name in names.split():
             blocks += entry(name, attrgetter(name)(purejaxppo))
-    return "\n\n".join(blocks) + "\n"
+    return re.sub(r"`docs/([\w-]+\.md)`", r"[\1](\1)", "\n\n".join(blocks)) + "\n"
+
+
+def index_line(title: str, names: str) -> str:
+    links = (f"[{name}](#{name.lower().replace('.', '')})" for name in names.split())
+    return f"- **{title}:** {', '.join(links)}"
 
 
 def entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
     text = inspect.getdoc(value) or ""
-    if inspect.isfunction(value) or "Args:" in text:
+    if inspect.isfunction(value) or "Args:" in text or name in BUILT_BY_USERS:
         yield signature(name, value)
     yield from markdown(text)
     if not inspect.isclass(value):
@@ -62,12 +69,13 @@ def entry(name: str, value: Any) -> Iterator[str]:
         if key == "__call__" or not (key.startswith("_") or key in INTERNAL or key in fields)
     }
     attributes = [
-        f"| `{key}` | {' '.join((inspect.getdoc(member) or '').split()).replace('|', '&#124;')} |"
+        f"- `{key}`: {' '.join(member.__doc__.split())}"
         for key, member in members.items()
         if isinstance(member, property | cached_property) and member.__doc__
     ]
     if attributes:
-        yield "\n".join(["| Attribute | What it is |", "| --- | --- |", *attributes])
+        yield "**Attributes:**"
+        yield "\n".join(attributes)
     for key, member in members.items():
         is_ours = inspect.isfunction(member) and member.__module__.startswith("purejaxppo")
         if is_ours and member.__doc__:

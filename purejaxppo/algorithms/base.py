@@ -9,7 +9,7 @@ from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, part_settings
 from purejaxppo.core import sgd
 from purejaxppo.core.advantages import gae, standardize
-from purejaxppo.core.spikes import least_advantage_std
+from purejaxppo.core.spikes import min_advantage_std
 from purejaxppo.core.types import (
     Batch,
     Hparams,
@@ -65,7 +65,7 @@ class Algorithm(ABC):
         config, hparams = self.config, state.hparams
         values, next_values = rollout_values(policy, rollout)
         if config.advantage == "gae" and not self.env.is_game:
-            # After a termination nothing more is earned. After a time limit the task would go on.
+            # Bootstrap at a time limit, unless that is switched off, but never at a termination.
             terminated = rollout.final(config.bootstrap_truncation)
             steps = rollout.reward, values, next_values, terminated, rollout.truncated
             advantages = gae(*steps, hparams["gamma"], hparams["gae_lambda"])
@@ -73,7 +73,7 @@ class Algorithm(ABC):
             advantages = other_advantages(config, state, rollout, values, next_values)
         targets = advantages + values
         if config.normalize_advantages:  # once, over the whole batch and not in each minibatch
-            advantages = standardize(advantages, least_advantage_std(state, advantages.size))
+            advantages = standardize(advantages, min_advantage_std(state, advantages.size))
         return Targets(advantages, targets, values)
 
     @abstractmethod
@@ -99,7 +99,7 @@ class GradientDescent(Algorithm):
         minibatches = self.minibatches(batch, key)
         loss: sgd.Loss = partial(self.loss, policy, state.hparams)
         loss = self.extensions.add_losses(loss, state, policy, batch, key)
-        # The kernel takes the same steps in one call, if it holds this loss. Else it returns None.
+        # Try the fused kernel, which returns None unless `loss` is PPO's own, unmodified.
         result = self.backend.fused_steps(loss, self.loss, policy, state, batch, minibatches)
         if result is None:
             optimizer = self.backend.optimizer(state.params)

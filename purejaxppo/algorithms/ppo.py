@@ -38,12 +38,12 @@ class PPO(GradientDescent):
 
 
 def clipped_objective(ratio: ArrayLike, advantages: ArrayLike, clip_eps: ArrayLike) -> Array:
-    """Compute the objective that PPO maximises (equation 7).
+    """Compute the objective that PPO maximises (Schulman et al., 2017, equation 7).
 
     Args:
         ratio: `pi_new(a|s) / pi_old(a|s)` for each sample.
         advantages: `A`, of the same shape.
-        clip_eps: How far the ratio may move from 1 and still gain.
+        clip_eps: The clip range, epsilon.
 
     Returns:
         `min(ratio * A, clip(ratio, 1 - clip_eps, 1 + clip_eps) * A)` for each sample.

@@ -11,7 +11,7 @@ from purejaxppo.algorithms.objectives import A2CAlgorithm
 from purejaxppo.core.advantages import gae
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import EPSILON
-from purejaxppo.core.spikes import least_advantage_std
+from purejaxppo.core.spikes import min_advantage_std
 from purejaxppo.core.types import Batch, Hparams, Metrics, Params, Rollout, Targets, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.loop.rollout import Collected
@@ -61,7 +61,7 @@ class ReinforceAlgorithm(A2CAlgorithm):
         advantages = returns - _baseline(state, _mean(weight * returns))
         if self.config.normalize_advantages:  # but not centred, which would undo the baseline
             size = jnp.sqrt(_mean(weight * jnp.square(advantages)))
-            least = least_advantage_std(state, advantages.size)
+            least = min_advantage_std(state, advantages.size)
             advantages /= jnp.maximum(size, least) + EPSILON
         return Targets(advantages, returns, weight=weight)
 

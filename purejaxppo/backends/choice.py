@@ -49,8 +49,8 @@ class Plan(NamedTuple):
         if self.level == "none":
             return f"plain JAX, because {self.reason}"
         if self.level == "layers":
-            layers = f"only the network's layers in C++, with {self.kernel} instructions"
-            return f"plain JAX for the loss, and {layers}, because {self.reason}"
+            network = f"C++ ({self.kernel}) for the network"
+            return f"plain JAX for the loss and {network}, because {self.reason}"
         if self.kernel == "triton":
             return "the GPU kernel, where there are enough agents"
         return f"the fused kernel, with {self.kernel} instructions"
@@ -185,13 +185,14 @@ def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
     """Say why the update is not the one that both kernels hold."""
     if built_in_name("algorithm", config.algorithm) != "ppo":
         return "the kernel's loss is for algorithm='ppo'"
-    if losses := [extension_name(x) for x in config.extensions if hasattr(x, "loss")]:
-        return f"the extension {losses[0]} adds a loss"
+    for extension in config.extensions:
+        if callable(getattr(extension, "loss", None)):
+            return f"the extension {extension_name(extension)} adds a loss"
     if config.distribution != "gaussian":
         return "the distribution is not the usual one"
     if getattr(actions, "squashed", False):
         return "the kernel's loss has no squash_actions"
-    return None if config.optimizer == "adam" else "the kernel's update is for optimizer='adam'"
+    return None if config.optimizer == "adam" else "the whole-update kernel has only Adam"
 
 
 def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:

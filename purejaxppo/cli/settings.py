@@ -162,8 +162,8 @@ def configured(request: Request) -> Iterator[Config]:
     changed = {name for name, x in request.settings.items() if x is not None} - {"env", "algorithm"}
     if found.source == "tuned" and (changed or "space" in request.options):
         _notify(
-            f"What you didn't set is from the preset tuned for plain {env}: --dry-run shows it, "
-            "and --no-preset leaves it out."
+            f"The other settings are from the preset for {env}, which was tuned without your "
+            "changes. train --dry-run shows them, and train --no-preset uses the defaults."
         )
 
 

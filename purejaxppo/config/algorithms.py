@@ -52,8 +52,8 @@ class PPOPenalty(AlgorithmSettings):
         >>> config = Config(env="CartPole-v1", algorithm=PPOPenalty(desired_kl=0.02))
     """
 
-    beta: float = traced(1.0, checks.number(0))
-    desired_kl: float = traced(0.01, checks.positive)
+    beta: float = traced(1.0, checks.number(0), "the KL penalty's first weight")
+    desired_kl: float = traced(0.01, checks.positive, "the KL of an update to aim for")
 
     needs_exact_kl = True
 
@@ -72,10 +72,10 @@ class TRPO(AlgorithmSettings):
         >>> config = Config(env="CartPole-v1", algorithm=TRPO(max_kl=0.02))
     """
 
-    max_kl: float = traced(0.01, checks.positive)
-    damping: float = traced(0.01, checks.positive)
-    cg_steps: int = static(10, checks.whole(1, 1_000_000))
-    line_search_steps: int = static(10, checks.whole(1, 1_000_000))
+    max_kl: float = traced(0.01, checks.positive, "the limit on TRPO's mean KL")
+    damping: float = traced(0.01, checks.positive, "added to the Fisher matrix's diagonal")
+    cg_steps: int = static(10, checks.whole(1, 1_000_000), "conjugate-gradient iterations")
+    line_search_steps: int = static(10, checks.whole(1, 1_000_000), "step sizes that TRPO tries")
 
     needs_exact_kl = True
     needs_higher_derivatives = True
@@ -100,7 +100,7 @@ class A3C(AlgorithmSettings):
         >>> config = Config(env="CartPole-v1", algorithm=A3C(workers=8), num_steps=32)
     """
 
-    workers: int = static(4, checks.count)
+    workers: int = static(4, checks.count, "A3C's workers")
 
     ignores = (*A2C.ignores, "weight_decay")
 
@@ -118,8 +118,8 @@ class REINFORCE(AlgorithmSettings):
         >>> config = Config(env="CartPole-v1", algorithm=REINFORCE(returns="total"), num_steps=500)
     """
 
-    returns: str = static("to_go", checks.choice("to_go", "total"))
-    baseline_rate: float = traced(0.1, _FRACTION)
+    returns: str = static("to_go", checks.choice("to_go", "total"), "to_go, total")
+    baseline_rate: float = traced(0.1, _FRACTION, "the step size of REINFORCE's baseline")
 
     has_critic = False
     resets_every_update = True
@@ -141,9 +141,9 @@ class QLearning(AlgorithmSettings):
         >>> config = Config(env="CartPole-v1", algorithm=QLearning(epsilon_end=0.01))
     """
 
-    epsilon_start: float = traced(1.0, _FRACTION)
-    epsilon_end: float = traced(0.05, _FRACTION)
-    exploration_fraction: float = traced(0.2, _FRACTION)
+    epsilon_start: float = traced(1.0, _FRACTION, "the first chance of a random action")
+    epsilon_end: float = traced(0.05, _FRACTION, "the last chance of a random action")
+    exploration_fraction: float = traced(0.2, _FRACTION, "the part of the run that anneals it")
 
     has_critic = False
     has_q_values = True
@@ -165,7 +165,7 @@ class NStep(Settings):
 
     part = "advantage"
 
-    steps: int = static(5, checks.count)
+    steps: int = static(5, checks.count, "rewards before bootstrapping")
 
 
 ALGORITHMS: dict[str, Any] = {

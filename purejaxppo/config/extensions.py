@@ -97,9 +97,9 @@ class AdaptiveKL(Settings):
 
     part = "schedules.learning_rate"
 
-    desired_kl: float = traced(0.01, checks.positive)
-    min_rate: float = traced(1e-5, checks.positive)
-    max_rate: float = traced(1e-2, checks.positive)
+    desired_kl: float = traced(0.01, checks.positive, "the KL of an update to aim for")
+    min_rate: float = traced(1e-5, checks.positive, "the lowest learning rate")
+    max_rate: float = traced(1e-2, checks.positive, "the highest learning rate")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,8 +6,9 @@ How a flag reaches the loss, for `--ent-coef 0.02`:
    into an entry of a flat dict: `{"ent_coef": 0.02}`. A config file becomes the same kind of dict.
 2. `cli/settings.py` merges the dicts as `preset | file | flags`.
 3. `as_config`, in `config/mapping.py`, calls `Config(**settings)`, which runs each field's check.
-4. `init` copies every `traced` field into `state.hparams`, and the loss in `algorithms/ppo.py`
-   reads `hparams["ent_coef"]`. A `static` field is read as `config.clip_value` while JAX traces.
+4. At `init`, `loop/hparams.py` copies every `traced` field into `state.hparams`, and the loss in
+   `algorithms/ppo.py` reads `hparams["ent_coef"]`. A kernel gets the same numbers as a vector, from
+   `backends/arrays.py`. A `static` field is read as `config.clip_value` while JAX traces.
 
 To add a setting, add one field below and read it where you need it. It is then a keyword, a flag
 with an entry in `--help`, a key of config files and of `config.json`, and something to sweep. If it

@@ -27,10 +27,12 @@ class CNN(Settings):
 
     part = "network"
 
-    channels: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
-    kernel_sizes: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
-    strides: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
-    image_shape: tuple[int, ...] | None = static(None, _SIZES, form=text.SIZES)
+    channels: tuple[int, ...] | None = static(None, _SIZES, "of each convolution", text.SIZES)
+    kernel_sizes: tuple[int, ...] | None = static(None, _SIZES, "of each convolution", text.SIZES)
+    strides: tuple[int, ...] | None = static(None, _SIZES, "of each convolution", text.SIZES)
+    image_shape: tuple[int, ...] | None = static(
+        None, _SIZES, "height, width, channels", text.SIZES
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +48,7 @@ class CNN(Settings):
                     f"and network.channels={self.channels} sets their number."
                 )
 
-    def layers(self) -> list[tuple[int, int, int]]:
+    def convolutions(self) -> list[tuple[int, int, int]]:
         """Return the channels, kernel size and stride of each layer."""
         channels = self.channels or ()
         sizes = self.kernel_sizes or (3,) * len(channels)
@@ -67,7 +69,7 @@ class GRU(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.layer_size)
+    size: int = static(64, checks.layer_size, "the width of the recurrent layer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +85,7 @@ class LSTM(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.layer_size)
+    size: int = static(64, checks.layer_size, "the width of the recurrent layer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +104,10 @@ class Transformer(Settings):
 
     part = "network"
 
-    size: int = static(64, checks.layer_size)
-    window: int = static(16, checks.layer_size)
-    heads: int = static(4, checks.layer_size)
-    layers: int = static(1, checks.whole(1, 100))
+    size: int = static(64, checks.layer_size, "the width of the recurrent layer")
+    window: int = static(16, checks.layer_size, "steps that a transformer attends to")
+    heads: int = static(4, checks.layer_size, "attention heads")
+    layers: int = static(1, checks.whole(1, 100), "transformer blocks")
 
     def __post_init__(self) -> None:
         super().__post_init__()

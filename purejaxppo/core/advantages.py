@@ -30,8 +30,8 @@ def gae(
         next_values: The value of the observation that each step led to, before any reset.
         terminated: Where the task ended, so that nothing more is earned.
         truncated: Where a time limit cut the episode off.
-        gamma: The discount: one number, or one for each step. A negative one hands the turn to an
-            opponent, whose gains are losses.
+        gamma: The discount: a scalar, or an array with as many axes as `rewards`. In a two-player
+            zero-sum game, pass `-gamma` where the other player moves next.
         gae_lambda: From one-step TD at 0 to Monte Carlo at 1.
 
     Returns:
@@ -49,7 +49,7 @@ def gae(
         return advantage, advantage
 
     last = jnp.zeros_like(deltas, shape=deltas.shape[1:])
-    by_step = [jnp.broadcast_to(gamma, deltas.shape)] if jnp.ndim(gamma) == deltas.ndim else []
+    by_step = [jnp.broadcast_to(gamma, deltas.shape)] if jnp.ndim(gamma) else []
     steps = deltas, ended, *by_step
     return short_scan(lambda later, step: step_back(later, *step), last, steps, reverse=True)[1]
 
@@ -66,15 +66,20 @@ def td_residuals(
     rewards, values, next_values = map(jnp.asarray, (rewards, values, next_values))
     terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
+    if jnp.ndim(gamma) not in (0, rewards.ndim):  # broadcasting would align it with the last axes
+        raise ValueError(
+            f"gamma must be a scalar or have the {rewards.ndim} axes of rewards, but its shape is "
+            f"{jnp.shape(gamma)}. For one discount at each step, pass gamma[:, None]."
+        )
     # Selecting, rather than multiplying by 0, keeps a NaN inside its own episode.
     deltas = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
     return deltas, terminated | truncated
 
 
-def standardize(values: Array, least_std: Array | float = 0.0) -> Array:
-    """Subtract the mean of all `values`, and divide by their standard deviation or `least_std`."""
+def standardize(values: Array, min_std: Array | float = 0.0) -> Array:
+    """Subtract the mean of all `values`, and divide by their standard deviation or `min_std`."""
     moments = finite_moments(values.ravel())
-    return (values - moments.mean) / (jnp.maximum(jnp.sqrt(moments.var), least_std) + EPSILON)
+    return (values - moments.mean) / (jnp.maximum(jnp.sqrt(moments.var), min_std) + EPSILON)
 
 
 def explained_variance(values: Array, targets: Array) -> Array:

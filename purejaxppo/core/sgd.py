@@ -1,6 +1,7 @@
 """Minibatch gradient descent in plain JAX: shuffle, differentiate, clip, and step with Adam.
 
-It works on any loss and any device, and it is the reference that the kernels are checked against.
+It works on any loss and any device. By default a CPU runs a C++ copy of it for PPO, which is
+checked against this code. `kernel="xla"` always runs this code.
 """
 
 import math
@@ -56,12 +57,12 @@ def _hash(x: Array) -> Array:
 
 class StepMetrics(NamedTuple):
     names: tuple[str, ...]  # those of the loss's metrics, and "grad_norm"
-    rows: Array  # for each step: the minibatch's mean of each, then "was taken" and "was skipped"
+    rows: Array  # for each step: each metric's mean, then flags for "counts" and "is not finite"
 
     def summary(self) -> Metrics:
-        """Average each metric over the steps that were taken, and count those that were skipped."""
-        values, taken, skipped = self.rows[:, :-2], self.rows[:, -2], self.rows[:, -1]
-        means = dict(zip(self.names, values.mean(axis=0, where=taken[:, None] > 0), strict=True))
+        """Average over the finite steps, up to the one past `target_kl`. Count the skipped."""
+        values, used, skipped = self.rows[:, :-2], self.rows[:, -2], self.rows[:, -1]
+        means = dict(zip(self.names, values.mean(axis=0, where=used[:, None] > 0), strict=True))
         return means | {"skipped_steps": skipped.sum().astype(jnp.int32)}
 
 

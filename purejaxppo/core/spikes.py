@@ -1,12 +1,13 @@
 """Guards that keep one huge value from ruining a normaliser's statistics.
 
-A huge observation is kept out of the observation moments. A huge reward is never cut: it may be a
-glitch, which the return moments must forget, or a rare part of the task, such as a crash, which
-must keep its weight. Only time tells the two apart.
+An outlier observation is limited before it enters the observation moments. An outlier reward is
+never cut, but it inflates the variance that all rewards are scaled by. It may be a glitch, which
+the moments should forget, or a rare part of the task, such as a crash, which must keep its weight.
 
-So the state keeps the *peak*, the largest reward in the moments. A rollout is *quiet* if all its
-rewards are 30 times smaller than the peak. The moments start afresh at the first quiet rollout, and
-each time that they do, they wait twice as long before they do so again.
+To tell them apart, the state tracks the largest absolute reward, the *peak*. A rollout is *quiet*
+if all its rewards are under 1/30 of the peak. The first quiet rollout resets the moments. Later
+resets need 2, 4, 8, ... quiet rollouts in a row, so an outlier that recurs stays in the moments.
+Until a reset, a quiet rollout's advantages aren't scaled up, and it has no entropy bonus.
 """
 
 import jax
@@ -48,7 +49,7 @@ def no_peak() -> RewardPeak:
 
 def track_peak(old: RewardPeak, rewards: Array, known: Moments) -> tuple[RewardPeak, Array]:
     """Return the peak after these rewards, and whether the `known` moments must start afresh."""
-    # Moments from a policy or an older file come without a peak. A return sums a few hundred steps.
+    # If no peak is stored, estimate it by spreading a typical return over 300 steps.
     old = old._replace(size=jnp.where(old.size > 0, old.size, _root_mean_square(known) / 300))
     size = _largest_at_each_step(rewards).max()
     quiet = jnp.where(_QUIET * size < old.size, old.quiet + 1, 0)
@@ -62,8 +63,8 @@ def track_peak(old: RewardPeak, rewards: Array, known: Moments) -> tuple[RewardP
     return peak, forget
 
 
-def least_advantage_std(state: TrainState, count: int) -> Array:
-    """Return the least that `count` advantages are divided by when they are normalised.
+def min_advantage_std(state: TrainState, count: int) -> Array:
+    """Return a lower bound on the standard deviation that normalises `count` advantages.
 
     The floor is 0 unless the rollout is quiet. Then it is the standard deviation that one peak
     reward would have given them, as GAE spreads that over about nine steps. If they were scaled up

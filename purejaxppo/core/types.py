@@ -60,7 +60,9 @@ class Rollout(NamedTuple):
     side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
     next_side: Array | None = None  # likewise, for whoever is to move next
     cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
-    waiter: tuple[Array, Array] | None = None  # `[1, num_envs]`, from `with_waiting_player`
+    # In a game of hidden information, the reward and the value that bootstrap the player who is
+    # not to move after the last step. Each is `[1, num_envs]`.
+    waiting_player: tuple[Array, Array] | None = None
 
     @property
     def ended(self) -> Array:

@@ -20,6 +20,7 @@ from purejaxppo.envs.spaces import with_dtypes
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.envs.suites.physics import models_on_this_host
 from purejaxppo.envs.teams import FirstAgent, TeamSpec
+from purejaxppo.envs.wrappers import package_of
 from purejaxppo.util.keys import UNROLLED
 
 
@@ -115,7 +116,8 @@ def make_env(
 def _adapter(env: Any) -> Environment:
     """Return `env` in its suite's adapter, or else in that for the gymnax 1.x interface."""
     env = suites.adapted(env)
-    if Environment in type(env).__mro__:
+    is_adapter = Environment in type(env).__mro__ and package_of(type(env)) == "purejaxppo"
+    if is_adapter or isinstance(env, Team):
         return env
     check.check_methods(env)
     return native.adapt(env)

@@ -42,6 +42,16 @@ class Environment(Protocol):
     that reads those from it. The remaining members are for adapters, which subclass this class and
     so inherit every default. The rest of the package can therefore read any member directly.
 
+    Four names inside these members have a meaning too:
+
+    - `"action_mask"`, in a dict of observations, marks the legal actions.
+    - `"privileged"`, in a dict of observations, is shown to the critic alone.
+    - `max_steps_in_episode`, in the params or as an attribute, is the time limit.
+    - `"final_observation"`, in `info`, is the observation from before an automatic reset.
+
+    `old_gymnax.py` turns code written for gymnax 0.x into this interface. It finds the environment
+    inside a wrapper under the attribute names in `wrappers.py`.
+
     Attributes:
         default_params: A pytree of numbers and arrays, which `env_params` can override and sweep.
         auto_reset: If true, `step` starts the next episode itself, and puts the observation from

@@ -100,7 +100,7 @@ class Extensions:
         def total(params: Params, minibatch: Batch) -> tuple[Array, Metrics]:
             losses, metrics = loss(params, minibatch)
             old = minibatch.transposed()
-            # A copy's ratio doesn't start at 1. With these weights, a mean is over the originals.
+            # Augmented samples don't start at a ratio of 1, so leave them out of these two.
             weight = old.data["original"]
             for name in metrics.keys() & {"approx_kl", "clip_fraction"}:
                 metrics[name] = jnp.where(weight > 0, weight * metrics[name], 0)

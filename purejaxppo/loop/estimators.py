@@ -28,7 +28,7 @@ def other_advantages(
     if isinstance(settings := part_settings("advantage", config.advantage), NStep):
         return n_step(*steps, rollout.discount(gamma), settings.steps)
     gae_lambda = _FIXED_LAMBDAS.get(config.advantage, state.hparams["gae_lambda"])
-    if rollout.waiter is None:
+    if rollout.waiting_player is None:
         return gae(*steps, rollout.discount(gamma), gae_lambda)
     scale = reward_scale(state.return_moments)
     return own_turn_gae(rollout, values, next_values, scale, gamma, gae_lambda)
@@ -70,7 +70,7 @@ def own_turn_gae(
     A game of hidden information, such as poker, needs this. There a player's value is not minus the
     opponent's value, because the opponent can't see the player's cards.
     """
-    assert rollout.waiter is not None
+    assert rollout.waiting_player is not None
 
     def step_back(later: tuple[Array, Array], step: PyTree) -> tuple[PyTree, Array]:
         (next_mover, next_waiter), (reward, value, moves_again, ended) = later, step
@@ -79,7 +79,7 @@ def own_turn_gae(
         advantage = reward + gamma * mine - value
         return (value + gae_lambda * advantage, gamma * theirs - reward), advantage
 
-    reward, value = rollout.waiter
+    reward, value = rollout.waiting_player
     last = next_values[-1], reward[0] / reward_scale + value[0]
     steps = rollout.reward, values, rollout.side == rollout.next_side, rollout.ended
     advantages: Array = short_scan(step_back, last, steps, reverse=True)[1]
@@ -89,7 +89,7 @@ def own_turn_gae(
 def with_waiting_player(
     env: EnvSpec, state: TrainState, policy: Policy, collected: Collected, key: Array
 ) -> Collected:
-    """Fill in `Rollout.waiter`, which `own_turn_gae` bootstraps the waiting player from.
+    """Fill in `Rollout.waiting_player`, which `own_turn_gae` bootstraps the waiting player from.
 
     It plays on in a copy of each game until the player who is not to move gets a turn. That gives
     the player's discounted rewards until then, and its discounted value there.
@@ -114,5 +114,5 @@ def with_waiting_player(
     start = jnp.ones(count, bool), envs, jax.random.fold_in(key, 3), jnp.float32(1), zeros, zeros
     *_, reward, value = while_loop(lambda x: x[0].any(), move, start, (policy, gamma, params))
     return collected._replace(
-        rollout=collected.rollout._replace(waiter=(reward[None], value[None]))
+        rollout=collected.rollout._replace(waiting_player=(reward[None], value[None]))
     )

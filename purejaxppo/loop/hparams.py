@@ -87,7 +87,7 @@ def check_same_meaning(
 
 
 def with_changes(state: TrainState, now: Configured) -> TrainState:
-    """Give `state` the numbers in which `now` differs from what its own config said.
+    """Apply the hparams and `env_params` that differ between the state's config and `now`.
 
     A state's numbers may differ from its config's on purpose, as in a sweep, and those must stay.
     """

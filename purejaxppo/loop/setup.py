@@ -28,7 +28,7 @@ class Setup:
     """A run's config, environment, network and backend. It knows no algorithm or extension.
 
     Args:
-        config: The user's config. `self.config` has the switches that the algorithm ignores off.
+        config: The user's config. In `self.config`, each switch that the algorithm ignores is off.
         epsilon: The algorithm's `Algorithm.epsilon`, which a `Policy` needs to explore.
     """
 

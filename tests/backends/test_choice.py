@@ -91,7 +91,7 @@ def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [(["--optimizer", "muon"], "optimizer='adam'"), (["--squash-actions"], "squash_actions")],
+    [(["--optimizer", "muon"], "has only Adam"), (["--squash-actions"], "squash_actions")],
 )
 def test_info_says_when_only_the_layers_are_the_kernels(flags, reason, capsys):
     main(["info", "Pendulum-v1", "--hidden-sizes", "8", *flags])

@@ -80,3 +80,11 @@ def test_explained_variance():
     assert explained_variance(0 * targets, targets) == pytest.approx(0)
     assert explained_variance(-targets, targets) == pytest.approx(-3)
     assert np.isnan(explained_variance(targets, np.ones(3)))
+
+
+def test_a_discount_for_each_step_is_never_spread_over_the_environments():
+    ones, never, gamma = np.ones((3, 3)), np.zeros((3, 3), bool), np.array([0, 0.5, 1])
+    arguments = ones, 0 * ones, 0 * ones, never, never
+    np.testing.assert_allclose(gae(*arguments, gamma[:, None], 1.0), [[1] * 3, [1.5] * 3, [1] * 3])
+    with pytest.raises(ValueError, match=r"gamma\[:, None\]"):
+        gae(*arguments, gamma, 1.0)

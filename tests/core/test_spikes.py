@@ -7,7 +7,7 @@ import pytest
 
 from purejaxppo import Config, make_train, make_trainer
 from purejaxppo.core.normalize import Moments, initial_moments, reward_scale
-from purejaxppo.core.spikes import least_advantage_std, no_peak, track_peak, without_spikes
+from purejaxppo.core.spikes import min_advantage_std, no_peak, track_peak, without_spikes
 from tests.helpers import keys, tiny_config
 from tests.probes import box, discrete
 
@@ -56,7 +56,7 @@ def peaks_after(sizes, known=NEW):
     for size in sizes:
         peak, forget = track_peak(peak, jnp.array([[0.0], [size], [np.nan]]), known)
         state = SimpleNamespace(reward_peak=peak, return_moments=USED)
-        quiet += "q" if size and least_advantage_std(state, 9) == peak.size / 4 else "-"
+        quiet += "q" if size and min_advantage_std(state, 9) == peak.size / 4 else "-"
         forgets += "f" if forget else "-"
     return quiet, forgets
 

@@ -4,6 +4,7 @@ import pytest
 
 from purejaxppo import make_train, make_trainer
 from purejaxppo.envs import make_env
+from purejaxppo.envs.protocol import Environment
 from tests.helpers import all_finite, assert_close, tiny_config
 from tests.probes import Probe, box, discrete
 
@@ -135,3 +136,11 @@ def test_params_that_change_the_states_dtype_mid_run_are_refused():
 def test_a_method_that_shares_a_name_with_an_adapters_is_not_called():
     env = make_env(probe_with(draw=lambda self, deck: deck[0], is_game=True)).env
     assert (env.draw, env.is_game) == (None, False)
+
+
+def test_an_environment_may_subclass_the_protocol():
+    class Declared(Probe, Environment):
+        pass
+
+    config = tiny_config(Declared())
+    assert jax.eval_shape(make_train(config), jax.random.key(0)).metrics["entropy"].shape == (4,)

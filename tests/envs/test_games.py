@@ -120,7 +120,7 @@ def test_own_turn_advantages_skip_the_opponents_values():
         first_carry=(),
         side=side,
         next_side=jnp.array([[-1.0], [-1], [1], [-1]]),
-        waiter=(jnp.array([[-4.0]]), jnp.array([[6.0]])),  # A's: -4 / 2 + 6 = 4
+        waiting_player=(jnp.array([[-4.0]]), jnp.array([[6.0]])),  # A's: -4 / 2 + 6 = 4
     )
     values = jnp.array([[1.0], [2], [3], [0], [8]])
     found = own_turn_gae(rollout, values[:-1], values[1:], 2.0, 0.5, 0.5)

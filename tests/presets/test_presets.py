@@ -122,8 +122,8 @@ def test_flags_beat_a_file_which_beats_the_preset(dry_run, tmp_path):
 
 
 def test_a_preset_is_named_where_it_may_surprise(dry_run, capsys):
-    assert "preset tuned for plain CartPole-v1" in dry_run("CartPole-v1 --env-params.gravity 1")[1]
-    assert "preset tuned for plain CartPole-v1" in dry_run("CartPole-v1 --num-envs 512")[1]
+    assert "tuned without your changes" in dry_run("CartPole-v1 --env-params.gravity 1")[1]
+    assert "tuned without your changes" in dry_run("CartPole-v1 --num-envs 512")[1]
     with pytest.raises(SystemExit):
         dry_run("CartPole-v1 --num-envs 1024")
     assert "is from the preset for CartPole-v1" in capsys.readouterr().err

@@ -29,7 +29,9 @@ def convolutions_for(cnn: CNN, observations: Observations) -> tuple[Stack, ...]:
                 f"If its channels are last already, say so: CNN(image_shape={field.shape})."
             )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
-    stacks = [tuple(ConvolutionShape(*layer) for layer in choice.layers()) for choice in choices]
+    stacks = [
+        tuple(ConvolutionShape(*layer) for layer in choice.convolutions()) for choice in choices
+    ]
     flat_image = flat_image_shape(cnn, observations)
     fields = _unflattened(observations, flat_image) if flat_image else observations.fields
     fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
