@@ -4,7 +4,7 @@ No setting was chosen on the seeds that are used here. presets.py and claims.py 
 """
 
 from collections import OrderedDict
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -224,17 +224,21 @@ def hard_task(case: tuple[Config, int], options: Options) -> Row:
     return {"Seeds that solve it": f"{(returns > 0.9).sum()} of {seeds}"}
 
 
+@cache
+def _cartpole_players(length: float) -> list[Any]:
+    """Train CartPole agents once for all the cases: plainly, and with randomised physics."""
+    plain = shortened(preset("CartPole-v1", total_timesteps=200_000, learning_rate=0.004), length)
+    configs = plain, plain.replace(randomize=RANDOMISED)
+    return [presets.player(config, seeds=16, episodes=128) for config in configs]
+
+
 def randomised(physics: list[tuple[float, float]], options: Options) -> Row:
-    """Test CartPole agents, trained with and without randomised physics, on these physics."""
-    config = preset("CartPole-v1", total_timesteps=200_000, learning_rate=0.004)
-    config = shortened(config, options.length)
-
-    def returns(config: Config) -> np.ndarray:
-        play = presets.player(config, seeds=16, episodes=128)
-        played = [play({"length": float(x), "force_mag": float(y)}) for x, y in physics]
-        return np.mean(played, axis=(0, 2))
-
-    plain, varied = returns(config), returns(config.replace(randomize=RANDOMISED))
+    """Compare the plain and the randomised agents on these physics."""
+    params = [{"length": float(x), "force_mag": float(y)} for x, y in physics]
+    plain, varied = (
+        np.mean([play(x) for x in params], axis=(0, 2))
+        for play in _cartpole_players(options.length)
+    )
     return {
         "Plain": f"{interquartile_mean(plain):.0f}",
         "Randomised": f"{interquartile_mean(varied):.0f}",

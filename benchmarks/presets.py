@@ -183,18 +183,22 @@ def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear")
 def change(changes: dict[str, Any], options: Options) -> Row:
     """Return what one change gains in each short run, over the same seeds without it."""
     row = {}
-    for name, settings in SHORT_RUNS.items():
-        config = shortened(_SHORT_RUN.replace(**settings), options.length)
-        plain = _short_run_returns(config)
+    for name in SHORT_RUNS:
+        plain = _unchanged_returns(name, options.length)
         if changes:
-            row[name] = with_interval(_short_run_returns(config.replace(**changes)) - plain, 0)
+            row[name] = with_interval(_short_run_returns(name, options.length, changes) - plain, 0)
         else:
             row[name] = f"{interquartile_mean(plain):.0f}"
     return row
 
 
 @cache
-def _short_run_returns(config: Config) -> np.ndarray:
+def _unchanged_returns(name: str, length: float) -> np.ndarray:
+    return _short_run_returns(name, length, {})
+
+
+def _short_run_returns(name: str, length: float, changes: dict[str, Any]) -> np.ndarray:
+    config = shortened(_SHORT_RUN.replace(**SHORT_RUNS[name] | changes), length)
     trainer, train = make_trainer(config), make_train(config)
 
     @jax.jit
@@ -204,7 +208,6 @@ def _short_run_returns(config: Config) -> np.ndarray:
     return np.array([greedy_return(key) for key in jax.random.split(jax.random.key(2033), 6)])
 
 
-@cache
 def player(config: Config, seeds: int, episodes: int) -> Any:
     """Train, and return a function from `env_params` to greedy returns, `[seeds, episodes]`."""
     trainer = make_trainer(config)
