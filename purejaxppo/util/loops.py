@@ -25,7 +25,7 @@ from purejaxppo.util.replicas import shardable
 Name = object
 Step = Callable[[Any, Any], tuple[Any, Any]]  # `(carry, x) -> (carry, y)`, as for `lax.scan`
 
-_SHORT_UNROLL = 16  # iterations of `short_scan` that an accelerator fuses
+_SHORT_UNROLL = 32  # iterations of `short_scan` that an accelerator fuses
 # Memory for values computed ahead, per transition. A network's activations take about as much.
 _BYTES_AHEAD = 512
 _MAX_UNROLLED_OPERATIONS = 1500  # a longer step is not unrolled, as it would compile slowly
