@@ -41,7 +41,7 @@ def test_a_tuned_preset_keeps_to_its_budget_and_is_documented(name):
     assert config.total_timesteps <= BUDGETS.get(name, 1e7 if re.search("MinAtar|/", name) else 1e6)
     assert (config.env_params, config.env_kwargs) == (None, None)
     page = (Path(__file__).parents[2] / "docs/presets.md").read_text()
-    assert re.search(rf"\| {name} \| {config.num_updates * config.batch_size:,} \|", page)
+    assert re.search(rf"\| {name}(, \w+)? \| {config.num_updates * config.batch_size:,} \|", page)
 
 
 @pytest.mark.slow
