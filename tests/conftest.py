@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -60,6 +61,18 @@ def compile_cache(tmp_path_factory):
     of_all_workers = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     jax.config.update("jax_compilation_cache_dir", str(of_all_workers / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def trusted_kernel(request):
+    """Skip comparing the kernel with the JAX code, which takes seconds for each new network.
+
+    The tests in `tests/backends` keep that check, and so does every process that a test starts.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.path.is_relative_to(Path(__file__).parent / "backends"):
+            patch.setattr("purejaxppo.backends.agreement._agree", lambda *_: True)
+        yield
 
 
 @pytest.fixture(scope="session")
