@@ -57,7 +57,7 @@ def test_each_setting_is_translated():
         **{"squash_actions": True, "initial_std": math.log(2), "stagger_resets": True},
     }
     assert from_brax(THEIRS)["max_grad_norm"] == math.inf
-    assert "env_kwargs" not in from_brax(THEIRS | given, own_repeat=4)
+    assert "env_kwargs" not in from_brax(THEIRS | given, default_repeat=4)
 
 
 def test_the_value_loss_and_the_first_deviation_are_braxs():
