@@ -173,7 +173,9 @@ def train_sb3(config: Config, seed: int) -> Any:
     return model.learn(config.num_updates * config.batch_size)
 
 
-def train_brax(env: Any, config: Config, rounds: int, after_round: Callable[..., None]) -> Any:
+def train_brax(
+    env: Any, config: Config, is_privileged: bool, rounds: int, after_round: Callable[..., None]
+) -> Any:
     """Train Brax's PPO for `rounds` times the config's steps, and return its parameters."""
     from brax.training.agents.ppo import networks, train
     from mujoco_playground import wrapper
@@ -181,10 +183,23 @@ def train_brax(env: Any, config: Config, rounds: int, after_round: Callable[...,
     def for_one_device(tree: Any, devices: Any) -> Any:
         return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
 
+    class CriticSeesBoth(wrapper.Wrapper):
+        """Our critic reads the actor's observation too, and Brax's reads only one entry."""
+
+        def reset(self, rng: Array) -> Any:
+            return self._joined(self.env.reset(rng))
+
+        def step(self, state: Any, action: Array) -> Any:
+            return self._joined(self.env.step(state, action))
+
+        def _joined(self, state: Any) -> Any:
+            both = jnp.concatenate([state.obs["privileged_state"], state.obs["state"]])
+            return state.replace(obs={"state": state.obs["state"], "privileged_state": both})
+
     if not hasattr(jax, "device_put_replicated"):  # Brax calls it, and newer JAX has dropped it
         jax.device_put_replicated = for_one_device
     _, (_, *params), _ = train.train(
-        env,
+        CriticSeesBoth(env) if is_privileged else env,
         num_timesteps=rounds * config.total_timesteps,
         max_devices_per_host=1,
         wrap_env_fn=wrapper.wrap_for_brax_training,
@@ -205,6 +220,7 @@ def train_brax(env: Any, config: Config, rounds: int, after_round: Callable[...,
             networks.make_ppo_networks,
             policy_hidden_layer_sizes=config.hidden_sizes,
             value_hidden_layer_sizes=config.hidden_sizes,
+            value_obs_key="privileged_state" if is_privileged else "state",
             activation=getattr(jax.nn, config.activation),
             distribution_type="normal",
             noise_std_type="log",

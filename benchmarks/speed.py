@@ -5,6 +5,7 @@ The comparisons with other libraries are here. Those between our own settings ar
 
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import optax
 from benchmarks import contenders, costs, harness, workloads
 from benchmarks.contenders import Contender
 from benchmarks.harness import Experiment, Options, all_seconds, joined, time_alternately, timed
+from benchmarks.meshes import stand_in_meshes
 from benchmarks.pages import Row
 from benchmarks.workloads import Workload
 from purejaxppo import Config, make_train, make_trainer, preset
@@ -188,36 +190,61 @@ def beside_brax(workload: Workload, options: Options) -> Row:
     """Time Brax's PPO, ours and the bare simulator.
 
     Brax owns the loop and times itself. After each of its rounds, a callback times the others.
+    For both libraries, the compile time is all that comes before training at full speed: tracing,
+    compiling and the first reset.
     """
     from purejaxppo.envs.suites import playground
 
     workload = workload.shortened(options.length)
-    env = playground.build(workload.env.removeprefix("playground/"))
-    trainer = make_trainer(workload.config(normalize_obs=True))
-    run = jax.jit(partial(trainer.run, num_updates=workload.num_updates))
-    simulate, start = _simulator(env, workload)
-    advance = {"Ours": lambda state: run(state).state, "The simulator alone": simulate}
-    states = {"Ours": jax.jit(trainer.init)(jax.random.key(0)), "The simulator alone": start}
+    with stand_in_meshes():
+        build = partial(playground.build, workload.env.removeprefix("playground/"))
+        envs = {name: build() for name in ("Ours", "The simulator alone", "Brax")}
+    config = workload.config(env=envs["Ours"], normalize_obs=True)
+    # The simulator goes first, so that it pays for what the process does only once.
+    advance, states = {}, {}
+    advance["The simulator alone"], states["The simulator alone"] = _simulator(
+        envs["The simulator alone"], workload
+    )
+    jax.clear_caches()
+    our_compile, (advance["Ours"], states["Ours"]) = timed(partial(_compiled_rounds, config))
     seconds: dict[str, list[float]] = {name: [] for name in ("Brax", *advance)}
+    brax_ended: list[float] = []
 
     def after_round(steps: int, metrics: dict[str, Any]) -> None:
+        brax_ended.append(time.perf_counter())
         seconds["Brax"].append(workload.steps / float(metrics["training/sps"]))
         if steps != workload.steps * len(seconds["Brax"]):
             sys.exit(f"Brax took {steps:,} steps, which is not as many as we do.")
-        for name in advance:
-            taken, states[name] = timed(partial(advance[name], states[name]))
-            seconds[name].append(taken)
+        if len(seconds["Brax"]) >= _BRAX_WARM_UP:
+            for name in advance:
+                taken, states[name] = timed(partial(advance[name], states[name]))
+                seconds[name].append(taken)
 
-    rounds = _BRAX_WARM_UP + options.repeats
-    size = optax.tree.size(contenders.train_brax(env, trainer.config, rounds, after_round))
-    if size != optax.tree.size(states["Ours"].params):
+    rounds, is_privileged = _BRAX_WARM_UP + options.repeats, len(states["Ours"].envs.obs) > 1
+    jax.clear_caches()
+    brax_began = time.perf_counter()
+    params = contenders.train_brax(envs["Brax"], config, is_privileged, rounds, after_round)
+    if (size := optax.tree.size(params)) != optax.tree.size(states["Ours"].params):
         sys.exit(f"Brax has {size:,} parameters, which is not as many as we do.")
-    medians = {name: statistics.median(x[_BRAX_WARM_UP:]) for name, x in seconds.items()}
+    medians = {name: statistics.median(x[-options.repeats :]) for name, x in seconds.items()}
+    brax_compiles = [
+        ended - brax_began - count * medians["Brax"]
+        for count, ended in enumerate(brax_ended[:_BRAX_WARM_UP], 1)
+    ]
     return {
-        "Brax, steps/s": int(round(workload.steps / medians["Brax"], -2)),
-        **{name: medians["Brax"] / medians[name] for name in advance},
-        "raw": {"steps": workload.steps, "seconds": seconds},
+        "Brax, steps/s": int(round(workload.steps / medians["Brax"], -1)),
+        **{name: medians["Brax"] / medians[name] for name in ("Ours", "The simulator alone")},
+        "Compile, s": joined([our_compile, brax_compiles[-1]], ".0f"),
+        "raw": {"steps": workload.steps, "seconds": seconds, "brax_compiles": brax_compiles},
     }
+
+
+def _compiled_rounds(config: Config) -> tuple[Callable[[Any], Any], Any]:
+    """Return a compiled function that trains a state for the config's steps, and a first state."""
+    trainer = make_trainer(config)
+    state = jax.jit(trainer.init)(jax.random.key(0))
+    run = jax.jit(partial(trainer.run, num_updates=config.num_updates)).lower(state).compile()
+    return lambda state: run(state).state, state
 
 
 def _simulator(env: Any, workload: Workload) -> tuple[Callable[[Any], Any], Any]:
@@ -228,11 +255,12 @@ def _simulator(env: Any, workload: Workload) -> tuple[Callable[[Any], Any], Any]
     shape = workload.num_updates * workload.num_steps, workload.num_envs, env.action_size
     actions = jnp.clip(jax.random.normal(jax.random.key(0), shape), -1, 1)
 
-    @jax.jit
     def advance(state: Any) -> Any:
         return jax.lax.scan(lambda state, x: (batch.step(state, x), None), state, actions)[0]
 
-    return advance, jax.jit(batch.reset)(jax.random.split(jax.random.PRNGKey(0), workload.num_envs))
+    start = jax.jit(batch.reset)(jax.random.split(jax.random.PRNGKey(0), workload.num_envs))
+    start = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), start)  # weak types don't last a step
+    return jax.jit(advance).lower(start).compile(), start
 
 
 EXPERIMENTS = {

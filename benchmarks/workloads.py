@@ -108,6 +108,9 @@ ALL = STANDARD | NETWORKS | OTHERS | GPU
 PLAYGROUND = {
     "CartpoleSwingup": Workload("playground/CartpoleSwingup", 256, 32, 8, "tanh", 1, 32),
     "CheetahRun": Workload("playground/CheetahRun", 64, 32, 4, "tanh", 1, 32),
+    "Go1JoystickFlatTerrain": Workload(
+        "playground/Go1JoystickFlatTerrain", 64, 32, 4, "tanh", 1, 32, hidden_sizes=(128, 128)
+    ),
 }
 
 # Stable-Baselines3's defaults, with its batch of 2,048 steps shared among 8 environments.

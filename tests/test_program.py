@@ -62,6 +62,7 @@ def test_no_algorithm_or_network_makes_the_host_wait_for_a_gpu(name):
         "brax/inverted_pendulum",
         "playground/CartpoleBalance",
         "craftax/Craftax-Classic-Symbolic-v1",
+        "craftax/Craftax-Symbolic-v1",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Brax System")

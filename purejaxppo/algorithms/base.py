@@ -24,6 +24,7 @@ from purejaxppo.core.types import (
 from purejaxppo.envs import EnvSpec
 from purejaxppo.extensions.chain import Extensions
 from purejaxppo.loop.estimators import other_advantages, with_waiting_player
+from purejaxppo.loop.resets import collect_from_pool
 from purejaxppo.loop.rollout import Collected, collect_rollout
 from purejaxppo.loop.setup import Setup
 from purejaxppo.loop.values import rollout_values
@@ -35,7 +36,7 @@ class Algorithm(ABC):
     def __init__(self, setup: Setup, extensions: Extensions) -> None:
         self.config, self.env, self.backend = setup.config, setup.env, setup.backend
         self.settings = part_settings("algorithm", self.config.algorithm)
-        self.extensions = extensions
+        self.extensions, self.pool = extensions, setup.pool
         self.check(self.env)
 
     def check(self, env: EnvSpec) -> None:  # noqa: B027 (most suit any environment)
@@ -55,6 +56,8 @@ class Algorithm(ABC):
 
     def collect(self, state: TrainState, policy: Policy, key: Array) -> Collected:
         """Act for `num_steps` in each environment."""
+        if self.pool:
+            return collect_from_pool(self.pool, state, policy, key)
         collected = collect_rollout(self.env, state, policy, key, self.config.num_steps)
         if self.env.hides_information:
             return with_waiting_player(self.env, state, policy, collected, key)

@@ -42,6 +42,7 @@ class ReinforceAlgorithm(A2CAlgorithm):
         reset_key, key = jax.random.split(key)
         count = len(state.envs.obs[0])
         envs = self.env.reset(jax.random.split(reset_key, count), state.env_params)
+        envs = envs._replace(pool=state.envs.pool)
         state = state.replace(envs=envs, carry=repeated(policy.initial_carry(), count))
         collected = super().collect(state, policy, key)
         rollout = collected.rollout

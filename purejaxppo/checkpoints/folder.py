@@ -23,7 +23,12 @@ from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.records import as_once_meant, from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import env_of
-from purejaxppo.loop.hparams import check_same_meaning, meaning_of_params, resolve_hparams
+from purejaxppo.loop.hparams import (
+    check_same_meaning,
+    meaning_of_params,
+    resolve_hparams,
+    source_of_starts,
+)
 from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.train import Trainer, make_trainer
@@ -32,7 +37,7 @@ from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_js
 
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
-_ENV_STATE = "envs/state"
+_ENV_STATE, _POOL = "envs/state", "envs/pool/"
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
@@ -182,6 +187,16 @@ class Checkpoint:
 
         template = jax.eval_shape(fresh_state)
         expected = jax.eval_shape(by_stored_name, template)
+        # Kept starts are drawn again if they are missing, as in formats 1 and 2, or are outdated.
+        drops_pool = (
+            only_to_act
+            or source_of_starts(self.record) != source_of_starts(trainer.config)
+            or any(name.startswith(_POOL) for name in _mismatches(arrays, expected))
+        )
+        needs_starts = drops_pool and template.envs.pool is not None and not only_to_act
+        if drops_pool:
+            template = template.replace(envs=template.envs._replace(pool=None))
+            arrays, expected = _without_pool(arrays), _without_pool(expected)
         if only_to_act:
             arrays = {x: arrays[x] for x in arrays if x in expected or x.startswith(_ENV_STATE)}
         mismatches = _mismatches(arrays, expected)
@@ -203,7 +218,7 @@ class Checkpoint:
             return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
 
         state: TrainState = jax.tree.map(restore, from_stored_names(arrays, template), template)
-        return state
+        return _with_new_starts(state, trainer, on_host) if needs_starts else state
 
     def _widened(self, arrays: Arrays, expected: Mapping[str, Any]) -> Arrays:
         """If the checkpoint is from 32-bit mode, convert the arrays that now need 64 bits."""
@@ -218,6 +233,19 @@ class Checkpoint:
         if widened:
             warn(f"{self.path} was saved without JAX_ENABLE_X64, so later results may differ.")
         return widened
+
+
+def _without_pool(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arrays.items() if not name.startswith(_POOL)}
+
+
+def _with_new_starts(state: TrainState, trainer: Trainer, on_host: bool) -> TrainState:
+    """Give each agent a pool of starts, drawn with its own key."""
+    batch_shape, draw = state.update_index.shape, jax.jit(trainer.setup.new_starts)
+    each = [jax.device_get(draw(key)) for key in np.reshape(state.key_data, (-1, 2))]
+    pool = jax.tree.map(lambda *x: np.stack(x).reshape(batch_shape + x[0].shape), *each)
+    pool = pool if on_host else jax.tree.map(jnp.asarray, pool)
+    return state.replace(envs=state.envs._replace(pool=pool))
 
 
 def _added_hparams(record: Mapping[str, Any], batch_shape: tuple[int, ...]) -> Arrays:

@@ -31,6 +31,7 @@ from purejaxppo.core.types import (
     RewardPeak,
     TrainState,
 )
+from purejaxppo.envs.pools import KeptStarts
 from purejaxppo.envs.randomized import RandomizedState
 from purejaxppo.envs.suites.physics import PhysicsParams
 from purejaxppo.envs.suites.shared import Timed
@@ -61,7 +62,8 @@ _NAMES: dict[type, dict[str, str]] = {
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
     Moments: _unchanged("mean var weight clip"),
     RewardPeak: _unchanged("size quiet patience"),
-    EnvBatch: _unchanged("obs state"),
+    EnvBatch: _unchanged("obs state pool"),
+    KeptStarts: {**_unchanged("ready progress carry"), "key_data": "key"},
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
     RandomizedState: _unchanged("inner drawn"),
     Timed: _unchanged("inner time"),

@@ -146,6 +146,7 @@ class EnvBatch(NamedTuple):
 
     obs: Flat
     state: PyTree
+    pool: PyTree = None  # the starts that are kept for them, if any: see `envs/pools.py`
 
 
 class EpisodeLog(NamedTuple):

@@ -20,7 +20,7 @@ from purejaxppo.envs.spaces import with_dtypes
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.envs.suites.physics import models_on_this_host
 from purejaxppo.envs.teams import FirstAgent, TeamSpec
-from purejaxppo.envs.wrappers import package_of
+from purejaxppo.envs.wrappers import is_stock, package_of
 from purejaxppo.util.keys import UNROLLED
 
 
@@ -97,7 +97,7 @@ def make_env(
     def spec_of(built: Any, base_params: PyTree) -> EnvSpec:
         adapter = _adapter(built)
         description = check.describe(adapter, base_params, env_params, squash_actions)
-        may_be_old = isinstance(adapter, native.NativeAdapter) and not native.is_stock_gymnax(built)
+        may_be_old = isinstance(adapter, native.NativeAdapter) and not is_stock(built, "gymnax")
         if may_be_old and old_gymnax.is_needed(built, description):
             adapter = old_gymnax.adapt(built, description)
         return _checked_spec(adapter, description, needs_final_obs)

@@ -14,20 +14,7 @@ from purejaxppo.envs import suites
 from purejaxppo.envs.check import FINAL_OBS, call
 from purejaxppo.envs.params import step_limit, with_one_more_step
 from purejaxppo.envs.protocol import Wrapper
-from purejaxppo.envs.wrappers import (
-    inner_name,
-    layers_of,
-    package_of,
-    packages_of,
-    with_later_limits,
-)
-
-
-def is_stock_gymnax(env: Any) -> bool:
-    """Say whether `env` is one of gymnax's environments: not wrapped, subclassed or patched."""
-    if package_of(type(env)) != "gymnax" or inner_name(env):
-        return False
-    return not any(map(callable, vars(env).values()))
+from purejaxppo.envs.wrappers import layers_of, package_of, packages_of, with_later_limits
 
 
 def adapt(env: Any, unlimited: Any = None) -> "NativeAdapter":

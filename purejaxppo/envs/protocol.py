@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
 
@@ -23,7 +23,9 @@ class Traits(NamedTuple):
         auto_reset: Whether the suite's `step` starts the next episode. This is the default for a
             five-value wrapper that doesn't declare `auto_reset`.
         has_costly_reset: Whether a reset is so much arithmetic that even an accelerator should
-            compute it only where an episode has ended.
+            compute it only where an episode has ended, if there is no `pool`.
+        pool: The kind of pool that training takes its starts from, in `pools.py`. A pool may
+            repeat a start, so only a suite's own task has one, and never a subclass or a wrapper.
         has_binary_obs: Whether observations hold only 0 and 1, and can be stored as bytes.
     """
 
@@ -31,6 +33,7 @@ class Traits(NamedTuple):
     ends_at_limit: bool = False
     auto_reset: bool = True
     has_costly_reset: bool = False
+    pool: Literal["drawn", "kept"] | None = None
     has_binary_obs: bool = False
 
 

@@ -64,6 +64,8 @@ class EnvSpec:
         dtypes: A function from params to the dtypes of the observation and the state.
         key_impl: The PRNG implementation of the keys that the environment receives.
         logged: The entries of `info` that each step keeps.
+        restart: If a pool has set it, `restart(envs, ended)` takes the place of the resets in
+            `step`. See `pools.py`.
         on_host: Whether the environment steps in Python, through a callback. See `HostSpec`.
         is_team: Whether this is a `TeamSpec`.
     """
@@ -77,6 +79,7 @@ class EnvSpec:
     dtypes: Callable[[PyTree], EnvBatch]
     key_impl: Any
     logged: tuple[str, ...] = ()
+    restart: Callable[[EnvBatch, Array], EnvBatch] | None = None
 
     on_host: ClassVar[bool] = False
     is_team: ClassVar[bool] = False
@@ -110,6 +113,11 @@ class EnvSpec:
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         """Start an episode in every environment, given a key for each row."""
         return self._reset(keys, params)
+
+    def reset_one(self, key: Array, params: PyTree) -> EnvBatch:
+        """Start an episode in one environment. The result has no axis for the batch."""
+        with full_precision():
+            return self._as_batch(*self.env.reset(self._env_keys(key), params), params)
 
     def step(
         self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
@@ -150,11 +158,13 @@ class EnvSpec:
         with full_precision():
             after, outcome = jax.vmap(step_one)(self._env_keys(keys), envs.state, actions)
         jax.tree.map_with_path(_check_keeps_fractions, after.state, envs.state)
-        after = jax.tree.map(_cast, after, dtypes_of(envs))
+        after = jax.tree.map(_cast, after, dtypes_of(envs._replace(pool=None)))
+        if restart and self.restart:
+            return self.restart(after._replace(pool=envs.pool), outcome.ended), outcome
         if restart and not self.auto_reset:
             ended = outcome.ended[:, 0] if agent_shape else outcome.ended
             after = self._restart(keys, after, ended, params)
-        return after, outcome
+        return after._replace(pool=envs.pool), outcome
 
     # What the trainer needs to know. `Environment` documents the members that are passed on.
 
@@ -262,41 +272,25 @@ class EnvSpec:
         """Reset with one key for each environment, even in a team."""
         with full_precision():
             obs, state = jax.vmap(self.env.reset, (0, None))(self._env_keys(keys), params)
+        return self._as_batch(obs, state, params)
+
+    def _as_batch(self, obs: PyTree, state: PyTree, params: PyTree) -> EnvBatch:
         envs = EnvBatch(self.observations.flatten(obs), state)
         return jax.tree.map(_cast, envs, self.dtypes(params))
 
     def _restart(self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree) -> EnvBatch:
         """Reset the environments that `ended`. All three ways give the same first states."""
+
+        def starts(rows: Array) -> EnvBatch:
+            return self._next_starts(keys[rows], params)
+
         if not on_accelerator() or self.traits.has_costly_reset:
-            return self._restart_lazily(keys, envs, ended, params, _RESET_SHARE)
+            return restart_lazily(envs, ended, starts, (keys, params))
         if self._has_long_reset:  # its kernels take as long for one environment as for all
-            return self._restart_lazily(keys, envs, ended, params, 1)
+            return restart_lazily(envs, ended, starts, (keys, params), share=1)
         # On an accelerator a loop makes the host wait to learn which episodes ended. It is faster
         # to reset them all and select, and the rollout can then compute the resets ahead of time.
         return jax.vmap(optax.tree.where)(ended, self._next_starts(keys, params), envs)
-
-    def _restart_lazily(
-        self, keys: Array, envs: EnvBatch, ended: Array, params: PyTree, share: float
-    ) -> EnvBatch:
-        """Reset a `share` of the environments at a time, until all that `ended` are reset.
-
-        Under `vmap` a `cond` would run at every step, whereas a loop still runs only if it must.
-        """
-        count = len(ended)
-
-        def any_waiting(progress: tuple[EnvBatch, Array]) -> Array:
-            _, waiting = progress
-            return waiting.any()
-
-        def restart_some(progress: tuple[EnvBatch, Array]) -> tuple[EnvBatch, Array]:
-            envs, waiting = progress
-            (rows,) = jnp.nonzero(waiting, size=math.ceil(count * share), fill_value=count)
-            fresh = self._next_starts(keys[rows % count], params)
-            envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
-            return envs, waiting.at[rows].set(False, mode="drop")
-
-        envs, _ = while_loop(any_waiting, restart_some, (envs, ended), (keys, params))
-        return envs
 
     def _next_starts(self, step_keys: Array, params: PyTree) -> EnvBatch:
         # The large constant keeps the reset's key apart from the environment's splits of its key.
@@ -313,6 +307,35 @@ class EnvSpec:
     def _env_keys(self, keys: Array) -> Array:
         """Return the same keys in the PRNG implementation that the environment receives."""
         return jax.random.wrap_key_data(jax.random.key_data(keys), impl=self.key_impl)
+
+
+def restart_lazily(
+    envs: EnvBatch,
+    ended: Array,
+    starts: Callable[[Array], EnvBatch],
+    reads: PyTree,
+    share: float = _RESET_SHARE,
+) -> EnvBatch:
+    """Restart a `share` of the environments at a time, until all that `ended` are restarted.
+
+    `starts(rows)` computes the starts of those rows, and `reads` holds the arrays that it closes
+    over. Under `vmap` a `cond` would run at every step, whereas a loop still runs only if it must.
+    """
+    count = len(ended)
+
+    def any_waiting(progress: tuple[EnvBatch, Array]) -> Array:
+        _, waiting = progress
+        return waiting.any()
+
+    def restart_some(progress: tuple[EnvBatch, Array]) -> tuple[EnvBatch, Array]:
+        envs, waiting = progress
+        (rows,) = jnp.nonzero(waiting, size=math.ceil(count * share), fill_value=count)
+        fresh = starts(rows % count)
+        envs = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), envs, fresh)
+        return envs, waiting.at[rows].set(False, mode="drop")
+
+    envs, _ = while_loop(any_waiting, restart_some, (envs, ended), reads)
+    return envs
 
 
 def _check_keeps_fractions(path: Any, after: Array, before: Array) -> None:

@@ -39,6 +39,13 @@ def packages_of(env: Any) -> set[str]:
     return {package_of(cls) for cls in type(env).__mro__}
 
 
+def is_stock(env: Any, package: str) -> bool:
+    """Say whether `env` is one of a package's environments: not wrapped, subclassed or patched."""
+    if package_of(type(env)) != package or inner_name(env):
+        return False
+    return not any(map(callable, vars(env).values()))
+
+
 def copied(env: Any, /, **changes: Any) -> Any:
     """Return a shallow copy with some attributes replaced.
 

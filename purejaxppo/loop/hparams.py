@@ -72,6 +72,12 @@ def meaning_of_params(config: Config | dict[str, Any]) -> tuple[tuple[str, str],
     return tuple(sorted((name, json.dumps(x)) for name, x in named.items()))
 
 
+def source_of_starts(config: Config | dict[str, Any]) -> str:
+    """Return the `env_kwargs` of a config, or of its record, on which a kept start depends."""
+    record = to_record(config.replace(**ONLY_IN_TRAINING)) if isinstance(config, Config) else config
+    return json.dumps(record["env_kwargs"] or {}, sort_keys=True)
+
+
 def check_same_meaning(
     of_agent: tuple[tuple[str, str], ...], of_config: tuple[tuple[str, str], ...]
 ) -> None:

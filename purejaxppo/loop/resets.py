@@ -1,4 +1,4 @@
-"""Episodes that are cut short between rollouts: by `stagger_resets`, or by a resume."""
+"""Other ways to start an episode: from a pool, by `stagger_resets`, or after a resume."""
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +6,23 @@ import numpy as np
 import optax
 from jax import Array
 
+from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated, reset_where
-from purejaxppo.core.types import EnvBatch, TrainState
-from purejaxppo.loop.rollout import Collected, empty_log
+from purejaxppo.core.types import TrainState
+from purejaxppo.envs.pools import Pool
+from purejaxppo.loop.rollout import Collected, collect_rollout, empty_log
 from purejaxppo.loop.setup import Setup
 from purejaxppo.util.replicas import replica_rows
+
+
+def collect_from_pool(pool: Pool, state: TrainState, policy: Policy, key: Array) -> Collected:
+    """Collect a rollout whose episodes restart from `pool`, and refresh the pool."""
+    # The large constant keeps the pool's key apart from the rollout's splits.
+    pool_key, params = jax.random.fold_in(key, 2**31 - 1), state.env_params
+    env, envs = pool.open(state.envs, params, pool_key)
+    collected = collect_rollout(env, state.replace(envs=envs), policy, key, pool.num_steps)
+    stored = pool.refreshed(state.envs.pool, params, pool_key, state.update_index)
+    return collected._replace(envs=collected.envs._replace(pool=stored))
 
 
 def drop_lost_episodes(setup: Setup, state: TrainState) -> TrainState:
@@ -47,9 +59,12 @@ def stagger_resets(setup: Setup, state: TrainState, collected: Collected, key: A
     rows = jnp.repeat(is_due, env.agents)
 
     # With a key of its own, the rollout's random numbers stay those of an unstaggered run.
-    fresh = env.reset(jax.random.split(jax.random.fold_in(key, 2), len(rows)), state.env_params)
+    keys = jax.random.split(jax.random.fold_in(key, 2), len(rows))
+    fresh = env.reset(keys, state.env_params) if envs.pool is None else envs.pool.ready
     choose = jax.vmap(optax.tree.where)
-    envs = EnvBatch(choose(rows, fresh.obs, envs.obs), choose(is_due, fresh.state, envs.state))
+    envs = envs._replace(
+        obs=choose(rows, fresh.obs, envs.obs), state=choose(is_due, fresh.state, envs.state)
+    )
     cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
     rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
     carry = reset_where(rows, collected.carry, setup.network.initial_carry())

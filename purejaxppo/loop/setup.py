@@ -18,9 +18,16 @@ from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.spikes import no_peak
 from purejaxppo.core.types import Configured, ExtensionStates, TrainState
 from purejaxppo.envs import env_of
-from purejaxppo.loop.hparams import meaning_of_params, resolve_hparams, with_changes
+from purejaxppo.envs.pools import KeptPool, KeptStarts, pool_for
+from purejaxppo.loop.hparams import (
+    meaning_of_params,
+    resolve_hparams,
+    source_of_starts,
+    with_changes,
+)
 from purejaxppo.loop.rollout import empty_log
 from purejaxppo.loop.validation import check_one_agent, check_suits_env
+from purejaxppo.util.keys import from_key_data
 from purejaxppo.util.replicas import replica_rows
 
 
@@ -37,6 +44,7 @@ class Setup:
     ) -> None:
         self.config = config.effective
         self.env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
+        self.pool = pool_for(self.env, self.config.num_steps, source_of_starts(config))
         actions = with_distribution(self.env.default_actions, config.distribution)
         check_distribution(actions, self.env.observations, config)
         self.network = make_network(config, self.env.observations, actions)
@@ -58,6 +66,8 @@ class Setup:
         key, params_key, reset_key = jax.random.split(key, 3)
         reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * env.agents))
         envs = env.reset(reset_keys, env_params)
+        if self.pool:
+            envs = envs._replace(pool=self.pool.stored(envs))
         obs_moments = env.observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self.network.init(params_key, inputs)
@@ -97,9 +107,25 @@ class Setup:
         return with_changes(state, self.configured())
 
     def ready_to_train(self, state: TrainState) -> TrainState:
-        """Do as `with_config_changes`, after checking any hparams that the caller has put in."""
+        """Do as `with_config_changes`, after checking any hparams that the caller has put in.
+
+        Starts that were kept under other settings are drawn again.
+        """
         state = state.replace(hparams=resolve_hparams(self.config, state.hparams))
-        return self.with_config_changes(state)
+        state = self.with_config_changes(state)
+        source = self.pool.source if isinstance(self.pool, KeptPool) else None
+        if source == (state.envs.pool and state.envs.pool.source):
+            return state
+        return state.replace(envs=state.envs._replace(pool=self.new_starts(state.key_data)))
+
+    def new_starts(self, key_data: Array) -> KeptStarts | None:
+        """Draw the starts to keep, for a state with this key whose own are missing or outdated."""
+        if not isinstance(self.pool, KeptPool):
+            return None
+        # The large constant keeps this key apart from the update's splits.
+        key = jax.random.fold_in(from_key_data(key_data), 2**31 - 1)
+        keys = replica_rows(jax.random.split(key, self.config.num_envs))
+        return self.pool.stored(self.env.reset(keys, self.env.params(None)))
 
     def policy(self, state: TrainState) -> Policy:
         """Return the state's policy in plain JAX, which runs anywhere and can be exported."""

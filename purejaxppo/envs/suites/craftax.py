@@ -11,7 +11,7 @@ from jax import Array
 
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.protocol import Traits, Wrapper
-from purejaxppo.envs.wrappers import innermost
+from purejaxppo.envs.wrappers import innermost, is_stock
 
 
 def names() -> list[str]:
@@ -44,6 +44,8 @@ class CraftaxAdapter(Wrapper):
     def __init__(self, env: Any) -> None:
         self.wrapped, self.name = env, type(env).__name__
         self.default_params, self.traits = env.default_params, traits(innermost(env))
+        if self.traits.has_costly_reset and is_stock(env, "craftax"):
+            self.traits = self.traits._replace(pool="drawn")
         self._step_env = jax.jit(env.step_env)  # it takes seconds to trace, and `jit` caches that
 
     def step(self, key: Array, state: PyTree, action: Array, params: Any) -> PyTree:

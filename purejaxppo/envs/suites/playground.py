@@ -9,9 +9,14 @@ import jax
 from jax import Array
 from mujoco_playground import registry
 
+from purejaxppo.envs.protocol import Traits
 from purejaxppo.envs.randomized import Randomizer
 from purejaxppo.envs.suites.physics import ModelParams, PhysicsAdapter, PhysicsParams
 from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
+from purejaxppo.envs.wrappers import is_stock
+
+# The modules of the tasks whose reset lets the simulator settle, for 125 to 200 steps.
+_SETTLING = (".dm_control_suite.cheetah", ".locomotion.go1.getup", ".locomotion.spot.getup")
 
 
 def names() -> list[str]:
@@ -32,9 +37,12 @@ def adapt(env: Any) -> PhysicsAdapter:
             f"This Playground environment has impl={settings.impl!r}, but only 'jax' can be reset "
             "one environment at a time. Load it with config_overrides={'impl': 'jax'}."
         )
-    return PhysicsAdapter(
+    adapter = PhysicsAdapter(
         env, settings.get("episode_length", 1000), settings.get("action_repeat", 1)
     )
+    if is_stock(env, "mujoco_playground") and type(env).__module__.endswith(_SETTLING):
+        adapter.traits = Traits(pool="kept")
+    return adapter
 
 
 def ppo_arguments(name: str) -> dict[str, Any] | None:
