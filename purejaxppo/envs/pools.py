@@ -29,7 +29,7 @@ from purejaxppo.util.platforms import full_precision, on_accelerator
 _STEPS_PER_START = 16
 # A kept pool settles new starts for one of this many groups of environments at a time, and by one
 # simulator step for this many steps of the rollout. That is 1/64 of the rollout's simulation.
-_GROUPS, _STEPS_PER_SETTLING_STEP = 4, 16
+_GROUPS, _STEPS_PER_SETTLING_STEP = 2, 32
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,13 @@ def test_slices_give_the_whole_reset_and_carry_only_what_the_loop_reads():
 
 @pytest.mark.slow
 def test_kept_starts_are_replaced_in_turn_by_true_draws():
-    """Each of four environments has its turn for three updates, so a start serves for twelve."""
-    obs = observed(toy_config("kept"), 25)
+    """Each half of the environments has its turn for three updates, so a start serves for six."""
+    obs = observed(toy_config("kept"), 13)
     assert len(set(starts_in(obs))) == 4 + 8
     names = np.asarray(obs[:, 4, :, 1])  # of each update's second episode
     for env in range(4):
-        assert (np.flatnonzero(np.diff(names[:, env])) + 1).tolist() == [3 * env + 3, 3 * env + 15]
+        changes = np.flatnonzero(np.diff(names[:, env])) + 1
+        assert changes.tolist() == ([3, 9] if env < 2 else [6, 12])
 
 
 @pytest.mark.slow
@@ -166,7 +167,7 @@ def test_a_kept_start_is_played_under_the_params_that_were_drawn_for_it(monkeypa
     config = config.replace(randomize={"height": Range(1, 2)})
     assert isinstance(make_trainer(config).setup.pool, DrawnPool)
     monkeypatch.setattr("purejaxppo.envs.make._randomizer", lambda *_: AsPlaygrounds())
-    first, *_, last = (update.state.envs for update in recorded_updates(config, 13))
+    first, *_, last = (update.state.envs for update in recorded_updates(config, 7))
     assert last.pool is not None
     starts_in(last.obs[0], height=last.state.drawn["height"])
     assert (first.state.drawn["height"] != last.state.drawn["height"]).all()
@@ -245,7 +246,7 @@ def test_cheetahs_slices_give_its_own_reset_and_a_subclass_has_no_pool():
 
     assert adapt(Mine(config_overrides={"impl": "jax"})).traits.pool is None
     env = make_env("playground/CheetahRun")
-    pool, params = KeptPool(env, num_steps=16 * 100, source=""), env.params(None)
+    pool, params = KeptPool(env, num_steps=32 * 100, source=""), env.params(None)
     assert env.traits.pool == "kept"
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(env.reset, keys(1), params))
     refresh, kept = jax.jit(pool.refreshed), pool.stored(blank)
