@@ -8,7 +8,8 @@ Each suite has a module here, which is imported only when it is used. It defines
   adapter, and Gymnasium's go to `host.py`.
 - `traits(env)`, only if the suite has `Traits` that must hold under a user's wrappers.
 
-No adapter resets automatically. `EnvSpec` does that, where an episode has ended.
+No adapter resets automatically. `EnvSpec` does that, where an episode has ended, or takes a start
+from a pool if the adapter's `Traits` ask for one.
 """
 
 import pkgutil
