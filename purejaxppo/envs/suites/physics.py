@@ -24,6 +24,7 @@ from purejaxppo.envs.check import call
 from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box
 from purejaxppo.envs.suites.shared import Timed, raw_key
+from purejaxppo.envs.sums import with_fast_sums
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import full_precision
 
@@ -47,19 +48,22 @@ class PhysicsAdapter(Environment):
         env: The bare environment.
         episode_length: The time limit, in steps of `env`.
         action_repeat: The steps of `env` for each action.
+        fast_sums: Whether to rewrite the sums of MuJoCo's solver, as `sums.py` explains.
     """
 
     auto_reset = False
     info_reduction = "sum"  # as in Brax's own reports, since most metrics are terms of the reward
 
-    def __init__(self, env: Any, episode_length: int, action_repeat: int = 1) -> None:
+    def __init__(
+        self, env: Any, episode_length: int, action_repeat: int = 1, *, fast_sums: bool = False
+    ) -> None:
         model = jax.tree.leaves([getattr(env, name, None) for name in ("sys", "mjx_model")])
         if not all(getattr(x, "is_fully_addressable", True) for x in model):
             raise ValueError(
                 "MJX has put this environment's model on a device of process 0. On several hosts, "
                 "give env as a name, or as a function that makes it."
             )
-        self.env, self._action_repeat = env, action_repeat
+        self.env, self._action_repeat, self._fast_sums = env, action_repeat, fast_sums
         self.name = type(env).__name__
         self.default_params = PhysicsParams(math.ceil(episode_length / action_repeat))
         with full_precision():
@@ -90,9 +94,11 @@ class PhysicsAdapter(Environment):
 
     @partial(jax.jit, static_argnums=0)
     def _step(self, inner: PyTree, action: Array, model: dict[str, Array]) -> PyTree:
-        reward = jnp.float32(0)
+        reward, step = jnp.float32(0), self._with_model(model).step
+        if self._fast_sums:
+            step = with_fast_sums(step)
         for _ in range(self._action_repeat):  # as in Brax's EpisodeWrapper, the last `done` counts
-            inner = self._with_model(model).step(inner, action)
+            inner = step(inner, action)
             reward += inner.reward
         return _strongly_typed(inner), reward, inner.done != 0
 
