@@ -73,9 +73,11 @@ class DrawnPool(Pool):
         def draw(numbers: Array) -> EnvBatch:
             return self.env.reset(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers), params)
 
-        # A start is defined by its number, so a CPU can compute only those that are taken.
+        # A start is defined by its number, so a CPU can compute only those that are taken. That
+        # is worth a loop in each step only for a costly reset.
         ahead = None
-        if on_accelerator():  # in blocks, since a reset needs more memory than its result
+        if on_accelerator() or not self.env.traits.has_costly_reset:
+            # In blocks, since a reset needs more memory than its result.
             blocks = jax.lax.map(draw, jnp.arange(size, dtype=jnp.int32).reshape(-1, count))
             ahead = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), blocks)
 

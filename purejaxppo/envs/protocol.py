@@ -22,8 +22,8 @@ class Traits(NamedTuple):
             flags it as a truncation. `EnvSpec` then makes it a termination.
         auto_reset: Whether the suite's `step` starts the next episode. This is the default for a
             five-value wrapper that doesn't declare `auto_reset`.
-        has_costly_reset: Whether a reset is so much arithmetic that even an accelerator should
-            compute it only where an episode has ended, if there is no `pool`.
+        has_costly_reset: Whether a reset is so much arithmetic that it should be computed only
+            where an episode has ended: even on an accelerator, unless there is a `pool`.
         pool: The kind of pool that training takes its starts from, in `pools.py`. A pool may
             repeat a start, so only a suite's own task has one, and never a subclass or a wrapper.
         has_binary_obs: Whether observations hold only 0 and 1, and can be stored as bytes.

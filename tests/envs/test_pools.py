@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.meshes import stand_in_meshes
 from purejaxppo import (
     Range,
     load_checkpoint,
@@ -76,9 +77,10 @@ class Settling:
 
 @pytest.fixture(autouse=True)
 def toy_is_a_suites_task(monkeypatch):
-    monkeypatch.setattr(
-        "purejaxppo.envs.suites.traits_of", lambda env: Traits(pool=getattr(env, "pool", None))
-    )
+    def traits_of(env):
+        return Traits(has_costly_reset=True, pool=env.pool)
+
+    monkeypatch.setattr("purejaxppo.envs.suites.traits_of", traits_of)
 
 
 def toy_config(pool, **changes):
@@ -236,15 +238,21 @@ def test_starts_that_were_kept_under_other_env_kwargs_are_drawn_again(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.slow
-def test_cheetahs_slices_give_its_own_reset_and_a_subclass_has_no_pool():
-    from mujoco_playground._src.dm_control_suite.cheetah import Run
+def test_only_playgrounds_own_robots_and_settling_tasks_have_a_pool():
+    from purejaxppo.envs.suites.playground import _traits, build
 
-    from purejaxppo.envs.suites.playground import adapt
+    expected = {"Go1JoystickFlatTerrain": "drawn", "Go1Getup": "kept", "CartpoleBalance": None}
+    with stand_in_meshes():
+        for name, pool in expected.items():
+            env = build(name)
+            assert _traits(env).pool == pool
+            env.__class__ = type("Mine", (type(env),), {"__module__": __name__})
+            assert _traits(env).pool is None
 
-    class Mine(Run):
-        pass
 
-    assert adapt(Mine(config_overrides={"impl": "jax"})).traits.pool is None
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.slow
+def test_cheetahs_slices_give_its_own_reset():
     env = make_env("playground/CheetahRun")
     pool, params = KeptPool(env, num_steps=32 * 100, source=""), env.params(None)
     assert env.traits.pool == "kept"

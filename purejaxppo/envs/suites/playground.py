@@ -37,12 +37,22 @@ def adapt(env: Any) -> PhysicsAdapter:
             f"This Playground environment has impl={settings.impl!r}, but only 'jax' can be reset "
             "one environment at a time. Load it with config_overrides={'impl': 'jax'}."
         )
-    adapter = PhysicsAdapter(
-        env, settings.get("episode_length", 1000), settings.get("action_repeat", 1)
-    )
-    if is_stock(env, "mujoco_playground") and type(env).__module__.endswith(_SETTLING):
-        adapter.traits = Traits(pool="kept")
+    length, repeat = settings.get("episode_length", 1000), settings.get("action_repeat", 1)
+    traits = _traits(env)
+    # The faster sums round differently, so a task with no pool keeps the bits of earlier releases.
+    adapter = PhysicsAdapter(env, length, repeat, fast_sums=traits.pool is not None)
+    adapter.traits = traits
     return adapter
+
+
+def _traits(env: Any) -> Traits:
+    module = type(env).__module__
+    if not is_stock(env, "mujoco_playground"):
+        return Traits()
+    if module.endswith(_SETTLING):
+        return Traits(has_costly_reset=True, pool="kept")
+    # A legged robot falls often, and each reset is a pass of the simulator over a large model.
+    return Traits(pool="drawn" if ".locomotion." in module else None)
 
 
 def ppo_arguments(name: str) -> dict[str, Any] | None:
