@@ -142,14 +142,14 @@ class BoxActions(struct.PyTreeNode):
 
     def log_prob(self, actor: ActorOutput, action: Array) -> Array:
         log_probs = _normal(actor).log_prob(action)
-        return (log_probs - self._log_jacobian(action) if self.squashed else log_probs).sum(-1)
+        return (log_probs - self.log_jacobian(action) if self.squashed else log_probs).sum(-1)
 
     def entropy(self, actor: ActorOutput) -> Array:
         entropies = _normal(actor).entropy()
         if self.squashed:
             # Squashing adds the expected log-Jacobian of tanh, which has no closed form.
             points = _POINTS.reshape(-1, *[1] * actor.location.ndim)
-            log_jacobians = self._log_jacobian(actor.location + _std(actor) * points)
+            log_jacobians = self.log_jacobian(actor.location + _std(actor) * points)
             entropies += (_WEIGHTS.reshape(points.shape) * log_jacobians).sum(0) / _WEIGHTS.sum()
         return entropies.sum(-1)
 
@@ -173,7 +173,7 @@ class BoxActions(struct.PyTreeNode):
         """Return a log-density inside the bounds, and at a bound the log of the clipped mass."""
         sample, low, high = map(self.from_env, (action, self.low, self.high))
         inside = _normal(actor).log_prob(sample)
-        inside -= self._log_jacobian(sample) if self.squashed else 0
+        inside -= self.log_jacobian(sample) if self.squashed else 0
         is_low, is_high = sample <= low + _BOUND_TOLERANCE, sample >= high - _BOUND_TOLERANCE
         beyond = jnp.where(is_low, 1, -1) * (sample - actor.location) / _std(actor)
         at_a_bound = jax.scipy.special.log_ndtr(jnp.where(is_low | is_high, beyond, 0))
@@ -202,7 +202,8 @@ class BoxActions(struct.PyTreeNode):
         """Whether each dimension has both a lower and an upper bound."""
         return (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
 
-    def _log_jacobian(self, action: Array) -> Array:
+    def log_jacobian(self, action: Array) -> Array:
+        """Return the log of tanh's derivative in each bounded dimension, and 0 in the others."""
         import distrax
 
         return jnp.where(self.bounded.ravel(), distrax.Tanh().forward_log_det_jacobian(action), 0)

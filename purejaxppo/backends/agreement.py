@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.agent.families import BetaActions
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.observations import Field
 from purejaxppo.agent.policy import Policy, forward
@@ -28,9 +30,10 @@ from purejaxppo.backends.arrays import Inputs, PPOLoss, Results, plain_update
 from purejaxppo.backends.cpu.library import cached_path
 from purejaxppo.backends.cpu.network import FusedNetwork, fused_network
 from purejaxppo.backends.cpu.update import fused_adam, fused_update
+from purejaxppo.backends.moments import flat_moments, optimizer_of, with_moments
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.sgd import AdamPass, AdamStep, plain_adam
-from purejaxppo.core.types import Flat, Params, PyTree
+from purejaxppo.core.types import AdamState, Flat, Params, PyTree
 from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import tracing_for
 
@@ -96,15 +99,18 @@ def synthetic_inputs(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) ->
         value=acted.value + 0.6 * random.permuted(offsets),
     )
     # With a second moment that is already large, Adam's step is proportional to the gradient.
-    adam = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.adam)
-    square = adam.mean_square + (1e-4 if corner.adam_steps else 0)
-    adam = adam.replace(steps=adam.steps + corner.adam_steps, mean_square=square)
+    zeros = np.zeros(optax.tree.size(params), np.float32)
+    square = zeros + (1e-4 if corner.adam_steps else 0)
+    moments: Any = np.float32(corner.adam_steps), zeros, square
+    opt_state = with_moments(like.opt_state, params, AdamState(*moments, layout=()))
+    if optimizer_of(opt_state) == "muon":
+        opt_state = optax.tree.set(opt_state, ns_coeffs=np.array([3.4, -4.7, 2.0]))
     numbers = corner._asdict() | {"learning_rate": corner.learning_rate / steps}
     hparams: Any = {name: np.float32(numbers.get(name, 0.9)) for name in like.hparams}
     # Each minibatch holds consecutive samples, and so an even share of the clipped ones.
     indices = np.arange(steps * size).reshape(steps, size) % batch.size
     minibatches: Any = random.permuted(indices, axis=1)
-    inputs = Inputs(params, adam, minibatches, hparams, policy, batch)
+    inputs = Inputs(params, opt_state, minibatches, hparams, policy, batch)
     return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), inputs, like)
 
 
@@ -125,7 +131,10 @@ def _act(policy: Policy, batch: PyTree) -> PyTree:
     obs, ended, noise = time_major((batch.obs, batch.ended, batch.actor.location))
     with jax.default_matmul_precision("highest"):
         outputs = forward(policy, obs, batch.first_carry, ended)
-    action = policy.actions.sample(outputs.actor, noise)
+    if isinstance(policy.actions, BetaActions):  # so that some actions are at each edge
+        action = jnp.clip(noise[..., ::2], -1, 1)
+    else:
+        action = policy.actions.sample(outputs.actor, noise)
     log_prob = policy.actions.log_prob(outputs.actor, action)
     action, log_prob, value = time_major((action, log_prob, outputs.value))
     return batch._replace(action=action, log_prob=log_prob, value=value)
@@ -218,12 +227,13 @@ def _changes(before: Inputs, after: Results) -> list[Array]:
     """Return what an update changed and measured, as arrays to compare one by one."""
     taken_and_skipped = after.rows[:, -2:]
     metrics = jnp.where(taken_and_skipped[:, :1] > 0, after.rows[:, :-2], 0)
+    moments = flat_moments(after.opt_state, after.params)
     # A metric near 0 is a difference of numbers near 1, so the appended 1 sets its tolerance.
     return [
         ravel_pytree(after.params)[0] - ravel_pytree(before.params)[0],
-        after.adam.mean,
-        after.adam.mean_square,
-        after.adam.steps - before.adam.steps,
+        moments.mean,
+        moments.mean_square,
+        moments.steps - flat_moments(before.opt_state, before.params).steps,
         taken_and_skipped,
         *(jnp.append(metric, 1) for metric in metrics.T),
     ]

@@ -10,8 +10,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from purejaxppo.agent.policy import Policy
+from purejaxppo.backends.moments import flat_moments, optimizer_of, step_numbers, with_moments
 from purejaxppo.core import sgd
-from purejaxppo.core.types import AdamState, Hparams, Metrics, Params, PyTree
+from purejaxppo.core.types import Hparams, Metrics, Params, PyTree
 
 # The kernels read and write these in this order.
 HPARAMS = ("clip_eps", "vf_coef", "ent_coef", "max_grad_norm", "target_kl")
@@ -29,7 +30,7 @@ class Inputs(NamedTuple):
     """All that one agent's gradient steps read."""
 
     params: Params
-    adam: AdamState
+    opt_state: PyTree  # Adam's or Muon's
     minibatches: Array  # `[steps, size]` indices into the batch
     hparams: Hparams
     policy: Policy  # for the network, distribution and moments; its `params` are empty
@@ -37,10 +38,10 @@ class Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The parameters and Adam's state after the gradient steps, and each step's metrics."""
+    """The parameters and the optimiser's state after the steps, and each step's metrics."""
 
     params: Params
-    adam: AdamState
+    opt_state: PyTree
     rows: Array  # for each step: `METRICS`, whether it was taken, and whether it was skipped
 
 
@@ -48,8 +49,8 @@ def plain_update(loss: Callable[..., Any], inputs: Inputs) -> Results:
     """Compute in plain JAX what a kernel does. `loss` is as in `PPOLoss`."""
     result = sgd.descend(
         partial(loss, inputs.policy, inputs.hparams),
-        sgd.Optimizer("adam", inputs.params),
-        inputs.adam,
+        sgd.Optimizer(optimizer_of(inputs.opt_state), inputs.params),
+        inputs.opt_state,
         inputs.batch,
         inputs.minibatches,
         inputs.hparams,
@@ -75,16 +76,16 @@ def hparams_vector(inputs: Inputs) -> Array:
 
 
 def schedule(inputs: Inputs) -> Array:
-    """Return `[steps, 2]`: Adam's learning rate and epsilon, after each count of steps."""
-    counts = inputs.adam.steps + jnp.arange(len(inputs.minibatches), dtype=jnp.float32)
-    corrected = sgd.bias_corrected(inputs.hparams["learning_rate"], counts)
-    return jnp.stack(corrected, 1, dtype=jnp.float32)
+    """Return the optimiser's numbers for each step that it may take."""
+    return step_numbers(inputs.opt_state, inputs.hparams["learning_rate"], len(inputs.minibatches))
 
 
 def results_from(inputs: Inputs, params: Array, mean: Array, square: Array, rows: Array) -> Results:
-    """Rebuild the pytrees from a kernel's flat vectors, and count the steps that Adam took."""
-    # The step that passes `target_kl` counts in the metrics, but Adam never sees it.
+    """Rebuild the pytrees from a kernel's flat vectors, and count the optimiser's steps."""
+    # The step that passes `target_kl` counts in the metrics, but the optimiser never sees it.
     stopped = rows[:, METRICS.index("approx_kl")] > inputs.hparams["target_kl"]
-    steps = inputs.adam.steps + rows[:, -2].sum(where=~stopped)
-    adam = inputs.adam.replace(steps=steps, mean=mean, mean_square=square)
-    return Results(ravel_pytree(inputs.params)[1](params), adam, rows)
+    moments = flat_moments(inputs.opt_state, inputs.params)
+    steps = moments.steps + rows[:, -2].sum(where=~stopped).astype(moments.steps.dtype)
+    moments = moments.replace(steps=steps, mean=mean, mean_square=square)
+    opt_state = with_moments(inputs.opt_state, inputs.params, moments)
+    return Results(ravel_pytree(inputs.params)[1](params), opt_state, rows)

@@ -26,7 +26,7 @@ from purejaxppo.backends.cpu.update import fused_adam, fused_update
 from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.plan import why_too_large
 from purejaxppo.backends.gpu.steps import say_why_not, take_steps
-from purejaxppo.config import Config, built_in_name
+from purejaxppo.config import Config, Transformer, built_in_name
 from purejaxppo.config.extensions import extension_name
 from purejaxppo.core.sgd import Loss, Optimized, Optimizer, StepMetrics
 from purejaxppo.core.types import Batch, Params, TrainState
@@ -66,7 +66,7 @@ class Backend:
     def __init__(self, config: Config, network: Network, actions: AnyActions) -> None:
         self._config, self._platform = config, "gpu" if default_platform() == "gpu" else "cpu"
         self._plans = {
-            "cpu": _plan_for_cpu(config, network, actions),
+            "cpu": _plan_for_cpu(config, network),
             "gpu": _plan_for_gpu(config, network, actions),
         }
         if self._platform == "gpu" and self.plan.kernel and (reason := launch.why_unavailable()):
@@ -131,7 +131,7 @@ class Backend:
         else:
             kernel = take_steps if platform == "gpu" else fused_update
             results = kernel(record.function, record.clip_value, inputs)
-            return Optimized(results.params, results.adam, StepMetrics(METRICS, results.rows))
+            return Optimized(results.params, results.opt_state, StepMetrics(METRICS, results.rows))
         layers = self._plans["cpu"]._replace(level="layers", reason=reason)
         self._adopt(platform, layers if platform == "cpu" else Plan("none", reason))
         return None
@@ -159,14 +159,14 @@ def _is_partial(loss: Loss, function: Callable[..., Any], *arguments: Any) -> bo
     return [id(x) for x in loss.args] == [id(x) for x in arguments]
 
 
-def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan:
+def _plan_for_cpu(config: Config, network: Network) -> Plan:
     if reason := _why_no_cpu_kernel(config, network):
         return Plan("none", reason)
     try:
         kernel = library.instruction_sets()[0]
     except KernelUnavailableError as error:
         return Plan("none", f"the fused kernel is not built: {error}", is_unbuilt=True)
-    reason = _unlike_ppo(config, actions)
+    reason = _unlike_ppo(config)
     return Plan("layers" if reason else "update", reason, kernel)
 
 
@@ -181,18 +181,16 @@ def _plan_for_gpu(config: Config, network: Network, actions: AnyActions) -> Plan
     return Plan("update", None, "triton")
 
 
-def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
-    """Say why the update is not the one that both kernels hold."""
+def _unlike_ppo(config: Config) -> str | None:
+    """Say why neither kernel holds the update."""
     if built_in_name("algorithm", config.algorithm) != "ppo":
         return "the kernel's loss is for algorithm='ppo'"
     for extension in config.extensions:
         if callable(getattr(extension, "loss", None)):
             return f"the extension {extension_name(extension)} adds a loss"
-    if config.distribution != "gaussian":
-        return "the distribution is not the usual one"
-    if getattr(actions, "squashed", False):
-        return "the kernel's loss has no squash_actions"
-    return None if config.optimizer == "adam" else "the whole-update kernel has only Adam"
+    if callable(config.distribution):
+        return "the distribution is a custom one"
+    return "the optimiser is a custom one" if callable(config.optimizer) else None
 
 
 def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
@@ -202,8 +200,8 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
         return f"the fused kernels are for a CPU or a GPU, and the device is a {platform.upper()}"
     if not isinstance(network, ActorCritic):
         return "the fused kernel is for the built-in networks"
-    if network.layers.cell:
-        return "the fused kernel has no LSTM or transformer"
+    if isinstance(network.layers.cell, Transformer):
+        return "the fused kernel has no transformer"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
     if config.shared_trunk and network.has_distinct_critic:
@@ -221,8 +219,12 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
 def why_no_gpu_kernel(config: Config, network: Network, actions: AnyActions) -> str | None:
     if config.kernel != "fused":
         return "kernel='xla'" if config.kernel == "xla" else "the GPU kernel needs kernel='fused'"
-    if reason := _unlike_ppo(config, actions):
+    if reason := _unlike_ppo(config):
         return reason
+    if config.distribution != "gaussian" or getattr(actions, "squashed", False):
+        return "the GPU kernel has no Beta distribution or squash_actions"
+    if config.optimizer != "adam":
+        return "the GPU kernel has only Adam"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:
         return "the GPU kernel is for network='mlp' without layer_norm"
     if config.activation not in ("tanh", "relu"):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import flax.linen as nn
@@ -14,7 +15,7 @@ import pytest
 
 import purejaxppo
 from purejaxppo import make_train, make_trainer
-from purejaxppo.agent import distributions
+from purejaxppo.agent import distributions, families
 from purejaxppo.agent.networks import memory
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Tower
@@ -22,7 +23,7 @@ from purejaxppo.algorithms import ppo
 from purejaxppo.algorithms.base import replay
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends import agreement
-from purejaxppo.core import sgd
+from purejaxppo.core import optimizers, sgd
 from purejaxppo.core.sgd import Optimizer
 from purejaxppo.extensions.chain import Extensions
 from purejaxppo.util.platforms import tracing_for
@@ -123,6 +124,20 @@ PATCHES = {
         *({"activation": "gelu"}, "none"),
     ),
     "the GRU's gates": (memory, "_sigmoid", jax.nn.hard_sigmoid, {"network": "gru"}, "none"),
+    "the LSTM's bias": (memory, "_FORGET_BIAS", 0.0, {"network": "lstm"}, "none"),
+    "Muon's iterations": (
+        *(optax.contrib, "muon", partial(optax.contrib.muon, ns_steps=4)),
+        *({"optimizer": "muon"}, "layers"),
+    ),
+    "Muon's state": (optimizers, "muon", optax.sgd, {"optimizer": "muon"}, "layers"),
+    "a Beta's edge": (
+        *(families, "_EDGE", 0.05),
+        *({"env": "Pendulum-v1", "distribution": "beta"}, "layers"),
+    ),
+    "the quadrature": (
+        *(distributions, "_POINTS", 0 * distributions._POINTS),
+        *({"env": Target(), "squash_actions": True}, "layers"),
+    ),
     "the same loss": (PPO, "loss", in_other_words, {}, "update"),
 }
 
@@ -182,6 +197,21 @@ def test_odd_shapes_keep_the_kernel(seed, kind):
     settings |= {"layer_norm": seed % 2 == 0, "clip_value": seed % 4 < 2}
     config = tiny_config(Spaces(spaces | masks, actions), normalize_obs=seed % 5 < 2, **settings)
     assert level_of(make_trainer(config)) == "update"
+
+
+@pytest.mark.slow
+@pytest.mark.every_python
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": "muon", "activation": "relu", "layer_norm": True},
+        {"squash_actions": True, "activation": "swish", "hidden_sizes": (32, 32, 32, 32)},
+        {"distribution": "beta", "activation": "relu"},
+    ],
+)
+def test_muon_and_other_distributions_keep_the_kernel(settings):
+    spaces = Spaces({"x": box(0, 1, (70,))}, box(-1, 1, (6,)))
+    assert level_of(make_trainer(tiny_config(spaces, **settings))) == "update"
 
 
 @pytest.mark.every_python

@@ -89,15 +89,11 @@ def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys
     assert "no C++ compiler was found" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [(["--optimizer", "muon"], "has only Adam"), (["--squash-actions"], "squash_actions")],
-)
-def test_info_says_when_only_the_layers_are_the_kernels(flags, reason, capsys):
-    main(["info", "Pendulum-v1", "--hidden-sizes", "8", *flags])
+def test_info_says_when_only_the_layers_are_the_kernels(capsys):
+    main(["info", "Pendulum-v1", "--hidden-sizes", "8", "--algorithm", "a2c"])
     (path,) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("path"))
     assert "plain JAX for the loss" in path
-    assert reason in path
+    assert "algorithm='ppo'" in path
 
 
 def test_the_log_and_the_record_show_an_edited_loss(monkeypatch, tmp_path, capsys):

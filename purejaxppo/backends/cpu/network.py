@@ -28,7 +28,7 @@ from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.replicas import shardable
 
 # In the order of `Kind` in arithmetic.h.
-_LAYERS = ("input", "patches", "join", "dense", "norm", "memory", "head")
+_LAYERS = ("input", "patches", "join", "dense", "norm", "gru", "lstm", "head")
 _ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "swish", "gelu")
 KINDS = _LAYERS + _ACTIVATIONS
 # The heads' outputs, `[outputs, rows]`, and the towers' last carries, `[towers, batch, size]`.
@@ -110,8 +110,8 @@ class _Planner:
         for index in range(len(self._layers.hidden_sizes)):
             layers += self._activated(f"hidden_{index}")
         if self._layers.memory_size is not None:
-            memory = self._product("memory", self._part, "memory")
-            layers.append(memory._replace(size=memory.size // 3))
+            memory = self._product("lstm" if self._layers.cell else "gru", self._part, "memory")
+            layers.append(memory._replace(size=self._layers.memory_size))
         layers += [self._product("head", part, "output") for part in heads]
         return TowerPlan(self._part, heads, self._fields, tuple(layers))
 

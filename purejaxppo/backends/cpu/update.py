@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.families import AnyActions, BetaActions
 from purejaxppo.agent.observations import network_inputs
 from purejaxppo.backends.arrays import (
     METRICS,
@@ -23,7 +24,11 @@ from purejaxppo.backends.arrays import (
 )
 from purejaxppo.backends.cpu.library import ADAM, UPDATE, call, on_cpu
 from purejaxppo.backends.cpu.network import NetworkInputs
+from purejaxppo.backends.moments import flat_moments, optimizer_of
 from purejaxppo.core.sgd import B1, B2, AdamStep, Vectors, plain_adam
+from purejaxppo.core.types import Params
+
+_FAMILIES = ("categorical", "gaussian", "beta")  # in the order of `Family` in arithmetic.h
 
 
 def fused_update(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
@@ -54,16 +59,20 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
     passes, vector = network.passes(params)
     data = NetworkInputs(network_inputs(batch.obs, policy.obs_moments), carry, batch.ended)
     rows, legal = batch.advantage.size, policy.observations.mask(batch.obs)
-    is_box = isinstance(policy.actions, BoxActions)
-    parts = () if is_box else getattr(policy.actions, "parts", (policy.actions,))
-    per_sample = batch.log_prob, batch.advantage, batch.target, batch.value
+    actions = _describe(policy.actions, batch.action)
+    log_prob = batch.log_prob + actions.log_jacobian
+    moments = flat_moments(inputs.opt_state, params)
     arguments = (
         *passes.arguments(vector, data),
-        inputs.adam.mean,
-        inputs.adam.mean_square,
-        batch.action.reshape(rows, -1).astype(jnp.float32 if is_box else jnp.int32),
+        moments.mean,
+        moments.mean_square,
+        batch.action.reshape(rows, -1).astype(jnp.int32 if actions.parts else jnp.float32),
         jnp.zeros((rows, 0), bool) if legal is None else legal.reshape(rows, -1),
-        *(x.ravel().astype(jnp.float32) for x in per_sample),
+        actions.squashed,
+        *(
+            x.ravel().astype(jnp.float32)
+            for x in (log_prob, batch.advantage, batch.target, batch.value)
+        ),
         inputs.minibatches.astype(jnp.int32),
         hparams_vector(inputs),
         schedule(inputs),
@@ -72,8 +81,10 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
         UPDATE,
         [vector.shape] * 3 + [(len(inputs.minibatches), len(METRICS) + 2)],
         arguments,
-        overwrites=(0, 5, 6),  # the parameters and Adam's two moments
-        parts=np.array([part.size for part in parts], np.int64),
+        overwrites=(0, 5, 6),  # the parameters and the two moments
+        family=np.int64(_FAMILIES.index(actions.family)),
+        parts=np.array(actions.parts, np.int64),
+        arrays=_array_specs(params if optimizer_of(inputs.opt_state) == "muon" else {}),
         log_std=np.int64(parameter_starts(params).get("actor/log_std", 0)),
         clip_value=clip_value,
         mean_weight=np.float32(1 - B1),
@@ -81,6 +92,35 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
         **passes.settings(),
     )
     return results_from(inputs, *results)
+
+
+class _Distribution(NamedTuple):
+    """An action distribution, as the kernel's loss takes it."""
+
+    family: str
+    parts: tuple[int, ...] = ()  # the size of each categorical distribution
+    squashed: Any = np.zeros(0, bool)  # whether each dimension of a Gaussian goes through tanh
+    log_jacobian: Any = 0  # of tanh at each action, which the kernel's log-probability leaves out
+
+
+def _describe(actions: AnyActions, taken: Array) -> _Distribution:
+    if isinstance(actions, BetaActions):
+        return _Distribution("beta")
+    if not isinstance(actions, BoxActions):
+        parts = getattr(actions, "parts", (actions,))
+        return _Distribution("categorical", tuple(part.size for part in parts))
+    if not actions.squashed:
+        return _Distribution("gaussian")
+    return _Distribution(
+        "gaussian", (), actions.bounded.ravel(), actions.log_jacobian(taken).sum(-1)
+    )
+
+
+def _array_specs(params: Params) -> np.ndarray:
+    """Return each array's `ArraySpec`, end to end."""
+    shapes = [x.shape if x.ndim == 2 else (0, x.size) for x in jax.tree.leaves(params)]
+    starts = parameter_starts(params).values()
+    return np.array([(x, *y) for x, y in zip(starts, shapes, strict=True)], np.int64).ravel()
 
 
 def fused_adam(instruction_set: str, vectors: Vectors, grads: Array, step: AdamStep) -> Vectors:

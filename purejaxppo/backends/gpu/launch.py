@@ -59,7 +59,7 @@ class TritonUpdate:
 
 def kernel_arrays(inputs: Inputs) -> KernelArrays:
     """Convert one agent's inputs to the flat arrays that the kernel reads."""
-    adam, policy, batch = inputs.adam, inputs.policy, inputs.batch
+    adam, policy, batch = inputs.opt_state, inputs.policy, inputs.batch
     network: Any = policy.network
     fields = zip(
         network.observations.fields, network_inputs(batch.obs, policy.obs_moments), strict=True

@@ -136,7 +136,9 @@ def _changes(before: Inputs, after: Results) -> dict[str, np.ndarray]:
     moved = jax.tree.map(np.subtract, after.params, before.params)
     return {
         **{f"the {part} layers": np.asarray(ravel_pytree(x)[0]) for part, x in moved.items()},
-        "Adam's mean": np.asarray(after.adam.mean),
-        "Adam's mean square": np.subtract(after.adam.mean_square, before.adam.mean_square),
+        "Adam's mean": np.asarray(after.opt_state.mean),
+        "Adam's mean square": np.subtract(
+            after.opt_state.mean_square, before.opt_state.mean_square
+        ),
         **dict(zip((*METRICS, "taken", "skipped"), np.transpose(after.rows), strict=True)),
     }

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from purejaxppo import CNN, GRU, Config
+from purejaxppo import CNN, GRU, LSTM, Config
+from purejaxppo.agent.families import with_distribution
 from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.backends.cpu.library import instruction_sets
 from purejaxppo.backends.cpu.network import FusedNetwork, NetworkInputs
@@ -13,15 +14,19 @@ from tests.probes import box, discrete
 
 SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 48, 64, 65, 100, 130]
 BATCHES = [1, 2, 3, 4, 5, 6, 7, 47, 48, 49, 128, 193, 1025, 1600]
-KINDS = ("mlp", "gru", "cnn")
+KINDS = ("mlp", "gru", "cnn", "lstm")
 
 
 def network_for(spaces=5, actions=3, **settings):
     """Numbers stand for a vector of that length, and for so many discrete actions."""
     spaces = box(0, 1, (spaces,)) if isinstance(spaces, int) else spaces
-    actions = read_actions(discrete(actions) if isinstance(actions, int) else actions, False)
     config = Config(env="CartPole-v1", **{"hidden_sizes": (20, 16)} | settings)
-    return make_network(config, read_observations(spaces), actions)
+    return make_network(config, read_observations(spaces), actions_for(actions, **settings))
+
+
+def actions_for(space, squash_actions=False, distribution="gaussian", **_):
+    space = discrete(space) if isinstance(space, int) else space
+    return with_distribution(read_actions(space, squash_actions), distribution)
 
 
 def random_settings(seed, kind):
@@ -29,8 +34,8 @@ def random_settings(seed, kind):
     rng = np.random.default_rng(seed)
     inputs, memory, *hidden = rng.choice(SIZES, 2 + seed % 4).tolist()
     spaces, network = {"vector": box(0, 1, (inputs,))}, kind
-    if kind == "gru":
-        network = GRU(size=memory)
+    if kind in ("gru", "lstm"):
+        network = {"gru": GRU, "lstm": LSTM}[kind](size=memory)
     if kind == "cnn":
         depth = 1 + seed % 2
         draws = {"channels": [3, 5, 16, 19], "kernel_sizes": [1, 2, 3], "strides": [1, 2]}

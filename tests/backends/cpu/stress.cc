@@ -66,7 +66,8 @@ struct Case {
 
   explicit Case(int seed) : random(seed) {
     towers = pick({1, 2}), outputs = pick({1, 2, 19});
-    if (seed % 3 == 1) memory = size();
+    const bool is_lstm = seed % 2;
+    if (seed % 3 == 1) memory = (is_lstm ? 2 : 1) * size();
     const int64_t channels = seed % 3 == 2 ? pick({1, 4, 5}) : 0, vector = size();
     inputs = 7 * 6 * channels + vector, parameters = outputs;  // log_std comes first
     for (int64_t t = 0; t < towers; ++t) {
@@ -96,7 +97,11 @@ struct Case {
       if (channels) add(Kind::kJoin, {});
       width = height * across * width + vector;
       for (int l = 0; l < seed % 4; ++l) dense(size());
-      if (memory) learned(Kind::kMemory, memory, (1 + width + memory) * 3 * memory), width = memory;
+      const int64_t cells = is_lstm ? memory / 2 : memory, gates = is_lstm ? 4 : 3;
+      if (memory) {
+        learned(is_lstm ? Kind::kLstm : Kind::kGru, cells, (1 + width + cells) * gates * cells);
+        width = cells;
+      }
       if (t == 0) learned(Kind::kHead, outputs, (1 + width) * outputs);
       if (t == towers - 1) learned(Kind::kHead, 1, 1 + width);
     }
@@ -135,19 +140,29 @@ std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_byte
   const Integers order({agents, 2, batch}, [&] { return c.random() % batch; });
   const Bools legal({1, rows, c.pick({0, c.outputs})},
                     [&, i = 0]() mutable { return i++ % c.outputs < 8 || rare(); });
-  const Array<> actions({1, rows, c.outputs}, number), numbers({1, rows}, number);
+  Family family = c.outputs == 2 && seed % 2 ? Family::kBeta : Family::kGaussian;
+  if (!parts.empty()) family = Family::kCategorical;
+  const Bools squashed({1, c.pick({0, c.outputs})}, rare);
+  const Array<> actions({1, rows, family == Family::kBeta ? 1 : c.outputs}, number),
+      numbers({1, rows}, number);
   const Array<> old({1, rows},
                     [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
   const Array<> hparams({1, 5}, [seed, i = 0]() mutable {
     return i++ == 2 ? 0.1f * (seed % 4 > 0) : i < 5 ? 0.1f : 1e9f;
   });
-  const Array<> schedule({1, 2, 2}, [] { return 0.1f; });
+  // For Muon, the parameters are cut into a matrix of any shape and a vector.
+  const int64_t columns = std::min(c.size(), size - 1);
+  const int64_t height = std::min(c.size(), (size - 1) / columns), cut = height * columns;
+  const Shape arrays = seed % 5 < 2 ? Shape{0, height, columns, cut, 0, size - cut} : Shape{};
+  const Floats of_muon{0.01f, 1, 0.1f, 1, 0.1f, 1, 3.4f, -4.7f, 2};
+  const Array<> schedule({1, 2, arrays.empty() ? 2 : 9},
+                         [&, i = 0]() mutable { return arrays.empty() ? 0.1f : of_muon[i++ % 9]; });
   const UpdateArguments rest{
-      parts,   0,        seed % 2 == 0,
-      0.1f,    0.001f,   ffi::AnyBuffer(parts.empty() ? &actions.raw : &chosen.raw),
-      legal,   old,      numbers,
-      numbers, numbers,  order,
-      hparams, schedule, metrics};
+      family,        parts,    arrays, 0,
+      seed % 2 == 0, 0.1f,     0.001f, ffi::AnyBuffer(parts.empty() ? &actions.raw : &chosen.raw),
+      legal,         squashed, old,    numbers,
+      numbers,       numbers,  order,  hparams,
+      schedule,      metrics};
   Update(network, state, rest).run(pool);
   const Floats of_update = mean.data;
   adam(pool, set, state, gradient, step);

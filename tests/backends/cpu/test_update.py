@@ -17,12 +17,13 @@ from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.backends.arrays import METRICS, Inputs, plain_update
 from purejaxppo.backends.cpu.library import BACKWARD, UPDATE, instruction_sets
 from purejaxppo.backends.cpu.update import fused_update
+from purejaxppo.backends.moments import flat_moments, with_moments
 from purejaxppo.core.sgd import init_optimizer
 from purejaxppo.core.types import Batch
-from purejaxppo.envs.spaces import read_actions
 from purejaxppo.util.platforms import tracing_for
 from tests.backends.cpu.cases import (
     KINDS,
+    actions_for,
     assert_agree,
     draw_data,
     draw_params,
@@ -36,9 +37,12 @@ from tests.probes import ACTION_SPACES, Probe, Target, box, discrete
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
 HPARAMS = {"clip_eps": 0.2, "vf_coef": 0.7, "ent_coef": 0.3, "max_grad_norm": 2.0}
+PARTLY_BOUNDED = box(np.float32([-1, -np.inf, 0]), np.float32([1, np.inf, 3]), (3,))
 ACTIONS = {name: (ACTION_SPACES[name], {}) for name in ("discrete", "box")} | {
     "masked": (discrete(19), {"action_mask": box(0, 1, (19,))}),
     "multi": ((discrete(2), discrete(3)), {"action_mask": (box(0, 1, (2,)), box(0, 1, (3,)))}),
+    "bounded": (box(-2, 2, (5,)), {}),
+    "partly bounded": (PARTLY_BOUNDED, {}),
 }
 
 
@@ -57,7 +61,7 @@ def draw(seed=0, actions="discrete", spaces=None, size=20, steps=3, **settings):
     if network.recurrent:
         obs = tuple(x.reshape(5, samples, -1) for x in obs)
     policy = Policy(
-        {}, None, None, read_actions(action_space, False), network.observations, network
+        {}, None, None, actions_for(action_space, **settings), network.observations, network
     )
 
     @jax.jit
@@ -73,12 +77,15 @@ def draw(seed=0, actions="discrete", spaces=None, size=20, steps=3, **settings):
     batch = Batch(obs, action, log_prob + moves[0], None, *numbers, ended=ended)
     if network.recurrent:
         batch = jax.tree.map(lambda x: x.swapaxes(0, 1), batch)._replace(first_carry=carry)
-    adam = init_optimizer("adam", params, 0.0)
+    opt_state = init_optimizer(settings.get("optimizer", "adam"), params, 0.0)
+    adam = flat_moments(opt_state, params)
     # With a mean square that is already large, a step is in proportion to its gradient.
     adam = adam.replace(steps=adam.steps + 9, mean_square=adam.mean_square + 1e-4)
     hparams = jax.tree.map(np.float32, HPARAMS | {"target_kl": np.inf, "learning_rate": 1e-3})
     minibatches = rng.integers(samples, size=(steps, size), dtype=np.int32)
-    return Inputs(params, adam, minibatches, hparams, policy, batch)
+    return Inputs(
+        params, with_moments(opt_state, params, adam), minibatches, hparams, policy, batch
+    )
 
 
 def kernel(inputs, clip_value=True, instruction_set=None):
@@ -99,8 +106,8 @@ def check_against_plain(inputs, clip_value=True):
     def changes(results):
         moved = ravel_pytree(optax.tree.sub(results.params, inputs.params))[0]
         taken = results.rows[:, -2] > 0  # the metrics of any other step are never read
-        adam = results.adam
-        squares = 1e3 * (adam.mean_square - inputs.adam.mean_square)
+        adam, before = (flat_moments(x.opt_state, x.params) for x in (results, inputs))
+        squares = 1e3 * (adam.mean_square - before.mean_square)
         return (
             100 * moved,
             adam.steps,
@@ -120,10 +127,34 @@ def check_against_plain(inputs, clip_value=True):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KERNEL_TEST_SHAPES", 4))))
 def test_odd_shapes(seed, kind):
     spaces, settings = random_settings(100 + seed, kind)
-    sizes = {"mlp": [1100, 1, 49, 130], "gru": [7, 230, 1, 13], "cnn": [5, 50, 1, 17]}[kind]
+    sizes = {"mlp": [1100, 1, 49, 130], "gru": [7, 230, 1, 13], "cnn": [5, 50, 1, 17]}
+    sizes = sizes[kind.replace("lstm", "gru")]
     actions = list(ACTIONS)[(seed + KINDS.index(kind)) % 4]
     inputs = draw(seed, actions, spaces, sizes[seed % 4], **settings)
     assert check_against_plain(inputs, clip_value=seed % 3 != 1) == [[1] * 3, [0] * 3]
+
+
+@pytest.mark.parametrize(
+    ("actions", "settings"),
+    [
+        ("partly bounded", {"squash_actions": True, "activation": "swish"}),
+        ("bounded", {"squash_actions": True, "shared_trunk": True}),
+        ("bounded", {"distribution": "beta"}),
+        ("box", {"optimizer": "muon", "layer_norm": True}),
+        ("discrete", {"optimizer": "muon", "hidden_sizes": (130, 49, 100)}),
+    ],
+)
+def test_other_distributions_and_muon(actions, settings):
+    inputs = draw(0, actions, size=70, **settings)
+    assert check_against_plain(inputs) == [[1] * 3, [0] * 3]
+
+
+def test_muon_counts_only_the_steps_that_it_takes():
+    inputs = draw(optimizer="muon")._replace(minibatches=np.arange(27).reshape(3, 9))
+    inputs.batch.advantage[13] = np.nan
+    assert check_against_plain(inputs) == [[1, 0, 1], [0, 1, 0]]
+    counts = optax.tree_utils.tree_get_all_with_path(kernel(inputs).opt_state, "count")
+    assert [count for _, count in counts] == [11, 11]
 
 
 @pytest.mark.parametrize("actions", ["discrete", "box"])
@@ -147,7 +178,7 @@ def test_an_infinite_input_spoils_the_step_though_its_sample_is_clipped():
     inputs = draw(actions="box")._replace(minibatches=np.full((3, 9), 13))
     inputs.hparams["ent_coef"], inputs.batch.advantage[13] = np.float32(0), 0
     inputs.batch.value[13], inputs.batch.target[13] = -30, 30
-    assert not np.any(kernel(inputs).adam.mean)
+    assert not np.any(kernel(inputs).opt_state.mean)
     assert check_against_plain(inputs)[0] == [1] * 3
     inputs.batch.obs[0][13, 0] = np.inf
     assert check_against_plain(inputs)[1] == [1] * 3
@@ -158,7 +189,7 @@ def test_target_kl_stops_the_update():
     inputs.batch.log_prob[9:18] -= 2
     inputs.hparams["target_kl"] = np.float32(0.5)
     assert check_against_plain(inputs) == [[1, 1, 0], [0, 0, 0]]
-    assert kernel(inputs).adam.steps == inputs.adam.steps + 1
+    assert kernel(inputs).opt_state.steps == inputs.opt_state.steps + 1
 
 
 @pytest.mark.parametrize(
@@ -221,11 +252,12 @@ print(*{hashlib.sha256(b"".join(x.tobytes() for x in run)).hexdigest() for run i
         ({"network": "gru", "activation": "gelu", "layer_norm": True}, UPDATE),
         ({"algorithm": "ppo_penalty"}, BACKWARD),
         ({"optimizer": optax.sgd}, BACKWARD),
-        ({"optimizer": "muon"}, BACKWARD),
-        ({"env": Target(), "squash_actions": True}, BACKWARD),
+        ({"optimizer": "muon", "network": "lstm"}, UPDATE),
+        ({"env": Target(), "squash_actions": True}, UPDATE),
+        ({"env": "Pendulum-v1", "distribution": "beta"}, UPDATE),
     ],
 )
-def test_only_ppo_with_adam_is_taken_whole(changes, expected):
+def test_only_ppo_with_a_built_in_optimiser_is_taken_whole(changes, expected):
     train = make_train(tiny_config(Probe()).replace(**changes))
     with tracing_for("cpu"):
         program = str(jax.make_jaxpr(train)(keys(1)[0]))

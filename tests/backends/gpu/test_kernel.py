@@ -20,12 +20,14 @@ def both_ways(update, launch, *agents):
     found = jax.device_get(jax.jit(partial(update.fused, launch))(inputs))
     expected = jax.jit(jax.vmap(update.plain))(inputs)
     assert_same_bits(found.rows[..., TAKEN:], expected.rows[..., TAKEN:])
-    assert_same_bits(found.adam.steps, expected.adam.steps)
+    assert_same_bits(found.opt_state.steps, expected.opt_state.steps)
     # Only the metrics of the steps that were taken are ever read.
     taken = found.rows[..., TAKEN] > 0
     assert_close(found.rows[taken], expected.rows[taken], 1e-3, 1e-5)
-    assert_close((found.params, found.adam.mean), (expected.params, expected.adam.mean), 1e-3, 2e-6)
-    assert_close(found.adam.mean_square, expected.adam.mean_square, 1e-3, 1e-9)
+    assert_close(
+        (found.params, found.opt_state.mean), (expected.params, expected.opt_state.mean), 1e-3, 2e-6
+    )
+    assert_close(found.opt_state.mean_square, expected.opt_state.mean_square, 1e-3, 1e-9)
     return found
 
 
@@ -65,8 +67,8 @@ def test_random_shapes_and_settings(seed, launch):
 def test_acrobot_from_a_new_optimiser(launch):
     update, like = traced_update("Acrobot-v1", hidden_sizes=(64, 64))
     inputs = synthetic_inputs(like)
-    inputs = inputs._replace(adam=jax.tree.map(np.zeros_like, inputs.adam))
-    assert both_ways(update, launch, inputs).adam.steps == 4
+    inputs = inputs._replace(opt_state=jax.tree.map(np.zeros_like, inputs.opt_state))
+    assert both_ways(update, launch, inputs).opt_state.steps == 4
 
 
 @pytest.mark.parametrize("kind", ["discrete", "gaussian"])
@@ -97,7 +99,7 @@ def test_target_kl_stops_its_step_and_all_later_ones(launch):
     inputs = inputs._replace(batch=inputs.batch._replace(log_prob=log_prob))
     found = both_ways(update, launch, inputs, with_hparams(inputs, target_kl=1))
     assert (found.rows[0, :, KL] > 1).tolist() == [False, True, False, True]
-    assert found.adam.steps.tolist() == [104, 101]
+    assert found.opt_state.steps.tolist() == [104, 101]
 
 
 def test_a_state_with_no_legal_action(launch):

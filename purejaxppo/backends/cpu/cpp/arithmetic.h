@@ -15,7 +15,8 @@ enum class Kind : int64_t {
   kJoin,
   kDense,
   kNorm,
-  kMemory,
+  kGru,
+  kLstm,
   kHead,
   kTanh,
   kRelu,
@@ -69,7 +70,7 @@ struct Pass {
   const void* x;  // [steps * batch, inputs], of uint8 if `x_is_bytes` and otherwise of float
   bool x_is_bytes;
   const float* carry;    // [batch, memory]
-  const uint8_t* ended;  // [steps * batch], which only the GRU reads
+  const uint8_t* ended;  // [steps * batch], which only a recurrent layer reads
   int64_t steps, batch;
   const int32_t* order;  // sample i is `order[i]`, or i if this is null, for i in [begin, end)
   int64_t begin, end;
@@ -77,10 +78,16 @@ struct Pass {
   const SparseRow* sparse;  // all rows of x, if they have been compressed already
 };
 
+// In the order of `_FAMILIES` in update.py.
+enum class Family : int64_t { kCategorical, kGaussian, kBeta };
+
 // All that PPO's loss reads. The arrays have a row for each row of x.
 struct Objective {
-  const void* actions;   // int32 [rows, parts], or if there are no parts, float [rows, outputs]
-  const uint8_t* legal;  // [rows, outputs], or null
+  Family family;
+  const void* actions;  // [rows, action_size], of int32 if categorical and otherwise of float
+  int64_t action_size;
+  const uint8_t* legal;     // [rows, outputs], or null
+  const uint8_t* squashed;  // whether each dimension of a Gaussian goes through tanh, or null
   const float *log_probs, *advantages, *targets, *values;
   const int64_t* parts;                 // the size of each categorical distribution
   int64_t num_parts, outputs, log_std;  // `log_std` is its offset in the parameters
@@ -96,6 +103,17 @@ struct Metrics {
 
 struct AdamStep {
   float taken, grad_scale, mean_weight, square_weight, rate, eps;
+};
+
+// One array of the parameters. A vector has 0 rows.
+struct ArraySpec {
+  int64_t start, rows, columns;
+};
+
+// The learning rate, and the weights that correct the bias of the moments and of the gradient.
+struct MuonStep {
+  float rate, matrix_mean, matrix_grad, vector_mean, vector_grad, vector_square;
+  float constant, linear, square;  // the coefficients of a Newton-Schulz iteration
 };
 
 // The functions of one instruction set. A `gradient` is laid out as the parameters are, and a
@@ -114,6 +132,8 @@ struct InstructionSet {
   float (*add_up)(float* vectors, int64_t size, int64_t count, int64_t stride);
   void (*adam)(const AdamStep&, const float* grads, float* params, float* mean, float* mean_square,
                int64_t size);
+  void (*muon)(const MuonStep&, float grad_scale, const ArraySpec&, const float* grads,
+               float* params, float* mean, float* mean_square);
   TowerSizes (*measure)(const TowerSpec&);
 };
 

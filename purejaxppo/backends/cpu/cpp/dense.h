@@ -8,6 +8,7 @@ namespace {
 
 // A matrix of parameters, or some of its columns, with its gradient. A bias is a one-row matrix.
 struct Weights {
+  static constexpr int64_t kRowsToRepayACopy = 96;
   int64_t start, rows, columns, stride;
   ConstMatrix value, transpose;
   Matrix gradient;
@@ -17,7 +18,8 @@ struct Weights {
       : start(first), rows(height), columns(width), stride(step) {}
 
   void prepare(const Setup& setup, bool needs_transpose = false) {
-    value = vectorizable({setup.params + start, rows, columns, stride});
+    value = vectorizable({setup.params + start, rows, columns, stride},
+                         setup.all_rows >= kRowsToRepayACopy);
     if (setup.training) gradient = zeros(rows, columns);
     if (setup.training && needs_transpose) transpose = transposed(value);
   }

@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr float kLn2 = 0.693147181f;
+constexpr float kLn2 = 0.693147181f, kLogRootTwoPi = 0.918938533f;
 
 // A minimax fit of x P(x^2) / Q(x^2). Its relative error in float32 is below 5e-7.
 INLINE Vec tanh(Vec x) {
@@ -47,5 +47,32 @@ INLINE Vec log(Vec x) {
 }
 
 INLINE Vec sigmoid(Vec x) { return 0.5f + 0.5f * tanh(0.5f * x); }
+
+// log(1 + x) for x from 0 to 1. The quotient makes up for the rounding of the sum.
+INLINE Vec log1p(Vec x) {
+  const Vec sum = 1 + x;
+  return sum == 1 ? x : log(sum) * x / (sum - 1);
+}
+
+INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+// The logarithm of the gamma function, and its first two derivatives.
+struct LogGamma {
+  Vec value, digamma, trigamma;
+};
+
+// For x of 1 or more: Stirling's series at x + 4, and then four steps of the recurrence back.
+INLINE LogGamma log_gamma(Vec x) {
+  const Vec z = x + 4, log_z = log(z), r = 1 / z, r2 = r * r;
+  Vec product = splat(1), inverses{}, squares{};
+  UNROLL for (int k = 0; k < 4; ++k) {
+    const Vec factor = x + float(k), inverse = 1 / factor;
+    product *= factor * r, inverses += inverse, squares += inverse * inverse;
+  }
+  const Vec series = r * (1.f / 12 - r2 * (1.f / 360 - r2 * (1.f / 1260)));
+  return {(x - 0.5f) * log_z - z + kLogRootTwoPi + series - log(product),
+          log_z - 0.5f * r - r2 * (1.f / 12 - r2 * (1.f / 120 - r2 * (1.f / 252))) - inverses,
+          r + r2 * (0.5f + r * (1.f / 6 - r2 * (1.f / 30 - r2 * (1.f / 42)))) + squares};
+}
 
 }  // namespace

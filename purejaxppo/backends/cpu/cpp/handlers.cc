@@ -22,17 +22,19 @@ ffi::Error on_backward(Pool pool, std::string_view set, Sizes first, Sizes secon
 }
 
 ffi::Error on_update(Pool pool, std::string_view set, Sizes first, Sizes second, Buffer params,
-                     Any x, Any second_x, Buffer carry, Flags ended, Sizes parts, int64_t log_std,
-                     bool clip_value, float mean_weight, float square_weight, Buffer mean,
-                     Buffer square, Any actions, Flags legal, Buffer log_probs, Buffer advantages,
-                     Buffer targets, Buffer values, ffi::Buffer<ffi::S32> minibatches,
-                     Buffer hparams, Buffer schedule, Result new_params, Result new_mean,
-                     Result new_square, Result rows) {
+                     Any x, Any second_x, Buffer carry, Flags ended, int64_t family, Sizes parts,
+                     Sizes arrays, int64_t log_std, bool clip_value, float mean_weight,
+                     float square_weight, Buffer mean, Buffer square, Any actions, Flags legal,
+                     Flags squashed, Buffer log_probs, Buffer advantages, Buffer targets,
+                     Buffer values, ffi::Buffer<ffi::S32> minibatches, Buffer hparams,
+                     Buffer schedule, Result new_params, Result new_mean, Result new_square,
+                     Result rows) {
   const NetworkArguments network{set, {first, second}, params, {x, second_x}, carry, ended};
   const AdamArguments state{{params, mean, square}, {*new_params, *new_mean, *new_square}};
-  const UpdateArguments rest{parts,   log_std,     clip_value, mean_weight, square_weight,
-                             actions, legal,       log_probs,  advantages,  targets,
-                             values,  minibatches, hparams,    schedule,    *rows};
+  const UpdateArguments rest{Family(family), parts,         arrays,  log_std, clip_value,
+                             mean_weight,    square_weight, actions, legal,   squashed,
+                             log_probs,      advantages,    targets, values,  minibatches,
+                             hparams,        schedule,      *rows};
   return guarded([&] { Update(network, state, rest).run(pool); });
 }
 
@@ -85,7 +87,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_update, on_update,
                               with_network()
+                                  .Attr<int64_t>("family")
                                   .Attr<Sizes>("parts")
+                                  .Attr<Sizes>("arrays")
                                   .Attr<int64_t>("log_std")
                                   .Attr<bool>("clip_value")
                                   .Attr<float>("mean_weight")
@@ -93,6 +97,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(purejaxppo_update, on_update,
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()
                                   .Arg<Any>()
+                                  .Arg<Flags>()
                                   .Arg<Flags>()
                                   .Arg<Buffer>()
                                   .Arg<Buffer>()

@@ -78,6 +78,7 @@ class Kept {
 struct Setup {
   const float* params;
   int64_t samples, rows;  // in the largest tile
+  int64_t all_rows;       // in all of the task's tiles
   bool training;          // whether there will be a backward pass
 };
 

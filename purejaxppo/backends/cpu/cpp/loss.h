@@ -7,6 +7,30 @@
 namespace purejaxppo {
 namespace {
 
+// What tanh adds to a Gaussian's entropy: the expected logarithm of its derivative.
+struct Squashing {
+  Vec value{}, by_mean{}, by_log_std{};
+};
+
+Squashing entropy_of_squashing(Vec mean, Vec std) {
+  // The positive half of 16-point Gauss-Hermite quadrature, for a standard normal.
+  constexpr float kPoints[] = {0.386760605f, 1.1638291f, 1.95198035f, 2.76024505f,
+                               3.60087362f,  4.4929553f, 5.47222571f, 6.6308782f};
+  constexpr float kWeights[] = {0.286568521f,    0.158338373f,    0.0472847524f,   0.0072669376f,
+                                0.000525984927f, 1.53000322e-05f, 1.30947322e-07f, 1.49781472e-10f};
+  Squashing sums;
+  for (int k = 0; k < 8; ++k) {
+    const Vec offset = std * kPoints[k], above = mean + offset, below = mean - offset;
+    // The derivative of tanh(x) is 4 exp(-2 |x|) / (1 + exp(-2 |x|))^2.
+    const Vec up = 1 + exp(-2 * abs(above)), down = 1 + exp(-2 * abs(below));
+    sums.value += 2 * kWeights[k] * (2 * kLn2 - abs(above) - abs(below) - log(up * down));
+    const Vec tanh_above = tanh(above), tanh_below = tanh(below);
+    sums.by_mean -= 2 * kWeights[k] * (tanh_above + tanh_below);
+    sums.by_log_std -= 2 * kWeights[k] * offset * (tanh_above - tanh_below);
+  }
+  return sums;
+}
+
 class Loss {
  public:
   Loss(const Objective& objective, const float* params)
@@ -14,7 +38,8 @@ class Loss {
         log_std_(params + o_.log_std),
         log_probs_(allocate<Vec>(o_.outputs)),
         entropies_(allocate<Vec>(o_.num_parts)),
-        by_log_std_(allocate<Vec>(o_.outputs)) {
+        by_log_std_(allocate<Vec>(o_.outputs)),
+        by_entropy_(allocate<Vec>(o_.outputs)) {
     for (int64_t i = 0; i < o_.outputs; ++i) by_log_std_[i] = Vec{};
   }
 
@@ -27,13 +52,15 @@ class Loss {
       real_ = first_lanes(tile.size - r);
       const ConstMatrix from{outputs.data + r, o_.outputs, kLanes, outputs.stride};
       const Matrix to{by_outputs.data + r, o_.outputs, kLanes, by_outputs.stride};
-      if (o_.has_actor) o_.num_parts ? categorical(from, to) : gaussian(from, to);
+      if (o_.has_actor && o_.family == Family::kCategorical) categorical(from, to);
+      if (o_.has_actor && o_.family == Family::kGaussian) gaussian(from, to);
+      if (o_.has_actor && o_.family == Family::kBeta) beta(from, to);
       if (o_.has_critic) store(to[outputs.rows - 1], by_value(load(from[outputs.rows - 1])));
     }
   }
 
   Metrics finish(float* gradient) const {
-    for (int64_t i = 0; o_.has_actor && !o_.num_parts && i < o_.outputs; ++i) {
+    for (int64_t i = 0; o_.has_actor && o_.family == Family::kGaussian && i < o_.outputs; ++i) {
       gradient[o_.log_std + i] = sum_lanes(by_log_std_[i]);
     }
     const auto mean = [&](Vec sums) { return o_.share * sum_lanes(sums); };
@@ -106,8 +133,8 @@ class Loss {
     }
   }
 
+  // Tanh's Jacobian at an action is a constant, which the caller has taken out of `log_probs`.
   void gaussian(ConstMatrix means, Matrix by_means) {
-    constexpr float kLogRootTwoPi = 0.918938533f;
     const float* const actions = static_cast<const float*>(o_.actions);
     Vec log_prob{}, entropy{};
     for (int64_t i = 0; i < o_.outputs; ++i) {
@@ -115,12 +142,54 @@ class Loss {
       store(by_means[i], z);  // until the second loop
       log_prob -= 0.5f * z * z + (log_std_[i] + kLogRootTwoPi);
       entropy += 0.5f + log_std_[i] + kLogRootTwoPi;
+      if (!o_.squashed || !o_.squashed[i]) continue;
+      const Squashing squashing = entropy_of_squashing(load(means[i]), exp(splat(log_std_[i])));
+      entropy += squashing.value, by_entropy_[i] = squashing.by_mean;
+      add(by_log_std_[i], -o_.share * o_.ent_coef * squashing.by_log_std);
     }
     const Vec slope = by_log_prob(log_prob, entropy);
     for (int64_t i = 0; i < o_.outputs; ++i) {
       const Vec z = load(by_means[i]);
-      store(by_means[i], slope * z * exp(splat(-log_std_[i])));
+      Vec by_mean = slope * z * exp(splat(-log_std_[i]));
+      if (o_.squashed && o_.squashed[i]) by_mean -= o_.share * o_.ent_coef * by_entropy_[i];
+      store(by_means[i], by_mean);
       add(by_log_std_[i], slope * (z * z - 1) - o_.share * o_.ent_coef);
+    }
+  }
+
+  // The outputs are every dimension's alpha and then every beta, each before `1 + softplus`.
+  void beta(ConstMatrix outputs, Matrix by_outputs) {
+    constexpr float kEdge = 1e-6f;
+    const float* const actions = static_cast<const float*>(o_.actions);
+    const int64_t dimensions = o_.outputs / 2;
+    Vec log_prob{}, entropy{};
+    for (int64_t i = 0; i < dimensions; ++i) {
+      const Vec fraction = (gather(actions + i, dimensions) + 1) / 2;
+      const Vec x = at_most(at_least(fraction, splat(kEdge)), splat(1 - kEdge));
+      const Vec logs[2] = {log(x), log(1 - x)};
+      Vec excess[2], by_output[2];  // alpha - 1 and beta - 1, and their derivatives
+      for (int half = 0; half < 2; ++half) {
+        const Vec output = load(outputs[i + half * dimensions]), small = exp(-abs(output));
+        excess[half] = at_least(output, Vec{}) + log1p(small);
+        by_output[half] = (output > 0 ? splat(1) : small) / (1 + small);
+      }
+      const Vec both = excess[0] + excess[1];
+      const LogGamma of_sum = log_gamma(2 + both);
+      log_prob += of_sum.value - kLn2;
+      entropy += both * of_sum.digamma - of_sum.value + kLn2;
+      for (int half = 0; half < 2; ++half) {
+        const int64_t o = i + half * dimensions;
+        const LogGamma own = log_gamma(1 + excess[half]);
+        log_prob += excess[half] * logs[half] - own.value;
+        entropy += own.value - excess[half] * own.digamma;
+        // Until the second loop, `by_outputs` holds the log-probability's gradient.
+        store(by_outputs[o], by_output[half] * (logs[half] - own.digamma + of_sum.digamma));
+        by_entropy_[o] = by_output[half] * (both * of_sum.trigamma - excess[half] * own.trigamma);
+      }
+    }
+    const Vec slope = by_log_prob(log_prob, entropy);
+    for (int64_t o = 0; o < o_.outputs; ++o) {
+      store(by_outputs[o], slope * load(by_outputs[o]) - o_.share * o_.ent_coef * by_entropy_[o]);
     }
   }
 
@@ -146,6 +215,7 @@ class Loss {
   const Objective o_;
   const float* const log_std_;
   Vec *const log_probs_, *const entropies_, *const by_log_std_;
+  Vec* const by_entropy_;  // the entropy's gradient for each output
   int64_t rows_[kLanes];
   Bits real_;
   Vec policy_loss_{}, value_loss_{}, entropy_{}, approx_kl_{}, clipped_{};

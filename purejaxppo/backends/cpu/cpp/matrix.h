@@ -67,7 +67,14 @@ void clear_padding(Matrix matrix) {
 
 bool all_finite(ConstMatrix matrix) {
   Bits any{};
-  for_vectors(matrix, [&](int64_t r, int64_t c) { any |= (Bits)(0 * load(matrix[r] + c)); });
+  const auto look = [&](const float* row, int64_t size) {
+    UNROLL for (int64_t c = 0; c < size; c += kLanes)
+      any |= (Bits)(0 * load(row + c));
+  };
+  if (matrix.stride == matrix.columns)
+    look(matrix.data, matrix.rows * matrix.columns);
+  else
+    for (int64_t r = 0; r < matrix.rows; ++r) look(matrix[r], padded(matrix.columns));
   return !nonzero_lanes(any & 0x7fffffff);
 }
 
@@ -88,12 +95,15 @@ void copy(ConstMatrix from, Matrix to) {
   for (int64_t r = 0; r < from.rows; ++r) copy(from[r], to[r], from.columns);
 }
 
-// `matrix` itself if its rows are whole vectors, or else a copy padded with zeros.
-ConstMatrix vectorizable(ConstMatrix matrix) {
-  if (matrix.columns == padded(matrix.columns)) return matrix;
-  const Matrix wider = zeros(matrix.rows, matrix.columns);
-  copy(matrix, wider);
-  return wider;
+// `matrix` itself if its rows are whole vectors, or else a copy padded with zeros. One that is read
+// `often` is copied in any case, as a vector that spans two cache lines takes twice as long to
+// load.
+ConstMatrix vectorizable(ConstMatrix matrix, bool often) {
+  const bool is_whole = matrix.columns == padded(matrix.columns);
+  if (is_whole && !often) return matrix;
+  const Matrix aligned = (is_whole ? blank : zeros)(matrix.rows, matrix.columns);
+  copy(matrix, aligned);
+  return aligned;
 }
 
 Matrix transposed(ConstMatrix from) {

@@ -3,8 +3,9 @@
 
 #include "activation.h"
 #include "convolution.h"
+#include "gru.h"
 #include "input.h"
-#include "memory.h"
+#include "lstm.h"
 #include "norm.h"
 
 namespace purejaxppo {
@@ -45,7 +46,8 @@ class Tower {
 
   // A clipped sample often has a gradient of exactly 0, and then skips the backward pass.
   void drop_rows_without_gradient(Tile& tile) {
-    if (memory_) return;  // in a GRU, the gradients of later steps flow through every row
+    if (memory_)
+      return;  // in a recurrent layer, the gradients of later steps flow through every row
     const int64_t before = tile.size;
     for (int64_t r = before; r-- > 0;) {
       int64_t zeros = 0;
@@ -95,10 +97,15 @@ class Tower {
         claim(Dense::parameters(end->columns, spec.size));
         end = &make<Dense>(spec, *end, kept_).out;
         return;
-      case Kind::kMemory:
+      case Kind::kGru:
         require(is_flat && !memory_, "a memory is out of place");
-        claim(Memory::parameters(end->columns, memory_ = spec.size));
-        end = &make<Memory>(spec, *end, kept_).out;
+        claim(Gru::parameters(end->columns, spec.size));
+        end = &make<Gru>(spec, *end, kept_).out, memory_ = Gru::kCarried * spec.size;
+        return;
+      case Kind::kLstm:
+        require(is_flat && !memory_, "a memory is out of place");
+        claim(Lstm::parameters(end->columns, spec.size));
+        end = &make<Lstm>(spec, *end, kept_).out, memory_ = Lstm::kCarried * spec.size;
         return;
       case Kind::kHead:
         require(is_flat && num_heads_ < 2, "a head is out of place");

@@ -21,12 +21,14 @@ struct Row {
 };
 
 struct UpdateArguments {
+  Family family;
   Sizes parts;
+  Sizes arrays;  // every `ArraySpec` for Muon, and none for Adam
   int64_t log_std;
   bool clip_value;
   float mean_weight, square_weight;  // Adam's
   ffi::AnyBuffer actions;
-  Flags legal;
+  Flags legal, squashed;
   Buffer log_probs, advantages, targets, values;
   ffi::Buffer<ffi::S32> minibatches;
   Buffer hparams, schedule, rows;
@@ -46,14 +48,17 @@ class Update {
         slices_(2 * (1 + state_.size / kAdamChunk / 2)),
         outputs_(net_.outputs - 1),
         parts_(given.parts.size()),
-        actions_(given.actions, axes_, {net_.rows, parts_ ? parts_ : outputs_}, "actions"),
+        arrays_(given.arrays.size() / kArrayFields),
+        actions_(given.actions, axes_, {net_.rows, action_size()}, "actions"),
         legal_(given.legal, axes_, {net_.rows, side(given.legal, -1) ? outputs_ : 0}, "legal"),
+        squashed_(given.squashed, axes_, {side(given.squashed, -1) ? outputs_ : 0}, "squashed"),
         log_probs_(given.log_probs, axes_, {net_.rows}, "log_probs"),
         advantages_(given.advantages, axes_, {net_.rows}, "advantages"),
         targets_(given.targets, axes_, {net_.rows}, "targets"),
         values_(given.values, axes_, {net_.rows}, "values"),
         hparams_(given.hparams, axes_, {sizeof(Hparams) / sizeof(float)}, "hparams"),
-        schedule_(given.schedule, axes_, {steps_, 2}, "schedule"),
+        schedule_(given.schedule, axes_, {steps_, arrays_ ? kMuonNumbers : kAdamNumbers},
+                  "schedule"),
         minibatches_(given.minibatches, axes_, {steps_, samples_}, "minibatches"),
         rows_(given.rows, axes_, {steps_, sizeof(Row) / sizeof(float)}, "rows", false) {
     check();
@@ -78,11 +83,15 @@ class Update {
   }
 
  private:
+  // A row of the schedule is Adam's learning rate and epsilon, or a `MuonStep`.
+  static constexpr int64_t kAdamNumbers = 2, kMuonNumbers = sizeof(MuonStep) / sizeof(float);
+  static constexpr int64_t kArrayFields = sizeof(ArraySpec) / sizeof(int64_t);
+
   void update(int64_t agent, Team& team) const {
     Hparams hparams;
     std::memcpy(&hparams, hparams_[agent], sizeof hparams);
     const int64_t size = state_.size;
-    const float* schedule = schedule_[agent];  // Adam's learning rate and epsilon, by step taken
+    const float* schedule = schedule_[agent];  // a row for each step taken
     std::vector<float> gradient(chunks_ * size), squares(slices_);
     const bool x_is_finite = net_.x_is_finite(agent);
     const SparseBatch sparse(net_, agent, team);
@@ -117,9 +126,14 @@ class Update {
       if (!finite) continue;
       if (m.approx_kl > hparams.target_kl) return;
 
+      if (arrays_) {
+        step_muon(agent, team, schedule, scale, gradient.data());
+        schedule += kMuonNumbers;
+        continue;
+      }
       const AdamStep adam{1,           scale,      given_.mean_weight, given_.square_weight,
                           schedule[0], schedule[1]};
-      schedule += 2;
+      schedule += kAdamNumbers;
       on_slices([&](int64_t, int64_t first, int64_t count) {
         net_.code->adam(adam, &gradient[first], state_.params[agent] + first,
                         state_.mean[agent] + first, state_.square[agent] + first, count);
@@ -127,10 +141,34 @@ class Update {
     }
   }
 
+  void step_muon(int64_t agent, Team& team, const float* numbers, float grad_scale,
+                 const float* gradient) const {
+    MuonStep step;
+    std::memcpy(&step, numbers, sizeof step);
+    team.run(arrays_, [&](int64_t index) {
+      reuse_scratch();
+      net_.code->muon(step, grad_scale, array(index), gradient, state_.params[agent],
+                      state_.mean[agent], state_.square[agent]);
+    });
+  }
+
+  ArraySpec array(int64_t index) const {
+    const int64_t* const fields = given_.arrays.begin() + index * kArrayFields;
+    return {fields[0], fields[1], fields[2]};
+  }
+
+  int64_t action_size() const {
+    if (given_.family == Family::kCategorical) return parts_;
+    return given_.family == Family::kBeta ? outputs_ / 2 : outputs_;
+  }
+
   Objective objective(int64_t agent, int64_t tower, const Hparams& hparams,
                       bool x_is_finite) const {
-    return {actions_[agent],
+    return {given_.family,
+            actions_[agent],
+            action_size(),
             given_.legal.element_count() ? legal_[agent] : nullptr,
+            given_.squashed.element_count() ? squashed_[agent] : nullptr,
             log_probs_[agent],
             advantages_[agent],
             targets_[agent],
@@ -167,9 +205,19 @@ class Update {
     int64_t logits = 0;
     for (int64_t part : given_.parts)
       require(0 < part && part <= outputs_, "a part is out of range"), logits += part;
-    require(parts_ ? logits == outputs_
-                   : 0 <= given_.log_std && given_.log_std <= state_.size - outputs_,
+    const bool has_log_std = 0 <= given_.log_std && given_.log_std <= state_.size - outputs_;
+    require((given_.family == Family::kCategorical && logits == outputs_) ||
+                (given_.family == Family::kGaussian && !parts_ && has_log_std) ||
+                (given_.family == Family::kBeta && !parts_ && outputs_ % 2 == 0),
             "the distribution doesn't fit the actor");
+    int64_t end = 0;
+    for (int64_t index = 0; index < arrays_; ++index) {
+      const auto [start, rows, columns] = array(index);
+      require(start == end && rows >= 0 && columns > 0 &&
+                  std::max<int64_t>(rows, 1) <= (state_.size - end) / columns,
+              "the arrays must lie end to end in params");
+      end += std::max<int64_t>(rows, 1) * columns;
+    }
     const int32_t* const indices = given_.minibatches.typed_data();
     uint32_t largest = 0;
     for (size_t i = given_.minibatches.element_count(); i-- > 0;)
@@ -181,9 +229,9 @@ class Update {
   const AdamVectors state_;
   const Sizes axes_;
   const Network net_;
-  const int64_t steps_, samples_, chunks_, slices_, outputs_, parts_;
+  const int64_t steps_, samples_, chunks_, slices_, outputs_, parts_, arrays_;
   const Stack<const char> actions_;
-  const Stack<const uint8_t> legal_;
+  const Stack<const uint8_t> legal_, squashed_;
   const Stack<> log_probs_, advantages_, targets_, values_, hparams_, schedule_;
   const Stack<const int32_t> minibatches_;
   const Stack<float> rows_;
