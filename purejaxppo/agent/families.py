@@ -43,7 +43,13 @@ class BetaActions(struct.PyTreeNode):
         return 2 * self.space.size
 
     def noise(self, key: Array, batch_shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(key, (*batch_shape, 2, _PROPOSALS, self.size), jnp.float32)
+        """Return a normal and an exponential number for each try of each gamma variate."""
+        shape, (normal_key, other_key) = (
+            (*batch_shape, _PROPOSALS, self.size),
+            jax.random.split(key),
+        )
+        normal = jax.random.normal(normal_key, shape, jnp.float32)
+        return jnp.stack([normal, jax.random.exponential(other_key, shape, jnp.float32)], axis=-3)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
         """Sample as a ratio of two gamma variates. Without noise, return the mode."""
@@ -79,11 +85,11 @@ def _gamma(shape: Array, noise: Array) -> Array:
 
     `jax.random.gamma` loops until it accepts a try, which on a GPU makes the host wait.
     """
-    normal, uniform = noise[..., 0, :, :], jax.scipy.special.ndtr(noise[..., 1, :, :])
+    normal, exponential = jnp.unstack(noise, axis=-3)
     d = shape[..., None, :] - 1 / 3
     cube = (1 + normal * jax.lax.rsqrt(9 * d)) ** 3
     bound = normal**2 / 2 + d * (1 - cube + jnp.log(jnp.maximum(cube, 1e-30)))
-    accepted = (cube > 0) & (jnp.log(uniform) < bound)
+    accepted = (cube > 0) & (-exponential < bound)
     chosen = jnp.ones_like(shape)
     for index in range(_PROPOSALS):
         chosen = jnp.where(accepted[..., index, :], cube[..., index, :], chosen)
