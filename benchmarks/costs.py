@@ -1,5 +1,6 @@
 """What our own settings cost in time and memory. `python -m benchmarks.speed` runs these."""
 
+import json
 import math
 import multiprocessing
 import os
@@ -10,18 +11,33 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import jax
 import numpy as np
 
 from benchmarks.harness import Experiment, Options, all_seconds, time_alternately, timed
-from benchmarks.pages import Row
-from benchmarks.workloads import OTHERS, STANDARD, Workload, shortened
+from benchmarks.pages import ROOT, Row
+from benchmarks.workloads import FEATURED, OTHERS, STANDARD, Workload, shortened
 from purejaxppo import Config, make_sharded_trainer, make_train, make_trainer, runs
+
+RELEASE = "ae5c4e0"  # version 0.1.0
+# Trains once for each line that it reads, with the package in its working directory.
+_TRAINER = """
+import json, sys, jax, purejaxppo
+train, seeds = purejaxppo.make_train(json.loads(sys.argv[1])), int(sys.argv[2])
+keys = jax.random.split(jax.random.key(0), seeds)
+train, keys = (train, keys[0]) if seeds == 1 else (jax.vmap(train), keys)
+program = jax.jit(train).lower(keys).compile()
+for _ in sys.stdin:
+    jax.block_until_ready(program(keys))
+    print(flush=True)
+"""
 
 STARTS = {"`purejaxppo train CartPole-v1 --seeds 8`": ("train", "CartPole-v1", "--seeds", "8")}
 
@@ -56,6 +72,28 @@ SWEEP_SPACE = {
 
 # The column for each of the kernel's two custom calls.
 _KERNEL_CALLS = {"update": "Gradient steps", "forward": "Acting and values"}
+
+
+def beside_release(case: tuple[Workload, dict[str, Any]], options: Options) -> Row:
+    """Time this checkout and the commit `RELEASE` in turns, each in a process of its own."""
+    workload, changes = case[0].shortened(options.length), case[1]
+    command = [sys.executable, "-c", _TRAINER, json.dumps(workload.settings() | changes)]
+    command.append(str(workload.seeds))
+
+    def train(process: Any) -> None:
+        print(file=process.stdin, flush=True)
+        if not process.stdout.readline():
+            sys.exit("Training failed.")
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as processes:
+        archive = subprocess.check_output(["git", "archive", RELEASE, "purejaxppo"], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        calls = {}
+        for name, cwd in {"0.1.0": folder, "This version": ROOT}.items():
+            process = subprocess.Popen(command, cwd=cwd, stdin=PIPE, stdout=PIPE, text=True)
+            calls[name] = partial(train, processes.enter_context(process))
+        time_alternately(calls, 1)  # waits for the compilers
+        return _speed_ratio(calls, workload.steps, options)
 
 
 def start(arguments: tuple[str, ...], options: Options) -> Row:
@@ -270,6 +308,8 @@ def _fma_peak() -> float:
 _SWEPT = {"CartPole-v1": Config(env="CartPole-v1", total_timesteps=32_768)}
 _CRAFTAX = "Craftax-Classic-Symbolic-v1"
 EXPERIMENTS = {
+    "release": Experiment("Workload", {x: (y, {}) for x, y in STANDARD.items()}, beside_release),
+    "release-features": Experiment("Workload", FEATURED, beside_release),
     "start": Experiment("Command", STARTS, start),
     "breakdown": Experiment("Workload", STANDARD | {"asterix": OTHERS["asterix"]}, breakdown),
     "scaling": Experiment("Ten times the", SCALING, scaling),

@@ -24,7 +24,8 @@ RESULTS = ROOT / "benchmarks/results.json"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"<!-- results: (.*?) -->\n.*?<!-- end -->", re.DOTALL)
 
-_WITH_MEAN = ("speed rejax", "speed sizes", "gpu")  # these end with the ratios' geometric means
+# These tables end with the ratios' geometric means.
+_WITH_MEAN = ("speed rejax", "speed sizes", "speed release", "gpu")
 _README_COLUMNS = {
     "single": "1 seed",
     "seeds": "32 seeds",

@@ -48,26 +48,29 @@ class Workload:
         """Compile the plain call of `train`, which then takes `keys()`."""
         return jax.jit(self.over_seeds(train)).lower(self.keys()).compile()
 
-    def config(self, **changes: Any) -> Config:
+    def settings(self) -> dict[str, Any]:
         """Return our default loss, with the peers' learning rate, value weight and raw rewards."""
-        return Config(
-            env=self.env,
-            total_timesteps=self.steps_per_seed,
-            num_envs=self.num_envs,
-            num_steps=self.num_steps,
-            num_minibatches=self.num_minibatches,
-            update_epochs=4,
-            network=self.network,
-            hidden_sizes=self.hidden_sizes,
-            activation=self.activation,
-            learning_rate=3e-4,
-            max_grad_norm=0.5,
-            ent_coef=0.01,
-            vf_coef=0.25,
-            anneal_lr=False,
-            normalize_obs=False,
-            normalize_reward=False,
-        ).replace(**changes)
+        return {
+            "env": self.env,
+            "total_timesteps": self.steps_per_seed,
+            "num_envs": self.num_envs,
+            "num_steps": self.num_steps,
+            "num_minibatches": self.num_minibatches,
+            "update_epochs": 4,
+            "network": self.network,
+            "hidden_sizes": self.hidden_sizes,
+            "activation": self.activation,
+            "learning_rate": 3e-4,
+            "max_grad_norm": 0.5,
+            "ent_coef": 0.01,
+            "vf_coef": 0.25,
+            "anneal_lr": False,
+            "normalize_obs": False,
+            "normalize_reward": False,
+        }
+
+    def config(self, **changes: Any) -> Config:
+        return Config(**self.settings()).replace(**changes)
 
 
 STANDARD = {
@@ -90,6 +93,26 @@ OTHERS = {
     "mountaincar": Workload("MountainCarContinuous-v0", 256, 16, 4, "tanh", 1, num_updates=240),
     "asterix": Workload("Asterix-MinAtar", 32, 64, 4, "relu", seeds=2, num_updates=60),
     "invaders": Workload("SpaceInvaders-MinAtar", 128, 32, 8, "relu", seeds=1, num_updates=60),
+}
+
+# Workloads, each with its changes to the settings, for a comparison with an earlier version.
+_PENDULUM = Workload("Pendulum-v1", 32, 64, 8, "tanh", seeds=1, num_updates=200)
+_INVADERS = Workload("SpaceInvaders-MinAtar", 128, 64, 4, "relu", 1, 30, hidden_sizes=(128, 64))
+FEATURED = {
+    "8 environments": (Workload("Acrobot-v1", 8, 128, 4, "tanh", 1, num_updates=300), {}),
+    "4 Pendulums": (replace(_PENDULUM, num_envs=4, num_steps=256, num_updates=300), {}),
+    "Muon": (replace(_PENDULUM, num_updates=80), {"optimizer": "muon"}),
+    "Muon, as in MinAtar's presets": (
+        _INVADERS,
+        {"optimizer": "muon", "update_epochs": 2, "layer_norm": True},
+    ),
+    "squashed": (_PENDULUM, {"squash_actions": True}),
+    "squashed, 4 layers of swish": (
+        replace(_PENDULUM, activation="swish", hidden_sizes=(32,) * 4),
+        {"squash_actions": True},
+    ),
+    "Beta": (_PENDULUM, {"distribution": "beta"}),
+    "LSTM": (replace(NETWORKS["gru"], network="lstm"), {}),
 }
 
 # Each is meant to take a card a second or two.
