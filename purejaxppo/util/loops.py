@@ -1,4 +1,4 @@
-"""Loops that are plain `lax` loops on a CPU, and launch fewer kernels on an accelerator.
+"""Loops that launch fewer kernels on an accelerator. `small_steps.py` has their form for a CPU.
 
 Most of this module serves `rollout_scan`. An environment's `step` draws its random numbers and its
 next starting state from a key alone, and XLA would compute those in small kernels in every
@@ -19,11 +19,11 @@ from jax.extend import core, source_info_util
 
 from purejaxppo.util.platforms import on_accelerator
 from purejaxppo.util.replicas import shardable
+from purejaxppo.util.small_steps import Step, as_one_function, small_scan
 
 # Identifies one value in a flattened jaxpr. The jaxpr's variables can't, as inlining a function
 # that is called twice would give two values the same variable.
 Name = object
-Step = Callable[[Any, Any], tuple[Any, Any]]  # `(carry, x) -> (carry, y)`, as for `lax.scan`
 
 _SHORT_UNROLL = 32  # iterations of `short_scan` that an accelerator fuses
 # Memory for values computed ahead, per transition. A network's activations take about as much.
@@ -160,9 +160,15 @@ def _run(operations: list[_Operation], values: dict[Name, Any], results: list[Na
 
 
 def short_scan(step: Step, carry: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    """Scan a step of a few elementwise operations, which an accelerator unrolls and fuses."""
-    unroll = _SHORT_UNROLL if on_accelerator() else 1
-    return jax.lax.scan(step, carry, xs, reverse=reverse, unroll=unroll)
+    """Scan a step of a few elementwise operations.
+
+    An accelerator unrolls and fuses them, and a CPU compiles the whole loop as one function.
+    """
+    scan = partial(jax.lax.scan, step, reverse=reverse)
+    if on_accelerator():
+        return scan(carry, xs, unroll=_SHORT_UNROLL)
+    carry, ys = as_one_function(scan)(carry, xs)
+    return carry, ys
 
 
 def bounded_while(
@@ -198,7 +204,7 @@ def rollout_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
 
     An accelerator first computes what doesn't depend on the carry, for a block of steps at once.
     """
-    scan = _scan_in_blocks if on_accelerator() else jax.lax.scan
+    scan = _scan_in_blocks if on_accelerator() else small_scan
     carry, ys = shardable(partial(scan, shardable(step)))(carry, xs)
     return carry, ys
 
