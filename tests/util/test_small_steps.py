@@ -30,7 +30,7 @@ def everything(x, key_data):
     parts = [
         *(f(x) for f in unary),
         *(f(small) for f in positive),
-        -jnp.arctan2(x, small) / small**x * x**3 - x % 0.3 + lax.clamp(0.0, x, 1.0),
+        -jnp.arctan2(x, small) / small**x * x**3 - x % 0.3 + lax.clamp(-small, x, small),
         jnp.where(flags, jax.nn.relu(x), jnp.minimum(x, 0.5))[::-1] * jnp.arange(x.shape[1]),
         jax.random.normal(key, x.shape) + jax.random.uniform(usual_key, x.shape),
         x[whole[:, 0] % len(x)] + x.T.reshape(x.shape) + (whole << 2) % 5,
