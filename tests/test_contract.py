@@ -87,6 +87,7 @@ def case(request):
     return Case(request.param)
 
 
+@pytest.mark.slow
 def test_one_trace_serves_because_the_types_are_stable(case):
     assert case.traces == 1
     assert jax.tree.map(jax.typeof, case.start) == jax.tree.map(jax.typeof, case.end)
@@ -120,12 +121,14 @@ def test_the_ratio_is_one_before_the_first_step(case):
     assert not (metrics["clip_fraction"] > 0).any()
 
 
+@pytest.mark.slow
 def test_chunks_give_the_bits_of_one_call(case):
     whole = jax.jit(jax.vmap(make_train(case.config)))(keys(2))
     assert_programs_agree(whole.state, case.end)
     assert_programs_agree(whole.metrics, jax.tree.map(lambda *x: np.hstack(x), *case.metrics))
 
 
+@pytest.mark.slow
 def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
     secret = case.env.secret
 
@@ -151,6 +154,7 @@ def test_the_policy_acts_legally_and_only_its_critic_is_privileged(case):
     assert same == (secret != "open")
 
 
+@pytest.mark.slow
 def test_evaluation_takes_no_illegal_action():
     trainer = make_trainer(tiny_config(Everything("multi-masked"), network=GRU(size=4)))
     stats = jax.jit(lambda key: trainer.evaluate(trainer.init(key), key, 99, False))(keys(1)[0])
@@ -158,6 +162,7 @@ def test_evaluation_takes_no_illegal_action():
     assert set(stats.lengths.tolist()) == {1, 2, 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalize_obs", [False, True])
 def test_bytes_and_bools_are_stored_as_they_are(normalize_obs):
     trainer = recording_trainer(

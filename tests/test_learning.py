@@ -51,6 +51,7 @@ def actions(policies, obs):
     return jax.vmap(lambda policy: policy.act(obs))(policies)
 
 
+@pytest.mark.slow
 @plain_and_normalized
 def test_a_cut_off_episode_is_worth_the_endless_sum(switches):
     policies, _ = train(switches, terminates=False)
@@ -89,6 +90,7 @@ def test_the_return_is_unknown_until_an_episode_ends_and_then_held(switches):
     np.testing.assert_array_equal(metrics["episodes"][:13], [0] * 6 + [4] + [0] * 5 + [4])
 
 
+@pytest.mark.slow
 @plain_and_normalized
 @pytest.mark.parametrize("where", ["bad_reward_at", "bad_obs_at"])
 @pytest.mark.parametrize("bad_value", [np.nan, np.inf])
@@ -102,6 +104,7 @@ def test_one_bad_step_is_counted_and_spoils_nothing(switches, where, bad_value):
     assert_same_bits(pick(spoilt, [0, 2]), pick(clean, [0, 2]))
 
 
+@pytest.mark.slow
 def test_continuous_actions_find_a_target_inside_any_bounds():
     config = tiny_config(Target(), num_envs=32, total_timesteps=256 * 100, learning_rate=0.01)
     trainer = make_trainer(config)
@@ -111,6 +114,7 @@ def test_continuous_actions_find_a_target_inside_any_bounds():
     assert not state.envs.state.any(), "the environment received an action outside its bounds"
 
 
+@pytest.mark.slow
 def test_minibatches_of_one_sample_learn():
     env_params = {"length": 1, "reward": 0.0, "match_reward": 1.0}
     config = tiny_config(Probe(), env_params=env_params, num_minibatches=32, total_timesteps=1280)

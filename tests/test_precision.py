@@ -26,6 +26,7 @@ def products(config):
     return re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["mlp", "cnn"])
 def test_bfloat16_reaches_every_large_product_forwards_and_backwards(network):
     config = tiny_config("Breakout-MinAtar", network=network, hidden_sizes=(16, 16))
@@ -67,6 +68,7 @@ def test_the_fused_kernel_says_that_it_has_no_bfloat16(kernel_is_built):
         make_train(tiny_config(Probe(), precision="bfloat16", kernel="fused"))
 
 
+@pytest.mark.slow
 def test_an_environment_multiplies_in_true_float32_unless_the_user_says_otherwise():
     class Turning(Clock):
         def step(self, key, state, action, params):

@@ -71,6 +71,7 @@ def test_no_suites_resets_make_the_host_wait_for_a_gpu(env):
     assert not host_waits(traced(env))
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_budget():
     small, large = (traced(total_timesteps=budget).lower().as_text() for budget in (1e5, 1e10))
     assert large.count("\n") == small.count("\n")

@@ -60,6 +60,7 @@ def solo(key=KEY, learning_rate=CONFIG.learning_rate, gravity=10.0):
     )
 
 
+@pytest.mark.slow
 def test_every_metric_has_one_number_per_update():
     shapes = {name: value.shape for name, value in solo().metrics.items()}
     assert shapes == dict.fromkeys(METRICS.split(), (10,))
@@ -94,6 +95,7 @@ def test_a_rate_that_is_not_finite_skips_every_step(start):
     assert_same_bits(state.params, start.params)
 
 
+@pytest.mark.slow
 def test_nested_sweeps_trace_once_and_match_solo_runs():
     rates, gravities = jnp.array([1e-4, 1e-3, 1e-2]), jnp.array([10.0, 2.0])
     train = chex.assert_max_traces(make_train(CONFIG), n=1)

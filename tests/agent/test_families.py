@@ -24,6 +24,7 @@ def laplace(loc, log_scale, smallest=1e-3):
     return distrax.Laplace(loc, smallest + jnp.exp(log_scale))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [(0.0, 0.0), (-20.0, 3.0), (40.0, 1.0)])
 def test_the_beta_is_scipys_stretched_to_the_bounds(given):
     actions, (a, b) = BetaActions(LINE), 1 + np.logaddexp(0, given)
@@ -71,6 +72,7 @@ def test_an_entropy_with_no_closed_form_is_estimated_and_so_is_its_gradient():
 BOUNDED = {"low": jnp.full((2, 2), -2.0), "high": jnp.full((2, 2), 30.0)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distribution", "algorithm"), [("beta", "ppo"), (laplace, "ppo"), ("beta", "trpo")]
 )
@@ -85,6 +87,7 @@ def test_it_learns_a_target_with_legal_actions(distribution, algorithm):
     assert not state.envs.state.any()
 
 
+@pytest.mark.slow
 def test_ones_own_serves_discrete_actions():
     def cool(logits):
         return distrax.Softmax(logits, temperature=0.5)
@@ -94,6 +97,7 @@ def test_ones_own_serves_discrete_actions():
     assert jax.jit(train)(KEY).metrics["episode_return"][-1] > 1.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["beta", laplace])
 def test_a_policy_is_saved_and_exported_with_it(distribution, tmp_path):
     policy, obs = (

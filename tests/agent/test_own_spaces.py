@@ -38,6 +38,7 @@ SPACES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_a_stored_policy_and_its_export_act_inside_the_space(space, tmp_path):
     random_policy(tiny_config(Strict(space))).save(tmp_path / "policy.npz")
@@ -57,6 +58,7 @@ def test_onnx_gives_one_array_with_its_starts(tmp_path):
     assert [SPACES[1].contains(action) for action in actions] == [True] * 3
 
 
+@pytest.mark.slow
 def test_training_stays_inside_bounds_that_float32_cannot_hold():
     space = spaces.Box(np.array([-0.1, 0.1]), np.array([0.1, 0.1]), dtype=np.float64)
     metrics = jax.jit(make_train(tiny_config(Strict(space), total_timesteps=32)))(KEY).metrics

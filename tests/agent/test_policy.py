@@ -16,6 +16,7 @@ def policy():
     return trainer.policy(pick(states, 1))
 
 
+@pytest.mark.slow
 def test_it_takes_one_observation_or_any_batch(policy):
     actions, values = policy.act(OBS), policy.value(OBS)
     assert (actions.shape, values.shape) == ((5, 7, 1), (5, 7))

@@ -12,6 +12,7 @@ from tests.probes import Probe
 from tests.test_contract import CASES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_network_and_space_comes_back_whole(name, tmp_path):
     env, settings = CASES[name]

@@ -45,6 +45,7 @@ def chosen_log_probs(policy, params, obs, action):
     return jnp.take_along_axis(jax.nn.log_softmax(logits), action[..., None], -1)[..., 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [DISCRETE, CONTINUOUS], ids=["discrete", "box"])
 def test_one_epoch_of_one_minibatch_of_ppo_is_a2c(config):
     config = config.replace(update_epochs=1, num_minibatches=1, learning_rate=0.02)
@@ -62,6 +63,7 @@ def test_one_worker_of_a3c_is_a2c(kernel):
     assert_close((a3c.state.params, a3c.metrics), (a2c.state.params, a2c.metrics))
 
 
+@pytest.mark.slow
 def test_each_worker_acts_and_differentiates_with_its_own_stale_copy():
     config = DISCRETE.replace(algorithm=A3C(workers=3), num_envs=6, ent_coef=0, learning_rate=0.05)
     updates = recorded_updates(config, 3)
@@ -90,6 +92,7 @@ def test_each_worker_acts_and_differentiates_with_its_own_stale_copy():
         assert_close(update.state.params, shared, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_beta_grows_above_the_desired_kl_and_shrinks_below_it():
     config = CONTINUOUS.replace(algorithm="ppo_penalty", optimizer="adam", learning_rate=0.01)
     train = jax.jit(jax.vmap(make_train(config.replace(total_timesteps=96)), (None, 0)))
@@ -104,6 +107,7 @@ def test_beta_grows_above_the_desired_kl_and_shrinks_below_it():
     assert strong < weak / 2
 
 
+@pytest.mark.slow
 def test_beta_stays_when_the_kl_is_as_desired():
     config = DISCRETE.replace(algorithm="ppo_penalty", total_timesteps=32)
     (update,) = recorded_updates(config, 1)
@@ -119,6 +123,7 @@ def test_beta_stays_when_the_kl_is_as_desired():
     assert out.state.algorithm_state.beta_factor.tolist() == [2, 1, 1, 0.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("returns", "scaled"), [("to_go", False), ("total", True)])
 def test_reinforce_follows_the_returns_of_first_episodes_less_their_moving_mean(returns, scaled):
     algorithm = REINFORCE(returns=returns, baseline_rate=0.25)
@@ -153,6 +158,7 @@ def test_reinforce_follows_the_returns_of_first_episodes_less_their_moving_mean(
         policy.value([0.0, 0.0])
 
 
+@pytest.mark.slow
 def test_reinforce_starts_every_update_afresh_and_cuts_off_at_num_steps():
     config = tiny_config(Probe(), algorithm="reinforce", env_params={"length": 99, "clock": 1.0})
     for update in recorded_updates(config, 2):
@@ -160,6 +166,7 @@ def test_reinforce_starts_every_update_afresh_and_cuts_off_at_num_steps():
         assert update.metrics["episode_return"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_trunk", [False, True])
 def test_extra_critic_steps_move_only_the_critic_towards_its_targets(shared_trunk):
     config = tiny_config(Probe(), total_timesteps=32, shared_trunk=shared_trunk, gamma=0.0)

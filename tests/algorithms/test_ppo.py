@@ -50,6 +50,7 @@ def recorded_rollout(state):
     return log[..., :2], log[..., 2:4], log[..., 4], log[..., 5], log[..., 6], log[..., 7:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("continuous", "settings"),
     [

@@ -42,6 +42,7 @@ def exact_values():
     return values[:3]
 
 
+@pytest.mark.slow
 def test_it_finds_the_exact_values_while_acting_at_random(kernel):
     config = tiny_config(Corridor(), algorithm=QLearning(epsilon_end=1.0), kernel=kernel)
     config = config.replace(advantage="td", gamma=GAMMA, total_timesteps=16_000, learning_rate=0.03)
@@ -53,6 +54,7 @@ def test_it_finds_the_exact_values_while_acting_at_random(kernel):
     assert policy.act(places).tolist() == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_the_targets_are_pengs_q_of_lambda():
     settings = {"update_epochs": 1, "num_minibatches": 1, "normalize_reward": False}
     config = tiny_config(

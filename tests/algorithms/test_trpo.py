@@ -26,6 +26,7 @@ def true_kl(update):
     return (new.log_std - old.log_std + spread / 2 - 0.5).sum(-1).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_the_step_is_that_of_an_explicit_fisher_solve(continuous):
     algorithm = TRPO(max_kl=0.002, damping=0.05, cg_steps=60)
@@ -63,6 +64,7 @@ def test_the_step_is_that_of_an_explicit_fisher_solve(continuous):
     assert_close(update.metrics["grad_norm"], np.linalg.norm(gradient))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_it_never_passes_its_limit(continuous):
     """So large a limit is far outside the quadratic model, and the critic shares the trunk."""
@@ -74,6 +76,7 @@ def test_it_never_passes_its_limit(continuous):
     assert_close(np.array([update.metrics["approx_kl"] for update in updates]), kls, 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_nan_or_a_flat_batch_leaves_the_policy_as_it_was():
     config = tiny_config(Probe(), algorithm="trpo", total_timesteps=32, ent_coef=0, gamma=0.0)
     trainer = make_trainer(config)

@@ -142,6 +142,7 @@ PATCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_lowers_the_plan_if_the_kernel_would_miss_it(name, monkeypatch):
     holder, attribute, patch, settings, expected = PATCHES[name]
@@ -151,6 +152,7 @@ def test_a_patch_lowers_the_plan_if_the_kernel_would_miss_it(name, monkeypatch):
     assert level_of(trainer) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "patch",
     [
@@ -214,6 +216,7 @@ def test_muon_and_other_distributions_keep_the_kernel(settings):
     assert level_of(make_trainer(tiny_config(spaces, **settings))) == "update"
 
 
+@pytest.mark.slow
 @pytest.mark.every_python
 @pytest.mark.parametrize("switch", [jax.enable_x64, jax.debug_nans])
 def test_a_trainer_built_inside_jit_keeps_the_kernel(switch):

@@ -24,6 +24,7 @@ class Linear(nn.Module):
         return nn.Dense(2)(obs), nn.Dense(1)(obs)[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "used"), [("auto", True), ("fused", True), ("xla", False)])
 def test_the_setting_decides_what_the_program_calls(setting, used):
     program = jax.jit(make_train(CONFIG.replace(kernel=setting))).lower(jax.random.key(0))
@@ -72,6 +73,7 @@ def test_a_failed_build_takes_the_plain_path(monkeypatch):
     assert_plain_because("the dog ate it")
 
 
+@pytest.mark.slow
 def test_very_wide_layers_are_fused_only_on_request():
     config = CONFIG.replace(hidden_sizes=(MAX_AUTO_WIDTH + 1,))
     assert not plan_of(config).kernel
@@ -89,6 +91,7 @@ def test_a_dry_run_fails_as_the_run_would_without_a_compiler(monkeypatch, capsys
     assert "no C++ compiler was found" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_info_says_when_only_the_layers_are_the_kernels(capsys):
     main(["info", "Pendulum-v1", "--hidden-sizes", "8", "--algorithm", "a2c"])
     (path,) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("path"))
@@ -96,6 +99,7 @@ def test_info_says_when_only_the_layers_are_the_kernels(capsys):
     assert "algorithm='ppo'" in path
 
 
+@pytest.mark.slow
 def test_the_log_and_the_record_show_an_edited_loss(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("purejaxppo.algorithms.ppo.approx_kl", lambda log_ratio: -log_ratio)
     run = runs.train(CONFIG, tmp_path, progress=True)

@@ -24,6 +24,7 @@ def state():
     return jax.jit(init)(keys(3), {"gamma": jnp.array([0.5, 0.6])}, {"length": jnp.array([7, 8])})
 
 
+@pytest.mark.slow
 def test_a_batch_of_states_comes_back_with_its_config(state, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_checkpoint("a/b", CONFIG, jax.tree.map(jnp.zeros_like, state))
@@ -61,6 +62,7 @@ class Keyed(Probe):
         return obs, (inner, key, state[2]), *rest
 
 
+@pytest.mark.slow
 def test_own_objects_must_be_passed_again_and_then_training_goes_on_alike(tmp_path):
     config = tiny_config(Keyed(), optimizer=optax.rmsprop)
     trainer = make_trainer(config)
@@ -110,6 +112,7 @@ def test_a_params_object_is_recorded_field_by_field():
     assert_same_bits(make_trainer(config).env.default_params, params)
 
 
+@pytest.mark.slow
 def test_muon_goes_on_from_a_checkpoint_under_names_that_stay(tmp_path):
     config = tiny_config("Pendulum-v1", optimizer="muon")
     trainer = make_trainer(config)

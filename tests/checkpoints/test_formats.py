@@ -23,6 +23,7 @@ DATA = Path(__file__).parents[1] / "data"
 FIRST = DATA / "format-1"
 
 
+@pytest.mark.slow
 def test_stored_policies_act_as_they_did():
     for name, case in json.loads((FIRST / "expected.json").read_text()).items():
         policy = load_policy(FIRST / f"{name}.npz")
@@ -40,6 +41,7 @@ def test_policies_of_version_2_keep_their_starts_masks_and_outliers():
         assert_close(jax.jit(policy.value)(case["obs"]), np.array(case["value"]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.every_python
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_opens_and_resumes(version, tmp_path):
@@ -58,6 +60,7 @@ def test_a_stored_run_opens_and_resumes(version, tmp_path):
         assert_close(metrics[name].T.ravel(), unbroken[name], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_stored_preferences_rewards_and_q_values_are_as_they_were():
     expected = np.load(FIRST / "parts/expected.npz")
     played = rewards.load_preferences(FIRST / "parts/preferences.npz").trajectories
@@ -89,6 +92,7 @@ def listed_arrays(folder):
     return json.loads((folder / "checkpoint.json").read_text())["arrays"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_versions_1_and_2_open_whole_and_alike(kind, tmp_path):
     (first, config, state), (second, _, expected) = stored(kind, 1), stored(kind, 2)
@@ -153,6 +157,7 @@ def test_an_older_agent_keeps_the_clip_that_it_was_trained_with(tmp_path):
         assert far == further
 
 
+@pytest.mark.slow
 def test_a_changed_config_holds_over_an_older_checkpoint():
     path = DATA / "format-2/run/checkpoints/2"
     config, state = load_checkpoint(path, {"gamma": 0.5, "env_params": {"g": 3.0}})

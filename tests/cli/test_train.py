@@ -62,6 +62,7 @@ assert "jax" not in sys.modules
     assert "--seeds" in python("-c", script).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "message"),
     [

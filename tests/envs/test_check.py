@@ -67,6 +67,7 @@ def test_only_box_actions_can_be_squashed():
         make_trainer(tiny_config(Probe(), squash_actions=True))
 
 
+@pytest.mark.slow
 def test_no_final_observation_is_needed_without_the_bootstrap():
     train = make_train(tiny_config(step_returning(info=lambda _: {}), bootstrap_truncation=False))
     with_it = make_train(tiny_config(Probe(), bootstrap_truncation=False))
@@ -74,6 +75,7 @@ def test_no_final_observation_is_needed_without_the_bootstrap():
     assert_close(*(jax.jit(x)(jax.random.key(0), *cut_off).metrics for x in (train, with_it)))
 
 
+@pytest.mark.slow
 def test_an_environment_may_need_jaxs_own_kind_of_key():
     def step(self, key, *args):
         obs, state, _, *rest = Probe.step(self, key, *args)
@@ -119,6 +121,7 @@ class Falling:
         return jnp.ones(1), (position + speed, speed + params["pull"]), 1.0, False, False, info
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("default", "given"), [(0.25, None), (1, {"pull": 0.25})])
 def test_a_state_that_turns_to_floats_keeps_its_fractions(default, given):
     out = jax.jit(make_train(tiny_config(Falling(default))))(jax.random.key(0), None, given)

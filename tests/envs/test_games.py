@@ -32,6 +32,7 @@ def played(env, moves, count=4):
     return jax.lax.scan(step, env.reset(keys(count), env.default_params), jnp.array(moves))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("advantage", "expected"),
     [
@@ -131,6 +132,7 @@ def test_own_turn_advantages_skip_the_opponents_values():
     assert_close(found[:, 0], np.array([first, second, third, last]))
 
 
+@pytest.mark.slow
 def test_evaluation_plays_either_side_against_random_moves():
     """Two random players win 58.5% and 28.8% of games, and draw the rest."""
     trainer = make_trainer(tiny_config(pgx.make("tic_tac_toe")))
@@ -184,6 +186,7 @@ def test_xland_without_a_ruleset_is_refused():
             make_trainer(tiny_config(env))
 
 
+@pytest.mark.slow
 def test_an_xminigrid_object_terminates_at_the_goal_and_truncates_at_its_limit():
     env = env_of(Config(env=xminigrid.make("MiniGrid-Empty-5x5", max_steps=6)))
     outcome = played(env, [0, 0, 1, 0, 0, *[1] * 6], count=1)

@@ -84,6 +84,7 @@ MASKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", MASKED.values(), ids=MASKED)
 def test_a_mask_is_obeyed_in_training_in_evaluation_and_by_a_policy(make, tmp_path):
     config = tiny_config(make, eval_every=4, eval_episodes=2, normalize_obs=True)
@@ -100,6 +101,7 @@ def test_a_mask_is_obeyed_in_training_in_evaluation_and_by_a_policy(make, tmp_pa
         obs, *_, info = env.step(np.asarray(action))
 
 
+@pytest.mark.slow
 def test_demonstrations_keep_the_masks_and_the_starts():
     config = tiny_config(MASKED["a tuple in info"])
     shown = rewards.record(config, random_policy(config), KEY, 4, max_steps=3)

@@ -48,6 +48,7 @@ def limited():
     return gymnasium.wrappers.TimeLimit(Counter(length=8), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Counter(), limited])
 def test_rewards_ends_final_observations_and_seeds_are_right(env):
     logged = [] if env is limited else ["last/time"]  # which only its own end gives
@@ -66,6 +67,7 @@ def test_rewards_ends_final_observations_and_seeds_are_right(env):
     assert_same_bits(recorded_updates(config, 1)[0].rollout, rollout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space",
     [
@@ -80,6 +82,7 @@ def test_every_kind_of_action_arrives_as_its_space_has_it(space):
     assert jax.jit(train)(KEY).metrics["episode_length"].tolist() == [3] * 4
 
 
+@pytest.mark.slow
 def test_agents_under_vmap_have_their_own_environments_even_with_one_key():
     config = tiny_config(Counter(), total_timesteps=640, eval_every=10, eval_episodes=2)
     rates = jnp.array([0.0, 0.03, 0.03])
@@ -92,6 +95,7 @@ def test_agents_under_vmap_have_their_own_environments_even_with_one_key():
     assert metrics["episode_return"][0].mean() < 17
 
 
+@pytest.mark.slow
 def test_evaluations_of_different_lengths_go_side_by_side():
     trainer = make_trainer(tiny_config("gymnasium/CartPole-v1"))
 
@@ -118,6 +122,7 @@ class Broken(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [Broken("no fuel"), KeyboardInterrupt()])
 def test_an_exception_reaches_the_user_as_itself(error, tmp_path):
     config = tiny_config(lambda: Counter(error=error))
@@ -181,6 +186,7 @@ def test_it_works_from_the_command_line_to_an_export(tmp_path, caplog):
     assert exported.call(np.ones((4, 3), "f")).shape == (4, 1)
 
 
+@pytest.mark.slow
 def test_an_accelerators_program_and_callback_give_the_same_run(monkeypatch):
     config = tiny_config(Counter(), kernel="xla")
     expected = jax.jit(make_train(config))(KEY).metrics

@@ -155,6 +155,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize(
     ("env", "length", "is_cut_off"),
@@ -211,6 +212,7 @@ def test_a_limit_that_is_the_tasks_own_end_terminates(name, is_own_end, wrap):
     assert outcome.truncated[:, 0].tolist() == [False, not is_own_end]
 
 
+@pytest.mark.slow
 def test_an_old_subclass_trains_with_default_params_as_a_method():
     env = type("Mine", (Walk,), {"default_params": lambda self: Goal()})(None)
     out = jax.jit(make_train(tiny_config(Flattening(env), env_params={"goal": 3})))(
@@ -239,6 +241,7 @@ def test_a_subclass_for_gymnax_1_keeps_its_own_meaning():
     assert outcome.terminated[3].all()
 
 
+@pytest.mark.slow
 def test_an_old_wrapper_flattens_the_final_observation_of_a_grid():
     env, actions = gymnax.make("Breakout-MinAtar")[0], np.zeros((3, 2), np.int32)
     wrapped, bare = (
@@ -280,6 +283,7 @@ def test_a_step_that_never_restarts_is_named_even_inside_jit(compare):
         jax.eval_shape(lambda: make_env(Stuck(compare)).time_limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [1, 3, 5000])
 def test_a_step_that_restarts_is_left_in_peace(limit):
     class Quiet(Stuck):

@@ -33,6 +33,7 @@ def doubled(key, params):
     return params.replace(reward=params.reward * jax.random.uniform(key, minval=2, maxval=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("randomize", [{"Reward": Range(2, 3)}, doubled])
 def test_each_episode_has_values_of_its_own_from_its_first_step_to_its_last(randomize):
     config = tiny_config(
@@ -55,6 +56,7 @@ def test_each_episode_has_values_of_its_own_from_its_first_step_to_its_last(rand
     assert update.policy.act(jnp.zeros((2, 3))).shape == (2,)
 
 
+@pytest.mark.slow
 def test_a_reset_and_a_final_observation_are_under_the_episodes_own_values():
     settings = {"env_params": {"terminates": False}, "num_steps": 12, "num_envs": 32}
     randomize = {"offset": (10, 20), "length": "1:3"}
@@ -69,6 +71,7 @@ def test_a_reset_and_a_final_observation_are_under_the_episodes_own_values():
     assert (changed == ended[:-1]).all()
 
 
+@pytest.mark.slow
 def test_evaluation_is_randomised_but_for_the_params_that_it_names():
     trainer = make_trainer(tiny_config(Probe(), randomize={"reward": (2, 3), "length": (1, 3)}))
     state = jax.jit(trainer.init)(KEY)
@@ -97,6 +100,7 @@ def last_return(config, env_params=None):
     return jax.jit(make_train(config))(KEY, None, env_params).metrics["episode_return"][-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("randomize", [{"reward": Range(2, 3)}, anew])
 def test_a_value_for_a_field_that_is_drawn_holds_or_is_refused(randomize):
     config = tiny_config(Probe(), randomize=randomize, kernel="xla")
@@ -109,6 +113,7 @@ def test_a_value_for_a_field_that_is_drawn_holds_or_is_refused(randomize):
     assert last_return(config.replace(extensions=[whole])) == 35
 
 
+@pytest.mark.slow
 def test_a_function_scales_the_value_that_it_is_given_but_never_ignores_one():
     assert 70 < last_return(tiny_config(Probe(), randomize=doubled), {"reward": 7.0}) < 105
     with pytest.raises(ValueError, match="reward is both in env_params and randomised"):
@@ -122,6 +127,7 @@ def test_a_run_with_a_whole_object_of_params_opens_again(tmp_path):
     assert load_checkpoint(tmp_path)[1].env_params.gravity == np.float32(3.7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("randomize", [None, {"gravity": (9, 10)}])
 def test_what_a_wrapper_hides_stays_hidden_in_every_observation(randomize):
     class Blind(GymnaxWrapper):
@@ -142,6 +148,7 @@ def test_what_a_wrapper_hides_stays_hidden_in_every_observation(randomize):
     assert_close(final[cut][:, 2], (obs[..., 2] + 0.02 * obs[..., 3])[cut])  # Euler's step
 
 
+@pytest.mark.slow
 def test_a_gpu_does_not_wait_for_it():
     config = tiny_config("CartPole-v1", randomize={"length": Range(0.1, 1, log=True)})
     assert not host_waits(jax.jit(jax.vmap(make_train(config))).trace(keys(2)))

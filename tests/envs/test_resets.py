@@ -71,6 +71,7 @@ def play(env, actions, **env_params):
     return jax.jit(run)()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Clock(), OldClock(), OldClock("truncation")])
 @pytest.mark.parametrize("falls_at", [99, 3])
 def test_ends_are_told_apart_and_every_start_is_new(env, falls_at):

@@ -52,6 +52,7 @@ class Relay(jaxmarl.environments.MultiAgentEnv):
         return self.get_obs(time), time, paid, dones, {"size": {"short": 1, "long": 3}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_steps", [4, 5])
 def test_each_agent_has_its_own_observation_mask_reward_and_end(max_steps):
     logged = ["size", "reward/short:sum"]
@@ -79,6 +80,7 @@ def test_each_agent_has_its_own_observation_mask_reward_and_end(max_steps):
     assert_close(metrics["episode_return"], rollout.reward.sum() / 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"network": GRU(size=4), "privileged_critic": True}])
 def test_one_network_learns_for_all_under_vmap(settings):
     config = tiny_config(
@@ -216,6 +218,7 @@ def policy_and_echo(env):
     return jax.tree.map(lambda x: np.reshape(x, (100, 2, -1)), jax.jit(act)(KEY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "masks", "legal"),
     [
@@ -232,6 +235,7 @@ def test_a_policy_takes_the_legal_actions_and_no_others(space, masks, legal):
     assert set(map(tuple, given[..., :parts].reshape(-1, parts).tolist())) == legal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(2.0, 6.0), (-np.inf, np.inf), (0.0, np.inf)])
 def test_box_actions_that_differ_only_in_size_are_usable_as_they_are(bounds):
     actions, given = policy_and_echo(Echo(spaces.Box(*bounds, (1,)), spaces.Box(*bounds, (3,))))
@@ -240,6 +244,7 @@ def test_box_actions_that_differ_only_in_size_are_usable_as_they_are(bounds):
     assert_close((given[:, 0, 0], given[:, 1]), (actions[:, 0, 0], actions[:, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("high", [20.0, np.inf])
 def test_a_policy_gives_each_agent_box_actions_in_its_own_bounds(high, tmp_path):
     env = Echo(spaces.Box(2, 6, (1,)), spaces.Box(0, high, (3,)))

@@ -28,6 +28,7 @@ def test_each_schedule_is_a_factor_that_holds_past_the_end():
     assert state.hparams["ent_coef"] == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 def test_the_update_learns_with_the_scheduled_numbers(kernel):
     numbers = {"ent_coef": 0.5, "gamma": 0.6, "clip_eps": 0.02}
     doubled = {name: value / 2 for name, value in numbers.items()}
@@ -38,6 +39,7 @@ def test_the_update_learns_with_the_scheduled_numbers(kernel):
     assert_close(scheduled.state.params, plain.state.params)
 
 
+@pytest.mark.slow
 def test_the_adaptive_rate_follows_the_kl_within_its_bounds():
     schedules = {"learning_rate": AdaptiveKL(min_rate=0.002, max_rate=0.05)}
     train = make_train(CONFIG.replace(schedules=schedules, learning_rate=0.01, total_timesteps=640))
@@ -77,6 +79,7 @@ def test_bad_settings_are_explained(changes, problem):
         make_trainer(CONFIG.replace(**changes))
 
 
+@pytest.mark.slow
 def test_evaluation_holds_its_last_value_and_changes_nothing_that_is_learned(kernel):
     config = CONFIG.replace(total_timesteps=7 * 32, kernel=kernel)
     plain, (state, metrics) = (
@@ -89,6 +92,7 @@ def test_evaluation_holds_its_last_value_and_changes_nothing_that_is_learned(ker
     assert ((returns[:, 2:] >= 5) & (returns[:, 2:] <= 6)).all()
 
 
+@pytest.mark.slow
 def test_it_plays_only_when_it_is_due_even_under_vmap():
     played = []
 
@@ -112,6 +116,7 @@ def test_it_plays_only_when_it_is_due_even_under_vmap():
     assert counts == [False, False, True, False, False, True, True]
 
 
+@pytest.mark.slow
 def test_the_best_policy_is_that_of_the_best_evaluation():
     class Prize:
         def after_update(self, update):
@@ -130,6 +135,7 @@ def test_the_best_policy_is_that_of_the_best_evaluation():
         make_trainer(CONFIG.replace(eval_every=1)).run(jax.jit(plain.init)(KEY), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_steps", "algorithm"), [(3, "ppo"), (8, "reinforce")])
 def test_info_is_reduced_over_whole_episodes_also_across_rollouts(num_steps, algorithm):
     """The time runs from 1 to 5, and the peak is 0 at time 2."""

@@ -67,6 +67,7 @@ class Peek:
         setattr(self, hook, lambda update: {"metrics": look(update)})
 
 
+@pytest.mark.slow
 def test_one_that_only_looks_leaves_the_learning_as_it_was(kernel):
     def look(update):
         return {
@@ -93,6 +94,7 @@ def test_it_sees_each_step_with_what_it_led_to():
     assert metrics["progress"].tolist() == [0, 0.25, 0.5, 0.75]
 
 
+@pytest.mark.slow
 def test_its_rewards_are_learned_from_and_the_environments_are_reported():
     class Pay:
         def after_rollout(self, update):
@@ -106,6 +108,7 @@ def test_its_rewards_are_learned_from_and_the_environments_are_reported():
     assert_close(paid.metrics["episode_return"], rich.metrics["episode_return"] - 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", A3C(workers=2), "reinforce", "q_learning"])
 def test_its_params_are_trained_and_its_floats_are_swept(algorithm):
     train = make_train(config(Bonus(), algorithm=algorithm, total_timesteps=3200))
@@ -115,6 +118,7 @@ def test_its_params_are_trained_and_its_floats_are_swept(algorithm):
     assert (metrics["bonus/loss"][:, -1] < metrics["bonus/loss"][:, 0] / 5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["mlp", GRU(size=4)])
 def test_a_loss_that_is_the_entropy_bonus_learns_as_that_does(kernel, network):
     class Entropy:
@@ -129,6 +133,7 @@ def test_a_loss_that_is_the_entropy_bonus_learns_as_that_does(kernel, network):
     assert_close(ours, trained(config(ent_coef=0.5, network=network)).state.params, 1e-2, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"shared_trunk": True, "network": GRU(size=4)}])
 def test_features_are_what_the_actors_last_layer_reads_and_data_follows_its_sample(settings):
     class Check:
@@ -147,6 +152,7 @@ def test_features_are_what_the_actors_last_layer_reads_and_data_follows_its_samp
     assert metrics["error"].max() < 1e-5 < 1e-4 < metrics["size"].min()
 
 
+@pytest.mark.slow
 def test_a_loss_trains_the_extra_outputs_of_ones_own_network():
     class Network(nn.Module):
         @nn.compact
@@ -161,6 +167,7 @@ def test_a_loss_trains_the_extra_outputs_of_ones_own_network():
     assert losses[-1] < 0.01 < 1 < losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["mlp", GRU(size=4)])
 def test_mirrored_samples_teach_what_no_rollout_shows(network, kernel):
     """The cue is never 0 here, so only the copies can show which action goes with it."""
@@ -213,6 +220,7 @@ def test_it_can_rewrite_the_policy():
     assert not any(x.any() for x in jax.tree.leaves(trained(config(Forget())).state.params))
 
 
+@pytest.mark.slow
 def test_its_state_is_checkpointed_and_goes_on_exactly(tmp_path):
     trainer = make_trainer(config(Bonus()))
     run = jax.jit(jax.vmap(partial(trainer.run, num_updates=2)))
@@ -260,6 +268,7 @@ def test_a_population_searches_its_floats_and_a_meta_gradient_reaches_them():
     assert jax.jit(jax.grad(fitted))(0.1) > 0.1
 
 
+@pytest.mark.slow
 def test_copies_stay_out_of_the_kl_and_later_extensions_see_only_the_real_ones():
     class Noisy:
         def after_advantages(self, update):
@@ -273,6 +282,7 @@ def test_copies_stay_out_of_the_kl_and_later_extensions_see_only_the_real_ones()
     assert metrics["steps"].tolist() == [32] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_copy_keeps_its_originals_log_prob_but_a_changed_sample_gets_its_own(in_place):
     class Far:
@@ -290,6 +300,7 @@ def test_a_copy_keeps_its_originals_log_prob_but_a_changed_sample_gets_its_own(i
     assert_close(metrics["ratio"], np.full(4, 1 if in_place else 0.5), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_exact_copies_leave_the_kl_as_it_was():
     class Twice:
         def after_advantages(self, update):
@@ -300,6 +311,7 @@ def test_exact_copies_leave_the_kl_as_it_was():
     np.testing.assert_allclose(twice["approx_kl"][0], plain["approx_kl"][0], rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_loss_draws_anew_in_each_epoch_and_its_data_adds_up():
     class Draws:
         def after_rollout(self, update):

@@ -18,6 +18,7 @@ def extension(**methods):
     return type("Mine", (), {name: staticmethod(method) for name, method in methods.items()})()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "method", "problem"),
     [

@@ -11,6 +11,7 @@ from purejaxppo.core.optimizers import with_weight_decay
 from tests.helpers import assert_close, tiny_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 4), ("a2c", 1), ("trpo", 0)])
 def test_matrices_shrink_as_under_adamw_at_the_annealed_rate(algorithm, steps):
     """The optimiser takes no step, so decay is all that moves the parameters."""

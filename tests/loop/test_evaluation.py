@@ -24,6 +24,7 @@ def test_each_seed_is_evaluated_under_its_own_params_in_raw_units(trainer):
     np.testing.assert_array_equal(stats.returns, [[6] * 6, [80] * 6])
 
 
+@pytest.mark.slow
 def test_greedy_takes_the_likeliest_action_and_sampling_does_not(trainer):
     state = jax.jit(trainer.init)(KEY, None, {"reward": 0.0, "match_reward": 1.0})
     # A policy that matches the cue three times in four.

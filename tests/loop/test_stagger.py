@@ -20,6 +20,7 @@ CONFIG = tiny_config(
 )
 
 
+@pytest.mark.slow
 def test_each_environment_is_cut_once_and_only_whole_episodes_count():
     updates = recorded_updates(CONFIG.replace(network=GRU(size=4)), 8)
     truncated = np.concatenate([update.rollout.truncated for update in updates])
@@ -38,6 +39,7 @@ def test_each_environment_is_cut_once_and_only_whole_episodes_count():
         np.testing.assert_array_equal([x.metrics[name] for x in updates], [np.nan] * 3 + [12] * 5)
 
 
+@pytest.mark.slow
 def test_a_cut_is_bootstrapped_even_where_time_limits_are_not():
     rollout = recorded_updates(CONFIG, 1)[0].rollout
     assert rollout.truncated[-1].tolist() == [False, True, False, False]
@@ -46,6 +48,7 @@ def test_a_cut_is_bootstrapped_even_where_time_limits_are_not():
     assert not at_limit.final(bootstrap_truncation=True).any()
 
 
+@pytest.mark.slow
 @pytest.mark.devices(2)
 def test_devices_that_share_an_agent_take_different_turns():
     trainer = make_sharded_trainer(CONFIG.replace(total_timesteps=36), 2, devices_per_agent=2)
@@ -53,6 +56,7 @@ def test_devices_that_share_an_agent_take_different_turns():
     assert state.envs.state.time.tolist() == [[9, 6, 3, 0]]
 
 
+@pytest.mark.slow
 def test_a_team_is_cut_together():
     config = tiny_config("jaxmarl/MPE_simple_spread_v3", total_timesteps=64, stagger_resets=True)
     state = jax.jit(make_train(config))(keys(1)[0]).state

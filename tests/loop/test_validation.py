@@ -50,6 +50,7 @@ def test_evaluation_takes_other_parameters_over_the_states(state):
         assert length(trainer, state) == 5
 
 
+@pytest.mark.slow
 def test_what_a_config_changes_holds_over_a_state_and_the_rest_of_a_sweep_survives():
     first, rates = make_trainer(CONFIG), jnp.array([0.25, 0.5])
     states = jax.jit(jax.vmap(first.init))(
@@ -98,12 +99,14 @@ def test_a_state_is_refused_wherever_another_activation_would_make_it_another_po
     assert [path.name for path in tmp_path.iterdir()] == ["right"]
 
 
+@pytest.mark.slow
 def test_each_agent_of_a_batch_can_get_its_own_parameters():
     trainer = make_sharded_trainer(CONFIG, devices=1)
     states, limits = jax.jit(trainer.init)(keys(2)), {"max_steps_in_episode": jnp.array([4, 6])}
     assert trainer.evaluate(states, keys(2), 1, env_params=limits).lengths.tolist() == [[4], [6]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [{"max_steps_in_episode": 2}, Limits(2)])
 def test_a_states_parameters_can_be_replaced_by_plain_numbers(state, params):
     trainer, state = make_trainer(CONFIG), state.replace(env_params=params)
@@ -112,6 +115,7 @@ def test_a_states_parameters_can_be_replaced_by_plain_numbers(state, params):
     assert trainer.policy(state).act(np.zeros(2)) in (0, 1)
 
 
+@pytest.mark.slow
 def test_training_past_the_end_of_the_annealing_is_named(state):
     def trace(state, updates, **changes):
         jax.eval_shape(lambda: make_trainer(CONFIG.replace(**changes)).run(state, updates))
@@ -156,6 +160,7 @@ def test_what_a_network_sows_is_not_dropped_in_silence(network):
         make_trainer(CONFIG.replace(network=network))
 
 
+@pytest.mark.slow
 def test_purejaxrls_spellings_work_or_lead_to_ours(state):
     hparams = make_trainer(CONFIG).init(KEY, {"LR": 0.5, "GAMMA": 0.25}).hparams
     assert (hparams["learning_rate"], hparams["gamma"]) == (0.5, 0.25)
@@ -169,6 +174,7 @@ def test_purejaxrls_spellings_work_or_lead_to_ours(state):
         Config(env="e", n_epochs=1, clip_range=0.1, LR=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"optimizer": "muon"}, {"extra_critic_steps": 2}, {"randomize": {"length": (1, 2)}}]
 )

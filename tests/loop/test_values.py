@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from purejaxppo import make_train, make_trainer
 from purejaxppo.core.types import Rollout
@@ -46,6 +47,7 @@ def test_a_time_limit_bootstraps_with_the_carry_from_before_the_reset():
     assert next_values[np.array([0, 1, 3, 4]), 0].tolist() == [123, 193, 109, 189]
 
 
+@pytest.mark.slow
 def test_a_nan_observation_spoils_one_update_however_long_the_episode():
     config = tiny_config(Probe(), network="gru", env_params={"length": 999, "bad_obs_at": 10})
     state, metrics = jax.jit(make_train(config))(jax.random.key(0))

@@ -24,6 +24,7 @@ NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")
 BUDGETS = {"CartPole-v1": 1e5, "Pendulum-v1": 3e5, "MountainCarContinuous-v0": 2e5}
 
 
+@pytest.mark.slow
 def test_every_gymnax_environment_gets_settings_that_build():
     configs = {name: preset(name.lower()) for name in NAMES}
     for name, config in configs.items():
@@ -82,6 +83,7 @@ def test_untuned_settings_follow_the_spaces(env, kind, network, normalized):
     assert (config.network, config.normalize_obs) == (network, normalized)
 
 
+@pytest.mark.slow
 def test_unknown_names_are_refused():
     with pytest.raises(ValueError, match="Did you mean 'Acrobot-v1'"):
         preset("Acrobat")

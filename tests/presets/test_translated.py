@@ -98,6 +98,7 @@ def test_a_robot_gets_its_randomiser_and_a_control_task_none(capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_a_repeated_action_shortens_a_brax_episode():
     assert env_of(preset("brax/reacher")).time_limit == 250
 
@@ -115,6 +116,7 @@ def test_only_preset_fits_a_batch_to_a_short_run():
         preset("CartPole-v1", num_envs=1024, num_steps=64, total_timesteps=10_000)
 
 
+@pytest.mark.slow
 def test_the_command_line_does_the_same(capsys):
     main(["train", "playground/CartpoleBalance", "--total-timesteps", "1e4", "--dry-run"])
     output = capsys.readouterr()
@@ -130,6 +132,7 @@ def test_another_network_leaves_the_presets_behind():
         preset("CartPole-v1", n_envs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--env-kwargs.backend", "spring"]])
 def test_env_kwargs_add_to_the_presets_in_python_as_on_the_command_line(flags, capsys):
     main(["train", "brax/reacher", *flags, "--dry-run"])
@@ -139,6 +142,7 @@ def test_env_kwargs_add_to_the_presets_in_python_as_on_the_command_line(flags, c
     assert preset("brax/reacher", env_kwargs=given).env_kwargs == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vary", ["total_timesteps=1e6,8192", "num_steps=32,128"])
 def test_a_sweep_takes_a_batch_that_all_its_trials_fit(vary, capsys):
     budget = [] if "total" in vary else ["--total-timesteps", "8192"]

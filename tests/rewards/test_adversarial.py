@@ -52,6 +52,7 @@ def test_it_imitates_whatever_the_environment_pays(method):
         assert_same_bits(pick(learned, other), pick(learned, 0))
 
 
+@pytest.mark.slow
 @both
 def test_against_a_fixed_policy_the_reward_is_the_known_best_discriminators(method):
     stage = method(

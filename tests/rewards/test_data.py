@@ -53,6 +53,7 @@ def test_a_recording_has_each_step_the_last_observation_and_zeros_after_it():
         rewards.record(config, lambda obs, key: obs[:1], KEY, max_steps=1)
 
 
+@pytest.mark.slow
 def test_nested_trajectories_come_back_from_a_file_without_needless_padding(tmp_path):
     _, played = nested_recording()
     assert set(played.lengths.tolist()) == {1, 2, 3}

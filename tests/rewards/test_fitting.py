@@ -26,6 +26,7 @@ def at_random(obs, key):
     return jax.random.randint(key, (), 0, 2)
 
 
+@pytest.mark.slow
 def test_cloning_finds_the_demonstrators_probabilities_for_each_seed():
     config = tiny_config(Probe(), normalize_obs=True, env_params={"offset": 1000.0, "length": 2})
 
@@ -44,6 +45,7 @@ def test_cloning_finds_the_demonstrators_probabilities_for_each_seed():
     assert_close(means, np.full((2, 3), 1000.0), atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("squash_actions", [False, True])
 def test_cloning_works_in_the_environments_own_units(squash_actions):
     config, target = (
@@ -57,6 +59,7 @@ def test_cloning_works_in_the_environments_own_units(squash_actions):
     assert_close(policy.act(np.ones(1)), target, rtol=0.01, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_recurrent_clone_remembers():
     """The second action repeats what only the first observation showed."""
     obs = np.zeros((2, 4, 3))
@@ -89,6 +92,7 @@ def fitted():
     return fit(KEY)
 
 
+@pytest.mark.slow
 def test_a_reward_model_recovers_the_differences_that_made_the_preferences(fitted):
     model, metrics = fitted
     right, wrong = (jax.jit(model)(CUES, np.array(actions)) for actions in ([0, 1], [1, 0]))
@@ -99,6 +103,7 @@ def test_a_reward_model_recovers_the_differences_that_made_the_preferences(fitte
         model(CUES)
 
 
+@pytest.mark.slow
 def test_a_policy_learns_from_it_while_the_environment_pays_for_the_opposite(fitted):
     config = MATCHING.replace(reward=fitted[0], total_timesteps=1280, learning_rate=0.02)
     metrics = jax.jit(make_train(config))(KEY, None, {"match_reward": -2.0}).metrics
@@ -117,6 +122,7 @@ def test_it_comes_back_from_a_file_that_is_not_taken_for_a_policy(fitted, tmp_pa
         rewards.load_reward_model(tmp_path / "policy.npz")
 
 
+@pytest.mark.slow
 def test_held_out_pairs_are_not_trained_on():
     rng = np.random.default_rng(0)
     noise = rewards.Trajectories(rng.normal(size=(240, 2, 3)), np.zeros((240, 1)), np.ones(240))

@@ -40,6 +40,7 @@ def tuned(tmp_path_factory):
     return load_policy(path), [make_trainer(config).policy(pick(state, i)) for i in (0, 1)], metrics
 
 
+@pytest.mark.slow
 def test_the_best_policy_is_the_reference_times_exp_of_reward_over_beta(tuned):
     reference, policies, metrics = tuned
     for index, beta in enumerate((0.5, 2)):
@@ -75,6 +76,7 @@ def test_a_policy_without_a_critic_can_be_tuned_with_one():
     assert state.params["critic"]
 
 
+@pytest.mark.slow
 def test_only_learning_moves_the_policy_from_the_reference():
     config = tiny_config(Probe(), normalize_obs=True, learning_rate=0)
     config = config.replace(reward=KLPenalty(random_policy(config)))

@@ -27,6 +27,7 @@ def spread(tmp_path_factory):
     return runs.train(CONFIG, tmp_path_factory.mktemp("runs") / "spread", seeds=5, devices=2)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(2)
 def test_a_state_that_would_crowd_a_device_is_loaded_on_the_host(spread, monkeypatch):
     _, fitting = runs.load(spread, config=OWN)
@@ -37,6 +38,7 @@ def test_a_state_that_would_crowd_a_device_is_loaded_on_the_host(spread, monkeyp
     assert_same_bits(large, fitting)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(2)
 def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monkeypatch):
     sizes, choose = [], agents.pick_agents
@@ -54,6 +56,7 @@ def test_agents_are_evaluated_as_many_at_a_time_as_a_device_trained(spread, monk
     assert len(np.unique(found.returns, axis=0)) == 5
 
 
+@pytest.mark.slow
 def test_a_run_compiles_with_its_platforms_options(tmp_path, monkeypatch):
     monkeypatch.setattr(sharding, "compiler_options", lambda platform: {"no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):

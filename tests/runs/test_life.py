@@ -68,6 +68,7 @@ def exported(run, **options):
     return load_policy(runs.export(run, format="npz", config=OWN, **options))
 
 
+@pytest.mark.slow
 def test_extensions_and_schedules_resume_exactly(run, finished, capsys):
     shutil.rmtree(run / "checkpoints/4")
     shutil.rmtree(run / "checkpoints/3")
@@ -86,6 +87,7 @@ def test_extensions_and_schedules_resume_exactly(run, finished, capsys):
     assert_same_bits(*(runs.load(x, config=EXTENDED)[1] for x in (run, finished)))
 
 
+@pytest.mark.slow
 def test_a_longer_budget_goes_on_with_the_schedules_of_that_budget(run, finished):
     with pytest.raises(ValueError, match="can't be under the 128"):
         runs.resume(run, config=EXTENDED, total_timesteps=96)
@@ -101,6 +103,7 @@ def test_a_longer_budget_goes_on_with_the_schedules_of_that_budget(run, finished
     assert json.loads((run / "config.json").read_text())["earlier_timesteps"] == [128]
 
 
+@pytest.mark.slow
 def test_acting_needs_no_extension_and_takes_the_best_policy_or_other_physics(run, capsys):
     trainer = make_trainer(EXTENDED)
     first = jax.jit(jax.vmap(lambda key: trainer.run(trainer.init(key), 1)))(keys(2)).state
@@ -120,6 +123,7 @@ def test_acting_needs_no_extension_and_takes_the_best_policy_or_other_physics(ru
         make_trainer({"env": "CartPole-v1"}).evaluate(policy, keys(1)[0])
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_anothers_policies_and_network(run, tmp_path):
     flags = ["--total-timesteps", "2048", "--learning-rate", "0", "--seeds", "3", "--no-preset"]
     main(["train", ENV, "--init-from", str(run), *flags, "--out", str(new := tmp_path / "new")])
@@ -146,6 +150,7 @@ def test_a_run_starts_from_anothers_policies_and_network(run, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
+@pytest.mark.slow
 def test_a_result_from_python_becomes_the_run_that_train_writes(finished, tmp_path):
     result = jax.jit(jax.vmap(make_train(EXTENDED)))(keys(2))
     saved = runs.save(EXTENDED, jax.tree.map(lambda x: x[None], result), tmp_path / "nested")
@@ -160,6 +165,7 @@ def test_a_result_from_python_becomes_the_run_that_train_writes(finished, tmp_pa
         runs.save(EXTENDED, result.state, tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_chunks_of_one_agent_are_saved_whole_or_in_part_and_go_on(tmp_path, caplog):
     trainer = make_trainer(tiny_config(Probe()))
     run = jax.jit(partial(trainer.run, num_updates=1))
@@ -174,6 +180,7 @@ def test_chunks_of_one_agent_are_saved_whole_or_in_part_and_go_on(tmp_path, capl
     assert np.isnan(entropies).tolist() == [[True, False, False, False]]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_a_series_for_each_seed(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(run=None))
     runs.train(EXTENDED, tmp_path, seeds=2, wandb=True)
@@ -190,6 +197,7 @@ def test_weights_and_biases_gets_a_series_for_each_seed(tmp_path, monkeypatch):
     assert wandb.init.return_value.finish.call_count == 2
 
 
+@pytest.mark.slow
 def test_the_users_own_metrics_keep_their_axis_in_weights_and_biases(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
     runs.train(tiny_config("CartPole-v1", kernel="xla"), tmp_path, seeds=2, wandb=True)
@@ -201,6 +209,7 @@ def test_the_users_own_metrics_keep_their_axis_in_weights_and_biases(tmp_path, m
     assert not wandb.run.finish.called
 
 
+@pytest.mark.slow
 def test_a_saved_sweep_keeps_its_settings_apart(tmp_path, capsys):
     config = tiny_config("CartPole-v1", kernel="xla")
     hparams = {"learning_rate": jnp.array([1e-6, 7e-3] * 2), "vf_coef": jnp.array([0, 1.0] * 2)}

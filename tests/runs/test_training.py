@@ -41,6 +41,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_holds_what_the_one_call_gives(finished):
     expected = jax.jit(jax.vmap(make_train(CONFIG)))(keys(3, seed=5))
     config, state = runs.load(finished, config=OWN)
@@ -156,6 +157,7 @@ def test_a_folder_that_another_process_has_just_claimed_is_refused(tmp_path):
     claim.close()
 
 
+@pytest.mark.slow
 def test_evaluate_is_greedy_or_sampled(finished, capsys):
     stats = runs.evaluate(finished, config=OWN, num_episodes=50, greedy=False)
     greedy = runs.evaluate(finished, config=OWN, num_episodes=50)
@@ -180,6 +182,7 @@ def test_render_draws_each_step_of_one_episode(run, capsys):
         runs.render(run, config=OWN, seed_index=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["npz", "stablehlo"])
 def test_export_writes_the_chosen_seeds_policy(run, suffix, capsys):
     main(

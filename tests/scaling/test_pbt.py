@@ -24,10 +24,12 @@ def results():
     return jax.jit(jax.vmap(make_pbt(CONFIG, SPACE, population=8, interval=5)))(keys(8))
 
 
+@pytest.mark.slow
 def test_selection_does_not_make_the_host_wait_for_a_gpu():
     assert not host_waits(jax.jit(make_pbt(CONFIG, SPACE, population=4)).trace(keys(1)[0]))
 
 
+@pytest.mark.slow
 def test_the_fittest_comes_first_and_fitness_is_the_last_rounds_return(results):
     assert (np.diff(results.fitness) <= 0).all()
     last_round = results.metrics["episode_return"][..., 20:].mean(-1)
@@ -82,6 +84,7 @@ def test_selection_raises_the_rate_and_the_return(results):
     assert results.fitness.mean() > searched.fitness.mean() + 0.1
 
 
+@pytest.mark.slow
 def test_a_diverged_member_ranks_last_though_its_return_is_as_good():
     config = CONFIG.replace(env_params={"length": 2}, total_timesteps=128)
     space = {"learning_rate": Range(1e-6, 1e12, log=True)}

@@ -126,6 +126,7 @@ def test_replicas_stay_identical_under_other_rollouts(algorithm):
     assert_replicas_are_identical(*jax.jit(trainer.train)(keys(2)))
 
 
+@pytest.mark.slow
 @pytest.mark.every_python
 def test_replicas_stay_identical_and_play_different_episodes():
     start, run, trainer = shared_programs()

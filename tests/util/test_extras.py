@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from purejaxppo.util.extras import imported_when_used
 
 
@@ -24,6 +26,7 @@ def test_a_use_during_the_import_gets_the_real_module(tmp_path, monkeypatch):
     assert answer == sys.modules.pop("eager").answer == 42
 
 
+@pytest.mark.slow
 def test_discrete_actions_on_gymnax_import_nothing_heavy():
     script = """
 import sys, jax

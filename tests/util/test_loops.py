@@ -38,6 +38,7 @@ def test_a_scan_counts_each_of_its_iterations():
     assert count_operations(program.eqns) == 1 + 7
 
 
+@pytest.mark.slow
 @pytest.mark.every_python
 @pytest.mark.parametrize(("num_steps", "width"), [(1, 1), (7, 1), (12, 1), (12, 300), (7, 300)])
 def test_a_rollout_in_blocks_is_the_plain_scan(num_steps, width):

@@ -37,6 +37,7 @@ def random_params(network, x, rng):
     return jax.tree.map(lambda leaf: 0.3 * rng.normal(size=leaf.shape).astype("f"), shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(ACTIVATIONS)))
 def test_values_and_derivatives_match_a_textbook_mlp(seed):
     rng, activation = np.random.default_rng(seed), ACTIVATIONS[seed]
@@ -82,6 +83,7 @@ def start_of(config):
     return jax.eval_shape(make_trainer(config).init, jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_the_cnn_with_layer_norm_matches_flaxs_layers():
     cnn = CNN(channels=(3, 4), kernel_sizes=(3, 2), strides=(2, 1))
     config = tiny_config(
@@ -152,6 +154,7 @@ def test_the_initial_deviation_can_be_swept():
     assert_close(np.exp(swept.params["actor"]["log_std"]), np.repeat([[0.1], [2.0]], 4, axis=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_critic_can_have_layers_of_its_own(shared, tmp_path):
     config = tiny_config("Pendulum-v1", critic_hidden_sizes=(5, 6), shared_trunk=shared)

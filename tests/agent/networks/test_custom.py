@@ -115,6 +115,7 @@ def test_a_built_nnx_module_must_come_through_a_function():
     assert (params["actor"]["actor"]["kernel"] == built.actor.kernel[...]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [

@@ -60,6 +60,7 @@ def test_the_lstm_is_flaxs_with_a_forget_bias_of_one():
     assert_close(apply(X, ended=NEVER)[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layers", "reach"), [(1, 2), (2, 4)])
 def test_the_transformer_sees_just_its_window_and_the_order_in_it(layers, reach):
     settings = Transformer(size=6, window=3, heads=2, layers=layers)

@@ -20,6 +20,7 @@ from tests.probes import Probe, box
 pytestmark = pytest.mark.usefixtures("kernel_is_built")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -100,6 +101,7 @@ def test_parameters_that_devices_share_get_the_sum_of_their_gradients():
     assert_close(gradient(passes.train), gradient(passes.reference), 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 def test_an_export_and_a_program_that_jit_shares_out_are_plain_jax():
     train = jax.jit(jax.vmap(make_train(tiny_config(Probe(), network="gru", kernel="fused"))))
     mesh = jax.make_mesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))

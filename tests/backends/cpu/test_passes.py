@@ -62,6 +62,7 @@ def check_against_plain(passes, cases):
             assert_agree(trained, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(SHAPES))
 def test_odd_shapes(seed, kind):
@@ -74,6 +75,7 @@ def test_odd_shapes(seed, kind):
     check_against_plain(passes, [(params, data._replace(inputs=x), cotangents) for x in inputs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [24, 29])
 def test_an_image_at_the_start_of_a_vector(length):
     spaces = {"a": box(0, 1, (3,)), "b": box(0, 1, (length,)), "privileged": box(0, 1, (40,))}
@@ -93,6 +95,7 @@ def test_bytes_give_the_bits_of_floats(dtype, hidden):
         assert_same_bits(*(run(data._replace(inputs=(y,))) for y in (x, x.astype("f"))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("inputs", [3, 70])
 def test_huge_values_nan_and_infinity(activation, inputs):
@@ -132,6 +135,7 @@ def test_an_empty_batch_has_a_zero_gradient():
     np.testing.assert_array_equal(gradient, 0 * params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)])
 def test_nested_vmap_is_one_call_with_the_bits_of_separate_ones(outer):
     rng, network = np.random.default_rng(0), network_for(network="gru")
@@ -152,6 +156,7 @@ def test_nested_vmap_is_one_call_with_the_bits_of_separate_ones(outer):
         assert_same_bits(at(results, i, j), single(*one))
 
 
+@pytest.mark.slow
 @pytest.mark.every_python
 def test_every_other_derivative_matches_plain_jax():
     passes, (params, data, _) = draw(network_for(), np.random.default_rng(0))

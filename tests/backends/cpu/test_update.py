@@ -123,6 +123,7 @@ def check_against_plain(inputs, clip_value=True):
     return expected.rows[:, -2:].T.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KERNEL_TEST_SHAPES", 4))))
 def test_odd_shapes(seed, kind):
@@ -157,6 +158,7 @@ def test_muon_counts_only_the_steps_that_it_takes():
     assert [count for _, count in counts] == [11, 11]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", ["discrete", "box"])
 @pytest.mark.parametrize("field", ["obs", "log_prob", "advantage", "target", "value"])
 def test_a_step_that_is_not_finite_is_dropped(actions, field):
@@ -166,6 +168,7 @@ def test_a_step_that_is_not_finite_is_dropped(actions, field):
         assert check_against_plain(inputs) == [[1, 0, 1], [0, 1, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_clipped_samples_are_left_out_of_the_backward_pass_without_a_trace(kind):
     spaces, settings = random_settings(3, kind)

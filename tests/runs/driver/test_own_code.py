@@ -69,6 +69,7 @@ OBJECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTS)
 def test_a_resume_refuses_another_object(name, tmp_path):
     first, same, other = (config_with(**OBJECTS[name](x)) for x in (1.0, 1.0, 5.0))
@@ -78,11 +79,13 @@ def test_a_resume_refuses_another_object(name, tmp_path):
     assert runs.read_metrics(runs.resume(run, config=same, total_timesteps=32))["step"].size == 2
 
 
+@pytest.mark.slow
 def test_an_environment_that_ignores_its_seed_is_not_taken_for_another(tmp_path):
     run = runs.train(config := config_with(env=PaysOnHost(None)), tmp_path)
     assert runs.resume(run, config=config) == run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [lambda x: x.pop("own_code"), lambda x: x.update(jax="0.1")])
 def test_a_folder_whose_digest_is_missing_or_of_other_versions_goes_on(edit, tmp_path):
     file = runs.train(config_with(), tmp_path) / "config.json"

@@ -33,6 +33,7 @@ def case(request):
     )
 
 
+@pytest.mark.slow
 def test_stablehlo(case):
     policy, sample, steps, actions = case
     exported = jax.export.deserialize(as_bytes(policy, "stablehlo", sample))
@@ -46,6 +47,7 @@ def test_stablehlo(case):
         assert_close(action, expected, 0, 1e-5)
 
 
+@pytest.mark.slow
 def test_onnx_is_checked_against_true_float32():
     def step(obs):
         """A GPU's rounding, in the branch that is run but not converted."""

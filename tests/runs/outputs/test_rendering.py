@@ -12,6 +12,7 @@ from purejaxppo.envs.drawing import drawer_for
 from tests.helpers import keys, pick
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Pendulum-v1", "Catch-bsuite", "jumanji/Snake-v1", "navix/Navix-Empty-Random-5x5-v0"]
 )

@@ -30,6 +30,7 @@ def write_run(path, final_returns, updates=40, **settings):
     return str(path)
 
 
+@pytest.mark.slow
 def test_a_report_compares_runs_in_one_self_contained_page(tmp_path, capsys):
     first = write_run(tmp_path / "_<a>$^$/run", [0.5, 100, 200, 9000])
     second = write_run(tmp_path / "b/run", [60], updates=16, gamma=0.5)
@@ -60,6 +61,7 @@ def test_the_curve_is_the_interquartile_mean_inside_its_interval(tmp_path):
     assert 0.5 <= low < 150 < high <= 9000
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_run_with_one_update_and_no_episode_still_has_a_report(tmp_path):
     assert (
@@ -81,6 +83,7 @@ def test_a_held_metric_is_drawn_only_where_it_was_measured():
     assert run.finals.tolist() == [4]
 
 
+@pytest.mark.slow
 def test_labels_the_metric_and_the_size_can_be_chosen(tmp_path):
     folders = [write_run(tmp_path / name, [1, 2]) for name in "ab"]
     flags = ["--labels", "base", "$ours$", "--metric", "approx_kl", "--size", "3.25", "2"]

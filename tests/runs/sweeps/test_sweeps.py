@@ -52,6 +52,7 @@ def assert_same_files(folder, finished):
         assert (folder / name).read_text() == (finished.path / name).read_text()
 
 
+@pytest.mark.slow
 def test_traced_settings_and_fresh_seeds_share_one_program(finished):
     assert len(COMPILED) == 1
     assert len(list(finished.path.glob("batches/group-0/*.npz"))) == 4
@@ -71,6 +72,7 @@ def test_the_best_comes_first_and_what_diverged_last(finished):
     )
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_of_plain_runs_and_the_fresh_seeds_are_new(finished):
     def score(key):
         state = make_train(finished.best)(key).state
@@ -135,6 +137,7 @@ def test_a_sweep_goes_on_from_the_middle_of_a_batch(finished, tmp_path, monkeypa
     assert json.loads((smaller / "sweep.json").read_text())["max_parallel"] == 3
 
 
+@pytest.mark.slow
 def test_a_damaged_batch_is_trained_again_and_is_named(finished, tmp_path, caplog):
     folder = shutil.copytree(finished.path, tmp_path / "sweep")
     (folder / "batches/group-0/5-10.npz").write_bytes(b"PK\3\4")
@@ -187,6 +190,7 @@ def test_static_settings_get_a_program_each_and_keep_their_own_scores(tmp_path):
     np.testing.assert_array_equal(expected, [4, 4, 2, 2, np.nan, np.nan])
 
 
+@pytest.mark.slow
 def test_a_ranking_of_settings_that_changed_nothing_gets_a_warning(finished, tmp_path, caplog):
     runs.resume(finished.path, config={"env": CONFIG.env})
     assert "means nothing" not in caplog.text
