@@ -99,10 +99,10 @@ def synthetic_inputs(like: Inputs, seed: int = 0, corner: Corner = _ORDINARY) ->
         value=acted.value + 0.6 * random.permuted(offsets),
     )
     # With a second moment that is already large, Adam's step is proportional to the gradient.
-    zeros = np.zeros(optax.tree.size(params), np.float32)
+    zeros: Any = np.zeros(optax.tree.size(params), np.float32)
     square = zeros + (1e-4 if corner.adam_steps else 0)
-    moments: Any = np.float32(corner.adam_steps), zeros, square
-    opt_state = with_moments(like.opt_state, params, AdamState(*moments, layout=()))
+    count: Any = np.float32(corner.adam_steps)
+    opt_state = with_moments(like.opt_state, params, AdamState(count, zeros, square, layout=()))
     if optimizer_of(opt_state) == "muon":
         opt_state = optax.tree.set(opt_state, ns_coeffs=np.array([3.4, -4.7, 2.0]))
     numbers = corner._asdict() | {"learning_rate": corner.learning_rate / steps}

@@ -58,7 +58,7 @@ def small_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
 
     def run(jaxpr: core.Jaxpr, carry: Any, x: Any, *between: Array) -> list[Array]:
         arguments = *program.consts, *jax.tree.leaves((carry, x)), *between
-        return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*arguments)  # type: ignore[no-any-return]
+        return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*arguments)
 
     def whole_step(carry: Any, x: Any) -> Any:
         return jax.tree.unflatten(structure, run(last, carry, x, *run(first, carry, x)))
