@@ -17,6 +17,7 @@ nav:
       - sweeps.md
       - rewards.md
       - export.md
+      - robots.md
       - gpu.md
       - devices.md
   - Reference:

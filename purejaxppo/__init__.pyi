@@ -14,11 +14,14 @@ from .config import (
     PPOPenalty,
     QLearning,
     Range,
+    Scale,
     Transformer,
 )
 from .core.advantages import gae
 from .core.types import EpisodeStats, TrainResult, TrainState
+from .extensions.distillation import Distill
 from .extensions.minibatch import Minibatch, Steps
+from .extensions.symmetry import Symmetry
 from .extensions.update import Update
 from .presets import preset
 from .scaling.pbt import PBTResult, make_pbt
@@ -34,6 +37,7 @@ __all__ = [
     "TRPO",
     "AdaptiveKL",
     "Config",
+    "Distill",
     "EpisodeStats",
     "Minibatch",
     "NStep",
@@ -42,8 +46,10 @@ __all__ = [
     "Policy",
     "QLearning",
     "Range",
+    "Scale",
     "ShardedTrainer",
     "Steps",
+    "Symmetry",
     "TrainResult",
     "TrainState",
     "Trainer",

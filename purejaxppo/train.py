@@ -1,6 +1,7 @@
 """Training: `Trainer.init`, then a scan of `Trainer._update`, whole or in chunks."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -12,6 +13,7 @@ from purejaxppo.agent.observations import updated_obs_moments
 from purejaxppo.agent.policy import Policy, playing_in
 from purejaxppo.algorithms import algorithm_class
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
+from purejaxppo.algorithms.recompute import learn_with_fresh_advantages
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.core.advantages import explained_variance
 from purejaxppo.core.optimizers import with_weight_decay
@@ -54,7 +56,8 @@ class Trainer:
         self.algorithm = algorithm(self.setup, self.extensions)
         if config.extensions or config.log_info:  # their mistakes only show in an update
             with tracing_for("cpu"):
-                jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
+                after, _ = jax.eval_shape(lambda: self._update(self.init(jax.random.key(0))))
+            self.setup.keep_fields_of(after)
 
     def init(
         self,
@@ -147,7 +150,10 @@ class Trainer:
         state, batch = hooks.after_advantages(state, policy, targets, batch)
 
         # 6. Learn: take epochs of minibatch gradient steps.
-        state, losses = algorithm.learn(state, policy, batch, learn_key)
+        learn = algorithm.learn
+        if config.recompute_advantages:
+            learn = partial(learn_with_fresh_advantages, algorithm, hooks, rollout, targets)
+        state, losses = learn(state, policy, batch, learn_key)
         if config.extra_critic_steps:
             state, losses = extra_critic_steps(algorithm, state, policy, batch, losses, learn_key)
         if config.weight_decay:

@@ -21,9 +21,9 @@ SECTIONS = {
     "Settings": """Config preset CNN GRU LSTM Transformer AdaptiveKL NStep PPOPenalty TRPO A3C
         REINFORCE QLearning""",
     "The maths": "gae clipped_objective Steps",
-    "Extensions": "Update Minibatch",
+    "Extensions": "Update Minibatch Symmetry Distill",
     "Files": "save_checkpoint load_checkpoint load_policy",
-    "Many agents": "make_sharded_trainer ShardedTrainer make_pbt PBTResult Range",
+    "Many agents": "make_sharded_trainer ShardedTrainer make_pbt PBTResult Range Scale",
     "Runs and sweeps": """runs.train runs.resume runs.save runs.load runs.dataframe
         runs.read_metrics runs.evaluate runs.diagnose runs.Finding runs.report runs.export
         runs.render runs.record runs.sweep runs.SweepResult runs.Trial""",

@@ -159,7 +159,7 @@ class BoxActions(struct.PyTreeNode):
 
     def to_env(self, action: Array) -> Array:
         """Rescale to the environment's bounds and clip. A NaN becomes the centre of the range."""
-        bounded, (centre, half_range) = self.bounded, self._units
+        bounded, (centre, half_range) = self.bounded, self.units
         action = jnp.where(jnp.isfinite(action), action, 0.0)
         action = action.reshape(action.shape[:-1] + self.shape)
         if self.squashed:
@@ -181,7 +181,7 @@ class BoxActions(struct.PyTreeNode):
 
     def from_env(self, action: Array) -> Array:
         """Invert `to_env`, taking the sample nearest the centre that gives this action."""
-        centre, half_range = self._units
+        centre, half_range = self.units
         action = (action - centre) / jnp.where(half_range > 0, half_range, 1)
         if self.squashed:
             unsquashed = jnp.arctanh(jnp.clip(action, -_NEARLY_ONE, _NEARLY_ONE))
@@ -190,7 +190,7 @@ class BoxActions(struct.PyTreeNode):
         return action.reshape(*batch_shape, self.size).astype(jnp.float32)
 
     @property
-    def _units(self) -> tuple[Array, Array]:
+    def units(self) -> tuple[Array, Array]:
         """Return `(centre, half_range)`: a sample `x` is the action `centre + half_range * x`."""
         bounded = self.bounded
         half_range = jnp.where(bounded, (self.high - self.low) / 2, 1.0)

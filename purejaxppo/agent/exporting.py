@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
+from purejaxppo.agent import history
 from purejaxppo.agent.observations import PRIVILEGED, Field
 from purejaxppo.core.normalize import Moments
 from purejaxppo.core.types import Flat, PyTree
@@ -57,8 +58,10 @@ def as_bytes(policy: Any, format: str, sample: Flat) -> bytes:
         sample: A batch of observations, on which an ONNX model is checked against the policy.
     """
     step = _greedy_step(policy)
-    inputs = {"obs": _without_privileged(policy.observations.unflatten(sample))}
-    if policy.network.recurrent:
+    layout = policy.observations
+    obs = history.frame_layout(layout).unflatten(history.frame_at(layout, sample, -1))
+    inputs = {"obs": _without_privileged(obs) if layout.has_privileged else obs}
+    if policy.has_carry:
         start = jnp.zeros_like(ravel_pytree(policy.initial_carry())[0])
         inputs["carry"] = jax.jit(jax.vmap(step, (0, None)))(inputs["obs"], start)[1]
     return to_onnx(step, inputs) if format == "onnx" else _to_stablehlo(step, inputs)
@@ -67,11 +70,11 @@ def as_bytes(policy: Any, format: str, sample: Flat) -> bytes:
 def _greedy_step(policy: Any) -> Callable[..., Any]:
     """Return the function to export, which acts on one observation.
 
-    For a recurrent policy it also takes and returns the carry, as one vector of differences from
-    the initial carry. So whatever the network, a vector of zeros starts an episode.
+    For a policy with a memory or a history it also takes and returns the carry, as one vector of
+    differences from the initial carry. So a vector of zeros always starts an episode.
     """
     policy = policy.replace(epsilon=None)  # the greedy action is the largest Q-value's either way
-    if not policy.network.recurrent:
+    if not policy.has_carry:
         return policy.act
     initial, unravel = ravel_pytree(policy.initial_carry())
 

@@ -41,6 +41,9 @@ class Field:
         categories: For a `Discrete` space, its size. Such a field is one-hot encoded.
         divisor: What integers, such as pixels, are divided by to lie within -1 and 1.
         start: The value of the first category.
+        history: How many steps' observations the array holds. See `history.py`.
+        frame_shape: If that is more than one, the shape of each.
+        shown_to_actor: Whether the actor reads the array although it is under `"privileged"`.
     """
 
     path: tuple[Any, ...]
@@ -49,6 +52,9 @@ class Field:
     categories: int | None = None
     divisor: float | tuple[float, ...] = 1.0
     start: int = 0
+    history: int = 1
+    frame_shape: tuple[int, ...] = ()
+    shown_to_actor: bool = False
 
     @property
     def name(self) -> str:
@@ -59,12 +65,17 @@ class Field:
         return math.prod(self.shape)
 
     @property
+    def one_frame(self) -> tuple[int, ...]:
+        """The shape that the environment gives."""
+        return self.frame_shape if self.history > 1 else self.shape
+
+    @property
     def is_mask(self) -> bool:
-        return MASK in self.path and not self.is_privileged
+        return MASK in self.path and PRIVILEGED not in self.path
 
     @property
     def is_privileged(self) -> bool:
-        return PRIVILEGED in self.path
+        return PRIVILEGED in self.path and not self.shown_to_actor
 
     @property
     def is_quantity(self) -> bool:
@@ -79,7 +90,8 @@ class Field:
         if self.categories is not None:
             index = rows.ravel().astype(jnp.int32)
             index = index - self.start if self.start else index
-            return jax.nn.one_hot(index, self.categories, dtype=jnp.float32)
+            one_hot = jax.nn.one_hot(index, self.categories, dtype=jnp.float32)
+            return one_hot.reshape(len(rows), self.size * self.categories)
         if self.divisor != 1:
             return rows.astype(jnp.float32) / jnp.array(self.divisor, jnp.float32)
         return rows if rows.dtype in (jnp.bool, jnp.uint8) else rows.astype(jnp.float32)
@@ -133,6 +145,11 @@ class Observations:
     def batch_shapes(self, batch_size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         """Return the shapes and dtypes of a `Flat` batch, to trace a network with."""
         return tuple(jax.ShapeDtypeStruct((batch_size, x.size), x.dtype) for x in self.fields)
+
+    @property
+    def history(self) -> int:
+        """How many steps' observations the actor sees at once."""
+        return max(field.history for field in self.fields)
 
     @property
     def has_privileged(self) -> bool:

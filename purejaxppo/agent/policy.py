@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from purejaxppo.agent import history
 from purejaxppo.agent.distributions import ActionArray, Actions, BoxActions, epsilon_greedy, masked
 from purejaxppo.agent.exporting import export_policy
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
@@ -49,7 +50,9 @@ class Policy(struct.PyTreeNode):
     action_array: ActionArray | None = struct.field(pytree_node=False, default=None)
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
-        """Return a legal action for each observation. A recurrent policy needs `step` instead.
+        """Return a legal action for each observation.
+
+        A policy that is recurrent, or has an `obs_history`, needs `step` instead.
 
         Args:
             obs: `[..., *obs_shape]`, nested as the environment nests it. A `"privileged"` part may
@@ -60,9 +63,10 @@ class Policy(struct.PyTreeNode):
         Returns:
             Actions with the batch axes of `obs`, ready for the environment's `step`.
         """
-        if self.network.recurrent:
+        if self.has_carry:
+            kind = "is recurrent" if self.network.recurrent else "has an obs_history"
             raise ValueError(
-                "This policy is recurrent, so act would forget the episode so far. Start with "
+                f"This policy {kind}, so act would forget the episode so far. Start with "
                 "carry = policy.initial_carry(), and use action, carry = policy.step(obs, carry)."
             )
         return self.step(obs, self.initial_carry(), key)[0]
@@ -72,7 +76,7 @@ class Policy(struct.PyTreeNode):
 
         Args:
             obs: `[..., *obs_shape]`, including any `"privileged"` part.
-            carry: The recurrent state that goes with `obs`. The default starts an episode.
+            carry: What `step` would be given with `obs`. The default starts an episode.
 
         Returns:
             The critic's values, `[...]`, or after Q-learning, the largest Q-values.
@@ -83,18 +87,30 @@ class Policy(struct.PyTreeNode):
         if not self.network.has_critic and self.epsilon is None:
             raise ValueError("This policy was trained without a critic, so it has no value.")
         carry = self.initial_carry() if carry is None else carry
-        outputs = self._outputs(self.observations.flatten(obs), carry)
+        outputs = outputs_for(self, obs, carry, needs_privileged=True)
         return outputs.value * reward_scale(self.return_moments)
 
     def initial_carry(self) -> PyTree:
-        """Return the recurrent state at the start of an episode, to pass to `step`.
+        """Return the memory and the history at the start of an episode, to pass to `step`.
 
-        The same carry starts a batch of episodes too. A feed-forward policy's is `()`.
+        The same carry starts a batch of episodes too. For a policy with neither, it is `()`.
         """
-        return self.network.initial_carry()
+        if self.observations.history == 1:
+            return self.network.initial_carry()
+        stacked = [field for field in self.observations.fields if field.history > 1]
+        return {
+            "network": self.network.initial_carry(),
+            "history": tuple(jnp.zeros(field.size, jnp.float32) for field in stacked),
+            "started": jnp.float32(0),
+        }
+
+    @property
+    def has_carry(self) -> bool:
+        """Whether the policy remembers earlier steps, and so needs `step` in place of `act`."""
+        return self.network.recurrent or self.observations.history > 1
 
     def step(self, obs: PyTree, carry: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
-        """Act, and advance the network's recurrent state.
+        """Act, and advance the network's memory and the history of observations.
 
         Args:
             obs: As for `act`.
@@ -104,8 +120,7 @@ class Policy(struct.PyTreeNode):
         Returns:
             `(action, carry)`: the actions as from `act`, and the carry for the next step.
         """
-        flat = self.observations.flatten(obs, needs_privileged=False)
-        outputs = self._outputs(flat, carry)
+        outputs = outputs_for(self, obs, carry)
         noise = 0.0 if key is None else self.actions.noise(key, outputs.actor.location.shape[:-1])
         action = self.actions.to_env(self.actions.sample(outputs.actor, noise))
         if self.action_array:
@@ -138,14 +153,6 @@ class Policy(struct.PyTreeNode):
         check_is_one(self)
         export_policy(self, Path(path))
 
-    def _outputs(self, obs: Flat, carry: PyTree) -> Outputs:
-        """Run the network on a user's batch, whose carry may have any batch axes, or none."""
-        batch_shape = obs[0].shape[:-1]
-        carry = batch_of_carries(carry, self.initial_carry(), batch_shape)
-        outputs: Outputs = for_each_platform(lambda: frozen_forward(self)(obs, carry))
-        carry = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), outputs.carry)
-        return outputs._replace(carry=carry)
-
 
 def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None) -> Policy:
     """Read a policy that `Policy.save` wrote. No environment is needed.
@@ -167,6 +174,44 @@ def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None
     if role is not None:
         raise ValueError(f"{path} is a reward model. Use purejaxppo.rewards.load_reward_model.")
     return Policy(**fields)
+
+
+def outputs_for(
+    policy: Policy, obs: PyTree, carry: PyTree, *, needs_privileged: bool = False
+) -> Outputs:
+    """Run the network on a user's raw observations, with a carry as from `Policy.step`."""
+    layout = policy.observations
+    flat = history.frame_layout(layout).flatten(obs, needs_privileged=needs_privileged)
+    batch_shape = flat[0].shape[:-1]
+    carry = batch_of_carries(carry, policy.initial_carry(), batch_shape)
+    if layout.history == 1:
+        outputs: Outputs = for_each_platform(lambda: frozen_forward(policy)(flat, carry))
+        after = outputs.carry
+    else:
+        flat, stored = _with_history(layout, flat, carry["history"], carry["started"] > 0)
+        outputs = for_each_platform(lambda: frozen_forward(policy)(flat, carry["network"]))
+        started = jnp.ones_like(carry["started"])
+        after = {"network": outputs.carry, "history": stored, "started": started}
+    after = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), after)
+    return outputs._replace(carry=after)
+
+
+def _with_history(
+    layout: Observations, frame: Flat, stored: Flat, has_started: Array
+) -> tuple[Flat, Flat]:
+    """Add a frame to a carry's history. Return the network's input, and the next `stored`."""
+    first, indices = history.at_start(layout, frame), range(len(frame))
+    stacked = [index for index in indices if layout.fields[index].history > 1]
+    earlier = list(first)
+    for index, rows in zip(stacked, stored, strict=True):
+        earlier[index] = rows.reshape(first[index].shape).astype(layout.fields[index].dtype)
+    has_started = has_started.reshape(*frame[0].shape[:-1], 1)
+    later = history.pushed(layout, tuple(earlier), frame)
+    obs = tuple(
+        jnp.where(has_started, later[i], first[i]) if i in stacked else frame[i] for i in indices
+    )
+    kept = (obs[i].reshape(x.shape).astype(x.dtype) for i, x in zip(stacked, stored, strict=True))
+    return obs, tuple(kept)
 
 
 def forward(policy: Policy, obs: Flat, carry: PyTree = (), ended: Array | None = None) -> Outputs:

@@ -57,7 +57,7 @@ class Algorithm(ABC):
     def collect(self, state: TrainState, policy: Policy, key: Array) -> Collected:
         """Act for `num_steps` in each environment."""
         if self.pool:
-            return collect_from_pool(self.pool, state, policy, key)
+            return collect_from_pool(self.pool, self.env, state, policy, key)
         collected = collect_rollout(self.env, state, policy, key, self.config.num_steps)
         if self.env.hides_information:
             return with_waiting_player(self.env, state, policy, collected, key)
@@ -99,18 +99,21 @@ class GradientDescent(Algorithm):
         self, state: TrainState, policy: Policy, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
         """Shuffle the batch for each epoch, and take a gradient step on each of its minibatches."""
-        minibatches = self.minibatches(batch, key)
+        result = self.take_steps(state, policy, batch, self.minibatches(batch, key), key)
+        state = state.replace(params=result.params, opt_state=result.opt_state)
+        return state, result.metrics.summary()
+
+    def take_steps(
+        self, state: TrainState, policy: Policy, batch: Batch, minibatches: Array | None, key: Array
+    ) -> sgd.Optimized:
+        """Take a gradient step on each row of `minibatches`, which index the batch."""
         loss: sgd.Loss = partial(self.loss, policy, state.hparams)
         loss = self.extensions.add_losses(loss, state, policy, batch, key)
         # Try the fused kernel, which returns None unless `loss` is PPO's own, unmodified.
-        result = self.backend.fused_steps(loss, self.loss, policy, state, batch, minibatches)
-        if result is None:
-            optimizer = self.backend.optimizer(state.params)
-            result = sgd.descend(
-                loss, optimizer, state.opt_state, batch, minibatches, state.hparams
-            )
-        state = state.replace(params=result.params, opt_state=result.opt_state)
-        return state, result.metrics.summary()
+        if fused := self.backend.fused_steps(loss, self.loss, policy, state, batch, minibatches):
+            return fused
+        optimizer = self.backend.optimizer(state.params)
+        return sgd.descend(loss, optimizer, state.opt_state, batch, minibatches, state.hparams)
 
     def minibatches(self, batch: Batch, key: Array) -> Array | None:
         """Return the samples of each gradient step, or None for one step on the whole batch."""

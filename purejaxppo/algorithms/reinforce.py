@@ -43,7 +43,7 @@ class ReinforceAlgorithm(A2CAlgorithm):
         count = len(state.envs.obs[0])
         envs = self.env.reset(jax.random.split(reset_key, count), state.env_params)
         envs = envs._replace(pool=state.envs.pool)
-        state = state.replace(envs=envs, carry=repeated(policy.initial_carry(), count))
+        state = state.replace(envs=envs, carry=repeated(policy.network.initial_carry(), count))
         collected = super().collect(state, policy, key)
         rollout = collected.rollout
         rollout = rollout._replace(truncated=rollout.truncated.at[-1].set(True))

@@ -236,7 +236,8 @@ def why_no_gpu_kernel(config: Config, network: Network, actions: AnyActions) -> 
         return "the GPU kernel has no privileged observations or critic_hidden_sizes"
     if isinstance(actions, MultiDiscreteActions):
         return "the GPU kernel has no multi-discrete actions"
-    inputs = sum(x.categories or x.size for x in network.observations.fields if not x.is_mask)
+    fields = [field for field in network.observations.fields if not field.is_mask]
+    inputs = sum(field.size * (field.categories or 1) for field in fields)
     return why_too_large(inputs, config.hidden_sizes, actions.size)
 
 

@@ -23,6 +23,7 @@ from purejaxppo.config.fields import FIELDS
 from purejaxppo.config.records import as_once_meant, from_record, is_custom, read_values, to_record
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import env_of
+from purejaxppo.envs.model_params import naming
 from purejaxppo.loop.hparams import (
     check_same_meaning,
     meaning_of_params,
@@ -180,8 +181,18 @@ class Checkpoint:
         arrays = _added_hparams(self.record, batch_shape) | arrays
         on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
 
+        def as_stored(params: Any, prefix: str) -> Any:
+            """Add the fields of a simulator's model that only the stored state has named."""
+            return naming(params, (x.removeprefix(prefix) for x in arrays if x.startswith(prefix)))
+
         def fresh_state() -> TrainState:
             state = trainer.init(jax.random.key(0))
+            state = state.replace(
+                env_params=as_stored(state.env_params, "env_params/"),
+                configured=state.configured.replace(
+                    env_params=as_stored(state.configured.env_params, "configured/env_params/")
+                ),
+            )
             state = state.replace(opt_state=None, critic_opt_state=None) if only_to_act else state
             return jax.tree.map(lambda x: jax.lax.broadcast(x, batch_shape), state)
 

@@ -33,7 +33,7 @@ from purejaxppo.core.types import (
 )
 from purejaxppo.envs.pools import KeptStarts
 from purejaxppo.envs.randomized import RandomizedState
-from purejaxppo.envs.suites.physics import PhysicsParams
+from purejaxppo.envs.sim_to_real import Delayed
 from purejaxppo.envs.suites.shared import Timed
 from purejaxppo.extensions.builtin import EvaluationState
 from purejaxppo.rewards.adversarial import Discriminator
@@ -62,12 +62,12 @@ _NAMES: dict[type, dict[str, str]] = {
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
     Moments: _unchanged("mean var weight clip"),
     RewardPeak: _unchanged("size quiet patience"),
-    EnvBatch: _unchanged("obs state pool"),
+    EnvBatch: _unchanged("obs state pool delayed"),
     KeptStarts: {**_unchanged("ready progress carry"), "key_data": "key"},
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
     RandomizedState: _unchanged("inner drawn"),
+    Delayed: _unchanged("actions steps"),
     Timed: _unchanged("inner time"),
-    PhysicsParams: _unchanged("max_steps_in_episode"),
     PenaltyState: _unchanged("beta_factor"),
     A3CState: _unchanged("stale_params"),
     ReinforceState: _unchanged("baseline"),

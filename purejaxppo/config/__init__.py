@@ -14,4 +14,4 @@ from purejaxppo.config.fields import (
 )
 from purejaxppo.config.mapping import as_config
 from purejaxppo.config.networks import CNN, GRU, LSTM, Transformer
-from purejaxppo.config.ranges import Range
+from purejaxppo.config.ranges import Range, Scale

@@ -100,6 +100,21 @@ def counts(name: str, value: Any) -> tuple[int, ...]:
     return tuple(layer_size(f"{name}[{index}]", item) for index, item in enumerate(value))
 
 
+def noise(name: str, value: Any) -> Any:
+    """Accept a standard deviation, one for each feature, or a dict of either by part."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _deviations(f"{name}[{key!r}]", x) for key, x in value.items()}
+    return _deviations(name, 0.0 if value is None else value)
+
+
+def _deviations(name: str, value: Any) -> float | tuple[float, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and value:
+        return tuple(number(0)(f"{name}[{index}]", x) for index, x in enumerate(value))
+    return float(number(0)(name, value))
+
+
 def switch(name: str, value: Any) -> bool:
     if getattr(value, "shape", ()) != () or value not in (True, False):
         raise ValueError(f"{name}={value!r} must be True or False.")

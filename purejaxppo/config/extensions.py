@@ -1,9 +1,10 @@
 """The checks of `Config.extensions`, `schedules` and `log_info` that need no JAX."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from typing import Any
 
 from purejaxppo.config import checks
@@ -77,6 +78,16 @@ def info_entry(logged: str) -> tuple[str, str | None]:
     """Split `"speed:mean"` into the entry's name and its reduction, if it has one."""
     entry, _, reduction = logged.rpartition(":")
     return (entry, reduction) if entry and reduction in REDUCTIONS else (logged, None)
+
+
+def matching_entries(entry: str, known: Collection[str]) -> list[str]:
+    """Return the entries of `info` that a name stands for. In it, `*` is any text."""
+    if "*" not in entry or entry in known:
+        return [entry]
+    pattern = re.sub(r"[?[]", r"[\g<0>]", entry)  # these two are plain text
+    if found := [name for name in known if fnmatchcase(name, pattern)]:
+        return found
+    raise ValueError(f"log_info's {entry!r} matches none of: {', '.join(known) or 'no entries'}.")
 
 
 @dataclass(frozen=True, kw_only=True)

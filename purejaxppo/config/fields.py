@@ -43,7 +43,7 @@ from purejaxppo.config.extensions import (
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
 from purejaxppo.config.parts import setting_fields, static, traced
-from purejaxppo.config.ranges import check_randomize
+from purejaxppo.config.ranges import check_delay, check_randomize
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
 # For each part, the names of its built-in choices, and the default settings of each.
@@ -77,6 +77,9 @@ class Config:
         None, checks.optional(checks.keywords), "its constructor's arguments", text.TABLE
     )
     randomize: Any = static(None, check_randomize, "domain randomisation", text.TABLE_OR_SWITCH)
+    obs_history: int = static(1, checks.whole(1, 1000), "observations that the actor sees at once")
+    obs_noise: Any = static(0.0, checks.noise, "std of the actor's noise in training", text.TABLE)
+    action_delay: Any = static(0, check_delay, "steps until an action arrives: N or LOW:HIGH")
     total_timesteps: int = static(500_000, checks.timesteps, "environment steps for each agent")
 
     num_envs: int = static(16, checks.count, "environments stepped in parallel")
@@ -104,6 +107,8 @@ class Config:
     stagger_resets: bool = static(False, checks.switch, "spread out the episodes' starts")
     squash_actions: bool = static(False, checks.switch, "pass Box actions through tanh")
     privileged_critic: bool = static(False, checks.switch, "show the critic more than the actor")
+    privileged_actor: bool = static(False, checks.switch, "show the actor that too, as a teacher")
+    recompute_advantages: bool = static(False, checks.switch, "estimate them before each epoch")
 
     network: Any = static("mlp", check_network, ", ".join(NETWORKS))
     hidden_sizes: tuple[int, ...] = static((64, 64), checks.counts, "layer widths", text.SIZES)
@@ -213,6 +218,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 POLICY_FIELDS = (
     "network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm",
     "distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic",
+    "privileged_actor", "obs_history",
 )  # fmt: skip
 
 
@@ -321,6 +327,9 @@ def _check_suits_algorithm(config: Config) -> None:
             f"advantage={config.advantage!r} needs a critic, and {algorithm} has none: it learns "
             "from the returns of whole episodes. See algorithm.returns."
         )
+    is_like_ppo = built_in_name("algorithm", config.algorithm) in ("ppo", None)
+    if config.recompute_advantages and not is_like_ppo:
+        raise ValueError(f"recompute_advantages is for PPO, and not {algorithm}. Set it to False.")
     hooks = [x for x in HOOKS if x != "init" and callable(getattr(config.algorithm, x, None))]
     if hooks and not any(extension is config.algorithm for extension in config.extensions):
         raise ValueError(

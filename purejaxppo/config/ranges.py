@@ -8,6 +8,8 @@ from typing import Any
 from purejaxppo.config import checks
 from purejaxppo.config.text import parse_word
 
+_SCALE = "scale:"  # before a range, as text
+
 
 @dataclass(frozen=True)
 class Range:
@@ -38,6 +40,37 @@ class Range:
     def __str__(self) -> str:
         ends = f"{self.low!r}:{self.high!r}"
         return f"log:{ends}" if self.log else ends
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A range for `randomize` to draw a factor from, which multiplies the field's own value.
+
+    Args:
+        low: The smallest factor.
+        high: The largest factor.
+        log: Whether draws are log-uniform, and not uniform.
+
+    Examples:
+        >>> print(Scale(0.8, 1.2))
+        scale:0.8:1.2
+    """
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self.factors).items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def factors(self) -> Range:
+        """The range of the factor."""
+        return Range(self.low, self.high, self.log)
+
+    def __str__(self) -> str:
+        return f"{_SCALE}{self.factors}"
 
 
 def value_at(span: Range, share: Any) -> Any:
@@ -76,7 +109,26 @@ def check_randomize(name: str, value: Any) -> Any:
             "from a key and env_params to env_params, or True for the suite's own."
         )
     given = {key: span for key, span in value.items() if span is not None}
-    return {key: _as_range(f"{name}.{key}", span) for key, span in given.items()} or None
+    return {key: _as_range_or_scale(f"{name}.{key}", span) for key, span in given.items()} or None
+
+
+def check_delay(name: str, value: Any) -> int | Range:
+    """Accept a number of steps, or a range of them, which may be text or a pair too."""
+    steps = checks.whole(0, 1000)
+    if not isinstance(value, Range | str | list | tuple):
+        return int(steps(name, value))
+    span = _as_range(name, value)
+    if span.log:
+        raise ValueError(f"{name}={span} can't be log-uniform. Write it as LOW:HIGH.")
+    steps(f"{name}.low", span.low)
+    steps(f"{name}.high", span.high)
+    return span
+
+
+def _as_range_or_scale(name: str, span: Any) -> Range | Scale:
+    if isinstance(span, str) and span.strip().lower().startswith(_SCALE):
+        return Scale(**vars(parse_range(name, span.strip()[len(_SCALE) :])))
+    return span if isinstance(span, Scale) else _as_range(name, span)
 
 
 def _as_range(name: str, span: Any) -> Range:

@@ -14,6 +14,7 @@ from purejaxppo.config.extensions import adaptive_rate, extension_name, extensio
 from purejaxppo.config.fields import FIELDS, POLICY_FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
 from purejaxppo.config.parts import PARTS, Settings, dotted
+from purejaxppo.config.ranges import Range
 from purejaxppo.config.text import map_strings
 from purejaxppo.util.errors import name_of
 
@@ -40,6 +41,8 @@ def to_record(config: Config) -> dict[str, Any]:
             record.update(_part_record(name, value))
         elif name == "randomize" and isinstance(value, Mapping):
             record[name] = {field: str(span) for field, span in value.items()}
+        elif isinstance(value, Range):
+            record[name] = str(value)
         elif name == "schedules":
             record.update(_schedules_record(value or {}))
         elif name == "extensions" and value:

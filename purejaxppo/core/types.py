@@ -147,6 +147,7 @@ class EnvBatch(NamedTuple):
     obs: Flat
     state: PyTree
     pool: PyTree = None  # the starts that are kept for them, if any: see `envs/pools.py`
+    delayed: PyTree = None  # the actions that `action_delay` is holding back
 
 
 class EpisodeLog(NamedTuple):

@@ -246,6 +246,13 @@ class HostSpec(EnvSpec):
     def for_evaluation(self, env_params: Any = None) -> "HostSpec":
         return self
 
+    def info_numbers(self) -> list[str]:
+        with closing(self.env.make()) as env:
+            steps = _random_play(self, env, _STEPS_TO_FIND_INFO + (self.time_limit or 0))
+            seen = {name: value for _, info in steps for name, value in _entries(info)}
+        is_number = (bool, int, float, np.number, np.bool_, np.ndarray)
+        return [name for name, x in seen.items() if isinstance(x, is_number) and np.size(x) == 1]
+
     def fingerprint(self) -> list[Any]:
         """Return the time limit, the wrappers, and a digest of random play if that repeats."""
         digests, callers_state = [], np.random.get_state()

@@ -10,24 +10,29 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import Config
-from purejaxppo.config.extensions import info_entry
+from purejaxppo.config.extensions import info_entry, matching_entries
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, mistakes, native, old_gymnax, suites
 from purejaxppo.envs.host import make_host_spec
+from purejaxppo.envs.model_params import named_in
 from purejaxppo.envs.protocol import Environment, Team
 from purejaxppo.envs.randomized import FromFunction, FromRanges, Randomized, Randomizer
+from purejaxppo.envs.sim_to_real import with_sim_to_real
 from purejaxppo.envs.spaces import with_dtypes
 from purejaxppo.envs.spec import EnvSpec
-from purejaxppo.envs.suites.physics import models_on_this_host
+from purejaxppo.envs.suites import models
+from purejaxppo.envs.suites.physics import PhysicsAdapter, models_on_this_host
 from purejaxppo.envs.teams import FirstAgent, TeamSpec
 from purejaxppo.envs.wrappers import is_stock, package_of
+from purejaxppo.util.errors import summarize
 from purejaxppo.util.keys import UNROLLED
 
 
 def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
     """Return the environment that a config trains on.
 
-    This is `make_env` with the config's `randomize`, `privileged_critic` and `log_info` applied.
+    This is `make_env` with the config's `randomize`, `privileged_critic` and `log_info` applied,
+    and the settings of `sim_to_real.py`.
 
     Args:
         config: The settings.
@@ -41,21 +46,24 @@ def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
         squash_actions=config.squash_actions,
     )
     env = spec.env
+    privileged = [x for x in ("critic", "actor") if getattr(config, f"privileged_{x}")]
     if config.randomize:
-        env = Randomized(spec, _randomizer(config, spec), config.privileged_critic)
+        env = Randomized(spec, _randomizer(config, spec), bool(privileged))
         env.check_config(config.env_params, spec.base_params)
-    elif config.privileged_critic and isinstance(env, Team):
+    elif privileged and isinstance(env, Team):
         env = env.with_central_critic()
-    elif config.privileged_critic and not spec.observations.has_privileged:
+    elif privileged and not spec.observations.has_privileged:
         raise ValueError(
-            "privileged_critic=True shows the critic the values that randomize draws, or the other "
-            "agents' observations, and this config has neither."
+            f"privileged_{privileged[0]}=True shows the {privileged[0]} the values that randomize "
+            "draws, or the other agents' observations, and this config has neither."
         )
     if env is not spec.env:
         description = check.describe(env, spec.default_params, None, config.squash_actions)
         spec = _checked_spec(env, description, needs_final_obs)
     entries = [info_entry(name)[0] for name in config.log_info]
-    return replace(spec, logged=tuple(dict.fromkeys(entries)))
+    known = spec.info_numbers() if any("*" in entry for entry in entries) else []
+    logged = [name for entry in entries for name in matching_entries(entry, known)]
+    return with_sim_to_real(replace(spec, logged=tuple(dict.fromkeys(logged))), config)
 
 
 def make_env(
@@ -109,6 +117,7 @@ def make_env(
         spec = spec_of(built, base_params)
     except check.InterfaceError as error:
         raise ValueError(mistakes.explain(error, built, lambda: spec_of(*build()))) from error
+    spec.env.check_overrides(named_in(spec.default_params))
     mistakes.check_episodes(spec, built)
     return spec
 
@@ -172,10 +181,29 @@ def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
     """Return the randomiser for `config.randomize`: ranges, a function, or True."""
     if spec.on_host or spec.is_team or spec.is_game:
         raise ValueError("randomize is for JAX environments with one agent and env_params.")
-    if isinstance(config.randomize, Mapping):
-        return FromRanges(config.randomize, spec.default_params)
-    if callable(config.randomize):
-        return FromFunction(config.randomize, spec.default_params)
+    env, params, given = spec.env, spec.default_params, config.randomize
+    if given is True:
+        return FromFunction(_playground_randomizer(config, env), params)
+    try:
+        randomizer = (FromFunction if callable(given) else FromRanges)(given, params)
+    except ValueError as error:
+        if not callable(given) or not isinstance(env, PhysicsAdapter):
+            raise
+        # A function for a simulator may have Playground's form instead, which its result shows.
+        try:
+            randomizer = FromFunction(models.from_model_randomizer(given, env.model), params)
+        except ValueError as second:
+            raise ValueError(
+                f"{error} Nor does it map (model, keys) to (model, in_axes), as in Playground: "
+                f"{summarize(second.__cause__ or second)}"
+            ) from second
+        models.check_draws_with_keys(given, env.model)
+        return randomizer
+    env.check_overrides(randomizer.names)
+    return randomizer
+
+
+def _playground_randomizer(config: Config, env: Environment) -> Callable[..., Any]:
     full_name = suites.canonical_name(config.env) if isinstance(config.env, str) else ""
     suite, _, name = full_name.partition("/")
     if suite != "playground":
@@ -183,6 +211,9 @@ def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
             "randomize=True is for a MuJoCo Playground task that is given by name. For any other "
             "environment, give ranges, such as {'gravity': Range(5, 15)}."
         )
-    from purejaxppo.envs.suites.playground import ModelRandomizer
+    from purejaxppo.envs.suites import playground
 
-    return ModelRandomizer(name, spec.env)
+    if (randomizer := playground.randomizer(name)) is None:
+        raise ValueError(f"randomize=True can't be used: Playground has no randomiser for {name}.")
+    assert isinstance(env, PhysicsAdapter)
+    return models.from_model_randomizer(randomizer, env.model)

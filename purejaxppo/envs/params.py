@@ -1,6 +1,6 @@
 """An environment's params: applying overrides, converting to arrays, and finding the time limit.
 
-Params may be a dataclass, a named tuple or a mapping.
+Params may be a dataclass, a named tuple, a mapping or `ModelParams`.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.core.types import PyTree
+from purejaxppo.envs.model_params import ModelParams
 from purejaxppo.util.errors import unknown_name
 
 GYMNAX_LIMIT = "max_steps_in_episode"
@@ -64,7 +65,10 @@ def override_params(base: PyTree, given: Any) -> PyTree:
     for spelling, value in given.items():
         if (name := field_named(spelling, fields)) in changes:
             raise ValueError(f"env_params sets {name!r} twice, in different letter cases.")
-        changes[name] = _like(fields[name], value, name)
+        is_of_model = isinstance(base, ModelParams) and name in base.model.arrays
+        changes[name] = value if is_of_model else _like(fields[name], value, name)
+    if isinstance(base, ModelParams):
+        return base.replace(**changes)
     if isinstance(base, Mapping) and not dataclasses.is_dataclass(base):
         return {**base, **changes}
     if isinstance(base, tuple):
@@ -117,11 +121,18 @@ def check_same_shapes(params: PyTree, expected: PyTree) -> None:
 
 def fields_of(params: PyTree) -> dict[str, Any]:
     """Return the fields of `params` by name, or an empty dict if they have no named fields."""
+    if isinstance(params, ModelParams):
+        return params.fields
     if dataclasses.is_dataclass(params):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if isinstance(params, Mapping):
         return dict(params)
     return params._asdict() if hasattr(params, "_asdict") else {}
+
+
+def given_fields(env_params: Any) -> list[str]:
+    """Return the fields that a user's `env_params` give a value for."""
+    return list(env_params.named if isinstance(env_params, ModelParams) else fields_of(env_params))
 
 
 def field_named(spelling: Any, fields: Mapping[str, Any]) -> str:

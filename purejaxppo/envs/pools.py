@@ -20,6 +20,7 @@ from jax import Array
 
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.check import abstract_key
+from purejaxppo.envs.model_params import named_in
 from purejaxppo.envs.settling import Carry, SlicedReset
 from purejaxppo.envs.spec import EnvSpec, restart_lazily
 from purejaxppo.util.keys import UNROLLED, from_key_data
@@ -48,13 +49,17 @@ class Pool(ABC):
     def open(self, envs: EnvBatch, params: PyTree, key: Array) -> tuple[EnvSpec, EnvBatch]:
         """Return a spec that restarts episodes from the pool, and the batch to begin a rollout."""
 
+    def under(self, params: PyTree) -> "Pool":
+        """Return the pool to use in an update with these params."""
+        return self
+
     def stored(self, first: EnvBatch) -> PyTree:
         """Return what a state keeps in `EnvBatch.pool`, given a new start for each environment."""
         return None
 
     def refreshed(self, stored: PyTree, params: PyTree, key: Array, update_index: Array) -> PyTree:
         """Return what a state keeps after one more update."""
-        return None
+        return stored
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,10 @@ class KeptPool(Pool):
 
     source: str
 
+    def under(self, params: PyTree) -> Pool:
+        # A caller or a curriculum may name a field of the model, which the kept starts ignore.
+        return DrawnPool(self.env, self.num_steps) if named_in(params) else self
+
     def open(self, envs: EnvBatch, params: PyTree, key: Array) -> tuple[EnvSpec, EnvBatch]:
         ready = envs.pool.ready
         spec = replace(self.env, restart=lambda envs, ended: _where(ended, ready, envs))
@@ -159,7 +168,7 @@ class KeptPool(Pool):
 
 def pool_for(env: EnvSpec, num_steps: int, source: str) -> Pool | None:
     """Return the pool that an environment's adapter asks for. The arguments are its attributes."""
-    if env.traits.pool == "kept":
+    if env.traits.pool == "kept" and not named_in(env.default_params):
         reset = _sliced_reset(env)
         # The params may change at any update, and a start that read them would then be out of date.
         if reset.length and not reset.reads_params:

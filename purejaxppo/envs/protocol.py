@@ -1,7 +1,7 @@
 """`Environment`: everything that an environment may provide, and the default for what it omits."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
@@ -120,7 +120,7 @@ class Environment(Protocol):
         """Return the environment in which to evaluate, given the evaluation's `env_params`."""
         return self
 
-    def check_overrides(self, names: Iterable[str]) -> None:
+    def check_overrides(self, names: Collection[str]) -> None:
         """Raise `ValueError` if a value for one of these fields of the params would be ignored."""
         return None
 

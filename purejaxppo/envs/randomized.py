@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -16,12 +16,20 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.agent.observations import PRIVILEGED
-from purejaxppo.config import Range
+from purejaxppo.config import Range, Scale
 from purejaxppo.config.ranges import value_at
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import FINAL_OBS
 from purejaxppo.envs.drawing import drawer_for
-from purejaxppo.envs.params import as_arrays, field_named, fields_of, is_whole, override_params
+from purejaxppo.envs.model_params import naming
+from purejaxppo.envs.params import (
+    as_arrays,
+    field_named,
+    fields_of,
+    given_fields,
+    is_whole,
+    override_params,
+)
 from purejaxppo.envs.protocol import Wrapper
 from purejaxppo.envs.spaces import Box, parts_of
 from purejaxppo.envs.spec import EnvSpec
@@ -32,20 +40,18 @@ class Randomizer(ABC):
     """A way to draw an episode's params.
 
     Attributes:
+        names: The fields of the params that `draw` gives.
         replaces: The fields of the params whose value `draw` ignores and replaces.
     """
 
+    names: Sequence[str]
     replaces: tuple[str, ...] = ()
 
     @abstractmethod
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         """Return the values for one episode, by the name of their field."""
 
-    def applied(self, params: PyTree, drawn: dict[str, PyTree]) -> PyTree:
-        """Return `params` with the drawn values in them."""
-        return override_params(params, drawn)
-
-    def scaled(self, drawn: dict[str, PyTree]) -> dict[str, PyTree]:
+    def scaled(self, drawn: dict[str, PyTree], params: PyTree) -> dict[str, PyTree]:
         """Return the drawn values as a privileged critic sees them."""
         return drawn
 
@@ -85,7 +91,7 @@ class Randomized(Wrapper):
         """Refuse a config whose `env_params` name a drawn field, or change it from its default."""
         is_whole_object = len(fields_of(env_params)) >= len(fields_of(self.default_params))
         if not is_whole_object:
-            self.check_overrides(fields_of(env_params))
+            self.check_overrides(given_fields(env_params))
         defaults = fields_of(self.default_params if base_params is None else base_params)
         for name, value in self._unset.items():
             with jax.ensure_compile_time_eval():
@@ -93,9 +99,10 @@ class Randomized(Wrapper):
             if isinstance(is_default, jax.core.Tracer) or not is_default:
                 self.check_overrides([name])
 
-    def check_overrides(self, names: Iterable[str]) -> None:
+    def check_overrides(self, names: Collection[str]) -> None:
         """Refuse a value for a drawn field, because the draw would silently replace it."""
         drawn = self._unset.keys() - self._fixed
+        self.wrapped.check_overrides(names)
         for name in names:
             if field_named(name, fields_of(self.default_params)) in drawn:
                 refuse_if_new(f"{name} is both in env_params and randomised. Keep one of them.")
@@ -103,7 +110,7 @@ class Randomized(Wrapper):
     def for_evaluation(self, env_params: Any) -> "Randomized":
         """Return a copy that doesn't draw the fields that `env_params` set."""
         env, fields = copy.copy(self), fields_of(self.default_params)
-        env._fixed = frozenset(field_named(name, fields) for name in fields_of(env_params))
+        env._fixed = frozenset(field_named(name, fields) for name in given_fields(env_params))
         return env
 
     def observation_space(self, params: PyTree) -> PyTree:
@@ -127,11 +134,11 @@ class Randomized(Wrapper):
                 is_unset = _are_equal(value, self._unset[name])
                 value = optax.tree.cast_like(as_arrays(value), as_arrays(drawn[name]))
                 drawn[name] = optax.tree.where(is_unset, drawn[name], value)
-        obs, inner = self.wrapped.reset(key, self._randomizer.applied(params, drawn))
-        return self._observe(obs, drawn), RandomizedState(inner, drawn)
+        obs, inner = self.wrapped.reset(key, override_params(params, drawn))
+        return self._observe(obs, drawn, params), RandomizedState(inner, drawn)
 
     def step(self, key: Array, state: RandomizedState, action: PyTree, params: PyTree) -> PyTree:
-        episode_params = self._randomizer.applied(params, state.drawn)
+        episode_params = override_params(params, state.drawn)
         obs, inner, reward, terminated, truncated, info = self.wrapped.step(
             key, state.inner, action, episode_params
         )
@@ -140,17 +147,17 @@ class Randomized(Wrapper):
             obs = optax.tree.where(ended, info.get(FINAL_OBS, obs), obs)
         info = {name: value for name, value in info.items() if name != FINAL_OBS}
         state = state._replace(inner=inner)
-        return self._observe(obs, state.drawn), state, reward, terminated, truncated, info
+        return self._observe(obs, state.drawn, params), state, reward, terminated, truncated, info
 
     def _draw(self, states: Sequence[RandomizedState], params: PyTree) -> Iterable[Any]:
         draw, _ = drawer_for(self.wrapped)
-        episode_params = self._randomizer.applied(params, states[0].drawn)
+        episode_params = override_params(params, states[0].drawn)
         return draw([state.inner for state in states], episode_params)
 
-    def _observe(self, obs: PyTree, drawn: dict[str, PyTree]) -> PyTree:
+    def _observe(self, obs: PyTree, drawn: dict[str, PyTree], params: PyTree) -> PyTree:
         if not self._privileged:
             return obs
-        values = [jnp.ravel(leaf) for leaf in jax.tree.leaves(self._randomizer.scaled(drawn))]
+        values = list(map(jnp.ravel, jax.tree.leaves(self._randomizer.scaled(drawn, params))))
         return _with_drawn(obs, jnp.concatenate(values, dtype=jnp.float32))
 
 
@@ -167,23 +174,28 @@ def _with_drawn(obs: PyTree, drawn: Any) -> dict[str, Any]:
 
 
 class FromRanges(Randomizer):
-    """Draws each field from its `Range`.
+    """Draws each field from its `Range`, or a factor on it from its `Scale`.
 
     The entries of an array are drawn independently. An integer's range includes both ends.
     """
 
-    def __init__(self, ranges: Mapping[str, Range], params: PyTree) -> None:
+    def __init__(self, ranges: Mapping[str, Range | Scale], params: PyTree) -> None:
         if not (fields := fields_of(params)):
             raise ValueError("randomize needs env_params to draw, and this environment has none.")
         self._ranges = {field_named(name, fields): span for name, span in ranges.items()}
-        self.replaces = tuple(self._ranges)
+        self.names = list(self._ranges)
+        self.replaces = tuple(name for name, x in self._ranges.items() if isinstance(x, Range))
         self._integers = {name for name in self._ranges if is_whole(params, name)}
-        traced = {_root(path) for path, _ in jax.tree.leaves_with_path(params)}
+        traced = {
+            _root(path) for path, _ in jax.tree.leaves_with_path(naming(params, self._ranges))
+        }
         for name, span in self._ranges.items():
             value = fields[name]
             is_number = isinstance(value, int | float) or hasattr(value, "dtype")
             if name not in traced or not is_number or jnp.result_type(value) == jnp.bool:
                 raise ValueError(f"randomize can't draw {name}, which is not a traced number.")
+            if name in self._integers and isinstance(span, Scale):
+                raise ValueError(f"{name} is a whole number, so give it a Range and not a Scale.")
             if name in self._integers and math.ceil(span.low) > span.high:
                 raise ValueError(f"{name} is a whole number, and there is none in {span}.")
 
@@ -192,6 +204,9 @@ class FromRanges(Randomizer):
         for index, (name, span) in enumerate(sorted(self._ranges.items())):
             like = jnp.asarray(fields_of(params)[name])
             quantile = jax.random.uniform(jax.random.fold_in(key, index), like.shape, jnp.float32)
+            if isinstance(span, Scale):
+                drawn[name] = like * value_at(span.factors, quantile)
+                continue
             if name not in self._integers:
                 drawn[name] = value_at(span, quantile)
                 continue
@@ -200,17 +215,23 @@ class FromRanges(Randomizer):
             drawn[name] = jnp.clip(value, low, high).astype(like.dtype)
         return drawn
 
-    def scaled(self, drawn: dict[str, PyTree]) -> dict[str, PyTree]:
-        """Map each range to -1 to 1."""
-        spans = self._ranges.items()
-        return {name: 2 * (drawn[name] - x.low) / (x.high - x.low) - 1 for name, x in spans}
+    def scaled(self, drawn: dict[str, PyTree], params: PyTree) -> dict[str, PyTree]:
+        """Map each range to -1 to 1. A scaled entry whose own value is 0 is shown as 0."""
+        shown = {}
+        for name, span in self._ranges.items():
+            own = fields_of(params)[name] if isinstance(span, Scale) else None
+            value = drawn[name] if own is None else drawn[name] / jnp.where(own == 0, 1, own)
+            shown[name] = 2 * (value - span.low) / (span.high - span.low) - 1
+            if own is not None:
+                shown[name] = jnp.where((own == 0) | jnp.isinf(own), 0, shown[name])
+        return shown
 
 
 class FromFunction(Randomizer):
     """Calls a user's `(key, params) -> params`. A state keeps only the fields that it changes."""
 
     def __init__(self, function: Callable[[Array, PyTree], PyTree], params: PyTree) -> None:
-        self._function, self._names = function, list[str]()
+        self._function, self.names = function, []
 
         def find_changes(key: Array, before: PyTree) -> None:
             after = fields_of(override_params(before, function(key, copy.copy(before))))
@@ -220,8 +241,8 @@ class FromFunction(Randomizer):
                     raise ValueError(f"it gives {name} the shape {shapes[1]}, not {shapes[0]}.")
                 pairs = zip(*map(jax.tree.leaves, (old, after[name])), strict=True)
                 if any(a is not b for a, b in pairs):
-                    self._names.append(name)
-            if not self._names:
+                    self.names = [*self.names, name]
+            if not self.names:
                 raise ValueError("it changes nothing.")
 
         try:
@@ -232,15 +253,15 @@ class FromFunction(Randomizer):
                 f"but using it gave {summarize(error)}"
             ) from error
         # If the function reads a field, as when it scales it, a value for that field still counts.
-        arrays = as_arrays(params)
+        arrays = as_arrays(naming(params, self.names))
         jaxpr = jax.make_jaxpr(partial(self.draw, jax.random.key(0)))(arrays).jaxpr
         _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         read = {_root(path) for path, _ in compress(jax.tree.leaves_with_path(arrays), is_read)}
-        self.replaces = tuple(name for name in self._names if name not in read)
+        self.replaces = tuple(name for name in self.names if name not in read)
 
     def draw(self, key: Array, params: PyTree) -> dict[str, PyTree]:
         after = fields_of(override_params(params, self._function(key, copy.copy(params))))
-        return {name: after[name] for name in self._names}
+        return {name: after[name] for name in self.names}
 
 
 def _root(path: Any) -> str:

@@ -216,13 +216,7 @@ class EnvSpec:
             return True
         if self.env.hides_final_obs:
             return False
-
-        def first_info(key: Array, action: PyTree, params: PyTree) -> PyTree:
-            _, state = self.env.reset(key, params)
-            return self.env.step(key, state, action, params)[-1]
-
-        key, action = jax.random.key(0), any_action(self.default_actions)
-        return FINAL_OBS in jax.eval_shape(first_info, key, action, self.params(None))
+        return FINAL_OBS in self._first_info(self.env)
 
     def for_evaluation(self, env_params: Any = None) -> "EnvSpec":
         """Return the spec in which to evaluate a policy.
@@ -246,6 +240,34 @@ class EnvSpec:
             observations.structure == self.observations.structure
             and with_dtypes(observations, dtypes) == self.observations
         )
+
+    def info_numbers(self) -> list[str]:
+        """Return the names of the entries of `info` that `log_info` can log."""
+        return numbers_in(self._first_info(self.env), ())
+
+    def _first_info(self, env: Environment) -> PyTree:
+        def first_info(key: Array, action: PyTree, params: PyTree) -> PyTree:
+            _, state = env.reset(key, params)
+            return env.step(key, state, action, params)[-1]
+
+        key, action = jax.random.key(0), any_action(self.default_actions)
+        with full_precision():
+            return jax.eval_shape(first_info, key, action, self.params(None))
+
+    # These do nothing unless this is a `SimToRealSpec`, which wraps another spec.
+
+    @property
+    def unwrapped(self) -> "EnvSpec":
+        """The spec without any history, noise or delay."""
+        return self
+
+    def rewrapped(self, inner: "EnvSpec") -> "EnvSpec":
+        """Return the spec with `inner` in place of `unwrapped`."""
+        return inner
+
+    def started(self, first: EnvBatch, keys: Array, params: PyTree) -> EnvBatch:
+        """Turn the result of `unwrapped.reset` into that of `reset`."""
+        return first
 
     # These do nothing for a JAX environment. `HostSpec` overrides them.
 
@@ -353,17 +375,30 @@ def _cast(value: Array, dtype: Any) -> Array:
     return jnp.asarray(value, dtype)
 
 
+def _by_path(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): value
+        for path, value in jax.tree.leaves_with_path(dict(info))
+        if not isinstance(value, str)
+    }
+
+
+def numbers_in(info: Mapping[str, Any], shape: tuple[int, ...]) -> list[str]:
+    """Name the entries of `info` that are one number, or one for each agent in this `shape`."""
+    return [
+        name
+        for name, x in _by_path(info).items()
+        if np.size(x) == 1 or np.shape(x) == shape
+        if not jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+    ]
+
+
 def _info_number(info: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Array:
     """Return an entry of one environment's `info`. A nested one is named by its path, as in `a/b`.
 
     `shape` is that of the environment's agents, which may have a number each.
     """
-    entries = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): value
-        for path, value in jax.tree.leaves_with_path(dict(info))
-        if not isinstance(value, str)
-    }
-    numbers = [name for name, x in entries.items() if jnp.size(x) == 1 or jnp.shape(x) == shape]
+    entries, numbers = _by_path(info), numbers_in(info, shape)
     if name not in entries:
         raise unknown_name("entry of the environment's info", name, numbers)
     if name not in numbers:

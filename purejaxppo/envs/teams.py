@@ -7,7 +7,7 @@ from jax import Array
 
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.protocol import Team, Wrapper
-from purejaxppo.envs.spec import EnvSpec, Outcome
+from purejaxppo.envs.spec import EnvSpec, Outcome, numbers_in
 
 
 class FirstAgent(Wrapper):
@@ -43,6 +43,9 @@ class TeamSpec(EnvSpec):
     @property
     def agents(self) -> int:
         return self.env.size
+
+    def info_numbers(self) -> list[str]:
+        return numbers_in(self._first_info(FirstAgent(self.env)), (self.agents,))
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         envs = super().reset(keys[:: self.agents], params)

@@ -11,7 +11,7 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.config import AdaptiveKL, Config, traced_checks, traced_values
-from purejaxppo.config.extensions import adaptive_rate, info_entry
+from purejaxppo.config.extensions import adaptive_rate, info_entry, matching_entries
 from purejaxppo.core.normalize import mean_or
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
@@ -116,9 +116,10 @@ class InfoMetrics:
     """
 
     def __init__(self, config: Config, env: EnvSpec) -> None:
-        usual = env.info_reduction
-        entries = {name: info_entry(name) for name in config.log_info}
-        self._entries = {name: (entry, how or usual) for name, (entry, how) in entries.items()}
+        self._entries = {}
+        for pattern, how in map(info_entry, config.log_info):
+            for entry in matching_entries(pattern, env.logged):
+                self._entries[f"{entry}:{how}" if how else entry] = entry, how or env.info_reduction
 
     def init(self, update: Update) -> dict[str, Any]:
         zeros = jnp.zeros(update.num_envs, jnp.float32)

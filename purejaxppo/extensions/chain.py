@@ -175,9 +175,20 @@ class Hooks:
         """Return the state, and the batch with any samples that were changed or added."""
         if not self._extensions.has_custom:
             return state, batch
+        self._before_advantages = self._now._replace(state=state)
         after = self._call("after_advantages", state=state, targets=targets)
         # Only the batch keeps the changes to samples, so statistics are of the real rollout.
         self._now = self._now._replace(targets=targets, metrics=after.metrics)
+        return after.state, self._batch(policy, after)
+
+    def batch_again(self, policy: Policy, targets: Targets, batch: Batch) -> Batch:
+        """Repeat `after_advantages` with new targets, and keep only its changes to the samples."""
+        if not self._extensions.has_custom:
+            return batch
+        before = self._before_advantages._replace(targets=targets)
+        return self._batch(policy, self._extensions.call("after_advantages", before))
+
+    def _batch(self, policy: Policy, after: UpdateSoFar) -> Batch:
         rollout, targets, own = changes.all_samples(policy, after)
         data = None
         if self._extensions.with_losses or after.more_samples:
@@ -185,7 +196,7 @@ class Hooks:
             versions, width = 1 + len(after.more_samples), rollout.reward.shape[1]
             data = {"next_obs": rollout.next_obs, "place": steps * width + envs, "own": own}
             data["original"] = jnp.where(envs < width // versions, jnp.float32(versions), 0)
-        return after.state, make_batch(policy, rollout, targets, data)
+        return make_batch(policy, rollout, targets, data)
 
     def after_update(self, state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
         """Return the state, and the update's metrics together with the extensions' own."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from purejaxppo.agent.policy import Policy, forward, started_from
 from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, Targets, TrainState
+from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.extensions import contract
 from purejaxppo.extensions.update import Call, Update, UpdateSoFar
 from purejaxppo.loop.setup import with_policy
@@ -44,7 +45,8 @@ def next_values(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
         values["hparams"] = contract.like("hparams", old | dict(given["hparams"]), old)
     if "env_params" in given:
         params = call.setup.env.params(given["env_params"], over=update.env_params)
-        values["env_params"] = contract.like("env_params", params, update.env_params)
+        like = naming(update.env_params, named_in(params))
+        values["env_params"] = contract.like("env_params", params, like)
     return values
 
 

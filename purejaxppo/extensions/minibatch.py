@@ -108,6 +108,17 @@ class Minibatch(Steps):
         return self._actor.location
 
     @property
+    def action_distribution(self) -> ActorOutput:
+        """The new policy's distribution: `actor` as `.location`, and `.log_std`."""
+        return self._actor
+
+    @property
+    def rollout_weight(self) -> Array:
+        """Weights that make a mean one over the real steps: 0 for the copies in `more_samples`."""
+        weight: Array = self._old.data["original"]
+        return weight
+
+    @property
     def value(self) -> Array:
         """The critic's values, under the parameters being trained."""
         return self._outputs.value

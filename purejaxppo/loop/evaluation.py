@@ -65,7 +65,7 @@ def evaluate_policy(
     start = _Progress(
         key,
         env.reset(jax.random.split(reset_key, rows), env_params),
-        repeated(policy.initial_carry(), rows),
+        repeated(policy.network.initial_carry(), rows),
         jnp.ones(rows, bool),
         EpisodeStats(jnp.zeros(rows, jnp.float32), jnp.zeros(rows, jnp.int32)),
     )

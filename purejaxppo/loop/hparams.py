@@ -12,6 +12,7 @@ from purejaxppo.config import Config, traced_checks, traced_values
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.records import ONLY_IN_TRAINING, is_custom, policy_settings, to_record
 from purejaxppo.core.types import Configured, Hparams, PyTree, TrainState
+from purejaxppo.envs.model_params import named_in, naming
 
 _OF_BUILT_IN_NETWORKS = (
     "hidden_sizes",
@@ -99,12 +100,13 @@ def with_changes(state: TrainState, now: Configured) -> TrainState:
     """
     before = state.configured
     check_same_meaning(before.policy_settings, now.policy_settings)
+    all_params = state.env_params, before.env_params, now.env_params
+    own, old, new = (naming(params, named_in(*all_params)) for params in all_params)
     # A static field of the parameters is a part of their structure.
-    is_alike = len({jax.tree.structure(x.env_params) for x in (before, now)}) == 1
-    structure = state.env_params if is_alike else now.env_params
+    is_alike = len({jax.tree.structure(old), jax.tree.structure(new)}) == 1
     return state.replace(
         hparams=_merged(state.hparams, state.hparams, before.hparams, now.hparams),
-        env_params=_merged(structure, state.env_params, before.env_params, now.env_params),
+        env_params=_merged(own if is_alike else new, own, old, new),
         configured=now,
     )
 

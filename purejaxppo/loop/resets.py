@@ -9,17 +9,22 @@ from jax import Array
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated, reset_where
 from purejaxppo.core.types import TrainState
-from purejaxppo.envs.pools import Pool
+from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.pools import KeptPool, Pool
 from purejaxppo.loop.rollout import Collected, collect_rollout, empty_log
 from purejaxppo.loop.setup import Setup
 from purejaxppo.util.replicas import replica_rows
 
 
-def collect_from_pool(pool: Pool, state: TrainState, policy: Policy, key: Array) -> Collected:
+def collect_from_pool(
+    pool: Pool, env: EnvSpec, state: TrainState, policy: Policy, key: Array
+) -> Collected:
     """Collect a rollout whose episodes restart from `pool`, and refresh the pool."""
     # The large constant keeps the pool's key apart from the rollout's splits.
     pool_key, params = jax.random.fold_in(key, 2**31 - 1), state.env_params
-    env, envs = pool.open(state.envs, params, pool_key)
+    pool = pool.under(params)
+    inner, envs = pool.open(state.envs, params, pool_key)
+    env = env.rewrapped(inner)
     collected = collect_rollout(env, state.replace(envs=envs), policy, key, pool.num_steps)
     stored = pool.refreshed(state.envs.pool, params, pool_key, state.update_index)
     return collected._replace(envs=collected.envs._replace(pool=stored))
@@ -60,11 +65,13 @@ def stagger_resets(setup: Setup, state: TrainState, collected: Collected, key: A
 
     # With a key of its own, the rollout's random numbers stay those of an unstaggered run.
     keys = jax.random.split(jax.random.fold_in(key, 2), len(rows))
-    fresh = env.reset(keys, state.env_params) if envs.pool is None else envs.pool.ready
+    if setup.pool and isinstance(setup.pool.under(state.env_params), KeptPool):
+        fresh = env.started(envs.pool.ready, keys, state.env_params)
+    else:
+        fresh = env.reset(keys, state.env_params)
     choose = jax.vmap(optax.tree.where)
-    envs = envs._replace(
-        obs=choose(rows, fresh.obs, envs.obs), state=choose(is_due, fresh.state, envs.state)
-    )
+    obs, delayed = choose(rows, (fresh.obs, fresh.delayed), (envs.obs, envs.delayed))
+    envs = envs._replace(obs=obs, state=choose(is_due, fresh.state, envs.state), delayed=delayed)
     cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
     rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
     carry = reset_where(rows, collected.carry, setup.network.initial_carry())

@@ -62,7 +62,7 @@ def collect_rollout(
     The loop holds only what the next step depends on. Random numbers are drawn before it and
     log-probabilities computed after it, each as one large operation instead of many small ones.
     """
-    act, initial_carry = act_with(policy), policy.initial_carry()
+    act, initial_carry = act_with(policy), policy.network.initial_carry()
 
     def step(now: tuple[EnvBatch, PyTree], randomness: tuple[Array, Array]) -> PyTree:
         (envs, carry), (noise, keys) = now, randomness

@@ -16,8 +16,9 @@ from purejaxppo.config import Config
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.spikes import no_peak
-from purejaxppo.core.types import Configured, ExtensionStates, TrainState
+from purejaxppo.core.types import Configured, ExtensionStates, PyTree, TrainState
 from purejaxppo.envs import env_of
+from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.envs.pools import KeptPool, KeptStarts, pool_for
 from purejaxppo.loop.hparams import (
     meaning_of_params,
@@ -44,13 +45,14 @@ class Setup:
     ) -> None:
         self.config = config.effective
         self.env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
-        self.pool = pool_for(self.env, self.config.num_steps, source_of_starts(config))
+        self.pool = pool_for(self.env.unwrapped, self.config.num_steps, source_of_starts(config))
         actions = with_distribution(self.env.default_actions, config.distribution)
         check_distribution(actions, self.env.observations, config)
         self.network = make_network(config, self.env.observations, actions)
         check_suits_env(self.config, self.env, self.network.recurrent)
         self.backend = Backend(config, self.network, actions)
         self._epsilon, self._policy_settings = epsilon, meaning_of_params(config)
+        self._model_fields: list[str] = []
 
     def initial_state(
         self, key: Array, hparams: Mapping[str, Any] | None, env_params: Any, policy: Policy | None
@@ -62,12 +64,13 @@ class Setup:
             the network was initialised with.
         """
         config, env = self.config, self.env
-        hparams, env_params = resolve_hparams(config, hparams), env.params(env_params)
+        hparams, env_params = resolve_hparams(config, hparams), self._env_params(env_params)
         key, params_key, reset_key = jax.random.split(key, 3)
         reset_keys = replica_rows(jax.random.split(reset_key, config.num_envs * env.agents))
-        envs = env.reset(reset_keys, env_params)
+        first = env.unwrapped.reset(reset_keys, env_params)
+        envs = env.started(first, reset_keys, env_params)
         if self.pool:
-            envs = envs._replace(pool=self.pool.stored(envs))
+            envs = envs._replace(pool=self.pool.stored(first))
         obs_moments = env.observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self.network.init(params_key, inputs)
@@ -98,7 +101,14 @@ class Setup:
     def configured(self) -> Configured:
         """Return the config's own values, before any override."""
         hparams = resolve_hparams(self.config, None)
-        return Configured(hparams, self.env.params(None), self._policy_settings)
+        return Configured(hparams, self._env_params(None), self._policy_settings)
+
+    def keep_fields_of(self, state: TrainState) -> None:
+        """Have every state hold the fields of a model that `state` does, for a curriculum."""
+        self._model_fields = named_in(state.env_params)
+
+    def _env_params(self, given: Any) -> PyTree:
+        return naming(self.env.params(given), self._model_fields)
 
     def with_config_changes(self, state: TrainState) -> TrainState:
         """Give a caller's state the values in which this config differs from the state's own."""
@@ -125,7 +135,7 @@ class Setup:
         # The large constant keeps this key apart from the update's splits.
         key = jax.random.fold_in(from_key_data(key_data), 2**31 - 1)
         keys = replica_rows(jax.random.split(key, self.config.num_envs))
-        return self.pool.stored(self.env.reset(keys, self.env.params(None)))
+        return self.pool.stored(self.pool.env.reset(keys, self.env.params(None)))
 
     def policy(self, state: TrainState) -> Policy:
         """Return the state's policy in plain JAX, which runs anywhere and can be exported."""

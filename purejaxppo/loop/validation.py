@@ -8,6 +8,8 @@ import numpy as np
 from purejaxppo.config import Config, built_in_name, traced_checks
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.sim_to_real import delay_range
+from purejaxppo.loop.hparams import check_same_meaning
 from purejaxppo.util.errors import refuse_if_new, warn
 from purejaxppo.util.replicas import replica_count
 
@@ -63,6 +65,12 @@ def check_can_run(state: TrainState, config: Config, agents: int, num_updates: i
             f"This state has num_envs={count}, but the config has {config.num_envs}. To go on "
             "under other settings, start from its policy: init(key, policy=...)."
         )
+    delayed = jax.tree.leaves(state.envs.delayed)
+    if (longest := delayed[0].shape[1] if delayed else 0) != delay_range(config)[1]:
+        raise ValueError(
+            f"This state's action_delay is at most {longest}, unlike the config's. To go on under "
+            "other settings, start from its policy: init(key, policy=...)."
+        )
     for part, name in {"evaluation": "eval_every", "info": "log_info"}.items():
         if getattr(config, name) and part not in state.extensions.common:
             raise ValueError(
@@ -79,6 +87,7 @@ def check_can_run(state: TrainState, config: Config, agents: int, num_updates: i
 
 def check_same_parts(state: TrainState, fresh: TrainState) -> None:
     """Name the setting behind a failed update, if the state has other parts than a `fresh` one."""
+    check_same_meaning(state.configured.policy_settings, fresh.configured.policy_settings)
     settings = {
         "envs": "env or randomize",
         "opt_state": "optimizer or network",

@@ -29,7 +29,7 @@ def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
 
 def _recurrent_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple[Array, Array]:
     """Replay the rollout. A `wanted` next observation is valued before the carry is reset."""
-    forward, initial_carry = frozen_forward(policy), policy.initial_carry()
+    forward, initial_carry = frozen_forward(policy), policy.network.initial_carry()
 
     def step(carry: PyTree, transition: PyTree) -> tuple[PyTree, tuple[Array, Array]]:
         obs, next_obs, ended, wanted = transition

@@ -29,7 +29,7 @@ def _of_playground(task: str) -> dict[str, Any] | None:
     if (theirs := playground.ppo_arguments(task)) is None:
         return None
     settings = from_brax(theirs, playground.action_repeat(task))
-    return settings | {"randomize": True} if playground.has_randomizer(task) else settings
+    return settings | {"randomize": True} if playground.randomizer(task) else settings
 
 
 def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str, Any]:
@@ -44,8 +44,12 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
     # Brax's batch_size is the sequences in one minibatch, and each environment unrolls several.
     unrolls = brax["batch_size"] * brax["num_minibatches"] // brax["num_envs"]
     repeat = brax["action_repeat"]
+    batch_size = brax["num_envs"] * unrolls * brax["unroll_length"]
+    # Brax counts each repeat as a step. It trains in equal rounds, each of whole updates.
+    rounds = max(brax["num_evals"] - 1, 1) * max(brax["num_resets_per_eval"], 1)
+    updates = rounds * math.ceil(brax["num_timesteps"] / (rounds * batch_size * repeat))
     settings = {
-        "total_timesteps": brax["num_timesteps"] // repeat,  # Brax counts each repeat as a step
+        "total_timesteps": updates * batch_size,
         "num_envs": brax["num_envs"],
         "num_steps": unrolls * brax["unroll_length"],
         "num_minibatches": brax["num_minibatches"],
@@ -59,6 +63,7 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "vf_coef": brax["vf_loss_coefficient"] / 2,  # Brax halves the squared error too
         "max_grad_norm": brax.get("max_grad_norm") or math.inf,
         "normalize_advantages": brax["normalize_advantage"],
+        "recompute_advantages": True,  # Brax does, in every minibatch
         "normalize_obs": brax["normalize_observations"],
         "normalize_reward": True,  # in place of a reward_scaling that is chosen for each task
         "hidden_sizes": tuple(networks["policy_hidden_layer_sizes"]),

@@ -103,7 +103,7 @@ class _KLStage:
     def init(self, update: Update) -> dict[str, Any]:
         return {
             "state": KLState(self._reference, self._model, jnp.float32(0)),
-            "per_env": repeated(self._reference.initial_carry(), update.num_envs),
+            "per_env": repeated(self._reference.network.initial_carry(), update.num_envs),
             "policy": self._first_policy(),
         }
 
@@ -111,7 +111,7 @@ class _KLStage:
         state, carry = update.state, update.per_env
         reference, model, log_factor = state.reference, state.inner, state.log_factor
         actions, hparams = update.policy.actions, update.hparams
-        initial = reference.initial_carry()
+        initial = reference.network.initial_carry()
         if self._resets_every_update:
             carry = repeated(initial, update.num_envs)
         ended = update.ended if reference.network.recurrent else None

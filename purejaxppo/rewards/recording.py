@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from purejaxppo.agent import history
 from purejaxppo.agent.distributions import Actions
 from purejaxppo.agent.policy import Policy, forward, obeying_mask
 from purejaxppo.config import Config, as_config, checks
@@ -66,6 +67,7 @@ def record(
     env = env_of(config)
     if env.agents > 1 or env.is_game:
         raise ValueError("A demonstration is of one agent, and this environment has several.")
+    env = env.for_evaluation()
     count = checks.episodes("num_episodes", static("num_episodes", num_episodes))
     greedy = checks.switch("greedy", static("greedy", greedy))
     max_steps = checks.optional(checks.episodes)("max_steps", static("max_steps", max_steps))
@@ -80,7 +82,7 @@ def record(
 
     def act(flat: Flat, carry: PyTree, key: Array) -> Decision:
         # The policy may come from a similar environment, so it is shown raw observations.
-        obs = env.observations.unflatten(flat)
+        obs = env.unwrapped.observations.unflatten(history.frame_at(env.observations, flat, -1))
         if isinstance(policy, Policy):
             action, carry = policy.step(obs, carry, None if greedy else key)
         else:
@@ -182,6 +184,6 @@ def log_probs(policy: Policy, transitions: Transitions) -> Array:
     """Return `log pi(a|s)`. A recurrent policy needs whole trajectories, from `time_major`."""
     obs = policy.observations.flatten(transitions["obs"], needs_privileged=False)
     ended = transitions["ended"] if policy.network.recurrent else None
-    carry = repeated(policy.initial_carry(), obs[0].shape[-2])
+    carry = repeated(policy.network.initial_carry(), obs[0].shape[-2])
     actor = forward(policy, obs, carry, ended).actor
     return policy.actions.log_prob_in_env(actor, transitions["action"])

@@ -12,6 +12,7 @@ import numpy as np
 from purejaxppo.config import Config, as_config
 from purejaxppo.config.records import record_values, to_record
 from purejaxppo.core.types import TrainResult, TrainState
+from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.loop.hparams import check_same_meaning
 from purejaxppo.runs.driver.versions import check_versions
 from purejaxppo.runs.store.agents import add_checkpoint, with_canonical_name
@@ -93,6 +94,7 @@ def _by_seed(results: Sequence[Any]) -> tuple[TrainState, dict[str, np.ndarray]]
 def _check_matches(trainer: Trainer, state: TrainState) -> None:
     """Refuse a state that doesn't fit the config, since the folder could never be opened."""
     fresh = jax.eval_shape(trainer.init, jax.random.key(0))
+    fresh = fresh.replace(env_params=naming(fresh.env_params, named_in(state.env_params)))
     check_same_meaning(state.configured.policy_settings, fresh.configured.policy_settings)
     expected = {jax.tree_util.keystr(k): x.shape for k, x in jax.tree.leaves_with_path(fresh)}
     got = {jax.tree_util.keystr(k): x.shape[1:] for k, x in jax.tree.leaves_with_path(state)}
@@ -113,7 +115,9 @@ def _values_by_seed(trainer: Trainer, state: TrainState) -> dict[str, list[Any]]
         leaves = jax.tree.leaves_with_path({"env_params": numbers.env_params} | numbers.hparams)
         return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
-    found, of_config = {}, by_name(trainer.setup.configured())
+    configured = trainer.setup.configured()
+    env_params = naming(configured.env_params, named_in(state.env_params))
+    found, of_config = {}, by_name(configured.replace(env_params=env_params))
     for name, values in by_name(state).items():
         if all(np.array_equal(x, of_config[name], equal_nan=True) for x in values):
             continue

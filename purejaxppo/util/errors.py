@@ -48,7 +48,7 @@ def blamed_on(source: object) -> Iterator[None]:
         raise ValueError(f"{source}: {error}") from error
 
 
-def summarize(error: Exception) -> str:
+def summarize(error: BaseException) -> str:
     """Return the type and first line of an error from a user's code; JAX's run to many lines."""
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")

@@ -162,6 +162,8 @@ def test_a_kept_start_is_played_under_the_params_that_were_drawn_for_it(monkeypa
     class AsPlaygrounds(Randomizer):
         """Unlike a user's ranges or function, it reads none of the params."""
 
+        names = ("height",)
+
         def draw(self, key, params):
             return {"height": 1.0 * jax.random.randint(key, (), 1, 1000)}
 

@@ -47,7 +47,7 @@ def test_each_setting_is_translated():
     given = {"gae_lambda": 0.5, "clipping_epsilon": 0.6, "max_grad_norm": 0.7, "action_repeat": 4}
     sizes = {"policy_hidden_layer_sizes": [3], "value_hidden_layer_sizes": [9, 9]}
     assert from_brax(THEIRS | given | {"network_factory": sizes}) == {
-        **{"total_timesteps": 250_000, "env_kwargs": {"action_repeat": 4}},
+        **{"total_timesteps": 2084 * 120, "env_kwargs": {"action_repeat": 4}},
         # Two minibatches of 12 sequences are three sequences from each of 8 environments.
         **{"num_envs": 8, "num_steps": 15, "num_minibatches": 2, "update_epochs": 7},
         **{"learning_rate": 0.1, "gamma": 0.2, "ent_coef": 0.4, "gae_lambda": 0.5},
@@ -55,7 +55,11 @@ def test_each_setting_is_translated():
         **{"normalize_obs": False, "normalize_reward": True, "normalize_advantages": True},
         **{"hidden_sizes": (3,), "critic_hidden_sizes": (9, 9), "activation": "swish"},
         **{"squash_actions": True, "initial_std": math.log(2), "stagger_resets": True},
+        **{"recompute_advantages": True},
     }
+    # Six rounds, each of which needs 1,388.9 updates of 120 steps.
+    rounds = {"num_evals": 3, "num_resets_per_eval": 3}
+    assert from_brax(THEIRS | rounds)["total_timesteps"] == 6 * 1389 * 120
     assert from_brax(THEIRS)["max_grad_norm"] == math.inf
     assert "env_kwargs" not in from_brax(THEIRS | given, default_repeat=4)
 
@@ -75,7 +79,7 @@ def test_the_value_loss_and_the_first_deviation_are_braxs():
 
 
 def test_playground_has_no_setting_that_is_overlooked():
-    needless = {"num_evals", "num_eval_envs", "num_resets_per_eval", "reward_scaling"}
+    needless = {"num_eval_envs", "reward_scaling"}
     known = {*THEIRS, *BRAX_DEFAULTS, *needless, "episode_length", "network_factory"}
     for params, group in [
         (dm_control_suite_params, registry.dm_control_suite),

@@ -22,11 +22,12 @@ def convolutions_for(cnn: CNN, observations: Observations) -> tuple[Stack, ...]:
         ValueError: If no field is such an image, or if one seems to have its channels first.
     """
     for field in observations.fields:
-        if field.is_quantity and _may_be_channels_first(field) and field.shape != cnn.image_shape:
+        shape = field.one_frame
+        if field.is_quantity and _may_be_channels_first(shape) and shape != cnn.image_shape:
             refuse_if_new(
-                f"{field.name} has shape {field.shape}, which looks like channels first. A CNN "
+                f"{field.name} has shape {shape}, which looks like channels first. A CNN "
                 "needs [height, width, channels]: move the axis with moveaxis(image, 0, -1). "
-                f"If its channels are last already, say so: CNN(image_shape={field.shape})."
+                f"If its channels are last already, say so: CNN(image_shape={shape})."
             )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
     stacks = [
@@ -51,11 +52,11 @@ def convolutions_for(cnn: CNN, observations: Observations) -> tuple[Stack, ...]:
     )
 
 
-def _may_be_channels_first(field: Field) -> bool:
+def _may_be_channels_first(shape: tuple[int, ...]) -> bool:
     """Return whether the last two axes look more like a height and width than the first two."""
-    if len(field.shape) != 3:
+    if len(shape) != 3:
         return False
-    first, second, third = field.shape
+    first, second, third = shape
     if second == third:
         return first != second > 4
     return first < min(second, third) and second / first >= min(third / second, 2)
@@ -66,13 +67,17 @@ def flat_image_shape(cnn: CNN, observations: Observations) -> tuple[int, ...] | 
 
     That is `cnn.image_shape`, unless the user gave it only to confirm that channels come last.
     """
-    doubtful = [field.shape for field in observations.fields if _may_be_channels_first(field)]
+    doubtful = [x.one_frame for x in observations.fields if _may_be_channels_first(x.one_frame)]
     return None if cnn.image_shape in doubtful else cnn.image_shape
 
 
 def _unflattened(observations: Observations, shape: tuple[int, ...]) -> tuple[Field, ...]:
     """Return the fields, giving the one vector that holds the image the image's `shape`."""
     fields, size = observations.fields, math.prod(shape)
+    if observations.history > 1:
+        raise ValueError(
+            "obs_history needs an image in its own shape, and not network.image_shape."
+        )
     holders = [x for x in fields if x.is_quantity and not x.is_privileged and x.size >= size]
     if len(holders) != 1 or any(len(x.shape) > 1 for x in fields if x.is_quantity):
         shapes = ", ".join(f"{field.name} has shape {field.shape}" for field in fields)

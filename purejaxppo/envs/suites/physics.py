@@ -5,40 +5,32 @@ wrappers add one, but also reset to one cached first state and lose the final ob
 adapter takes the bare environment, and counts the steps itself.
 """
 
-import copy
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from purejaxppo.agent.observations import PRIVILEGED
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.check import call
+from purejaxppo.envs.model_params import ModelFields, ModelParams
+from purejaxppo.envs.params import GYMNAX_LIMIT, field_named
 from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box
+from purejaxppo.envs.suites import models
 from purejaxppo.envs.suites.shared import Timed, raw_key
+from purejaxppo.envs.suites.warp import OnWarp
 from purejaxppo.envs.sums import with_fast_sums
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import full_precision
-
-
-@struct.dataclass
-class PhysicsParams:
-    max_steps_in_episode: int
-
-
-@struct.dataclass
-class ModelParams(PhysicsParams):
-    """Params that also replace fields of a Playground task's model, for domain randomisation."""
-
-    model: dict[str, Array]
 
 
 class PhysicsAdapter(Environment):
@@ -49,39 +41,53 @@ class PhysicsAdapter(Environment):
         episode_length: The time limit, in steps of `env`.
         action_repeat: The steps of `env` for each action.
         fast_sums: Whether to rewrite the sums of MuJoCo's solver, as `sums.py` explains.
+        on_warp: Whether the simulator is MuJoCo Warp.
     """
 
     auto_reset = False
     info_reduction = "sum"  # as in Brax's own reports, since most metrics are terms of the reward
 
     def __init__(
-        self, env: Any, episode_length: int, action_repeat: int = 1, *, fast_sums: bool = False
+        self,
+        env: Any,
+        episode_length: int,
+        action_repeat: int = 1,
+        *,
+        fast_sums: bool = False,
+        on_warp: bool = False,
     ) -> None:
-        model = jax.tree.leaves([getattr(env, name, None) for name in ("sys", "mjx_model")])
-        if not all(getattr(x, "is_fully_addressable", True) for x in model):
+        self.model = models.model_of(env)
+        if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(self.model)):
             raise ValueError(
                 "MJX has put this environment's model on a device of process 0. On several hosts, "
                 "give env as a name, or as a function that makes it."
             )
         self.env, self._action_repeat, self._fast_sums = env, action_repeat, fast_sums
         self.name = type(env).__name__
-        self.default_params = PhysicsParams(math.ceil(episode_length / action_repeat))
+        limit = math.ceil(episode_length / action_repeat)
+        self.default_params = ModelParams({GYMNAX_LIMIT: limit}, ModelFields(self.model))
+        self._known_to_be_read = {GYMNAX_LIMIT}
+        self._reset_env: Callable[..., Any] = lambda key, fields: self._with(fields).reset(key)
+        self._step_env: Callable[..., Any] = lambda x, u, fields: self._with(fields).step(x, u)
         with full_precision():
-            key = jax.random.key(0)
-            self._obs = call(self.name, "reset", jax.eval_shape, self.reset, key, None)[0]
+            if on_warp:
+                warp = call(self.name, "reset", OnWarp, self._reset_env, self._step_env)
+                self._reset_env, self._step_env = warp.reset, warp.step
+            first = partial(self.reset, params=self.default_params)
+            self._obs = call(self.name, "reset", jax.eval_shape, first, jax.random.key(0))[0]
 
-    def observation_space(self, params: PhysicsParams) -> PyTree:
+    def observation_space(self, params: ModelParams) -> PyTree:
         return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), self._obs)
 
-    def action_space(self, params: PhysicsParams) -> Box:
+    def action_space(self, params: ModelParams) -> Box:
         return Box(-1.0, 1.0, (self.env.action_size,))
 
-    def reset(self, key: Array, params: PhysicsParams) -> tuple[PyTree, Timed]:
-        inner = self._reset(raw_key(key), getattr(params, "model", {}))
+    def reset(self, key: Array, params: ModelParams) -> tuple[PyTree, Timed]:
+        inner = self._reset(raw_key(key), params.model_changes)
         return _observe(inner), Timed(inner, jnp.int32(0))
 
-    def step(self, key: Array, state: Timed, action: Array, params: PhysicsParams) -> PyTree:
-        inner, reward, terminated = self._step(state.inner, action, getattr(params, "model", {}))
+    def step(self, key: Array, state: Timed, action: Array, params: ModelParams) -> PyTree:
+        inner, reward, terminated = self._step(state.inner, action, params.model_changes)
         time = state.time + 1
         truncated = time >= params.max_steps_in_episode
         info = {**inner.info, **inner.metrics}
@@ -89,28 +95,43 @@ class PhysicsAdapter(Environment):
 
     # Physics takes seconds to trace, and `jit` caches the trace.
     @partial(jax.jit, static_argnums=0)
-    def _reset(self, key_data: Array, model: dict[str, Array]) -> PyTree:
-        return _strongly_typed(self._with_model(model).reset(key_data))
+    def _reset(self, key_data: Array, fields: dict[str, Array]) -> PyTree:
+        return _strongly_typed(self._reset_env(key_data, fields))
 
     @partial(jax.jit, static_argnums=0)
-    def _step(self, inner: PyTree, action: Array, model: dict[str, Array]) -> PyTree:
-        reward, step = jnp.float32(0), self._with_model(model).step
+    def _step(self, inner: PyTree, action: Array, fields: dict[str, Array]) -> PyTree:
+        reward, step = jnp.float32(0), self._step_env
         if self._fast_sums:
             step = with_fast_sums(step)
         for _ in range(self._action_repeat):  # as in Brax's EpisodeWrapper, the last `done` counts
-            inner = step(inner, action)
+            inner = step(inner, action, fields)
             reward += inner.reward
         return _strongly_typed(inner), reward, inner.done != 0
 
-    def _with_model(self, fields: dict[str, Array]) -> Any:
+    def _with(self, fields: dict[str, Array]) -> Any:
         """Return the environment with these fields of its model replaced."""
         if not fields:
             return self.env
-        env = copy.copy(self.env)
-        env._mjx_model = env.mjx_model.tree_replace(fields)
-        return env
+        return models.with_model(self.env, self.model, models.changed_model(self.model, fields))
 
-    def draw(self, states: Sequence[Timed], params: PhysicsParams) -> Any:
+    def check_overrides(self, names: Collection[str]) -> None:
+        known = self.default_params.fields
+        names = {field_named(name, known) for name in names}
+        if names <= self._known_to_be_read:
+            return
+        fields = {name: known[name] for name in sorted(names - {GYMNAX_LIMIT})}
+
+        def first_step(fields: dict[str, Array]) -> PyTree:
+            start = self._reset(jax.random.PRNGKey(0), fields)
+            return self._step(start, jnp.zeros(self.env.action_size), fields)
+
+        with full_precision():
+            jaxpr = call(self.name, "step", jax.make_jaxpr(first_step), fields).jaxpr
+        _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        models.refuse_unread(fields.keys() - compress(fields, is_read), self.name, known)
+        self._known_to_be_read |= names
+
+    def draw(self, states: Sequence[Timed], params: ModelParams) -> Any:
         steps = [getattr(state.inner, "pipeline_state", state.inner) for state in states]
         try:
             with redirect_stdout(sys.stderr):

@@ -1,30 +1,29 @@
 """MuJoCo Playground. `physics.py` has the adapter, which it shares with Brax."""
 
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
-from operator import attrgetter
 from typing import Any
 
-import jax
-from jax import Array
 from mujoco_playground import registry
 
 from purejaxppo.envs.protocol import Traits
-from purejaxppo.envs.randomized import Randomizer
-from purejaxppo.envs.suites.physics import ModelParams, PhysicsAdapter, PhysicsParams
-from purejaxppo.envs.suites.shared import raw_key, refuse_wrappers
+from purejaxppo.envs.suites.physics import PhysicsAdapter
+from purejaxppo.envs.suites.shared import refuse_wrappers
 from purejaxppo.envs.wrappers import is_stock
 
+_GROUPS = ("dm_control_suite", "locomotion", "manipulation")
 # The modules of the tasks whose reset lets the simulator settle, for 125 to 200 steps.
 _SETTLING = (".dm_control_suite.cheetah", ".locomotion.go1.getup", ".locomotion.spot.getup")
 
 
 def names() -> list[str]:
-    return list(registry.ALL_ENVS)
+    # `registry.ALL_ENVS` is fixed at import, so it lacks the tasks from `register_environment`.
+    return [name for group in _GROUPS for name in getattr(registry, group).ALL_ENVS]
 
 
 def build(name: str, **kwargs: Any) -> Any:
-    # The default back end, Warp, shares buffers among environments, so one can't be reset alone.
+    # Playground's default is Warp. Ours is JAX, until the two have been timed on a GPU.
     impl = {"impl": "jax"} if "impl" in registry.get_default_config(name) else {}
     return registry.load(name, config_overrides=impl | kwargs)
 
@@ -32,15 +31,14 @@ def build(name: str, **kwargs: Any) -> Any:
 def adapt(env: Any) -> PhysicsAdapter:
     refuse_wrappers(env, "mujoco_playground.registry.load")
     settings = env.unwrapped._config
-    if settings.get("impl", "jax") != "jax":
-        raise ValueError(
-            f"This Playground environment has impl={settings.impl!r}, but only 'jax' can be reset "
-            "one environment at a time. Load it with config_overrides={'impl': 'jax'}."
-        )
     length, repeat = settings.get("episode_length", 1000), settings.get("action_repeat", 1)
+    on_warp = getattr(getattr(env.mjx_model, "impl", None), "value", None) == "warp"
     traits = _traits(env)
+    if on_warp and traits.pool == "kept":  # Warp's steps can't be taken apart, as that pool needs
+        traits = traits._replace(pool=None)
     # The faster sums round differently, so a task with no pool keeps the bits of earlier releases.
-    adapter = PhysicsAdapter(env, length, repeat, fast_sums=traits.pool is not None)
+    fast_sums = traits.pool is not None and not on_warp
+    adapter = PhysicsAdapter(env, length, repeat, fast_sums=fast_sums, on_warp=on_warp)
     adapter.traits = traits
     return adapter
 
@@ -57,8 +55,7 @@ def _traits(env: Any) -> Traits:
 
 def ppo_arguments(name: str) -> dict[str, Any] | None:
     """Return Playground's settings for Brax's PPO on a task, or None if it has none for it."""
-    groups = ("dm_control_suite", "locomotion", "manipulation")
-    group = next(x for x in groups if name in getattr(registry, x).ALL_ENVS)
+    group = next(x for x in _GROUPS if name in getattr(registry, x).ALL_ENVS)
     settings = import_module(f"mujoco_playground.config.{group}_params")
     try:
         return dict(settings.brax_ppo_config(name).to_dict())
@@ -71,30 +68,8 @@ def action_repeat(name: str) -> int:
     return int(registry.get_default_config(name).get("action_repeat", 1))
 
 
-def has_randomizer(name: str) -> bool:
-    """Say whether Playground has a domain randomiser for a task."""
+def randomizer(name: str) -> Callable[..., Any] | None:
+    """Return Playground's domain randomiser for a task, or None if it has none."""
     with redirect_stdout(None):  # it prints if there is none
-        return registry.get_domain_randomizer(name) is not None
-
-
-class ModelRandomizer(Randomizer):
-    """A task's domain randomiser. Playground calls it once for a run, and we do at every reset.
-
-    It draws fields of the MuJoCo model, and so replaces no field of `env_params`.
-    """
-
-    def __init__(self, name: str, adapter: Any) -> None:
-        self._randomize, self._model = registry.get_domain_randomizer(name), adapter.env.mjx_model
-        if self._randomize is None:
-            raise ValueError(
-                f"randomize=True can't be used: Playground has no randomiser for {name}."
-            )
-
-    def draw(self, key: Array, params: PhysicsParams) -> dict[str, Array]:
-        # The randomiser takes a batch of keys. `axes` marks the fields that it gave a batch axis.
-        model, axes = self._randomize(self._model, raw_key(key)[None])
-        drawn = (jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(axes))
-        return {name: attrgetter(name)(model)[0] for name in drawn}
-
-    def applied(self, params: PhysicsParams, drawn: dict[str, Array]) -> ModelParams:
-        return ModelParams(params.max_steps_in_episode, drawn)
+        found: Callable[..., Any] | None = registry.get_domain_randomizer(name)
+    return found

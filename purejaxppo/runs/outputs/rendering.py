@@ -89,7 +89,7 @@ def _play(agent: StoredAgent, greedy: bool, max_steps: int) -> list[PyTree]:
 
     reset_key, *step_keys = jax.random.split(agent.key, max_steps + 1)
     envs = jax.jit(env.reset)(jnp.repeat(reset_key[None], env.agents), params)
-    carry, visited = repeated(policy.initial_carry(), env.agents), [envs.state]
+    carry, visited = repeated(policy.network.initial_carry(), env.agents), [envs.state]
     for step_key in step_keys:
         envs, carry, ended = step(envs, carry, step_key)
         if not (ended and env.auto_reset):  # then the state is the next episode's
@@ -103,6 +103,8 @@ def _play_on_host(agent: StoredAgent, greedy: bool, max_steps: int) -> tuple[Ite
     """Return the frames of one episode in a Gymnasium environment, and the frames per second."""
     adapter: Any = agent.trainer.env.env  # a GymnasiumAdapter
     config = agent.trainer.config
+    if config.action_delay:
+        raise ValueError("render can't apply action_delay in a Gymnasium environment.")
     policy = agent.policy.replace(action_array=None)  # the adapter joins an action's parts itself
     import_pygame()
     is_registered = isinstance(config.env, str) and config.env.lower().startswith("gymnasium/")
