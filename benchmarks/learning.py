@@ -19,7 +19,17 @@ from benchmarks.harness import Experiment, Options, joined, with_interval
 from benchmarks.pages import Row
 from benchmarks.workloads import SB3_DEFAULTS, shortened
 from examples import rnd
-from purejaxppo import Config, Range, make_pbt, make_train, make_trainer, preset, rewards
+from purejaxppo import (
+    Config,
+    Distill,
+    Range,
+    Symmetry,
+    make_pbt,
+    make_train,
+    make_trainer,
+    preset,
+    rewards,
+)
 from purejaxppo.util.intervals import interquartile_mean
 from purejaxppo.util.platforms import tracing_for
 
@@ -46,6 +56,27 @@ class PixelCatch:
 def _picture(board: jax.Array) -> jax.Array:
     is_object = jax.image.resize(board, (40, 40), "nearest")[..., None] > 0
     return jnp.where(is_object, jnp.uint8([250, 200, 40]), jnp.uint8([30, 60, 120]))
+
+
+class EncodersOnly:
+    """gymnax's CartPole, whose actor sees the two positions. The speeds are privileged."""
+
+    auto_reset = False
+
+    def __init__(self) -> None:
+        self._env, self.default_params = gymnax.make("CartPole-v1")
+        self.action_space = self._env.action_space
+
+    def observation_space(self, params: Any) -> dict[str, spaces.Box]:
+        return dict.fromkeys(("state", "privileged"), spaces.Box(-jnp.inf, jnp.inf, (2,)))
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
+        obs, state = self._env.reset(key, params)
+        return {"state": obs[::2], "privileged": obs[1::2]}, state
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Any:
+        obs, *rest, _ = self._env.step(key, state, action, params)
+        return {"state": obs[::2], "privileged": obs[1::2]}, *rest, {}
 
 
 _CLASSIC = ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")
@@ -125,6 +156,16 @@ PHYSICS = {  # pairs of `length` and `force_mag`
     "0.5, 10 (the usual)": [(0.5, 10)],
     **{f"{length}, {force}": [(length, force)] for length, force in _OUTSIDE_THE_RANGES},
     "The mean of those four": _OUTSIDE_THE_RANGES,
+}
+
+_ENCODERS = Config(env=EncodersOnly(), total_timesteps=300_000, normalize_obs=True, obs_history=4)
+_BRIEFLY = _ENCODERS.replace(total_timesteps=10_240)
+_MIRROR = Symmetry(partial(jax.tree.map, jnp.negative), lambda action: 1 - action)
+DEPLOYMENT = {  # a config with the setting, and the changes that take it away
+    "`obs_history=4`": (_ENCODERS, {"obs_history": 1}),
+    "`action_delay=3`": (_ENCODERS.replace(action_delay=3), {"action_delay": 0}),
+    "`Symmetry`": (_BRIEFLY.replace(extensions=[_MIRROR]), {"extensions": []}),
+    "`Distill`": (_BRIEFLY, None),  # whose teacher has to be trained first
 }
 
 PBT = {
@@ -246,6 +287,36 @@ def randomised(physics: list[tuple[float, float]], options: Options) -> Row:
     }
 
 
+def deployment(case: tuple[Config, dict[str, Any] | None], options: Options) -> Row:
+    """Train the same seeds with a setting and without it, and play both under the same delay."""
+    config, removal = shortened(case[0], options.length), case[1]
+    if removal is None:
+        teaching = _ENCODERS.replace(privileged_actor=True, obs_history=1)
+        taught = jax.jit(make_train(shortened(teaching, options.length)))(jax.random.key(0)).state
+        config = config.replace(extensions=[Distill(make_trainer(teaching).policy(taught))])
+        removal = {"extensions": []}
+
+    def greedy_returns(training: Config) -> np.ndarray:
+        trainer = make_trainer(training)
+        tester = make_trainer(training.replace(action_delay=config.action_delay))
+
+        def one_seed(key: jax.Array) -> jax.Array:
+            train_key, test_key = jax.random.split(key)
+            policy = trainer.policy(make_train(training)(train_key).state)
+            return tester.evaluate(tester.init(test_key, policy=policy), test_key).returns.mean()
+
+        return np.array(jax.jit(jax.vmap(one_seed))(jax.random.split(jax.random.key(2035), 8)))
+
+    plain, helped = greedy_returns(config.replace(**removal)), greedy_returns(config)
+    return {
+        "Steps": config.num_updates * config.batch_size,
+        "Without": f"{interquartile_mean(plain):.0f}",
+        "With": f"{interquartile_mean(helped):.0f}",
+        "Worst seeds": joined([plain.min(), helped.min()], ".0f"),
+        "Paired gain": with_interval(helped - plain, 0),
+    }
+
+
 def pbt(config: Config, options: Options) -> Row:
     """Compare PBT with random search: the same population, with no member replaced."""
     config = shortened(config, options.length)
@@ -348,6 +419,7 @@ EXPERIMENTS = {
     "suites": Experiment("Environment", SUITES, suite),
     "extensions": Experiment("Task and agent", HARD_TASKS, hard_task),
     "randomised": Experiment("`length`, `force_mag`", PHYSICS, randomised),
+    "deployment": Experiment("Setting", DEPLOYMENT, deployment),
     "pbt": Experiment("Environment", PBT, pbt),
     "gymnasium": Experiment("Environment", GYMNASIUM, beside_sb3),
     "rewards": Experiment("Environment", {name: name for name in IMITATION}, learned_rewards),
