@@ -19,7 +19,8 @@ from jax.extend import core, source_info_util
 
 from purejaxppo.util.platforms import on_accelerator
 from purejaxppo.util.replicas import shardable
-from purejaxppo.util.small_steps import Step, as_one_function, small_scan
+from purejaxppo.util.small_calls import as_one_function
+from purejaxppo.util.small_steps import Step, small_scan
 
 # Identifies one value in a flattened jaxpr. The jaxpr's variables can't, as inlining a function
 # that is called twice would give two values the same variable.

@@ -1,49 +1,32 @@
 """A scan for a CPU, whose steps are too small to repay XLA's cost for each operation.
 
 XLA's CPU runtime schedules every fused operation by itself, and with a few environments that takes
-longer than their arithmetic. An undocumented attribute makes it compile a call as one function
-instead, on one thread. That fails for some operations, such as a matrix product or a scatter. So
-only the end of a step is compiled in this way, from the last operation that isn't known to work.
-In a rollout, that is all that follows the network.
+longer than their arithmetic. So the end of a step, from the last operation that `small_calls.py`
+can't take, is compiled as one function. In a rollout, that is all that follows the network.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import xla_metadata
 from jax.extend import core
 
 from purejaxppo.util.replicas import shardable
+from purejaxppo.util.small_calls import (
+    IS_AVAILABLE,
+    KNOWN_TO_WORK,
+    MAX_SIZE,
+    as_one_function,
+    fits,
+    nested,
+)
 
 Step = Callable[[Any, Any], tuple[Any, Any]]  # `(carry, x) -> (carry, y)`, as for `lax.scan`
 
-# A test compiles each of these primitives, to notice if a version of JAX drops one.
-KNOWN_TO_WORK = """
-    abs add and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
-    convert_element_type copy cos custom_jvp_call div dynamic_slice dynamic_update_slice eq erf_inv
-    exp floor gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne
-    neg not or pow random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
-    reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt select_n
-    shift_left shift_right_logical sign sin slice split sqrt square squeeze stack stop_gradient sub
-    tanh transpose unstack xor
-""".split()  # noqa: SIM905
-# The most numbers in any array of a step, for all agents together. With more, several threads may
-# be faster, and XLA may hand a reduction to a library, which such a call can't reach.
-MAX_SIZE = 2048
 _MIN_OPERATIONS = 20  # with fewer, there is nothing to gain
-IS_AVAILABLE = hasattr(xla_metadata, "xla_metadata_call2")  # it isn't in jax 0.10
-
-
-def as_one_function(function: Callable[..., Any]) -> Any:
-    """Have a CPU compile `function` whole, but not its backward pass, which may scatter."""
-    if not IS_AVAILABLE:
-        return function
-    attributes = {"xla_cpu_small_call": True, "inlineable": False}
-    return xla_metadata.xla_metadata_call2(function, attributes, ad_metadata="drop")
 
 
 def small_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
@@ -52,9 +35,8 @@ def small_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
     jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
     start = max((i + 1 for i, x in enumerate(jaxpr.eqns) if not _is_known(x)), default=0)
     first, last = _split(jaxpr, start)
-    operations = list(_nested(last.eqns))
-    results = [result for operation in operations for result in operation.outvars]
-    size = max((x.aval.size for x in [*results, *jaxpr.outvars]), default=0)  # type: ignore[attr-defined]
+    operations = list(nested(last.eqns))
+    is_small = all(fits(x, MAX_SIZE) for x in operations)
 
     def run(jaxpr: core.Jaxpr, carry: Any, x: Any, *between: Array) -> list[Array]:
         arguments = *program.consts, *jax.tree.leaves((carry, x)), *between
@@ -63,7 +45,7 @@ def small_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
     def whole_step(carry: Any, x: Any) -> Any:
         return jax.tree.unflatten(structure, run(last, carry, x, *run(first, carry, x)))
 
-    if not IS_AVAILABLE or len(operations) < _MIN_OPERATIONS or size > MAX_SIZE:
+    if not IS_AVAILABLE or len(operations) < _MIN_OPERATIONS or not is_small:
         return lax.scan(whole_step, carry, xs)
 
     # The call also reads `xs`, writes `ys` and counts, since each would be an operation too.
@@ -74,10 +56,8 @@ def small_scan(step: Step, carry: Any, xs: Any) -> tuple[Any, Any]:
     def joined_step(now: tuple[Any, Any, Array], _: None) -> Any:
         carry, _, index = now
         between = run(first, carry, _at(xs, index))
-        agents = _count_agents(lax.stop_gradient(jax.tree.leaves(carry)[0]))
-        # XLA sees that the condition is a constant, and keeps one branch.
-        ways = as_one_function(finish_step), finish_step
-        return lax.cond(size * agents <= MAX_SIZE, *ways, *now, between), None
+        # With more numbers, over all the agents of a `vmap`, several threads may be faster.
+        return as_one_function(finish_step, MAX_SIZE)(*now, between), None
 
     length = len(jax.tree.leaves(xs)[0])
     ys = jax.tree.map(lambda y: jnp.zeros_like(y, shape=(length, *y.shape)), shapes[1])
@@ -111,24 +91,5 @@ def _split(jaxpr: core.Jaxpr, start: int) -> tuple[core.Jaxpr, core.Jaxpr]:
     )
 
 
-def _nested(equations: Sequence[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
-    """Yield the equations, and those of every function that they call."""
-    for equation in equations:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _nested(inner.eqns)
-
-
 def _is_known(equation: core.JaxprEqn) -> bool:
-    return all(x.primitive.name in KNOWN_TO_WORK for x in _nested([equation]))
-
-
-@jax.custom_batching.custom_vmap
-def _count_agents(array: Array) -> Array:
-    """Return how many copies of `array` there are, under every `vmap` that is applied later."""
-    return jnp.int32(1)
-
-
-@_count_agents.def_vmap
-def _count_batched_agents(size: int, _: Any, array: Array) -> tuple[Array, bool]:
-    return size * _count_agents(array[0]), False
+    return all(x.primitive.name in KNOWN_TO_WORK for x in nested([equation]))

@@ -54,7 +54,8 @@ def test_it_is_for_cuda_and_on_request(setting, platform, triton):
     ("changes", "reason"),
     [
         ({"algorithm": "a2c"}, "is for algorithm='ppo'"),
-        ({"optimizer": optax.sgd}, "has only Adam"),
+        ({"optimizer": optax.sgd}, "is a custom one"),
+        ({"optimizer": "muon"}, "has only Adam"),
         ({"network": "gru"}, "is for network='mlp'"),
         ({"layer_norm": True}, "without layer_norm"),
         ({"activation": "swish"}, "not swish"),
