@@ -80,6 +80,9 @@ class Config:
     obs_history: int = static(1, checks.whole(1, 1000), "observations that the actor sees at once")
     obs_noise: Any = static(0.0, checks.noise, "std of the actor's noise in training", text.TABLE)
     action_delay: Any = static(0, check_delay, "steps until an action arrives: N or LOW:HIGH")
+    start_lifetime: int | None = static(
+        None, checks.optional(checks.count), "steps until a kept start is replaced"
+    )
     total_timesteps: int = static(500_000, checks.timesteps, "environment steps for each agent")
 
     num_envs: int = static(16, checks.count, "environments stepped in parallel")

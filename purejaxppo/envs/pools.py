@@ -28,8 +28,8 @@ from purejaxppo.util.platforms import full_precision, on_accelerator
 
 # A drawn pool has a start for this many steps of each environment, as Craftax's own trainer has.
 _STEPS_PER_START = 16
-# A kept pool settles new starts for one of this many groups of environments at a time, and by one
-# simulator step for this many steps of the rollout. That is 1/64 of the rollout's simulation.
+# A kept pool settles new starts for one of this many groups of environments at a time, and by
+# default by one step for this many steps of the rollout. That is 1/64 of the rollout's simulation.
 _GROUPS, _STEPS_PER_SETTLING_STEP = 2, 32
 
 
@@ -117,9 +117,11 @@ class KeptPool(Pool):
 
     Attributes:
         source: The settings that a start depends on. Starts from another source must be redrawn.
+        lifetime: The config's `start_lifetime`.
     """
 
     source: str
+    lifetime: int | None = None
 
     def under(self, params: PyTree) -> Pool:
         # A caller or a curriculum may name a field of the model, which the kept starts ignore.
@@ -140,8 +142,7 @@ class KeptPool(Pool):
         self, stored: KeptStarts, params: PyTree, key: Array, update_index: Array
     ) -> KeptStarts:
         reset = _sliced_reset(self.env)
-        most = math.ceil(self.num_steps / _STEPS_PER_SETTLING_STEP)
-        steps = max(n for n in range(1, most + 1) if reset.length % n == 0)
+        groups, steps = self._pace(reset.length)
 
         def settle(row: KeptStarts, new_key: Array) -> KeptStarts:
             is_first = row.progress + steps > reset.length
@@ -155,7 +156,7 @@ class KeptPool(Pool):
 
         # A group has its turn for as many updates as a draw takes.
         count = len(stored.progress)
-        size = math.ceil(count / _GROUPS)
+        size = math.ceil(count / groups)
         group = update_index // (reset.length // steps) % math.ceil(count / size)
         first = jnp.minimum(group * size, count - size)
         rows = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), stored)
@@ -165,14 +166,25 @@ class KeptPool(Pool):
         refreshed: KeptStarts = jax.tree.map(put_back, stored, rows)
         return refreshed
 
+    def _pace(self, length: int) -> tuple[int, int]:
+        """Return the number of groups, and the settling steps in an update, of `length` in all."""
+        divisors = [n for n in range(1, length + 1) if length % n == 0]
+        if self.lifetime is None:
+            most = math.ceil(self.num_steps / _STEPS_PER_SETTLING_STEP)
+            return _GROUPS, max(n for n in divisors if n <= most)
+        updates = self.lifetime // self.num_steps
+        if updates < _GROUPS:
+            return 1, length
+        return _GROUPS, min(n for n in divisors if _GROUPS * length // n <= updates)
 
-def pool_for(env: EnvSpec, num_steps: int, source: str) -> Pool | None:
+
+def pool_for(env: EnvSpec, num_steps: int, source: str, lifetime: int | None) -> Pool | None:
     """Return the pool that an environment's adapter asks for. The arguments are its attributes."""
     if env.traits.pool == "kept" and not named_in(env.default_params):
         reset = _sliced_reset(env)
         # The params may change at any update, and a start that read them would then be out of date.
         if reset.length and not reset.reads_params:
-            return KeptPool(env, num_steps, source)
+            return KeptPool(env, num_steps, source, lifetime)
     return DrawnPool(env, num_steps) if env.traits.pool else None
 
 

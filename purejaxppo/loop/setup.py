@@ -45,7 +45,12 @@ class Setup:
     ) -> None:
         self.config = config.effective
         self.env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
-        self.pool = pool_for(self.env.unwrapped, self.config.num_steps, source_of_starts(config))
+        self.pool = pool_for(
+            self.env.unwrapped,
+            self.config.num_steps,
+            source_of_starts(config),
+            config.start_lifetime,
+        )
         actions = with_distribution(self.env.default_actions, config.distribution)
         check_distribution(actions, self.env.observations, config)
         self.network = make_network(config, self.env.observations, actions)

@@ -73,6 +73,8 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "initial_std": math.log(2),  # the softplus of 0
         "stagger_resets": True,  # Brax has none, but it only spreads the episodes out
     }
+    if brax["num_resets_per_eval"]:  # then Brax draws new starts for each round
+        settings["start_lifetime"] = updates // rounds * unrolls * brax["unroll_length"]
     if repeat != default_repeat:
         settings["env_kwargs"] = {"action_repeat": repeat}
     return settings

@@ -123,6 +123,15 @@ def test_kept_starts_are_replaced_in_turn_by_true_draws():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("lifetime", "updates"), [(5, 1), (8 * 5, 2), (8 * 6, 6)])
+def test_no_kept_start_outlives_the_lifetime_or_else_one_rollout(lifetime, updates):
+    obs = observed(toy_config("kept", start_lifetime=lifetime), 13)
+    starts_in(obs)
+    _, served = np.unique(obs[:, 4, :, 1], return_counts=True)
+    assert served.max() == updates
+
+
+@pytest.mark.slow
 def test_a_drawn_pool_repeats_no_start_until_more_episodes_end_than_it_has():
     config = toy_config("drawn")
     assert len(set(starts_in(observed(config, 5)))) == 4 * 2 * 5
