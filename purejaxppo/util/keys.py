@@ -6,6 +6,7 @@ rollout. Keys of the implementation `UNROLLED` give the same bits from one fused
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax.extend.random import define_prng_impl, threefry_prng_impl
 
 # Threefry-2x32-20, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 _ROUNDS = 20
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -24,15 +25,19 @@ def _hash(key: Array, counter: Array) -> tuple[Array, Array]:
     """Encrypt the 64-bit block `(0, counter)` with `key`, and return its two 32-bit words."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     left, right = lax.broadcast(schedule[0], counter.shape), counter + schedule[1]
-    for index in range(_ROUNDS):
+    for injection in range(1, _ROUNDS // 4 + 1):
+        left, right = _four_rounds(left, right, _ROTATIONS[(injection - 1) % 2])
+        left = lax.add(left, schedule[injection % 3])
+        right = lax.add(lax.add(right, schedule[(injection + 1) % 3]), np.uint32(injection))
+    return left, right
+
+
+@partial(jax.jit, static_argnums=2)  # so that the five uses are traced and lowered only twice
+def _four_rounds(left: Array, right: Array, rotations: tuple[int, ...]) -> tuple[Array, Array]:
+    for bits in map(np.uint32, rotations):
         # These `lax` primitives trace several times faster than Python's operators on arrays.
-        bits = np.uint32(_ROTATIONS[index % 8])
         left, wrapped = lax.add(left, right), lax.shift_right_logical(right, np.uint32(32) - bits)
         right = lax.bitwise_xor(left, lax.bitwise_or(lax.shift_left(right, bits), wrapped))
-        if index % 4 == 3:
-            injection = index // 4 + 1
-            left = lax.add(left, schedule[injection % 3])
-            right = lax.add(lax.add(right, schedule[(injection + 1) % 3]), np.uint32(injection))
     return left, right
 
 
