@@ -141,9 +141,8 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, **_: Any) -> Any:
         arguments = (next(given) if y else x for x, y in zip(primals, varies, strict=True))
         return _run(*arguments, jaxpr=jaxpr)
 
-    results, changes = jax.jvp(
-        of_varying, *(tuple(compress(x, varies)) for x in (primals, tangents))
-    )
+    points, directions = tuple(compress(primals, varies)), tuple(compress(tangents, varies))
+    results, changes = jax.jvp(of_varying, points, directions)
     return results, [
         x if is_reached and x.dtype != jax.dtypes.float0 else ad.Zero(y.aval.to_tangent_aval())
         for x, y, is_reached in zip(changes, jaxpr.outvars, _reached(jaxpr, varies), strict=True)
