@@ -253,7 +253,7 @@ def _speed_ratio(calls: dict[str, Any], steps: int, options: Options) -> Row:
 def breakdown(workload: Workload, options: Options) -> Row:
     """Return the share of the time in each of the kernel's calls, and that of the FMA peak.
 
-    The shares are of the unprofiled time: the profiler slows XLA's small kernels, but not ours.
+    The calls' shares are of a profiled run's time, and the peak's is of an unprofiled one's.
     """
     workload = workload.shortened(options.length)
     config = workload.config(kernel="fused")
@@ -261,10 +261,7 @@ def breakdown(workload: Workload, options: Options) -> Row:
     call = partial(program, workload.keys())
     timing = time_alternately({"train": call}, options.repeats)["train"]
     profiles = [_profile(call, program.as_text()) for _ in range(options.repeats)]
-    shares = {
-        part: np.median([profile[part] for profile in profiles]) / timing.median
-        for part in _KERNEL_CALLS.values()
-    }
+    shares = {part: np.mean([x[part] for x in profiles]) for part in _KERNEL_CALLS.values()}
     shares["The rest"] = 1 - sum(shares.values())
     row = {part: f"{share:.0%}" for part, share in shares.items()}
     if "MinAtar" not in workload.env:  # whose zeros are skipped, so that its nominal work misleads
@@ -278,13 +275,13 @@ def breakdown(workload: Workload, options: Options) -> Row:
     return row
 
 
-def _profile(call: Any, hlo: str) -> Counter[str]:
-    """Return the seconds that one run of `call` spends in each of the kernel's calls."""
+def _profile(call: Any, hlo: str) -> dict[str, float]:
+    """Return the share of its time that one run of `call` spends in each of the kernel's calls."""
     pattern = r'%([\w.]+) = .*? custom-call\(.*custom_call_target="purejaxppo_(\w+)"'
     parts = {name: _KERNEL_CALLS[target] for name, target in re.findall(pattern, hlo)}
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            jax.block_until_ready(call())
+            total, _ = timed(call)
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     seconds: Counter[str] = Counter()
     for plane in trace.planes:
@@ -292,7 +289,7 @@ def _profile(call: Any, hlo: str) -> Counter[str]:
             for event in line.events:
                 if event.name in parts:
                     seconds[parts[event.name]] += event.duration_ns / 1e9
-    return seconds
+    return {part: seconds[part] / total for part in _KERNEL_CALLS.values()}
 
 
 @cache
