@@ -44,10 +44,8 @@ class BetaActions(struct.PyTreeNode):
 
     def noise(self, key: Array, batch_shape: tuple[int, ...]) -> Array:
         """Return a normal and an exponential number for each try of each gamma variate."""
-        shape, (normal_key, other_key) = (
-            (*batch_shape, _PROPOSALS, self.size),
-            jax.random.split(key),
-        )
+        shape = (*batch_shape, _PROPOSALS, self.size)
+        normal_key, other_key = jax.random.split(key)
         normal = jax.random.normal(normal_key, shape, jnp.float32)
         return jnp.stack([normal, jax.random.exponential(other_key, shape, jnp.float32)], axis=-3)
 
