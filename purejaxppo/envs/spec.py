@@ -1,7 +1,7 @@
 """`EnvSpec`: the one view of an environment that the trainer has."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,10 +17,10 @@ from purejaxppo.agent.distributions import ActionArray, Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.check import FINAL_OBS, any_action, dtypes_of
+from purejaxppo.envs.info import info_number, numbers_in
 from purejaxppo.envs.params import as_arrays, check_same_shapes, override_params, step_limit
 from purejaxppo.envs.protocol import Environment, Traits
 from purejaxppo.envs.spaces import read_actions, read_observations, with_dtypes
-from purejaxppo.util.errors import unknown_name
 from purejaxppo.util.loops import count_operations
 from purejaxppo.util.platforms import full_precision, on_accelerator
 from purejaxppo.util.replicas import while_loop
@@ -150,7 +150,7 @@ class EnvSpec:
                 terminated=jnp.asarray(terminated, bool).reshape(agent_shape),
                 truncated=jnp.asarray(truncated, bool).reshape(agent_shape),
                 next_obs=jax.tree.map(_cast, next_obs, dtypes_of(envs.obs)),
-                info={name: _info_number(info, name, agent_shape) for name in self.logged},
+                info={name: info_number(info, name, agent_shape) for name in self.logged},
                 side=self.env.side_to_move(state),
                 next_side=self.env.side_to_move(next_state),
             )
@@ -373,37 +373,3 @@ def _cast(value: Array, dtype: Any) -> Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return value
     return jnp.asarray(value, dtype)
-
-
-def _by_path(info: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): value
-        for path, value in jax.tree.leaves_with_path(dict(info))
-        if not isinstance(value, str)
-    }
-
-
-def numbers_in(info: Mapping[str, Any], shape: tuple[int, ...]) -> list[str]:
-    """Name the entries of `info` that are one number, or one for each agent in this `shape`."""
-    return [
-        name
-        for name, x in _by_path(info).items()
-        if np.size(x) == 1 or np.shape(x) == shape
-        if not jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
-    ]
-
-
-def _info_number(info: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Array:
-    """Return an entry of one environment's `info`. A nested one is named by its path, as in `a/b`.
-
-    `shape` is that of the environment's agents, which may have a number each.
-    """
-    entries, numbers = _by_path(info), numbers_in(info, shape)
-    if name not in entries:
-        raise unknown_name("entry of the environment's info", name, numbers)
-    if name not in numbers:
-        raise ValueError(
-            f"log_info needs one number for each step, but info[{name!r}] has the shape "
-            f"{jnp.shape(entries[name])}."
-        )
-    return jnp.broadcast_to(jnp.asarray(entries[name], jnp.float32).squeeze(), shape)

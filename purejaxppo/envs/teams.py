@@ -6,8 +6,9 @@ import jax
 from jax import Array
 
 from purejaxppo.core.types import EnvBatch, PyTree
+from purejaxppo.envs.info import numbers_in
 from purejaxppo.envs.protocol import Team, Wrapper
-from purejaxppo.envs.spec import EnvSpec, Outcome, numbers_in
+from purejaxppo.envs.spec import EnvSpec, Outcome
 
 
 class FirstAgent(Wrapper):
