@@ -173,15 +173,27 @@ def train_sb3(config: Config, seed: int) -> Any:
     return model.learn(config.num_updates * config.batch_size)
 
 
-def train_brax(
-    env: Any, config: Config, is_privileged: bool, rounds: int, after_round: Callable[..., None]
-) -> Any:
-    """Train Brax's PPO for `rounds` times the config's steps, and return its parameters."""
-    from brax.training.agents.ppo import networks, train
+def brax_ppo(env: Any, **arguments: Any) -> Any:
+    """Call Brax's `train` on a Playground task, on one device."""
+    from brax.training.agents.ppo import train
     from mujoco_playground import wrapper
 
     def for_one_device(tree: Any, devices: Any) -> Any:
         return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
+
+    if not hasattr(jax, "device_put_replicated"):  # Brax calls it, and newer JAX has dropped it
+        jax.device_put_replicated = for_one_device
+    return train.train(
+        env, max_devices_per_host=1, wrap_env_fn=wrapper.wrap_for_brax_training, **arguments
+    )
+
+
+def train_brax(
+    env: Any, config: Config, is_privileged: bool, rounds: int, after_round: Callable[..., None]
+) -> Any:
+    """Train Brax's PPO for `rounds` times the config's steps, and return its parameters."""
+    from brax.training.agents.ppo import networks
+    from mujoco_playground import wrapper
 
     class CriticSeesBoth(wrapper.Wrapper):
         """Our critic reads the actor's observation too, and Brax's reads only one entry."""
@@ -196,13 +208,9 @@ def train_brax(
             both = jnp.concatenate([state.obs["privileged_state"], state.obs["state"]])
             return state.replace(obs={"state": state.obs["state"], "privileged_state": both})
 
-    if not hasattr(jax, "device_put_replicated"):  # Brax calls it, and newer JAX has dropped it
-        jax.device_put_replicated = for_one_device
-    _, (_, *params), _ = train.train(
+    _, (_, *params), _ = brax_ppo(
         CriticSeesBoth(env) if is_privileged else env,
         num_timesteps=rounds * config.total_timesteps,
-        max_devices_per_host=1,
-        wrap_env_fn=wrapper.wrap_for_brax_training,
         episode_length=PLAYGROUND_EPISODE,
         num_envs=config.num_envs,
         unroll_length=config.num_steps,

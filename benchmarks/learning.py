@@ -1,6 +1,7 @@
 """Measure how well agents learn: `python -m benchmarks.learning [EXPERIMENT]`.
 
-No setting was chosen on the seeds that are used here. presets.py and claims.py have more tables.
+No setting was chosen on the seeds that are used here. More tables are in presets.py,
+robots.py and claims.py.
 """
 
 from collections import OrderedDict
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
-from benchmarks import claims, contenders, harness, presets
+from benchmarks import claims, contenders, harness, presets, robots
 from benchmarks.harness import Experiment, Options, joined, with_interval
 from benchmarks.pages import Row
 from benchmarks.workloads import SB3_DEFAULTS, shortened
@@ -425,6 +426,7 @@ EXPERIMENTS = {
     "rewards": Experiment("Environment", {name: name for name in IMITATION}, learned_rewards),
     "claims": Experiment("Run", claims.CONDITIONS, claims.measure, claims.draw),
     **presets.EXPERIMENTS,
+    **robots.EXPERIMENTS,
 }
 
 if __name__ == "__main__":
