@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kTileUnit = 6, kTileSamples = 48;  // the products take six rows at a time
 constexpr int64_t kTileFloats = 1 << 18;             // of activations, unless six samples need more
 constexpr int64_t kGradientRows = 512, kMaxChunks = 32;  // each chunk needs a gradient buffer
-constexpr double kWorkPerThread = 4e5;                   // multiply-adds that repay waking a thread
+constexpr int64_t kLopsided = 8, kLopsidedRows = 128;
+constexpr double kWorkPerThread = 4e5;  // multiply-adds that repay waking a thread
 
 // The number of threads to use: no more than `work` makes worthwhile, or than there are `tasks`.
 template <typename Pool>
@@ -92,8 +93,12 @@ class Network {
   int64_t tiles(int64_t samples) const { return (samples + tile_ - 1) / tile_; }
 
   int64_t gradient_chunks(int64_t samples) const {
-    return std::max<int64_t>(
-        std::min({samples * steps / kGradientRows, tiles(samples), kMaxChunks}), 1);
+    // With one chunk each tower has a thread, and a small tower's would mostly wait for the other.
+    const int64_t first = parameters_before(1), smaller = std::min(first, parameters - first);
+    const bool is_lopsided = towers > 1 && parameters > kLopsided * smaller;
+    const int64_t fewest = is_lopsided && samples * steps >= kLopsidedRows ? 2 : 1;
+    return std::min(
+        {std::max(samples * steps / kGradientRows, fewest), tiles(samples), kMaxChunks});
   }
 
   bool x_is_finite(int64_t agent) const {
