@@ -26,7 +26,7 @@ class Run(NamedTuple):
     seeds: int
     published: str = ""  # the best score that we found published for PPO
     algorithm: str = "ppo"
-    seed: int = 2028
+    seed: int = 2041
     without: str = ""  # a name in `REMOVALS`
 
 
@@ -37,17 +37,17 @@ _PRESETS = [
     Run("MountainCar-v0", 16),
     Run("MountainCarContinuous-v0", 16),
     Run("MemoryChain-bsuite", 16),
-    Run("Breakout-MinAtar", 5, "80.8"),
-    Run("SpaceInvaders-MinAtar", 5, "190.3"),
-    Run("Asterix-MinAtar", 5, "25"),
-    Run("Freeway-MinAtar", 5, "64.6"),
-    Run("Seaquest-MinAtar", 5, "54"),
-    Run("playground/CartpoleSwingup", 5, "645"),
-    Run("playground/PendulumSwingup", 5, "45"),
-    Run("brax/ant", 3, "7,091"),
-    Run("craftax/Craftax-Classic-Symbolic-v1", 3, "10.4"),
-    Run("xminigrid/MiniGrid-DoorKey-6x6", 5),
-    Run("gymnasium/LunarLander-v3", 5),
+    Run("Breakout-MinAtar", 8, "80.8"),
+    Run("SpaceInvaders-MinAtar", 8, "190.3"),
+    Run("Asterix-MinAtar", 8, "25"),
+    Run("Freeway-MinAtar", 8, "64.6"),
+    Run("Seaquest-MinAtar", 8, "54"),
+    Run("playground/CartpoleSwingup", 8, "645"),
+    Run("playground/PendulumSwingup", 16, "45"),
+    Run("brax/ant", 8, "7,091"),
+    Run("craftax/Craftax-Classic-Symbolic-v1", 8, "10.4"),
+    Run("xminigrid/MiniGrid-DoorKey-6x6", 8),
+    Run("gymnasium/LunarLander-v3", 8),
 ]
 PRESETS = {run.env: run for run in _PRESETS}
 
@@ -56,7 +56,7 @@ _ALGORITHMS = {
     "Pendulum-v1": ("ppo", "ppo_penalty", "trpo"),
 }
 FAMILY = {
-    f"{env}, {algorithm}": Run(env, 8, algorithm=algorithm, seed=2030)
+    f"{env}, {algorithm}": Run(env, 8, algorithm=algorithm)
     for env, algorithms in _ALGORITHMS.items()
     for algorithm in algorithms
 }
@@ -66,12 +66,12 @@ REMOVALS = {
     "weight decay": {"weight_decay": 0.0},
 }
 ABLATIONS = {
-    f"{env} without {setting}": PRESETS[env]._replace(without=setting)
-    for env, setting in [
-        ("SpaceInvaders-MinAtar", "Muon"),
-        ("Freeway-MinAtar", "weight decay"),
-        ("Breakout-MinAtar", "weight decay"),
-        ("craftax/Craftax-Classic-Symbolic-v1", "weight decay"),
+    f"{env} without {setting}": Run(env, seeds, seed=2028, without=setting)
+    for env, seeds, setting in [
+        ("SpaceInvaders-MinAtar", 5, "Muon"),
+        ("Freeway-MinAtar", 5, "weight decay"),
+        ("Breakout-MinAtar", 5, "weight decay"),
+        ("craftax/Craftax-Classic-Symbolic-v1", 3, "weight decay"),
     ]
 }
 
@@ -158,6 +158,7 @@ def score(run: Run, options: Options) -> Row:
     row = {
         "Steps": scores["steps"],
         "Greedy": with_interval(scores["greedy"], digits),
+        "Median seed": f"{np.median(scores['greedy']):,.{digits}f}",
         "Worst seed": f"{min(scores['greedy']):,.{digits}f}",
         "Sampled": with_interval(scores["sampled"], digits),
         "raw": scores,
@@ -224,13 +225,14 @@ def player(config: Config, seeds: int, episodes: int) -> Any:
 
 
 def game(case: Game, options: Options) -> Row:
-    """Score 3 seeds of a preset for a team or a board game."""
+    """Score 8 seeds of a preset for a team or a board game."""
     config = shortened(preset(case.env, **case.changes or {}), options.length)
-    values = MEASURES[case.measure](player(config, 3, case.episodes)()).mean(axis=1)
+    values = MEASURES[case.measure](player(config, 8, case.episodes)()).mean(axis=1)
     return {
         "Steps": config.num_updates * config.batch_size,
         "Measure": case.measure,
-        "Each seed": joined(values, ".1f", ", "),
+        "Lowest, median and highest seed": joined(np.quantile(values, [0, 0.5, 1]), ".1f", ", "),
+        "raw": values.tolist(),
     }
 
 
