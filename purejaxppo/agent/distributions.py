@@ -1,7 +1,7 @@
 """The default action distribution for each kind of action space.
 
 A class here holds an action space's static facts, and computes with the actor's output. All of
-them, and those in `families.py`, have the same members:
+them, and those in `mixed.py` and `families.py`, have the same members:
 
     size                            the number of outputs that the actor must have
     noise(key, batch_shape)         the random numbers that `sample` needs
@@ -207,9 +207,6 @@ class BoxActions(struct.PyTreeNode):
         import distrax
 
         return jnp.where(self.bounded.ravel(), distrax.Tanh().forward_log_det_jacobian(action), 0)
-
-
-Actions = DiscreteActions | MultiDiscreteActions | BoxActions
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from purejaxppo.agent.distributions import Actions, BoxActions, DiscreteActions
+from purejaxppo.agent.distributions import BoxActions, DiscreteActions
+from purejaxppo.agent.mixed import Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.config import Config
 from purejaxppo.core.types import ActorOutput

@@ -5,6 +5,7 @@ are flattened too, because XLA's loops over a short last axis don't vectorise. `
 records the original nesting, shapes and dtypes, and converts in both directions.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -119,12 +120,12 @@ class Observations:
     Attributes:
         fields: Every array, in the order of a `Flat` observation.
         structure: The `PyTreeDef` that nests the fields, without any added mask.
-        added_mask: The separate mask's `Field`, a tuple of them, or None.
+        added_mask: The separate mask's `Field`, dicts and tuples of them, or None.
     """
 
     fields: tuple[Field, ...]
     structure: Any
-    added_mask: PyTree = None
+    added_mask: PyTree = dataclasses.field(default=None, hash=False)  # it may be a dict
 
     def with_mask(self, mask: PyTree) -> "Observations":
         """Return the layout with a separate mask added, or unchanged if `mask` is None."""

@@ -12,9 +12,10 @@ from flax import struct
 from jax import Array
 
 from purejaxppo.agent import history
-from purejaxppo.agent.distributions import ActionArray, Actions, BoxActions, epsilon_greedy, masked
+from purejaxppo.agent.distributions import ActionArray, BoxActions, epsilon_greedy, masked
 from purejaxppo.agent.exporting import export_policy
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
+from purejaxppo.agent.mixed import Actions, MixedActions, boxes_in, legal_outputs
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.observations import Observations, network_inputs
@@ -247,7 +248,7 @@ def _forward(policy: Policy, apply: Forward, obs: Flat, carry: PyTree) -> Output
     log_std = outputs.actor.log_std
     if log_std is not None and log_std.ndim > 1:  # a custom network's may depend on the state
         log_std = log_std.reshape(location.shape)
-    legal = policy.observations.mask(obs)
+    legal = legal_outputs(policy.actions, policy.observations, obs)
     if policy.epsilon is not None:
         logits, value = epsilon_greedy(location, legal, policy.epsilon)
         return Outputs(ActorOutput(logits, None, q_values=location), value, outputs.carry)
@@ -275,6 +276,7 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
             "observations": policy.observations,
             "normalize_obs": policy.obs_moments is not None,
             "Q-values": policy.epsilon is not None,
+            "actions": _layout_of_outputs(space_of(policy.actions)),
             "squash_actions": getattr(policy.actions, "squashed", False),
             "distribution": type(policy.actions).__name__.removesuffix("Actions"),
             "network": policy.network.with_critic(True),
@@ -304,9 +306,10 @@ def playing_in(policy: Policy, observations: Observations, space: Actions) -> Po
     """
     check_is_one(policy)
     policy, trained_on = obeying_mask(policy, observations), space_of(policy.actions)
-    if isinstance(space, BoxActions):
-        space = space.replace(squashed=getattr(trained_on, "squashed", False))
-    got, expected = (policy.observations, _describe(trained_on)), (observations, _describe(space))
+    squashed = any(box.squashed for box in boxes_in(trained_on))
+    space = jax.tree.map(lambda box: box.replace(squashed=squashed), space, is_leaf=_is_box)
+    got = policy.observations, describe_space(trained_on)
+    expected = observations, describe_space(space)
     if got != expected:
         raise ValueError(f"The policy has the spaces {got}, but the config has {expected}.")
     return policy.replace(actions=with_distribution(space, distribution_of(policy.actions)))
@@ -329,8 +332,19 @@ def obeying_mask(policy: Policy, observations: Observations) -> Policy:
     )
 
 
-def _describe(space: Actions) -> str:
+def _layout_of_outputs(space: Actions) -> str | None:
+    """Describe mixed actions, whose outputs could be as many and yet mean other things."""
+    return describe_space(space) if isinstance(space, MixedActions) else None
+
+
+def _is_box(space: object) -> bool:
+    return isinstance(space, BoxActions)
+
+
+def describe_space(space: Actions) -> str:
     """Describe an action space by what the actor's outputs depend on, so without its bounds."""
     if isinstance(space, BoxActions):
         return f"Box{space.shape}"
+    if isinstance(space, MixedActions):
+        return str(jax.tree.unflatten(space.structure, map(describe_space, space.parts)))
     return " and ".join(f"Discrete({x.size})" for x in getattr(space, "parts", [space]))

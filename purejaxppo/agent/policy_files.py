@@ -12,12 +12,12 @@ import numpy as np
 
 from purejaxppo.agent.distributions import (
     ActionArray,
-    Actions,
     BoxActions,
     DiscreteActions,
     MultiDiscreteActions,
 )
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of, with_distribution
+from purejaxppo.agent.mixed import Actions, MixedActions, boxes_in
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.custom import CustomNetwork
@@ -184,6 +184,14 @@ def _with_tuples(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _describe_actions(actions: Actions, store: Callable[[Any], Any]) -> dict[str, Any]:
+    if isinstance(actions, MixedActions):
+        numbered = jax.tree.unflatten(actions.structure, range(len(actions.parts)))
+        return {
+            "kind": "mixed",
+            "parts": [_describe_actions(x, store) for x in actions.parts],
+            "nesting": _encode(numbered, lambda index: {"part": index}),
+            "arrays": [array and asdict(array) for array in actions.arrays],
+        }
     if isinstance(actions, MultiDiscreteActions):
         return {"kind": "tuple", "parts": [_describe_actions(x, store) for x in actions.parts]}
     dtype = jnp.dtype(actions.dtype).name
@@ -194,6 +202,12 @@ def _describe_actions(actions: Actions, store: Callable[[Any], Any]) -> dict[str
 
 
 def _read_actions(entry: Mapping[str, Any], load: Callable[[Any], jax.Array]) -> Any:
+    if entry["kind"] == "mixed":
+        return MixedActions(
+            tuple(_read_actions(part, load) for part in entry["parts"]),
+            jax.tree.structure(_decode(entry["nesting"], lambda leaf, _: leaf["part"])),
+            tuple(array and ActionArray(**_with_tuples(array)) for array in entry["arrays"]),
+        )
     if entry["kind"] == "tuple":
         return MultiDiscreteActions(tuple(_read_actions(part, load) for part in entry["parts"]))
     dtype = jnp.dtype(entry["dtype"])
@@ -234,7 +248,7 @@ def _describe_network(network: Any) -> dict[str, Any]:
 def _read_network(
     entry: Mapping[str, Any], custom: Any, observations: Observations, actions: AnyActions
 ) -> Network:
-    continuous = isinstance(actions, BoxActions)
+    continuous = bool(boxes_in(actions))
     if "own" in entry:
         if custom is None:
             raise ValueError(

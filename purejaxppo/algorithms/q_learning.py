@@ -22,7 +22,7 @@ class QLearningAlgorithm(GradientDescent):
             raise ValueError(
                 "algorithm='q_learning' has a value for each action and takes the largest, so it "
                 "needs one Discrete action space. This one is a "
-                f"{'Box' if isinstance(actions, BoxActions) else 'Tuple'}: use 'ppo'."
+                f"{'Box' if isinstance(actions, BoxActions) else 'Tuple or a Dict'}: use 'ppo'."
             )
 
     @staticmethod

@@ -14,6 +14,7 @@ from jax import Array
 
 from purejaxppo.agent.distributions import MultiDiscreteActions
 from purejaxppo.agent.families import AnyActions
+from purejaxppo.agent.mixed import MixedActions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.policy import Policy
@@ -66,7 +67,7 @@ class Backend:
     def __init__(self, config: Config, network: Network, actions: AnyActions) -> None:
         self._config, self._platform = config, "gpu" if default_platform() == "gpu" else "cpu"
         self._plans = {
-            "cpu": _plan_for_cpu(config, network),
+            "cpu": _plan_for_cpu(config, network, actions),
             "gpu": _plan_for_gpu(config, network, actions),
         }
         if self._platform == "gpu" and self.plan.kernel and (reason := launch.why_unavailable()):
@@ -159,14 +160,14 @@ def _is_partial(loss: Loss, function: Callable[..., Any], *arguments: Any) -> bo
     return [id(x) for x in loss.args] == [id(x) for x in arguments]
 
 
-def _plan_for_cpu(config: Config, network: Network) -> Plan:
+def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan:
     if reason := _why_no_cpu_kernel(config, network):
         return Plan("none", reason)
     try:
         kernel = library.instruction_sets()[0]
     except KernelUnavailableError as error:
         return Plan("none", f"the fused kernel is not built: {error}", is_unbuilt=True)
-    reason = _unlike_ppo(config)
+    reason = _unlike_ppo(config, actions)
     return Plan("layers" if reason else "update", reason, kernel)
 
 
@@ -181,13 +182,15 @@ def _plan_for_gpu(config: Config, network: Network, actions: AnyActions) -> Plan
     return Plan("update", None, "triton")
 
 
-def _unlike_ppo(config: Config) -> str | None:
+def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
     """Say why neither kernel holds the update."""
     if built_in_name("algorithm", config.algorithm) != "ppo":
         return "the kernel's loss is for algorithm='ppo'"
     for extension in config.extensions:
         if callable(getattr(extension, "loss", None)):
             return f"the extension {extension_name(extension)} adds a loss"
+    if isinstance(actions, MixedActions):
+        return "the kernel's loss has no Dict or Tuple of mixed actions"
     if callable(config.distribution):
         return "the distribution is a custom one"
     return "the optimiser is a custom one" if callable(config.optimizer) else None
@@ -219,7 +222,7 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
 def why_no_gpu_kernel(config: Config, network: Network, actions: AnyActions) -> str | None:
     if config.kernel != "fused":
         return "kernel='xla'" if config.kernel == "xla" else "the GPU kernel needs kernel='fused'"
-    if reason := _unlike_ppo(config):
+    if reason := _unlike_ppo(config, actions):
         return reason
     if config.distribution != "gaussian" or getattr(actions, "squashed", False):
         return "the GPU kernel has no Beta distribution or squash_actions"

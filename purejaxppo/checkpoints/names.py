@@ -16,6 +16,7 @@ from jax.tree_util import GetAttrKey
 
 from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.families import BetaActions, CustomActions
+from purejaxppo.agent.mixed import MixedActions
 from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms.a3c import A3CState
 from purejaxppo.algorithms.objectives import PenaltyState
@@ -78,6 +79,7 @@ _NAMES: dict[type, dict[str, str]] = {
     RewardModel: {"net": "network", "termination_reward": "termination_reward"},
     Policy: _unchanged("params obs_moments return_moments actions epsilon"),
     BoxActions: _unchanged("low high"),
+    MixedActions: _unchanged("parts"),
     BetaActions: _unchanged("space"),
     CustomActions: _unchanged("space"),
 }

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.mixed import Actions, boxes_in
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.params import as_arrays, override_params
@@ -75,10 +75,11 @@ def describe(env: Environment, base_params: PyTree, env_params: Any, squash: boo
         obs_space = call(env.name, "observation_space(params)", env.observation_space, params)
         action_space = call(env.name, "action_space(params)", env.action_space, params)
         observations, actions = read_observations(obs_space), read_actions(action_space, squash)
-        if isinstance(actions, BoxActions) and not (actions.low <= actions.high).all():
-            raise InterfaceError(
-                env.name, f"the action bounds low={actions.low}, high={actions.high} are empty"
-            )
+        for box in boxes_in(actions):
+            if not (box.low <= box.high).all():
+                raise InterfaceError(
+                    env.name, f"the action bounds low={box.low}, high={box.high} are empty"
+                )
     check_mask(observations, actions)
     return Description(base_params, params, arrays, observations, actions)
 

@@ -26,6 +26,7 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from purejaxppo.agent.distributions import masked
+from purejaxppo.agent.mixed import legal_outputs
 from purejaxppo.agent.observations import Field
 from purejaxppo.core.types import ActorOutput, EnvBatch, PyTree
 from purejaxppo.envs.spaces import check_mask, read_actions, read_observations, with_dtypes
@@ -368,7 +369,8 @@ def _random_play(spec: HostSpec, env: Any, steps: int) -> Iterator[tuple[np.ndar
             (obs, info), ends = adapter.reset(env), [False]
             continue
         with jax.ensure_compile_time_eval():
-            actor = ActorOutput(masked(zeros, spec.observations.mask(flat)), zeros)
+            legal = legal_outputs(actions, spec.observations, flat)
+            actor = ActorOutput(masked(zeros, legal), zeros)
             action = actions.to_env(actions.sample(actor, zeros + rng.normal(size=zeros.shape)))
         (env_action,) = adapter.split_actions(jax.tree.map(np.asarray, action))
         obs, reward, *ends, info = adapter.step(env, env_action)

@@ -98,7 +98,7 @@ class Environment(Protocol):
 
     @abstractmethod
     def action_space(self, params: PyTree) -> PyTree:
-        """Return a `Box`, a `Discrete` or a tuple of `Discrete` spaces."""
+        """Return a `Box` or a `Discrete` space, or dicts and tuples of them to any depth."""
 
     @abstractmethod
     def reset(self, key: Array, params: PyTree) -> tuple[PyTree, PyTree]:

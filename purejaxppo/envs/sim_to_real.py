@@ -13,7 +13,8 @@ import optax
 from jax import Array
 
 from purejaxppo.agent import history
-from purejaxppo.agent.distributions import Actions, BoxActions, MultiDiscreteActions
+from purejaxppo.agent.distributions import BoxActions, MultiDiscreteActions
+from purejaxppo.agent.mixed import Actions, MixedActions
 from purejaxppo.agent.observations import Field, Observations
 from purejaxppo.config import Config, Range
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
@@ -181,6 +182,8 @@ class SimToRealSpec(EnvSpec):
 
 def _idle_action(actions: Actions) -> PyTree:
     """Return the action 0, or the nearest that there is, as the environment takes it."""
+    if isinstance(actions, MixedActions):
+        return actions.nested([_idle_action(part) for part in actions.parts])
     if isinstance(actions, MultiDiscreteActions):
         return tuple(map(_idle_action, actions.parts))
     if isinstance(actions, BoxActions):

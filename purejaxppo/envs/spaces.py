@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from purejaxppo.agent.distributions import (
-    Actions,
+    ActionArray,
     BoxActions,
     DiscreteActions,
     MultiDiscreteActions,
 )
+from purejaxppo.agent.mixed import Actions, MixedActions, boxes_in
 from purejaxppo.agent.observations import MASK, Field, Observations
 from purejaxppo.core.types import PyTree
 
@@ -45,23 +46,54 @@ class Discrete:
     start: int = 0
 
 
+@dataclass(frozen=True)
+class ChoiceArray:
+    """Several `Discrete` spaces whose choices go into one array, as a part of a larger action."""
+
+    choices: tuple[Discrete, ...]
+    array: ActionArray
+
+
 def read_actions(space: Any, squashed: bool = False) -> Actions:
     """Return the `Actions` for an action space. With `squashed`, a `Box`'s pass through tanh."""
     parts = parts_of(space)
+    actions: Actions
+    if parts is None:
+        actions = _one_part(space, squashed)
+    elif isinstance(parts, tuple) and parts and all(map(_is_discrete, parts)):
+        actions = MultiDiscreteActions(tuple(map(_discrete_actions, parts)))
+    else:
+        spaces, structure = jax.tree.flatten(_nested_spaces(space), lambda x: parts_of(x) is None)
+        if not spaces:
+            raise ValueError(f"The action space {space!r} has no actions.")
+        arrays = tuple(x.array if isinstance(x, ChoiceArray) else None for x in spaces)
+        actions = MixedActions(tuple(_one_part(x, squashed) for x in spaces), structure, arrays)
+    if squashed and not boxes_in(actions):
+        raise ValueError(f"squash_actions=True is for Box actions, but the space is {space!r}.")
+    return actions
+
+
+def _nested_spaces(space: Any) -> PyTree:
+    """Return a space with plain dicts and tuples in place of each `Dict` and `Tuple`."""
+    parts = parts_of(space)
+    if isinstance(parts, dict):
+        return {key: _nested_spaces(part) for key, part in parts.items()}
+    return space if parts is None else tuple(map(_nested_spaces, parts))
+
+
+def _one_part(space: Any, squashed: bool) -> DiscreteActions | MultiDiscreteActions | BoxActions:
     if _is_box(space):
         shape = _shape(space)
         if math.prod(shape) == 0:
             raise ValueError(f"The action space {space!r} has no actions.")
         low, high = (jnp.broadcast_to(jnp.asarray(x, jnp.float32), shape) for x in _bounds(space))
         return BoxActions(low, high, shape, _dtype(space, jnp.float32), squashed)
-    if squashed:
-        raise ValueError(f"squash_actions=True is for Box actions, but the space is {space!r}.")
     if _is_discrete(space):
         return _discrete_actions(space)
-    if isinstance(parts, tuple) and parts and all(map(_is_discrete, parts)):
-        return MultiDiscreteActions(tuple(map(_discrete_actions, parts)))
+    if isinstance(space, ChoiceArray):
+        return MultiDiscreteActions(tuple(map(_discrete_actions, space.choices)))
     raise ValueError(
-        f"The action space must be Discrete, Box or a Tuple of Discrete spaces, not {space!r}."
+        f"The action space must be Discrete, Box, or a Dict or Tuple of them, not {space!r}."
     )
 
 
@@ -101,6 +133,9 @@ def with_dtypes(observations: Observations, dtypes: tuple[Any, ...]) -> Observat
 def check_mask(observations: Observations, actions: Actions) -> None:
     """Raise `ValueError` unless the observation's action mask, if any, fits the action space."""
     masks = [field for field in observations.fields if field.is_mask]
+    if isinstance(actions, MixedActions):
+        actions.masks_by_part(masks)
+        return
     if masks and isinstance(actions, BoxActions):
         raise ValueError(f"{masks[0].name} is for discrete actions, but the action space is a Box.")
     if len(masks) > 1 and not all(isinstance(field.path[-1], int) for field in masks):

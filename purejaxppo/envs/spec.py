@@ -13,7 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from purejaxppo.agent.distributions import ActionArray, Actions
+from purejaxppo.agent.distributions import ActionArray
+from purejaxppo.agent.mixed import Actions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.check import FINAL_OBS, any_action, dtypes_of

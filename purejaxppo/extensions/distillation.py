@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from purejaxppo.agent import history
-from purejaxppo.agent.distributions import BoxActions, masked
+from purejaxppo.agent.distributions import DiscreteActions, masked
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of
-from purejaxppo.agent.policy import Policy, outputs_for
+from purejaxppo.agent.mixed import boxes_in, legal_outputs
+from purejaxppo.agent.policy import Policy, describe_space, outputs_for
 from purejaxppo.agent.policy_files import check_is_one
 from purejaxppo.core.carries import repeated, reset_where
 from purejaxppo.core.types import ActorOutput, PyTree
@@ -76,7 +77,8 @@ class Distill:
             carry, actor = jax.lax.scan(step, update.per_env, (obs, update.ended))
             changes = {"per_env": carry}
         # A teacher with an observation of its own may not have seen the student's action mask.
-        advice = ActorOutput(masked(actor.location, layout.mask(flat)), actor.log_std)
+        legal = legal_outputs(update.policy.actions, layout, flat)
+        advice = ActorOutput(masked(actor.location, legal), actor.log_std)
         return changes | {"data": advice}
 
     def after_advantages(self, update: Update) -> dict[str, Any]:
@@ -106,13 +108,15 @@ def _check_same_actions(teacher: AnyActions, student: AnyActions) -> None:
 
     def settings(actions: AnyActions) -> dict[str, Any]:
         space, distribution = space_of(actions), distribution_of(actions)
-        found = {"distribution": name_of(distribution) if callable(distribution) else distribution}
-        if not isinstance(space, BoxActions):
-            parts = getattr(space, "parts", [space])
-            return found | {"actions": [range(x.start, x.start + x.size) for x in parts]}
-        found |= {"actions": f"Box{space.shape}", "squash_actions": space.squashed}
-        if not any(isinstance(x, jax.core.Tracer) for x in (space.low, space.high)):
-            found["action bounds"] = np.array([space.low, space.high]).tolist()
+        found: dict[str, Any] = {
+            "distribution": name_of(distribution) if callable(distribution) else distribution
+        }
+        parts, boxes = getattr(space, "parts", [space]), boxes_in(space)
+        found["actions"] = describe_space(space)
+        found["first actions"] = [x.start for x in parts if isinstance(x, DiscreteActions)]
+        found["squash_actions"] = any(box.squashed for box in boxes)
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(boxes)):
+            found["action bounds"] = [np.array([x.low, x.high]).tolist() for x in boxes]
         return found
 
     theirs = settings(teacher)

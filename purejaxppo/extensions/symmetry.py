@@ -11,6 +11,7 @@ from jax import Array
 from purejaxppo.agent import history
 from purejaxppo.agent.distributions import BoxActions, MultiDiscreteActions
 from purejaxppo.agent.families import space_of
+from purejaxppo.agent.mixed import MixedActions
 from purejaxppo.agent.observations import Observations
 from purejaxppo.core.types import Flat, PyTree
 from purejaxppo.extensions.contract import like
@@ -48,6 +49,8 @@ class Symmetry:
             raise ValueError(
                 "a recurrent network's memory has no mirror image. Use obs_history instead."
             )
+        if isinstance(policy.actions, MixedActions):
+            raise ValueError("it mirrors Discrete, Box or a Tuple of Discrete actions, and no mix.")
         mirrored = {
             "obs": self._mirrored_obs(policy.observations, update.obs),
             "next_obs": self._mirrored_obs(policy.observations, update.next_obs),

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from purejaxppo.agent.distributions import Actions, BoxActions
+from purejaxppo.agent.mixed import Actions, boxes_in
 from purejaxppo.agent.observations import Field, Observations
 
 TABLES = tomllib.loads((files(__package__) / "derived.toml").read_text("utf-8"))
@@ -91,7 +91,7 @@ def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[s
     settings = TABLES["observations"][seen] | {
         "normalize_obs": seen != "pixels" and any(map(_needs_normalising, fields))
     }
-    if isinstance(actions, BoxActions):
+    if boxes_in(actions):
         return f"{seen} and continuous actions", settings
     return f"{seen} and discrete actions", TABLES["discrete_actions"] | settings
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent import history
-from purejaxppo.agent.distributions import Actions
+from purejaxppo.agent.mixed import Actions
 from purejaxppo.agent.policy import Policy, forward, obeying_mask
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import ONLY_IN_TRAINING

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purejaxppo.agent.distributions import Actions, BoxActions, MultiDiscreteActions
+from purejaxppo.agent.distributions import BoxActions, MultiDiscreteActions
+from purejaxppo.agent.mixed import NO_DEMONSTRATIONS, Actions, MixedActions
 from purejaxppo.agent.observations import Field
 from purejaxppo.envs import EnvSpec
 from purejaxppo.rewards.archives import by_name
@@ -64,6 +65,8 @@ def check_layout(data: Any, fields: Mapping[str, Sequence[Field]], reader: str) 
 
 def action_fields(actions: Actions, path: tuple[Any, ...]) -> Any:
     """Describe an action with the `Field`s of an observation, so that a network can read it."""
+    if isinstance(actions, MixedActions):
+        raise ValueError(NO_DEMONSTRATIONS)
     if isinstance(actions, MultiDiscreteActions):
         return tuple(action_fields(x, (*path, index)) for index, x in enumerate(actions.parts))
     if isinstance(actions, BoxActions):

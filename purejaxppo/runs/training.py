@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.mixed import boxes_in
 from purejaxppo.agent.policy import Policy
 from purejaxppo.checkpoints.folder import open_checkpoint
 from purejaxppo.config import Config, as_config, checks
@@ -224,7 +224,8 @@ def _first_policies(metadata: Mapping[str, Any], trainer: Trainer) -> Policy | N
 def task_record(trainer: Trainer) -> dict[str, Any]:
     """Return the facts about the environment that `diagnose` reads from `config.json`."""
     env, actions = trainer.env, trainer.env.default_actions
-    space = {"continuous": isinstance(actions, BoxActions), "size": actions.size}
+    dimensions = sum(box.size for box in boxes_in(actions))
+    space = {"continuous": dimensions > 0, "size": dimensions or actions.size}
     if env.is_game:
         space["self_play"] = True
     return {"action_space": space, "recorded_time_limit": env.time_limit}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
-from purejaxppo.agent.distributions import BoxActions
 from purejaxppo.agent.families import AnyActions
+from purejaxppo.agent.mixed import boxes_in
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.images import convolutions_for, flat_image_shape
@@ -226,7 +226,7 @@ def make_network(
     """
     if config.normalize_obs:
         observations = observations.normalized()
-    continuous, has_critic = isinstance(actions, BoxActions), config.traits.has_critic
+    continuous, has_critic = bool(boxes_in(actions)), config.traits.has_critic
     choice = part_settings("network", config.network if choice is None else choice)
     if choice is None or isinstance(choice, CNN | Recurrent):
         layers = Layers(

@@ -19,7 +19,7 @@ from purejaxppo.agent.distributions import ActionArray
 from purejaxppo.agent.observations import MASK, Field
 from purejaxppo.core.types import PyTree
 from purejaxppo.envs.protocol import Environment
-from purejaxppo.envs.spaces import Box, Discrete, read_observations
+from purejaxppo.envs.spaces import Box, ChoiceArray, Discrete, read_observations
 from purejaxppo.util.errors import refuse_if_new
 
 USE_A_FACTORY = "Pass a function that builds a new one each time: env=lambda: gymnasium.make(...)."
@@ -74,8 +74,7 @@ class GymnasiumAdapter:
 
         self._space = space = env.action_space
         if isinstance(space, _ARRAY_OF_CHOICES):
-            dtype = jax.dtypes.canonicalize_dtype(space.dtype)
-            self.action_array = ActionArray(space.shape, dtype.name)
+            self.action_array = _as_choices(space).array
         fields = read_observations(self.observation_space(None)).fields
         observes_mask = any(field.is_mask for field in fields)
         self._may_add_mask = not observes_mask and not isinstance(space, spaces.Box)
@@ -92,14 +91,8 @@ class GymnasiumAdapter:
         return _observed(self.example.observation_space)
 
     def action_space(self, params: None) -> Any:
-        space = self._space
-        if isinstance(space, _ARRAY_OF_CHOICES):
-            sizes, starts = (
-                np.broadcast_to(getattr(space, name, binary), space.shape).ravel().tolist()
-                for name, binary in (("nvec", 2), ("start", 0))
-            )
-            return tuple(Discrete(n, start=start) for n, start in zip(sizes, starts, strict=True))
-        return space
+        space = _acted_in(self._space)
+        return space.choices if isinstance(space, ChoiceArray) else space
 
     def make(self) -> Any:
         """Build an environment that shares no layer with another."""
@@ -126,14 +119,9 @@ class GymnasiumAdapter:
 
     def split_actions(self, actions: PyTree) -> Any:
         """Split a batch of actions into one for each environment, in the form of its space."""
-        space = self._space
-        if isinstance(space, spaces.Tuple):
-            return list(zip(*actions, strict=True))
-        if isinstance(space, _ARRAY_OF_CHOICES):
-            actions = np.stack(actions, axis=-1).reshape(-1, *space.shape)
-        if isinstance(space, spaces.Box) and space.dtype == np.float64:
-            return actions.clip(space.low, space.high)  # narrow bounds may have no float32 in them
-        return actions.astype(space.dtype)
+        if self.action_array:
+            actions = np.stack(actions, axis=-1).reshape(-1, *self._space.shape)
+        return _split(self._space, actions)
 
     def _with_mask(self, obs: PyTree, mask: Any) -> PyTree:
         if self.mask is not None:  # an episode's last step often has none
@@ -153,6 +141,36 @@ class GymnasiumAdapter:
             found = None if terminated else env.get_wrapper_attr("action_masks")
             return found() if callable(found) else found
         return info.get(MASK) if info else None
+
+
+def _acted_in(space: Any) -> PyTree:
+    """Convert an action space to those that `read_actions` knows."""
+    if isinstance(space, spaces.Dict):
+        return {name: _acted_in(part) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_acted_in, space))
+    return _as_choices(space) if isinstance(space, _ARRAY_OF_CHOICES) else space
+
+
+def _as_choices(space: Any) -> ChoiceArray:
+    sizes, starts = (
+        np.broadcast_to(getattr(space, name, binary), space.shape).ravel().tolist()
+        for name, binary in (("nvec", 2), ("start", 0))
+    )
+    choices = tuple(Discrete(n, start=start) for n, start in zip(sizes, starts, strict=True))
+    dtype = jax.dtypes.canonicalize_dtype(space.dtype)
+    return ChoiceArray(choices, ActionArray(space.shape, dtype.name))
+
+
+def _split(space: Any, actions: PyTree) -> Any:
+    if isinstance(space, spaces.Dict):
+        columns = [_split(part, actions[name]) for name, part in space.items()]
+        return [dict(zip(space.keys(), row, strict=True)) for row in zip(*columns, strict=True)]
+    if isinstance(space, spaces.Tuple):
+        return list(zip(*map(_split, space, actions), strict=True))
+    if isinstance(space, spaces.Box) and space.dtype == np.float64:
+        return actions.clip(space.low, space.high)  # narrow bounds may have no float32 in them
+    return actions.astype(space.dtype)
 
 
 def _layers(env: Any) -> list[Any]:
@@ -230,7 +248,11 @@ def _is_hard_to_copy(layer: Any) -> bool:
 
 
 def _mask_fields(mask: Any, path: tuple[Any, ...]) -> PyTree:
-    """Return the `Field` for a mask, or a tuple of them if it has an array for each action part."""
+    """Return the `Field` for a mask, or nested ones if it has an array for each action part."""
+    if mask is None:  # as Gymnasium's `sample` takes for a `Box`
+        return None
+    if isinstance(mask, Mapping):
+        return {name: _mask_fields(part, (*path, name)) for name, part in mask.items()}
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         return tuple(_mask_fields(part, (*path, index)) for index, part in enumerate(mask))
     return Field(path, np.shape(mask), jax.dtypes.canonicalize_dtype(np.asarray(mask).dtype))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.agent.distributions import BoxActions
+from purejaxppo.agent.mixed import boxes_in
 from purejaxppo.checkpoints.folder import open_checkpoint
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
 from purejaxppo.core.divergence import have_run_away
@@ -89,7 +89,7 @@ def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) 
                 groups[-1].admit(index, config, setting)
     for name in settings[0]:
         check_has_effect(name, (group.config for group in groups))
-    has_std = any(isinstance(group.trainer.env.default_actions, BoxActions) for group in groups)
+    has_std = any(boxes_in(group.trainer.env.default_actions) for group in groups)
     if "initial_std" in settings[0] and not has_std:
         raise ValueError("Varying initial_std has no effect, as these actions are discrete.")
     return groups
