@@ -29,6 +29,7 @@ from purejaxppo.core.types import Flat, ObsMoments, PyTree
 # Keys of an observation that have a special meaning.
 MASK = "action_mask"  # says which actions are legal; the built-in networks don't read it
 PRIVILEGED = "privileged"  # only the critic reads it
+_MANY_PIXELS = 32 * 32
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,14 @@ class Observations:
     @property
     def has_privileged(self) -> bool:
         return any(field.is_privileged for field in self.fields)
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether there is an image of bytes so large that a rollout of floats would be a burden."""
+        return any(
+            field.dtype == jnp.uint8 and field.divisor != 1 and field.size >= _MANY_PIXELS
+            for field in self.fields
+        )
 
     def flatten(self, obs: PyTree, *, needs_privileged: bool = True) -> Flat:
         """Flatten one raw observation, or a batch with any leading axes.

@@ -240,6 +240,7 @@ def _describe_network(network: Any) -> dict[str, Any]:
         "layer_norm": network.layers.layer_norm,
         "convolutions": network.layers.convolutions,
         "image_shape": network.layers.image_shape,
+        "residual": network.layers.residual,
         "memory_size": network.layers.memory_size,
         "cell": cell and {"name": built_in_name("network", cell), **asdict(cell)},
     }
@@ -273,6 +274,7 @@ def _read_network(
         memory_size=entry["memory_size"],
         cell=_CELLS[cell.pop("name")](**cell) if cell else None,
         image_shape=tuple(entry["image_shape"]) if entry.get("image_shape") else None,
+        residual=bool(entry.get("residual")),
     )
     return ActorCritic(
         observations,

@@ -168,6 +168,8 @@ def _plan_for_cpu(config: Config, network: Network, actions: AnyActions) -> Plan
     except KernelUnavailableError as error:
         return Plan("none", f"the fused kernel is not built: {error}", is_unbuilt=True)
     reason = _unlike_ppo(config, actions)
+    if not reason and network.observations.has_pixels:
+        reason = "the kernel would hold a whole rollout's pixels as floats"
     return Plan("layers" if reason else "update", reason, kernel)
 
 
@@ -205,6 +207,8 @@ def _why_no_cpu_kernel(config: Config, network: Network) -> str | None:
         return "the fused kernel is for the built-in networks"
     if isinstance(network.layers.cell, Transformer):
         return "the fused kernel has no transformer"
+    if network.layers.residual:
+        return "the fused kernel has no residual network"
     if config.precision != "float32":
         return "the fused kernel multiplies in float32"
     if config.shared_trunk and network.has_distinct_critic:

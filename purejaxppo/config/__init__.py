@@ -13,5 +13,5 @@ from purejaxppo.config.fields import (
     traced_values,
 )
 from purejaxppo.config.mapping import as_config
-from purejaxppo.config.networks import CNN, GRU, LSTM, Transformer
+from purejaxppo.config.networks import CNN, GRU, IMPALA, LSTM, Transformer
 from purejaxppo.config.ranges import Range, Scale

@@ -41,7 +41,7 @@ from purejaxppo.config.extensions import (
     extension_part,
 )
 from purejaxppo.config.hints import unknown_keys
-from purejaxppo.config.networks import NETWORKS, Recurrent, check_network
+from purejaxppo.config.networks import NETWORKS, check_network, memory_of
 from purejaxppo.config.parts import setting_fields, static, traced
 from purejaxppo.config.ranges import check_delay, check_randomize
 
@@ -302,7 +302,7 @@ def _check_sizes(config: Config) -> None:
     batch = f"num_envs * num_steps = {config.num_envs} * {config.num_steps} = {config.batch_size}"
     if config.batch_size > checks.INT32_MAX:
         raise ValueError(f"{batch} is too large: the most is {checks.INT32_MAX}.")
-    if isinstance(part_settings("network", config.network), Recurrent):
+    if memory_of(part_settings("network", config.network)):
         check_sequences(config)
     if config.batch_size % config.effective_minibatches:
         raise ValueError(

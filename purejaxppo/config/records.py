@@ -13,6 +13,7 @@ from typing import Any
 from purejaxppo.config.extensions import adaptive_rate, extension_name, extension_part
 from purejaxppo.config.fields import FIELDS, POLICY_FIELDS, Config, built_in_name, part_settings
 from purejaxppo.config.mapping import as_config, by_field
+from purejaxppo.config.networks import Recurrent
 from purejaxppo.config.parts import PARTS, Settings, dotted
 from purejaxppo.config.ranges import Range
 from purejaxppo.config.text import map_strings
@@ -100,7 +101,10 @@ def from_record(record: Mapping[str, Any], source: object, given: Any = None) ->
 def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     """Return the record with the default of each field that was added after it was written."""
     added = [field for name, field in FIELDS.items() if name not in _IN_EVERY_RECORD]
-    return {field.name: _to_json(field.default) for field in added} | dict(record)
+    defaults = {field.name: _to_json(field.default) for field in added}
+    if record.get("network") == "cnn":
+        defaults["network.memory"] = None
+    return defaults | dict(record)
 
 
 def sets_every_field(names: Iterable[str]) -> bool:
@@ -197,6 +201,8 @@ def _to_json(value: Any) -> Any:
         return str(value)  # JSON has no infinity or NaN
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, Recurrent):  # a CNN's memory
+        return {"name": built_in_name("network", value), **dataclasses.asdict(value)}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _to_json(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -21,10 +21,17 @@ def rollout_values(policy: Policy, rollout: Rollout) -> tuple[Array, Array]:
     if policy.network.recurrent:
         values, found = _recurrent_values(policy, rollout, unknown)
     else:
-        values = frozen_forward(policy)(rollout.obs, ()).value
+        values = _values(policy, rollout.obs)
         find = _values_at_once if on_accelerator() else _values_where
         found = find(policy, rollout.next_obs, unknown)
     return values, jnp.where(unknown, found, jnp.roll(values, -1, axis=0))
+
+
+def _values(policy: Policy, obs: Flat) -> Array:
+    forward = frozen_forward(policy)
+    if policy.observations.has_pixels:  # a step at a time, so that the rest stay bytes
+        return jnp.asarray(jax.lax.map(lambda step: forward(step, ()).value, obs))
+    return forward(obs, ()).value
 
 
 def _recurrent_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple[Array, Array]:
@@ -52,7 +59,7 @@ def _recurrent_values(policy: Policy, rollout: Rollout, wanted: Array) -> tuple[
 
 
 def _values_at_once(policy: Policy, obs: Flat, wanted: Array) -> Array:
-    return jnp.where(wanted, frozen_forward(policy)(obs, ()).value, 0)
+    return jnp.where(wanted, _values(policy, obs), 0)
 
 
 @jax.custom_jvp

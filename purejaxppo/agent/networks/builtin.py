@@ -21,8 +21,8 @@ from purejaxppo.agent.networks.layers import orthogonal_matrices
 from purejaxppo.agent.networks.modules import as_module
 from purejaxppo.agent.networks.tower import Layers, Tower
 from purejaxppo.agent.observations import Observations
-from purejaxppo.config import CNN, LSTM, Config, Transformer, check_sequences, part_settings
-from purejaxppo.config.networks import Recurrent
+from purejaxppo.config import LSTM, Config, Transformer, check_sequences, part_settings
+from purejaxppo.config.networks import IMPALA, Convolutional, Recurrent, memory_of
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import ActorOutput, Flat, Outputs, Params, PyTree
 from purejaxppo.util.platforms import on_accelerator
@@ -30,7 +30,12 @@ from purejaxppo.util.platforms import on_accelerator
 # The gains of the orthogonal initialisation.
 _HIDDEN_GAIN = math.sqrt(2)
 _OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}  # so that the policy starts near uniform
-_MEMORY_GAIN = math.sqrt(3)  # a GRU's matrices are three gates wide, so each gate gets about 1
+_OTHER_GAINS = {  # by the last word of a layer's name
+    "memory": math.sqrt(3),  # a GRU's matrices are three gates wide, so each gate gets about 1
+    "attention": 1.0,
+    "stage": 1.0,  # no relu comes before it
+    "residual": 0.25,  # so that the blocks start near the identity, and their sum stays small
+}
 _PAIR = ("actor", "critic")
 # Stacking pads the critic's output to the actor's. Beyond this, that costs as much as a layer.
 _MAX_PADDED_OUTPUTS = 64
@@ -207,7 +212,7 @@ def _carry_of(part: str, carry: PyTree) -> Array | None:
 def _gain(part: str, layer: str) -> float:
     if layer == "output":
         return _OUTPUT_GAIN[part]
-    return {"memory": _MEMORY_GAIN, "attention": 1.0}.get(layer, _HIDDEN_GAIN)
+    return _OTHER_GAINS.get(layer.rpartition("_")[2], _HIDDEN_GAIN)
 
 
 def make_network(
@@ -228,16 +233,18 @@ def make_network(
         observations = observations.normalized()
     continuous, has_critic = bool(boxes_in(actions)), config.traits.has_critic
     choice = part_settings("network", config.network if choice is None else choice)
-    if choice is None or isinstance(choice, CNN | Recurrent):
-        layers = Layers(
-            config.hidden_sizes,
-            config.activation,
-            config.layer_norm,
-            convolutions=convolutions_for(choice, observations) if isinstance(choice, CNN) else (),
-            memory_size=choice.size if isinstance(choice, Recurrent) else None,
-            cell=choice if isinstance(choice, LSTM | Transformer) else None,
-            image_shape=flat_image_shape(choice, observations) if isinstance(choice, CNN) else None,
-        )
+    if choice is None or isinstance(choice, Convolutional | Recurrent):
+        layers = Layers(config.hidden_sizes, config.activation, config.layer_norm)
+        if isinstance(choice, Convolutional):
+            layers = replace(
+                layers,
+                convolutions=convolutions_for(choice, observations),
+                image_shape=flat_image_shape(choice, observations),
+                residual=isinstance(choice, IMPALA),
+            )
+        if memory := memory_of(choice):
+            cell = memory if isinstance(memory, LSTM | Transformer) else None
+            layers = replace(layers, memory_size=memory.size, cell=cell)
         return ActorCritic(
             observations,
             layers,

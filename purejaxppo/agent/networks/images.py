@@ -6,6 +6,7 @@ from dataclasses import replace
 from purejaxppo.agent.networks.layers import ConvolutionShape
 from purejaxppo.agent.observations import Field, Observations
 from purejaxppo.config import CNN
+from purejaxppo.config.networks import Convolutional
 from purejaxppo.util.errors import refuse_if_new
 
 Stack = tuple[ConvolutionShape, ...]  # one image's convolutions, in order
@@ -15,7 +16,7 @@ _FOR_GRIDS = CNN(channels=(16,))  # as in the MinAtar paper
 _FOR_PIXELS = CNN(channels=(32, 64, 64), kernel_sizes=(8, 4, 3), strides=(4, 2, 1))  # as in DQN
 
 
-def convolutions_for(cnn: CNN, observations: Observations) -> tuple[Stack, ...]:
+def convolutions_for(cnn: Convolutional, observations: Observations) -> tuple[Stack, ...]:
     """Return each field's convolutions, which are `()` unless it is an image that they fit.
 
     Raises:
@@ -35,10 +36,12 @@ def convolutions_for(cnn: CNN, observations: Observations) -> tuple[Stack, ...]:
     ]
     flat_image = flat_image_shape(cnn, observations)
     fields = _unflattened(observations, flat_image) if flat_image else observations.fields
-    fitting = tuple(next((x for x in stacks if _fits(x, field)), ()) for field in fields)
+    # IMPALA pads its convolutions, so an image needs to fit only one of them.
+    sides = {x: _smallest_side(x if isinstance(cnn, CNN) else x[:1]) for x in stacks}
+    fitting = tuple(next((x for x in stacks if _fits(sides[x], field)), ()) for field in fields)
     if any(fitting):
         return fitting
-    side = _smallest_side(stacks[-1])
+    side = sides[stacks[-1]]
     if cnn.image_shape:
         raise ValueError(
             f"network.image_shape={cnn.image_shape} is too small: these kernels need at least "
@@ -62,7 +65,7 @@ def _may_be_channels_first(shape: tuple[int, ...]) -> bool:
     return first < min(second, third) and second / first >= min(third / second, 2)
 
 
-def flat_image_shape(cnn: CNN, observations: Observations) -> tuple[int, ...] | None:
+def flat_image_shape(cnn: Convolutional, observations: Observations) -> tuple[int, ...] | None:
     """Return the shape of the image at the start of a flat observation, or None if there is none.
 
     That is `cnn.image_shape`, unless the user gave it only to confirm that channels come last.
@@ -88,9 +91,9 @@ def _unflattened(observations: Observations, shape: tuple[int, ...]) -> tuple[Fi
     return tuple(replace(x, shape=shape) if x is holders[0] else x for x in fields)
 
 
-def _fits(stack: Stack, field: Field) -> bool:
+def _fits(side: int, field: Field) -> bool:
     is_image = field.is_quantity and len(field.shape) in (2, 3)
-    return is_image and min(field.shape[:2]) >= _smallest_side(stack)
+    return is_image and min(field.shape[:2]) >= side
 
 
 def _smallest_side(stack: Stack) -> int:

@@ -7,7 +7,7 @@ these tricks, so its variant writes the products plainly.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -100,6 +100,21 @@ class Convolution(nn.Module):
             kernel, x, cpu=partial(by_patches, self.shape), default=partial(natively, self.shape)
         )
         return outputs + bias[:, None]
+
+
+def with_border(x: Array, value: float = 0.0) -> Array:
+    """Pad `[height, width, channels, batch]`, so that a 3 by 3 window keeps its size."""
+    return jnp.pad(x, [(1, 1), (1, 1), (0, 0), (0, 0)], constant_values=value)
+
+
+def max_pool(x: Array) -> Array:
+    """Halve `[height, width, channels, batch]`, by the maximum of every other 3 by 3 window.
+
+    The gradient of `lax.reduce_window` is a slow scatter on a CPU, and that of these slices isn't.
+    """
+    (height, width), x = x.shape[:2], with_border(x, float(jnp.finfo(x.dtype).min))
+    rows = reduce(jnp.maximum, (x[start : start + height : 2] for start in range(3)))
+    return reduce(jnp.maximum, (rows[:, start : start + width : 2] for start in range(3)))
 
 
 def by_patches(shape: ConvolutionShape, kernel: Array, x: Array) -> Array:

@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purejaxppo.agent.networks.layers import Convolution, ConvolutionShape, Dense, batch_last
+from purejaxppo.agent.networks.layers import (
+    Convolution,
+    ConvolutionShape,
+    Dense,
+    batch_last,
+    max_pool,
+    with_border,
+)
 from purejaxppo.agent.networks.memory import GRULayer, LSTMLayer, TransformerLayer
 from purejaxppo.agent.observations import Field
 from purejaxppo.config import LSTM, Transformer
@@ -28,6 +35,7 @@ class Layers:
         memory_size: The width of the recurrent layer, or None if there is none.
         cell: The recurrent layer's settings, or None for a GRU.
         image_shape: The image's shape, if the field with convolutions is a flat vector.
+        residual: Whether each of the convolutions is a stage of IMPALA's network.
     """
 
     hidden_sizes: tuple[int, ...]
@@ -37,6 +45,7 @@ class Layers:
     memory_size: int | None = None
     cell: LSTM | Transformer | None = None
     image_shape: tuple[int, ...] | None = None
+    residual: bool = False
 
     @property
     def carry_shape(self) -> tuple[int, ...]:
@@ -105,8 +114,21 @@ class Tower(nn.Module):
         x = rows.T.reshape(*image_shape[:2], -1, len(rows))
         for depth, shape in enumerate(self.layers.convolutions[index]):
             name = f"image_{index}_{depth}"
-            x = self._activate(Convolution(shape, self.dtype, name=name)(x), name)
-        return x.reshape(-1, len(rows))
+            if self.layers.residual:
+                x = self._residual_stage(x, shape, name)
+            else:
+                x = self._activate(Convolution(shape, self.dtype, name=name)(x), name)
+        return (_relu(x) if self.layers.residual else x).reshape(-1, len(rows))
+
+    def _residual_stage(self, x: Array, shape: ConvolutionShape, name: str) -> Array:
+        def convolved(x: Array, name: str) -> Array:
+            return Convolution(shape, self.dtype, name=name)(with_border(x))
+
+        x = max_pool(convolved(x, f"{name}_stage"))
+        for block in range(2):
+            branch = convolved(_relu(x), f"{name}_block_{block}")
+            x += convolved(_relu(branch), f"{name}_block_{block}_residual")
+        return x
 
     def _activate(self, x: Array, layer: str) -> Array:
         if self.layers.layer_norm:
