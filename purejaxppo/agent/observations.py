@@ -159,7 +159,7 @@ class Observations:
 
     @property
     def has_pixels(self) -> bool:
-        """Whether there is an image of bytes so large that a rollout of floats would be a burden."""
+        """Whether an image of bytes is so large that a rollout of it should never be floats."""
         return any(
             field.dtype == jnp.uint8 and field.divisor != 1 and field.size >= _MANY_PIXELS
             for field in self.fields
