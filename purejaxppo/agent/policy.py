@@ -241,6 +241,15 @@ def hidden_outputs(policy: Policy, obs: Flat, carry: PyTree, ended: Array | None
     return jax.tree.map(lambda x: x.reshape(obs[0].shape[:-1] + x.shape[1:]), features)
 
 
+def layer_outputs(policy: Policy, obs: Flat, carry: PyTree, ended: Array | None) -> PyTree:
+    """Return the outputs of every hidden layer. The arguments are `forward`'s."""
+    if not isinstance(network := policy.network, ActorCritic):
+        raise ValueError("activations are those of one built-in network. Use features instead.")
+    inputs = network_inputs(obs, policy.obs_moments)
+    found = network.activations(policy.params, inputs, carry, ended if network.recurrent else None)
+    return jax.tree.map(lambda x: x.reshape(obs[0].shape[:-1] + x.shape[1:]), found)
+
+
 def _forward(policy: Policy, apply: Forward, obs: Flat, carry: PyTree) -> Outputs:
     batch_shape = obs[0].shape[:-1]
     outputs = apply(network_inputs(obs, policy.obs_moments), carry)

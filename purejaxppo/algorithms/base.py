@@ -56,11 +56,12 @@ class Algorithm(ABC):
 
     def collect(self, state: TrainState, policy: Policy, key: Array) -> Collected:
         """Act for `num_steps` in each environment."""
+        env = self.extensions.environment(state)
         if self.pool:
-            return collect_from_pool(self.pool, self.env, state, policy, key)
-        collected = collect_rollout(self.env, state, policy, key, self.config.num_steps)
-        if self.env.hides_information:
-            return with_waiting_player(self.env, state, policy, collected, key)
+            return collect_from_pool(self.pool, env, state, policy, key)
+        collected = collect_rollout(env, state, policy, key, self.config.num_steps)
+        if env.hides_information:
+            return with_waiting_player(env, state, policy, collected, key)
         return collected
 
     def estimate_advantages(self, state: TrainState, policy: Policy, rollout: Rollout) -> Targets:

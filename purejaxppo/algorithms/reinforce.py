@@ -41,7 +41,8 @@ class ReinforceAlgorithm(A2CAlgorithm):
         """Reset every environment, and count only its first episode, cut off at `num_steps`."""
         reset_key, key = jax.random.split(key)
         count = len(state.envs.obs[0])
-        envs = self.env.reset(jax.random.split(reset_key, count), state.env_params)
+        env = self.extensions.environment(state)
+        envs = env.reset(jax.random.split(reset_key, count), state.env_params)
         envs = envs._replace(pool=state.envs.pool)
         state = state.replace(envs=envs, carry=repeated(policy.network.initial_carry(), count))
         collected = super().collect(state, policy, key)

@@ -28,7 +28,7 @@ from purejaxppo.backends.gpu import launch
 from purejaxppo.backends.gpu.plan import why_too_large
 from purejaxppo.backends.gpu.steps import say_why_not, take_steps
 from purejaxppo.config import Config, Transformer, built_in_name
-from purejaxppo.config.extensions import extension_name
+from purejaxppo.config.extensions import extension_name, having_hook
 from purejaxppo.core.sgd import Loss, Optimized, Optimizer, StepMetrics
 from purejaxppo.core.types import Batch, Params, TrainState
 from purejaxppo.util.platforms import default_platform, on_accelerator
@@ -188,9 +188,8 @@ def _unlike_ppo(config: Config, actions: AnyActions) -> str | None:
     """Say why neither kernel holds the update."""
     if built_in_name("algorithm", config.algorithm) != "ppo":
         return "the kernel's loss is for algorithm='ppo'"
-    for extension in config.extensions:
-        if callable(getattr(extension, "loss", None)):
-            return f"the extension {extension_name(extension)} adds a loss"
+    if with_loss := having_hook(config.extensions, "loss"):
+        return f"the extension {extension_name(with_loss[0])} adds a loss"
     if isinstance(actions, MixedActions):
         return "the kernel's loss has no Dict or Tuple of mixed actions"
     if callable(config.distribution):

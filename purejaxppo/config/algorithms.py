@@ -21,6 +21,7 @@ class AlgorithmSettings(Settings):
         needs_exact_kl: Whether it needs the KL between two action distributions in closed form.
         resets_every_update: Whether each rollout starts from fresh episodes.
         needs_higher_derivatives: Whether it differentiates the network twice, or in forward mode.
+        optimizes_only_critic: Whether its optimiser holds the critic's parameters alone.
         ignores: The fields of `Config` that have no effect with it.
     """
 
@@ -30,6 +31,7 @@ class AlgorithmSettings(Settings):
     needs_exact_kl: ClassVar[bool] = False
     resets_every_update: ClassVar[bool] = False
     needs_higher_derivatives: ClassVar[bool] = False
+    optimizes_only_critic: ClassVar[bool] = False
     ignores: ClassVar[tuple[str, ...]] = ("clip_eps",)
 
 
@@ -79,6 +81,7 @@ class TRPO(AlgorithmSettings):
 
     needs_exact_kl = True
     needs_higher_derivatives = True
+    optimizes_only_critic = True
     ignores = ("clip_eps", "clip_value", "vf_coef", "target_kl", "weight_decay")
 
 

@@ -11,7 +11,10 @@ from purejaxppo.config import checks
 from purejaxppo.config.parts import Settings, checked_settings, traced
 from purejaxppo.util.errors import unknown_name
 
-HOOKS = ("init", "before_update", "after_rollout", "after_advantages", "loss", "after_update")
+HOOKS = (
+    "init", "before_update", "at_reset", "after_rollout", "after_advantages", "loss",
+    "after_update",
+)  # fmt: skip
 REDUCTIONS = ("last", "sum", "mean", "max")  # how `log_info` reduces an entry over an episode
 SCHEDULES = ("linear", "cosine", "adaptive")
 
@@ -38,6 +41,11 @@ def extension_name(extension: Any) -> str:
 def extension_part(extension: Any) -> str:
     """Return the prefix of the extension's dotted settings, such as `extensions.rnd`."""
     return f"extensions.{extension_name(extension)}"
+
+
+def having_hook(extensions: Sequence[Any], hook: str) -> list[Any]:
+    """Return the extensions that have this method."""
+    return [x for x in extensions if callable(getattr(x, hook, None))]
 
 
 def _check_extension(extension: Any) -> None:

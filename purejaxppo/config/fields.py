@@ -39,6 +39,7 @@ from purejaxppo.config.extensions import (
     check_log_info,
     check_schedules,
     extension_part,
+    having_hook,
 )
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, check_network, memory_of
@@ -156,6 +157,11 @@ class Config:
         _check_sizes(self)
         _check_suits_algorithm(self)
         _check_scheduled_names(self)
+        if (choosing := having_hook(self.extensions, "at_reset")) and not self.randomize:
+            raise ValueError(
+                f"{type(choosing[0]).__name__}.at_reset chooses the parameters that randomize "
+                "draws, and there are none. Give each a range: randomize={'level': Range(0, 99)}."
+            )
         if self.squash_actions and self.distribution != "gaussian":
             raise ValueError("squash_actions=True is for distribution='gaussian'. Set it to False.")
 

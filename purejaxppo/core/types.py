@@ -59,6 +59,7 @@ class Rollout(NamedTuple):
     info: dict[str, Array] | None = None  # the entries that `Config.log_info` names
     side: Array | None = None  # in a game, 1 where the first player moved and -1 for the second
     next_side: Array | None = None  # likewise, for whoever is to move next
+    episode_params: dict[str, PyTree] | None = None  # the drawn ones, if an extension chooses them
     cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
     # In a game of hidden information, the reward and the value that bootstrap the player who is
     # not to move after the last step. Each is `[1, num_envs]`.

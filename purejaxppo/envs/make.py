@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from purejaxppo.config import Config
-from purejaxppo.config.extensions import info_entry, matching_entries
+from purejaxppo.config.extensions import having_hook, info_entry, matching_entries
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs import check, mistakes, native, old_gymnax, suites
 from purejaxppo.envs.host import make_host_spec
@@ -48,7 +48,10 @@ def env_of(config: Config, *, needs_final_obs: bool = False) -> EnvSpec:
     env = spec.env
     privileged = [x for x in ("critic", "actor") if getattr(config, f"privileged_{x}")]
     if config.randomize:
-        env = Randomized(spec, _randomizer(config, spec), bool(privileged))
+        is_chosen = bool(having_hook(config.extensions, "at_reset"))
+        env = Randomized(spec, _randomizer(config, spec), bool(privileged), reports_draws=is_chosen)
+        if is_chosen and env.traits.pool == "kept":  # a kept start would outlive the choice
+            env.traits = env.traits._replace(pool="drawn")
         env.check_config(config.env_params, spec.base_params)
     elif privileged and isinstance(env, Team):
         env = env.with_central_critic()

@@ -116,6 +116,10 @@ class Environment(Protocol):
         """In a game, return 1.0 if the first player moves next, and -1.0 if the second does."""
         return None
 
+    def episode_params(self, state: PyTree) -> dict[str, PyTree] | None:
+        """Return the values that were drawn for this episode, if the rollout is to keep them."""
+        return None
+
     def for_evaluation(self, env_params: Any) -> "Environment":
         """Return the environment in which to evaluate, given the evaluation's `env_params`."""
         return self

@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ from purejaxppo.envs.protocol import Wrapper
 from purejaxppo.envs.spaces import Box, parts_of
 from purejaxppo.envs.spec import EnvSpec
 from purejaxppo.util.errors import name_of, refuse_if_new, summarize
+
+Revise = Callable[[Array, dict[str, PyTree]], dict[str, PyTree]]
 
 
 class Randomizer(ABC):
@@ -70,11 +73,18 @@ class Randomized(Wrapper):
         spec: The environment to wrap.
         randomizer: What draws the values.
         privileged: Whether to add the drawn values to the critic's privileged observation.
+        reports_draws: Whether `episode_params` gives them, for the rollout to keep.
+
+    Attributes:
+        revise: If it is set, `revise(key, drawn)` gives the values to use in place of each draw.
     """
 
     auto_reset = False  # the wrapped environment's automatic reset would keep the old values
+    revise: Revise | None = None
 
-    def __init__(self, spec: EnvSpec, randomizer: Randomizer, privileged: bool) -> None:
+    def __init__(
+        self, spec: EnvSpec, randomizer: Randomizer, privileged: bool, reports_draws: bool = False
+    ) -> None:
         env = self.wrapped = spec.env
         self.name, self.default_params = env.name, spec.default_params
         self.time_limit, self.info_reduction = env.time_limit, env.info_reduction
@@ -83,6 +93,7 @@ class Randomized(Wrapper):
         if env.draw or env.render:
             self.draw = self._draw
         self._randomizer, self._privileged = randomizer, privileged
+        self._reports_draws = reports_draws
         self._fixed = frozenset[str]()  # the fields that an evaluation sets, which aren't drawn
         # The config's value for each replaced field. In a whole params object it means "draw this".
         self._unset = {name: fields_of(spec.default_params)[name] for name in randomizer.replaces}
@@ -134,6 +145,8 @@ class Randomized(Wrapper):
                 is_unset = _are_equal(value, self._unset[name])
                 value = optax.tree.cast_like(as_arrays(value), as_arrays(drawn[name]))
                 drawn[name] = optax.tree.where(is_unset, drawn[name], value)
+        if self.revise:
+            drawn = self.revise(draw_key, drawn)
         obs, inner = self.wrapped.reset(key, override_params(params, drawn))
         return self._observe(obs, drawn, params), RandomizedState(inner, drawn)
 
@@ -149,6 +162,9 @@ class Randomized(Wrapper):
         state = state._replace(inner=inner)
         return self._observe(obs, state.drawn, params), state, reward, terminated, truncated, info
 
+    def episode_params(self, state: RandomizedState) -> dict[str, PyTree] | None:
+        return state.drawn if self._reports_draws else None
+
     def _draw(self, states: Sequence[RandomizedState], params: PyTree) -> Iterable[Any]:
         draw, _ = drawer_for(self.wrapped)
         episode_params = override_params(params, states[0].drawn)
@@ -159,6 +175,14 @@ class Randomized(Wrapper):
             return obs
         values = list(map(jnp.ravel, jax.tree.leaves(self._randomizer.scaled(drawn, params))))
         return _with_drawn(obs, jnp.concatenate(values, dtype=jnp.float32))
+
+
+def with_revised_draws(spec: EnvSpec, revise: Revise) -> EnvSpec:
+    """Return a randomised environment's spec, in which each draw passes through `revise`."""
+    env = copy.copy(spec.env)
+    assert isinstance(env, Randomized)
+    env.revise = revise
+    return spec.rewrapped(replace(spec.unwrapped, env=env))
 
 
 def _are_equal(first: PyTree, second: PyTree) -> Array:

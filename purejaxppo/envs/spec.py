@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
     info: dict[str, Array]  # the entries that `EnvSpec.logged` names
     side: Array | None = None  # in a game, 1 if the first player moved and -1 if the second did
     next_side: Array | None = None  # likewise, for the player who moves next
+    episode_params: dict[str, PyTree] | None = None  # as from `Environment.episode_params`
 
     @property
     def ended(self) -> Array:
@@ -154,6 +155,7 @@ class EnvSpec:
                 info={name: info_number(info, name, agent_shape) for name in self.logged},
                 side=self.env.side_to_move(state),
                 next_side=self.env.side_to_move(next_state),
+                episode_params=self.env.episode_params(state),
             )
 
         with full_precision():

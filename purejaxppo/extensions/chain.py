@@ -14,7 +14,9 @@ from purejaxppo.agent.policy import Policy
 from purejaxppo.config.extensions import extension_part
 from purejaxppo.config.parts import with_numbers
 from purejaxppo.core.sgd import Loss
-from purejaxppo.core.types import Batch, Metrics, Params, Rollout, Targets, TrainState
+from purejaxppo.core.types import Batch, Metrics, Params, PyTree, Rollout, Targets, TrainState
+from purejaxppo.envs import EnvSpec
+from purejaxppo.envs.randomized import with_revised_draws
 from purejaxppo.extensions import changes, contract
 from purejaxppo.extensions.builtin import Evaluation, InfoMetrics, Schedules
 from purejaxppo.extensions.minibatch import Minibatch
@@ -23,6 +25,8 @@ from purejaxppo.loop.rollout import make_batch
 from purejaxppo.loop.setup import Setup
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.replicas import agreed
+
+_ARGUMENTS = {"loss": "update, minibatch", "at_reset": "update, drawn"}
 
 
 class Extensions:
@@ -80,6 +84,7 @@ class Extensions:
                 given = self._result(call)
                 values, metrics = changes.next_values(call, given), given.get("metrics", {})
                 now = changes.with_samples(call, given)
+                now = now._replace(state=changes.with_optimizer(call, now.state, given))
                 if call.is_custom:
                     known = now.metrics | now.state.hparams
                     metrics = agreed(contract.checked_metrics(metrics, known))
@@ -89,6 +94,22 @@ class Extensions:
             state = changes.with_values(now.state, part, values)
             now = now._replace(state=state, metrics=now.metrics | metrics)
         return now
+
+    def environment(self, state: TrainState) -> EnvSpec:
+        """Return the environment for this update's rollout, which may depend on the state."""
+        env = self._setup.env
+        if self._having("at_reset"):
+            env = with_revised_draws(env, partial(self._revised_draw, state))
+        return env
+
+    def _revised_draw(
+        self, state: TrainState, key: Array, drawn: dict[str, PyTree]
+    ) -> dict[str, PyTree]:
+        for part in self._having("at_reset"):
+            call = Call(self._setup, UpdateSoFar(state, key, {}, {}), part, "at_reset")
+            with self._naming_the_method(call):
+                drawn = changes.revised_draw(self._result(call, dict(drawn)), drawn)
+        return drawn
 
     def add_losses(
         self, loss: Loss, state: TrainState, policy: Policy, batch: Batch, key: Array
@@ -141,7 +162,7 @@ class Extensions:
         except Exception as error:
             if not call.is_custom:
                 raise
-            arguments = "update, minibatch" if call.hook == "loss" else "update"
+            arguments = _ARGUMENTS.get(call.hook, "update")
             method = f"{type(self._by_part[call.part]).__name__}.{call.hook}({arguments})"
             problem = error if type(error) is ValueError else summarize(error)
             raise ValueError(f"In {method}: {problem}") from error

@@ -10,9 +10,11 @@ from purejaxppo.agent.policy import Policy, forward, started_from
 from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, Targets, TrainState
 from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.extensions import contract
+from purejaxppo.extensions.optimizer_resets import whole_mask, with_optimizer_reset
 from purejaxppo.extensions.update import Call, Update, UpdateSoFar
 from purejaxppo.loop.setup import with_policy
 from purejaxppo.util.errors import unknown_name
+from purejaxppo.util.replicas import agreed
 
 
 def first_values(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +50,25 @@ def next_values(call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
         like = naming(update.env_params, named_in(params))
         values["env_params"] = contract.like("env_params", params, like)
     return values
+
+
+def revised_draw(given: Mapping[str, Any], drawn: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Put what `at_reset` returned in the place of the values that were drawn for an episode."""
+    chosen = given.get("env_params", {})
+    if not isinstance(chosen, Mapping):
+        raise ValueError("env_params must be a dict of the drawn values that change.")
+    if unknown := [name for name in chosen if name not in drawn]:
+        raise unknown_name("field that randomize draws", unknown[0], drawn)
+    revised: dict[str, PyTree] = contract.like("env_params", drawn | dict(chosen), drawn)
+    return revised
+
+
+def with_optimizer(call: Call, state: TrainState, given: Mapping[str, Any]) -> TrainState:
+    """Apply any `reset_optimizer`."""
+    if "reset_optimizer" not in given:
+        return state
+    mask = agreed(whole_mask(given["reset_optimizer"], state.params))
+    return with_optimizer_reset(call.setup.config, state, mask)
 
 
 def with_values(state: TrainState, part: str, values: Mapping[str, Any]) -> TrainState:

@@ -16,10 +16,11 @@ _ALWAYS = ("state", "per_env", "metrics")
 _CHANGES = {
     "init": ("state", "per_env", "params", "policy"),
     "before_update": (*_ALWAYS, "hparams", "env_params"),
+    "at_reset": ("env_params",),
     "after_rollout": (*_ALWAYS, "reward", "data"),
     "after_advantages": (*_ALWAYS, *OF_SAMPLES, "more_samples", "data"),
     "loss": ("loss", "metrics"),
-    "after_update": (*_ALWAYS, "hparams", "env_params", "params", "policy"),
+    "after_update": (*_ALWAYS, "hparams", "env_params", "params", "policy", "reset_optimizer"),
 }
 _RESERVED_METRICS = (
     *OPTIONAL_METRICS,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from purejaxppo.agent.policy import Policy, hidden_outputs
+from purejaxppo.agent.policy import Policy, hidden_outputs, layer_outputs
 from purejaxppo.config import checks
 from purejaxppo.core.types import (
     ActorOutput,
@@ -247,6 +247,19 @@ class Update:
         """The actor's last hidden layer, or your own network's extra outputs."""
         steps = self._rollout
         return hidden_outputs(self.policy, steps.obs, steps.first_carry, steps.ended)
+
+    @cached_property
+    def activations(self) -> dict[str, dict[str, Array]]:
+        """Each hidden layer's outputs in a built-in network, nested as `policy.params` are."""
+        steps = self._rollout
+        return layer_outputs(self.policy, steps.obs, steps.first_carry, steps.ended)
+
+    @property
+    def episode_params(self) -> dict[str, PyTree]:
+        """The randomised parameters of each step's episode, as `at_reset` left them."""
+        if self._rollout.episode_params is None:
+            raise ValueError("update.episode_params needs an extension with a method at_reset.")
+        return self._rollout.episode_params
 
     @property
     def value(self) -> Array | None:

@@ -1,5 +1,7 @@
 """Other ways to start an episode: from a pool, by `stagger_resets`, or after a resume."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +24,7 @@ def collect_from_pool(
     """Collect a rollout whose episodes restart from `pool`, and refresh the pool."""
     # The large constant keeps the pool's key apart from the rollout's splits.
     pool_key, params = jax.random.fold_in(key, 2**31 - 1), state.env_params
-    pool = pool.under(params)
+    pool = replace(pool, env=env.unwrapped).under(params)
     inner, envs = pool.open(state.envs, params, pool_key)
     env = env.rewrapped(inner)
     collected = collect_rollout(env, state.replace(envs=envs), policy, key, pool.num_steps)

@@ -116,6 +116,20 @@ class ActorCritic:
         result: Any = tower.apply(variables, inputs, None, _carry_of(part, carry), ended)
         return jnp.transpose(result[0])
 
+    def activations(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None
+    ) -> dict[str, dict[str, Array]]:
+        """Return the outputs of each tower's hidden layers, under those layers' names."""
+        found, shared = {}, None
+        for part, tower in self.towers().items():
+            arguments = (inputs, shared, _carry_of(part, carry), ended)
+            result: Any = tower.apply({"params": params[part]}, *arguments, mutable="intermediates")
+            (output, _), sown = result
+            layers = sown.get("intermediates", {}).get("activations", ())
+            found[part] = {f"hidden_{index}": x.T for index, x in enumerate(layers)}
+            shared = output if part == "shared" else shared
+        return found
+
     def freeze(self, params: Params) -> Callable[[Flat, PyTree], Outputs]:
         # Acting needs the critic only if it has a carry to advance. Otherwise, keeping the towers
         # apart lets the compiler remove it.

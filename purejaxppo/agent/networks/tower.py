@@ -86,6 +86,7 @@ class Tower(nn.Module):
         for index, size in enumerate(self.layers.hidden_sizes):
             name = f"hidden_{index}"
             x = self._activate(Dense(size, self.dtype, name=name)(x), name)
+            self.sow("intermediates", "activations", x)
         if self.layers.memory_size is not None:
             assert carry is not None
             x, carry = self.layers.memory()(x, carry, ended)
