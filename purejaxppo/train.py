@@ -21,6 +21,7 @@ from purejaxppo.core.types import OPTIONAL_METRICS, EpisodeStats, Metrics, Train
 from purejaxppo.extensions.builtin import with_best_policy
 from purejaxppo.extensions.chain import Extensions, Hooks
 from purejaxppo.loop.evaluation import evaluate_policy
+from purejaxppo.loop.matches import evaluation_env, play_match
 from purejaxppo.loop.resets import drop_lost_episodes, stagger_resets
 from purejaxppo.loop.rollout import make_batch, normalize_rewards
 from purejaxppo.loop.setup import Setup
@@ -179,29 +180,39 @@ class Trainer:
         state: TrainState | Policy,
         key: Array,
         num_episodes: int = 128,
-        greedy: bool = True,
+        greedy: bool | None = None,
         *,
         env_params: Any = None,
+        opponent: Policy | None = None,
+        team: str | None = None,
     ) -> EpisodeStats:
         """Play one whole episode in each of `num_episodes` environments.
 
         An episode is cut off after 100,000 steps, or at its time limit if that is later. In
         Gymnasium, one with no time limit may be cut off sooner, and a warning says how many were.
-        A team's return is the mean of its agents', and a game is played against random moves.
+        With several agents the return is their mean, and a game is played against random moves.
 
         Args:
             state: The agent, and the `env_params` to play under. A `Policy` gets the config's.
             key: One random key.
             num_episodes: How many to play. It is static under `jit`.
             greedy: Whether to take the likeliest actions, or sample as in training. It is static.
+                By default it is true, unless there is an `opponent`.
             env_params: Overrides of the state's. The fields that it names are not randomised.
+            opponent: A policy to play against, from both seats. In a game, the agent moves first in
+                the even episodes. With two teams, each episode is played both ways round from one
+                start, and its return is the agent's two returns less the opponent's two.
+            team: Give this team's return instead, with any `opponent` playing all the others.
 
         Returns:
             The return and the length of each episode.
         """
         num_episodes = checks.episodes("num_episodes", static("num_episodes", num_episodes))
+        greedy = opponent is None if greedy is None else greedy
         greedy = checks.switch("greedy", static("greedy", greedy))
-        env = self.env.for_evaluation(env_params)
+        opponent = None if opponent is None else self.setup.players.as_opponent(opponent)
+        network = state.network if isinstance(state, Policy) else self.network
+        env = evaluation_env(self.env, network, env_params)
         if isinstance(state, Policy):
             env_params = env.params(env_params)
             agent = playing_in(state, self.env.observations, self.env.actions(env_params))
@@ -213,6 +224,9 @@ class Trainer:
         def play(key: Array) -> EpisodeStats:
             # A user's `Policy` always acts in plain JAX.
             policy = agent if isinstance(state, Policy) else self.backend.fastest(agent)
+            if opponent or team is not None:
+                players = policy, opponent
+                return play_match(self.setup, env_params, players, team, key, num_episodes, greedy)
             return evaluate_policy(env, env_params, policy, key, num_episodes, greedy)
 
         with env.original_errors():

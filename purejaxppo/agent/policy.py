@@ -18,11 +18,13 @@ from purejaxppo.agent.families import AnyActions, distribution_of, space_of, wit
 from purejaxppo.agent.mixed import Actions, MixedActions, boxes_in, legal_outputs
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.networks.teams import TeamNetwork
 from purejaxppo.agent.observations import Observations, network_inputs
 from purejaxppo.agent.policy_files import check_is_one, read_policy, write_policy
 from purejaxppo.core.carries import batch_of_carries
 from purejaxppo.core.normalize import Moments, reward_scale
 from purejaxppo.core.types import ActorOutput, Flat, ObsMoments, Outputs, Params, PyTree
+from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import for_each_platform
 from purejaxppo.util.storage import PathLike
 
@@ -87,6 +89,8 @@ class Policy(struct.PyTreeNode):
         """
         if not self.network.has_critic and self.epsilon is None:
             raise ValueError("This policy was trained without a critic, so it has no value.")
+        if isinstance(self.network, TeamNetwork) and self.return_moments is not None:
+            raise ValueError("With teams, value needs normalize_reward=False: each has its scale.")
         carry = self.initial_carry() if carry is None else carry
         outputs = outputs_for(self, obs, carry, needs_privileged=True)
         return outputs.value * reward_scale(self.return_moments)
@@ -153,6 +157,10 @@ class Policy(struct.PyTreeNode):
         """
         check_is_one(self)
         export_policy(self, Path(path))
+
+    def content_digest(self) -> str:
+        """Return a short hash of the arrays, by which a run recognises its opponent on a resume."""
+        return digest(jax.tree.leaves(self))[:8]
 
 
 def load_policy(path: PathLike, *, network: Any = None, distribution: Any = None) -> Policy:

@@ -23,6 +23,7 @@ from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.layers import ConvolutionShape
 from purejaxppo.agent.networks.modules import as_module
+from purejaxppo.agent.networks.teams import TeamNetwork
 from purejaxppo.agent.networks.tower import Layers
 from purejaxppo.agent.observations import MASK, Field, Observations
 from purejaxppo.config import LSTM, Transformer, built_in_name, check_field
@@ -229,6 +230,8 @@ def _read_distribution(entry: Any, custom: Any) -> Any:
 
 
 def _describe_network(network: Any) -> dict[str, Any]:
+    if isinstance(network, TeamNetwork):
+        return {"teams": network.teams, "member": _describe_network(network.member)}
     if isinstance(network, CustomNetwork):
         return {"own": str(network.module)}
     cell = network.layers.cell
@@ -249,6 +252,9 @@ def _describe_network(network: Any) -> dict[str, Any]:
 def _read_network(
     entry: Mapping[str, Any], custom: Any, observations: Observations, actions: AnyActions
 ) -> Network:
+    if "teams" in entry:
+        teams = tuple((name, tuple(members)) for name, members in entry["teams"])
+        return TeamNetwork(_read_network(entry["member"], custom, observations, actions), teams)
     continuous = bool(boxes_in(actions))
     if "own" in entry:
         if custom is None:

@@ -6,6 +6,7 @@ from purejaxppo.algorithms.objectives import A2CAlgorithm, CustomObjective, Pena
 from purejaxppo.algorithms.ppo import PPO
 from purejaxppo.algorithms.q_learning import QLearningAlgorithm
 from purejaxppo.algorithms.reinforce import ReinforceAlgorithm
+from purejaxppo.algorithms.teams import TeamPPO
 from purejaxppo.algorithms.trpo import TRPOAlgorithm
 from purejaxppo.config import Config, built_in_name
 
@@ -22,4 +23,4 @@ _BY_NAME: dict[str | None, type[Algorithm]] = {
 
 
 def algorithm_class(config: Config) -> type[Algorithm]:
-    return _BY_NAME[built_in_name("algorithm", config.algorithm)]
+    return TeamPPO if config.teams else _BY_NAME[built_in_name("algorithm", config.algorithm)]

@@ -6,6 +6,7 @@ all print the same `Plan`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.mixed import MixedActions
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.builtin import ActorCritic
+from purejaxppo.agent.networks.teams import TeamNetwork, each_network
 from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.agreement import layers_agree, update_agrees
 from purejaxppo.backends.arrays import METRICS, Inputs, PPOLoss
@@ -84,9 +86,12 @@ class Backend:
 
     def fastest(self, policy: Policy) -> Policy:
         """Return `policy`, or one with the same outputs whose layers are the kernel's."""
-        if on_accelerator() or not self._check_layers(policy.network, policy.params):
+        network, each = each_network(policy.network, policy.params)
+        if on_accelerator() or not self._check_layers(network, each[0]):
             return policy
-        return policy.replace(network=fused_network(policy.network))
+        if isinstance(policy.network, TeamNetwork):
+            return policy.replace(network=replace(policy.network, member=fused_network(network)))
+        return policy.replace(network=fused_network(network))
 
     def optimizer(self, params: Params) -> Optimizer:
         """Return the config's optimiser at `params`, with the kernel's Adam if the plan has it."""

@@ -37,6 +37,7 @@ from purejaxppo.envs.randomized import RandomizedState
 from purejaxppo.envs.sim_to_real import Delayed
 from purejaxppo.envs.suites.shared import Timed
 from purejaxppo.extensions.builtin import EvaluationState
+from purejaxppo.loop.opponents import Rival
 from purejaxppo.rewards.adversarial import Discriminator
 from purejaxppo.rewards.model import RewardModel
 from purejaxppo.rewards.penalty import KLState
@@ -63,7 +64,8 @@ _NAMES: dict[type, dict[str, str]] = {
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
     Moments: _unchanged("mean var weight clip"),
     RewardPeak: _unchanged("size quiet patience"),
-    EnvBatch: _unchanged("obs state pool delayed"),
+    EnvBatch: _unchanged("obs state pool delayed rival"),
+    Rival: _unchanged("carry seat owed"),
     KeptStarts: {**_unchanged("ready progress carry"), "key_data": "key"},
     EpisodeLog: _unchanged("returns discounted_returns lengths mean_return mean_length"),
     RandomizedState: _unchanged("inner drawn"),

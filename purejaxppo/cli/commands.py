@@ -97,6 +97,12 @@ def evaluate(
     print_returns(run, _prepare(env), episodes, greedy, best=best, env_params=env_params)
 
 
+def match(env: str | None = None, **arguments: Any) -> None:
+    from purejaxppo.cli.tables import print_matches
+
+    print_matches(purejaxppo.runs.match(config=_prepare(env), **arguments))
+
+
 def render(env: str | None = None, **arguments: Any) -> None:
     print(purejaxppo.runs.render(config=_prepare(env), **arguments))
 

@@ -83,6 +83,13 @@ def _make_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     overrides = "parameters to override; or one at a time, as in --env-params.gravity 3.7"
     evaluate.add_argument("--env-params", metavar="JSON", help=overrides)
 
+    match = command("match", "Play runs against each other, from both seats.", on_a_run=False)
+    match.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="two or more run folders")
+    match.add_argument("--labels", nargs="+", metavar="NAME", help="one for each run")
+    games = "for each pair of seeds (512)"
+    match.add_argument("--episodes", dest="num_episodes", type=int, metavar="N", help=games)
+    match.add_argument("--greedy", action="store_true", help="the likeliest actions, not sampled")
+
     render = command("render", "Draw an episode as a GIF.")
     render.add_argument("--max-steps", type=int, metavar="N", help="where to cut it off (500)")
 
@@ -106,14 +113,14 @@ def _make_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         _add_device_flags(subparser)
     for subparser in (train, sweep, info):
         _add_setting_flags(subparser)
-    for subparser in (resume, evaluate, render, record, export):
+    for subparser in (resume, evaluate, match, render, record, export):
         again = "the run's custom environment, which is imported only if you name it again"
         subparser.add_argument("--env", metavar="MODULE:FACTORY", help=again)
     for subparser in (evaluate, render, record, sweep):
         ways = subparser.add_mutually_exclusive_group()
         ways.add_argument("--greedy", action="store_true", help="the likeliest actions (default)")
         ways.add_argument("--sampled", dest="greedy", action="store_false", help="as in training")
-    for subparser in (evaluate, render, record, export):
+    for subparser in (evaluate, match, render, record, export):
         subparser.add_argument("--best", action="store_true", help="the best evaluated policy")
     for subparser in (render, record, export):
         subparser.add_argument("--seed-index", type=int, metavar="I", help="which seed's agent (0)")

@@ -48,6 +48,21 @@ def print_returns(
     Console().print(table)
 
 
+def print_matches(matches: list["runs.Match"]) -> None:
+    """Print each pair's shares of wins and losses, and both players' returns in each seat."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    seats = [f"return as {seat} (the opponent's)" for seat in matches[0].by_seat]
+    for heading in ("player", "opponent", "games", "wins", "losses", "draws", *seats):
+        table.add_column(heading, justify="right")
+    for found in matches:
+        shares = ["{:.1%} ({:.1%} to {:.1%})".format(*x) for x in (found.wins, found.losses)]
+        returns = [f"{as_text(own)} ({as_text(other)})" for own, other in found.by_seat.values()]
+        games, draws = f"{found.returns.size:,}", f"{(found.returns == 0).mean():.1%}"
+        table.add_row(Text(found.player), Text(found.opponent), games, *shares, draws, *returns)
+    Console(width=10_000).print(table)  # a cell is never cut short
+    print("The intervals are 95%. With one seed in a run, they cover only the luck of the games.")
+
+
 def print_ranking(result: SweepResult) -> None:
     """Print the best settings of a sweep, and the command that trains the winner."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)

@@ -14,4 +14,5 @@ from purejaxppo.config.fields import (
 )
 from purejaxppo.config.mapping import as_config
 from purejaxppo.config.networks import CNN, GRU, IMPALA, LSTM, Transformer
+from purejaxppo.config.players import PastSelves
 from purejaxppo.config.ranges import Range, Scale

@@ -44,6 +44,7 @@ from purejaxppo.config.extensions import (
 from purejaxppo.config.hints import unknown_keys
 from purejaxppo.config.networks import NETWORKS, check_network, memory_of
 from purejaxppo.config.parts import setting_fields, static, traced
+from purejaxppo.config.players import OPPONENTS, check_opponents, check_teams
 from purejaxppo.config.ranges import check_delay, check_randomize
 
 ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu", "swish", "leaky_relu")
@@ -53,6 +54,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "algorithm": ALGORITHMS,
     "advantage": ADVANTAGES,
     "reward": {},
+    "opponents": OPPONENTS,
 }
 _POSITIVE_OR_INF = checks.number(0, above=True, inf=True)
 
@@ -84,6 +86,8 @@ class Config:
     start_lifetime: int | None = static(
         None, checks.optional(checks.count), "steps until a kept start is replaced"
     )
+    opponents: Any = static(None, check_opponents, "past_selves, or none", text.NAME_OR_NONE)
+    teams: Any = static(None, check_teams, "the agents of each team, by pattern", text.TABLE)
     total_timesteps: int = static(500_000, checks.timesteps, "environment steps for each agent")
 
     num_envs: int = static(16, checks.count, "environments stepped in parallel")
@@ -227,7 +231,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 POLICY_FIELDS = (
     "network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm",
     "distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic",
-    "privileged_actor", "obs_history",
+    "privileged_actor", "obs_history", "teams",
 )  # fmt: skip
 
 

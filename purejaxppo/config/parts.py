@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from purejaxppo.config import checks, text
 
-PARTS = ("network", "algorithm", "advantage", "reward")
+PARTS = ("network", "algorithm", "advantage", "reward", "opponents")
 
 
 def static(default: Any, check: checks.Check, help: str = "", form: text.Form | None = None) -> Any:

@@ -29,8 +29,14 @@ _IN_EVERY_RECORD = {
     "squash_actions", "network", "hidden_sizes", "activation", "shared_trunk", "layer_norm",
     "algorithm", "advantage", "reward", "optimizer", "kernel",
 }  # fmt: skip
+WITH_DIGEST = ("reward", "opponents")  # two objects of one class may differ in their arrays
 # The fields that acting doesn't need, each with the value that switches it off.
-ONLY_IN_TRAINING: dict[str, Any] = {"reward": None, "schedules": None, "extensions": ()}
+ONLY_IN_TRAINING: dict[str, Any] = {
+    "reward": None,
+    "schedules": None,
+    "extensions": (),
+    "opponents": None,
+}
 
 
 def to_record(config: Config) -> dict[str, Any]:
@@ -169,7 +175,7 @@ def differences(record: Mapping[str, Any], config: Config) -> list[str]:
 
 def _part_record(part: str, value: Any) -> dict[str, Any]:
     name = built_in_name(part, value) or _CUSTOM + name_of(value)
-    if part == "reward":  # two stages of one class may differ in their data
+    if part in WITH_DIGEST and is_custom(name):
         name += f"#{value.content_digest()}"
     return {part: name, **_to_json(dotted(part, part_settings(part, value)))}
 

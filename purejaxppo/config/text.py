@@ -85,6 +85,7 @@ NUMBER = Form(parse_word, "X")
 SWITCH = Form(parse_word, "BOOL", nargs="?")
 CHOICE = Form(lambda text: text.strip().lower(), "NAME")
 EXACT_NAME = Form(str.strip, "NAME")
+NAME_OR_NONE = Form(parse_word, "NAME")
 SIZES = Form(_parse_sizes, "N", nargs="*")
 NAMES = Form(_parse_names, "NAME", nargs="*")
 TABLE = Form(parse_word, "JSON")  # its entries have flags too, such as --env-params.gravity

@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import struct
 from jax import Array
 
 from purejaxppo.core.normalize import Moments
+from purejaxppo.util.intervals import Estimate, share_of
 
 PyTree = Any
 Params = dict[str, PyTree]
@@ -149,6 +151,7 @@ class EnvBatch(NamedTuple):
     state: PyTree
     pool: PyTree = None  # the starts that are kept for them, if any: see `envs/pools.py`
     delayed: PyTree = None  # the actions that `action_delay` is holding back
+    rival: PyTree = None  # the seats and memories of any opponents: see `loop/opponents.py`
 
 
 class EpisodeLog(NamedTuple):
@@ -252,3 +255,12 @@ class EpisodeStats(NamedTuple):
 
     returns: Array
     lengths: Array
+
+    def win_rate(self) -> Estimate:
+        """Return the share of all the episodes whose return is above 0. A draw is no win.
+
+        Returns:
+            `(estimate, low, high)`, with Wilson's 95% interval. It takes the episodes to be
+            independent, which greedy games with no chance in them are not.
+        """
+        return share_of(np.asarray(self.returns) > 0)

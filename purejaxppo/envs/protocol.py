@@ -155,10 +155,12 @@ class Team(Environment):
 
     Attributes:
         size: The number of agents.
+        agent_names: Their names, in order.
     """
 
     auto_reset = False
     size: int
+    agent_names: list[str]
 
     @abstractmethod
     def with_central_critic(self) -> "Team":

@@ -1,8 +1,6 @@
 """`obs_history`, `obs_noise`, `action_delay` and `privileged_actor`, around any `EnvSpec`."""
 
-import dataclasses
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ from purejaxppo.agent.observations import Field, Observations
 from purejaxppo.config import Config, Range
 from purejaxppo.core.types import EnvBatch, Flat, PyTree
 from purejaxppo.envs.spec import EnvSpec, Outcome
+from purejaxppo.envs.spec_wrapper import SpecWrapper
 from purejaxppo.util.errors import unknown_name
 
 # Large constants keep these keys apart from the environment's splits, and from its resets' keys.
@@ -55,24 +54,22 @@ def with_sim_to_real(spec: EnvSpec, config: Config) -> EnvSpec:
     if config.privileged_actor:
         fields = (replace(x, shown_to_actor=x.is_privileged) for x in observations.fields)
         observations = replace(observations, fields=tuple(fields))
-    shared = {field.name: getattr(spec, field.name) for field in dataclasses.fields(EnvSpec)}
-    shared["observations"] = history.with_history(observations, config.obs_history)
-    return SimToRealSpec(**shared, inner=spec, noise=noise, delays=delay_range(config))
+    observations = history.with_history(observations, config.obs_history)
+    delays = delay_range(config)
+    return SimToRealSpec.around(spec, observations=observations, noise=noise, delays=delays)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SimToRealSpec(EnvSpec):
+class SimToRealSpec(SpecWrapper):
     """A spec whose actions reach `inner` late, and whose observations are noisy and stacked.
 
     The history needs no state, as it is the observation itself.
 
     Attributes:
-        inner: The environment as it is.
         noise: For each field of a frame, its features' standard deviations, or None.
         delays: The shortest and the longest delay, in steps.
     """
 
-    inner: EnvSpec
     noise: tuple[np.ndarray | None, ...]
     delays: tuple[int, int]
 
@@ -115,13 +112,6 @@ class SimToRealSpec(EnvSpec):
         inner = self.inner.for_evaluation(env_params)
         return replace(self, env=inner.env, inner=inner, noise=(None,) * len(self.noise))
 
-    @property
-    def unwrapped(self) -> EnvSpec:
-        return self.inner
-
-    def rewrapped(self, inner: EnvSpec) -> EnvSpec:
-        return replace(self, inner=inner)
-
     def _unwrapped_batch(self, envs: EnvBatch, params: PyTree) -> EnvBatch:
         """Return the batch for `inner.step`, which reads only the dtypes of its observations."""
         frame = history.frame_at(self.observations, envs.obs, -1)
@@ -152,32 +142,6 @@ class SimToRealSpec(EnvSpec):
         if shortest == longest:
             return Delayed(actions, jnp.full(len(keys), longest, jnp.int32))
         return Delayed(actions, jax.vmap(draw)(keys))
-
-    # The rest is the inner spec's.
-
-    @property
-    def on_host(self) -> bool:  # type: ignore[override]
-        return self.inner.on_host
-
-    @property
-    def is_team(self) -> bool:  # type: ignore[override]
-        return self.inner.is_team
-
-    @property
-    def agents(self) -> int:
-        return self.inner.agents
-
-    def params(self, given: Any, over: PyTree = None) -> PyTree:
-        return self.inner.params(given, over)
-
-    def keeps_layout(self, params: PyTree) -> bool:
-        return self.inner.keeps_layout(params)
-
-    def original_errors(self) -> AbstractContextManager[None]:
-        return self.inner.original_errors()
-
-    def fingerprint(self) -> list[Any] | None:
-        return self.inner.fingerprint()
 
 
 def _idle_action(actions: Actions) -> PyTree:

@@ -257,11 +257,11 @@ class EnvSpec:
         with full_precision():
             return jax.eval_shape(first_info, key, action, self.params(None))
 
-    # These do nothing unless this is a `SimToRealSpec`, which wraps another spec.
+    # These do nothing unless this is a `SpecWrapper`.
 
     @property
     def unwrapped(self) -> "EnvSpec":
-        """The spec without any history, noise or delay."""
+        """The spec without any history, noise, delay or opponents."""
         return self
 
     def rewrapped(self, inner: "EnvSpec") -> "EnvSpec":

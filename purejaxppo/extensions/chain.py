@@ -20,7 +20,9 @@ from purejaxppo.envs.randomized import with_revised_draws
 from purejaxppo.extensions import changes, contract
 from purejaxppo.extensions.builtin import Evaluation, InfoMetrics, Schedules
 from purejaxppo.extensions.minibatch import Minibatch
+from purejaxppo.extensions.players import Snapshots, TeamReturns, TeamScales
 from purejaxppo.extensions.update import Call, Update, UpdateSoFar, with_next_obs
+from purejaxppo.loop.opponents import Against
 from purejaxppo.loop.rollout import make_batch
 from purejaxppo.loop.setup import Setup
 from purejaxppo.util.errors import summarize
@@ -42,6 +44,8 @@ class Extensions:
         self._by_part: dict[str, Any] = {}
         if config.schedules:
             self._by_part["schedules"] = Schedules(config)
+        if config.teams:
+            self._by_part["teams"] = TeamReturns(setup.players)
         if config.reward:
             self._by_part["reward"] = config.reward.make_stage(config, env)
         if config.log_info:
@@ -49,6 +53,10 @@ class Extensions:
         if config.eval_every:
             self._by_part["evaluation"] = Evaluation(config)
         self._by_part |= {extension_part(x): x for x in config.extensions}
+        if config.teams and config.normalize_reward:
+            self._by_part["team_scales"] = TeamScales(setup.players)
+        if setup.players.past_selves:
+            self._by_part["opponents"] = Snapshots(setup.players.past_selves)
         self.has_custom = bool(config.extensions)
         self.reads_next_obs = bool(config.extensions or config.reward)
         self.with_losses = [part.partition(".")[2] for part in self._having("loss")]
@@ -98,6 +106,8 @@ class Extensions:
     def environment(self, state: TrainState) -> EnvSpec:
         """Return the environment for this update's rollout, which may depend on the state."""
         env = self._setup.env
+        if isinstance(env, Against) and self._setup.players.past_selves:
+            env = env.facing(state.extensions.common["opponents"])
         if self._having("at_reset"):
             env = with_revised_draws(env, partial(self._revised_draw, state))
         return env

@@ -67,6 +67,8 @@ def with_optimizer(call: Call, state: TrainState, given: Mapping[str, Any]) -> T
     """Apply any `reset_optimizer`."""
     if "reset_optimizer" not in given:
         return state
+    if call.setup.config.teams:
+        raise ValueError("reset_optimizer can't be used with teams.")
     mask = agreed(whole_mask(given["reset_optimizer"], state.params))
     return with_optimizer_reset(call.setup.config, state, mask)
 

@@ -25,6 +25,7 @@ from purejaxppo.core.types import (
 )
 from purejaxppo.extensions.contract import starting_with
 from purejaxppo.loop.evaluation import evaluate_policy
+from purejaxppo.loop.matches import evaluation_env
 from purejaxppo.loop.rollout import collect_rollout
 from purejaxppo.loop.setup import Setup
 from purejaxppo.util.errors import warn
@@ -304,7 +305,7 @@ class Update:
             The return and the length of each episode.
         """
         count = checks.episodes("num_episodes", num_episodes)
-        env = self._setup.env.for_evaluation(env_params)
+        env = evaluation_env(self._setup.env, self._setup.network, env_params)
         params = env.params(env_params, over=self.env_params)
         policy = self._setup.fast_policy(self._now.state.replace(env_params=params))
         (params, policy), key = jax.lax.stop_gradient((params, policy)), self._key

@@ -36,7 +36,19 @@ class _Progress(NamedTuple):
 def evaluate_policy(
     env: EnvSpec, env_params: PyTree, policy: Policy, key: Array, num_episodes: int, greedy: bool
 ) -> EpisodeStats:
-    """Play one episode in each of `num_episodes` environments, so short ones aren't favoured."""
+    """Do `play_episodes`, and average each episode's return over its agents."""
+    returns, lengths = play_episodes(env, env_params, policy, key, num_episodes, greedy)
+    return EpisodeStats(returns.mean(1), lengths[:, 0])
+
+
+def play_episodes(
+    env: EnvSpec, env_params: PyTree, policy: Policy, key: Array, num_episodes: int, greedy: bool
+) -> EpisodeStats:
+    """Play one episode in each of `num_episodes` environments, so short ones aren't favoured.
+
+    Returns:
+        Arrays of shape `[num_episodes, agents]`.
+    """
     limit = jnp.maximum(
         getattr(env_params, "max_steps_in_episode", 0), max(env.time_limit or 0, MAX_EPISODE_STEPS)
     )
@@ -74,10 +86,7 @@ def evaluate_policy(
         jax.debug.callback(report_cut_off, end.running, end.stats.lengths)
     elif not isinstance(end.running, jax.core.Tracer):  # a callback would tie it to the host
         report_cut_off(end.running, end.stats.lengths)
-    if env.agents == 1:
-        return end.stats
-    returns, lengths = (x.reshape(num_episodes, env.agents) for x in end.stats)
-    return EpisodeStats(returns.mean(1), lengths[:, 0])
+    return EpisodeStats(*(x.reshape(num_episodes, env.agents) for x in end.stats))
 
 
 def report_cut_off(is_cut: Array, lengths: Array) -> None:

@@ -9,6 +9,7 @@ from jax import Array
 
 from purejaxppo.agent.families import check_distribution, with_distribution
 from purejaxppo.agent.networks.builtin import make_network
+from purejaxppo.agent.networks.teams import each_network
 from purejaxppo.agent.observations import network_inputs
 from purejaxppo.agent.policy import Policy, started_from
 from purejaxppo.backends.choice import Backend
@@ -26,6 +27,7 @@ from purejaxppo.loop.hparams import (
     source_of_starts,
     with_changes,
 )
+from purejaxppo.loop.players import Players
 from purejaxppo.loop.rollout import empty_log
 from purejaxppo.loop.validation import check_one_agent, check_suits_env
 from purejaxppo.util.keys import from_key_data
@@ -44,18 +46,18 @@ class Setup:
         self, config: Config, epsilon: Callable[[Config, TrainState], Array | None]
     ) -> None:
         self.config = config.effective
-        self.env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
+        env = env_of(config, needs_final_obs=self.config.bootstrap_truncation)
         self.pool = pool_for(
-            self.env.unwrapped,
-            self.config.num_steps,
-            source_of_starts(config),
-            config.start_lifetime,
+            env.unwrapped, self.config.num_steps, source_of_starts(config), config.start_lifetime
         )
-        actions = with_distribution(self.env.default_actions, config.distribution)
-        check_distribution(actions, self.env.observations, config)
-        self.network = make_network(config, self.env.observations, actions)
+        actions = with_distribution(env.default_actions, config.distribution)
+        check_distribution(actions, env.observations, config)
+        network = make_network(config, env.observations, actions)
+        self.players = Players(self.config, env)
+        self.network = self.players.network(network)
+        self.env = self.players.environment(self.network)
         check_suits_env(self.config, self.env, self.network.recurrent)
-        self.backend = Backend(config, self.network, actions)
+        self.backend = Backend(config, network, actions)
         self._epsilon, self._policy_settings = epsilon, meaning_of_params(config)
         self._model_fields: list[str] = []
 
@@ -79,8 +81,9 @@ class Setup:
         obs_moments = env.observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self.network.init(params_key, inputs)
-        if "log_std" in params["actor"]:
-            params["actor"]["log_std"] += jnp.log(hparams["initial_std"])
+        for own in each_network(self.network, params)[1]:
+            if "log_std" in own["actor"]:
+                own["actor"]["log_std"] += jnp.log(hparams["initial_std"])
         state = TrainState(
             params=params,
             hparams=hparams,

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purejaxppo.config import Config, built_in_name, traced_checks
+from purejaxppo.config import Config, PastSelves, built_in_name, part_settings, traced_checks
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.sim_to_real import delay_range
@@ -51,9 +51,9 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
             "player's cards. Use 'gae', 'td' or 'monte_carlo'."
         )
     if env.is_game and recurrent:
-        raise ValueError(
-            "In self-play a recurrent network would share its memory between the players. Use "
-            "network='mlp' or 'cnn'."
+        refuse_if_new(  # a stored run had opponents, which are left out when it only acts
+            "In self-play a recurrent network would share its memory between the players. Give "
+            "the other player its own: opponents=PastSelves(size=1, every=1) is the latest policy."
         )
 
 
@@ -77,6 +77,17 @@ def check_can_run(state: TrainState, config: Config, agents: int, num_updates: i
                 f"This state began without {name}. To go on with it, start from its policy: "
                 "init(key, policy=...)."
             )
+    pool, wanted = (
+        state.extensions.common.get("opponents"),
+        part_settings("opponents", config.opponents),
+    )
+    if isinstance(wanted, PastSelves) and (
+        not pool or len(jax.tree.leaves(pool)[0]) != wanted.size
+    ):
+        raise ValueError(
+            f"This state has no pool of {wanted.size} past selves. To go on with one, start from "
+            "its policy: init(key, policy=...)."
+        )
     if missing := [name for name in traced_checks(config) if name not in state.hparams]:
         raise ValueError(
             f"state.hparams lacks {', '.join(missing)}. To change some and keep the rest, use "
@@ -89,7 +100,7 @@ def check_same_parts(state: TrainState, fresh: TrainState) -> None:
     """Name the setting behind a failed update, if the state has other parts than a `fresh` one."""
     check_same_meaning(state.configured.policy_settings, fresh.configured.policy_settings)
     settings = {
-        "envs": "env or randomize",
+        "envs": "env, randomize or opponents",
         "opt_state": "optimizer or network",
         "critic_opt_state": "extra_critic_steps",
         "algorithm_state": "algorithm",

@@ -1,5 +1,6 @@
 from .analysis.diagnosis import Finding, diagnose
 from .analysis.evaluation import evaluate
+from .analysis.matches import Match, match
 from .outputs.exporting import export, record
 from .outputs.rendering import render
 from .outputs.reporting import report
@@ -12,6 +13,7 @@ from .training import resume, train
 
 __all__ = [
     "Finding",
+    "Match",
     "SweepResult",
     "Trial",
     "dataframe",
@@ -19,6 +21,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "match",
     "read_metrics",
     "record",
     "render",

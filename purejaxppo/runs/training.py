@@ -226,6 +226,6 @@ def task_record(trainer: Trainer) -> dict[str, Any]:
     env, actions = trainer.env, trainer.env.default_actions
     dimensions = sum(box.size for box in boxes_in(actions))
     space = {"continuous": dimensions > 0, "size": dimensions or actions.size}
-    if env.is_game:
+    if env.is_game or trainer.setup.players.past_selves or trainer.config.teams:
         space["self_play"] = True
     return {"action_space": space, "recorded_time_limit": env.time_limit}

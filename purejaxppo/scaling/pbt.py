@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from purejaxppo.config import Config, Range, check_has_effect, checks, traced_checks
+from purejaxppo.config.players import NO_RANKING
 from purejaxppo.config.ranges import value_at
 from purejaxppo.core.divergence import SKIPPING_STREAK, have_run_away
 from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
@@ -84,7 +85,9 @@ def make_pbt(
         (4, 2)
     """
     trainer = make_trainer(config)
-    if trainer.env.is_game:
+    if trainer.config.teams:
+        raise ValueError(NO_RANKING)
+    if trainer.env.is_game or trainer.setup.players.past_selves:
         raise ValueError(
             "Returns in self-play can't rank a population. Use a sweep, which scores "
             "each agent against a random player."

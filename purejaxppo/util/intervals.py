@@ -1,8 +1,27 @@
 """Statistics over seeds, which are on the first axis. Values that are not finite are left out."""
 
+from statistics import NormalDist
+from typing import NamedTuple
+
 import numpy as np
 
 _RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    """A statistic, with its 95% confidence interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+def share_of(outcomes: np.ndarray) -> Estimate:
+    """Return the share of independent outcomes that are true, with Wilson's score interval."""
+    share, extra = float(outcomes.mean()), NormalDist().inv_cdf(0.975) ** 2 / outcomes.size
+    centre = (share + extra / 2) / (1 + extra)
+    radius = (extra * share * (1 - share) + extra**2 / 4) ** 0.5 / (1 + extra)
+    return Estimate(share, max(centre - radius, 0.0), min(centre + radius, 1.0))
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:

@@ -83,9 +83,9 @@ class JaxMARLAdapter(Team):
                 "trainer calls step_env, and batches, logs and resets episodes itself. Pass the "
                 "bare environment, from jaxmarl.make, with the whole task in step_env."
             )
-        self._env, self._names, self.size = env, list(env.agents), len(env.agents)
+        self._env, self.agent_names, self.size = env, list(env.agents), len(env.agents)
         self.name, self.time_limit = type(env).__name__, _longest_episode(env)
-        self._spaces = [env.action_space(name) for name in self._names]
+        self._spaces = [env.action_space(name) for name in self.agent_names]
         with jax.ensure_compile_time_eval():
             self._space, self._rescales = _shared_space(self._spaces)
         if isinstance(self._space, tuple):
@@ -116,7 +116,9 @@ class JaxMARLAdapter(Team):
         return self._observe(obs, state), state
 
     def step(self, key: Array, state: TeamState, actions: PyTree, params: None) -> PyTree:
-        by_name = {name: self._action_of(index, actions) for index, name in enumerate(self._names)}
+        by_name = {
+            name: self._action_of(index, actions) for index, name in enumerate(self.agent_names)
+        }
         arguments, time = (raw_key(key), state.inner, by_name), state.time + 1
         obs, inner, rewards, dones, info = self._step_env(*arguments)
         info = {name: self._by_agent(value) for name, value in info.items()}
@@ -139,7 +141,7 @@ class JaxMARLAdapter(Team):
 
         state = TeamState(inner, time, state.out | (finished & ~terminated))
         ends = jnp.full(self.size, terminated), jnp.full(self.size, truncated)
-        info["reward"] = {name: rewards[name] for name in self._names}
+        info["reward"] = {name: rewards[name] for name in self.agent_names}
         return self._observe(obs, state), state, reward, *ends, info
 
     def draw(self, states: Sequence[TeamState], params: None) -> Iterator[Any]:
@@ -167,7 +169,7 @@ class JaxMARLAdapter(Team):
             raise ValueError(f"{self.name} can't be drawn. Of JaxMARL, MPE and overcooked can.")
 
     def _observe(self, obs: Mapping[str, PyTree], state: TeamState) -> PyTree:
-        seen = _padded([obs[name] for name in self._names])
+        seen = _padded([obs[name] for name in self.agent_names])
         is_out = jnp.expand_dims(state.out, range(1, seen.ndim))
         found = {
             "obs": jnp.where(is_out, jnp.zeros_like(seen), seen),
@@ -183,14 +185,16 @@ class JaxMARLAdapter(Team):
         """Return the legal actions, or None if all agents can always take all of them."""
         legal = _listed_actions(self._env, inner) | {
             name: obs[name][MASK]
-            for name in self._names
+            for name in self.agent_names
             if isinstance(obs[name], Mapping) and MASK in obs[name]
         }
         size_of_all = read_actions(self._space).size
         sizes = [int(getattr(space, "n", size_of_all)) for space in self._spaces]
         if not legal and min(sizes) == size_of_all:
             return None
-        masks = [legal.get(x, np.ones(size)) for x, size in zip(self._names, sizes, strict=True)]
+        masks = [
+            legal.get(x, np.ones(size)) for x, size in zip(self.agent_names, sizes, strict=True)
+        ]
         return jax.tree.map(lambda *of_agents: _padded([*of_agents]).astype(bool), *masks)
 
     def _bounds(self) -> tuple[float, ...]:
@@ -210,12 +214,12 @@ class JaxMARLAdapter(Team):
         return box.to_env(action) if self._rescales else action.reshape(box.shape)
 
     def _stacked(self, by_name: Mapping[str, Any]) -> Array:
-        return jnp.stack([jnp.squeeze(by_name[name]) for name in self._names])
+        return jnp.stack([jnp.squeeze(by_name[name]) for name in self.agent_names])
 
     def _by_agent(self, value: Any) -> Any:
         """Stack an entry of `info` if it is a dict with a value for each agent."""
-        is_for_each = isinstance(value, Mapping) and all(name in value for name in self._names)
-        return _padded([value[name] for name in self._names]) if is_for_each else value
+        is_for_each = isinstance(value, Mapping) and all(name in value for name in self.agent_names)
+        return _padded([value[name] for name in self.agent_names]) if is_for_each else value
 
 
 def _padded(values: list[PyTree]) -> Array:

@@ -17,6 +17,7 @@ from purejaxppo.core.carries import repeated
 from purejaxppo.core.types import EnvBatch, PyTree
 from purejaxppo.envs.drawing import drawer_for, import_pygame
 from purejaxppo.envs.suites import by_name
+from purejaxppo.loop.matches import evaluation_env
 from purejaxppo.loop.rollout import act_with
 from purejaxppo.runs.store.agents import GivenConfig, StoredAgent, open_agent, output_path
 from purejaxppo.runs.store.folder import open_run
@@ -76,7 +77,8 @@ def render(
 
 def _play(agent: StoredAgent, greedy: bool, max_steps: int) -> list[PyTree]:
     """Return the environment's state at each step of one episode."""
-    env, policy, params = agent.trainer.env.for_evaluation(), agent.policy, agent.state.env_params
+    policy, params = agent.policy, agent.state.env_params
+    env = evaluation_env(agent.trainer.env, policy.network)
 
     @jax.jit
     def step(envs: EnvBatch, carry: PyTree, key: jax.Array) -> tuple[EnvBatch, PyTree, jax.Array]:

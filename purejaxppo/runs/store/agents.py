@@ -17,6 +17,7 @@ from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, built_in_name, checks
 from purejaxppo.config.records import (
     ONLY_IN_TRAINING,
+    WITH_DIGEST,
     differences,
     for_acting,
     from_record,
@@ -136,11 +137,12 @@ def recorded_config(record: Mapping[str, Any], folder: Path, given: GivenConfig)
     config = with_canonical_name(from_record(record, folder, given))
     if changed := differences(record, config):
         raise ValueError(f"This is not the config of {folder}: {'; '.join(changed)}.")
-    if record.get("reward") and record["reward"] != to_record(config)["reward"]:
-        raise ValueError(
-            f"This reward stage has other data or weights than {folder} began with. Load them "
-            "from a file, since computing them again may change their last bits."
-        )
+    for part in WITH_DIGEST:
+        if record.get(part) and record[part] != to_record(config)[part]:
+            raise ValueError(
+                f"This {part} object has other data or weights than {folder} began with. Load "
+                "them from a file, since computing them again may change their last bits."
+            )
     return config
 
 

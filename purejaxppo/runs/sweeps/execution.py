@@ -13,6 +13,7 @@ import numpy as np
 from purejaxppo.agent.mixed import boxes_in
 from purejaxppo.checkpoints.folder import open_checkpoint
 from purejaxppo.config import Config, check_has_effect, traced_checks, traced_values
+from purejaxppo.config.players import NO_RANKING
 from purejaxppo.core.divergence import have_run_away
 from purejaxppo.core.types import PyTree, TrainState
 from purejaxppo.envs.params import as_arrays, override_params
@@ -84,6 +85,8 @@ def group_settings(base: Config, settings: Sequence[Setting], devices: Devices) 
     for index, setting in enumerate(settings):
         with blamed_on("With " + ", ".join(f"{name}={x!r}" for name, x in setting.items())):
             config = config_with(base, setting)
+            if config.teams:
+                raise ValueError(NO_RANKING)
             if not any(group.admit(index, config, setting) for group in groups):
                 groups.append(Group(config, setting, devices))
                 groups[-1].admit(index, config, setting)
