@@ -19,7 +19,7 @@ from benchmarks.pages import Row
 from benchmarks.workloads import shortened
 from purejaxppo import REINFORCE, Config, gae, make_train
 from purejaxppo.runs.analysis.trends import moving_mean
-from purejaxppo.runs.outputs.figures import style, tidy
+from purejaxppo.runs.outputs.canvas import style, tidy
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 
 PPO = Config(

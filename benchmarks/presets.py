@@ -14,7 +14,6 @@ from benchmarks.pages import Row
 from benchmarks.workloads import shortened
 from purejaxppo import Config, make_train, make_trainer, preset, runs
 from purejaxppo.config.records import differences
-from purejaxppo.runs.outputs.figures import Curves, learning_curves
 from purejaxppo.runs.store.folder import open_run
 from purejaxppo.util.intervals import interquartile_mean
 
@@ -172,11 +171,8 @@ def score(run: Run, options: Options) -> Row:
 
 
 def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear") -> Any:
-    curves = [
-        Curves(run.algorithm, run.env, runs.read_metrics(_trained(run, options)))
-        for run in cases.values()
-    ]
-    figure = learning_curves(curves)
+    folders = [_trained(run, options) for run in cases.values()]
+    figure = runs.plot(folders, labels=[run.algorithm for run in cases.values()])
     figure.axes[0].set_xscale(xscale)
     return figure
 

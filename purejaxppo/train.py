@@ -22,6 +22,7 @@ from purejaxppo.extensions.builtin import with_best_policy
 from purejaxppo.extensions.chain import Extensions, Hooks
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.matches import evaluation_env, play_match
+from purejaxppo.loop.progress import scan_with_progress
 from purejaxppo.loop.resets import drop_lost_episodes, stagger_resets
 from purejaxppo.loop.rollout import make_batch, normalize_rewards
 from purejaxppo.loop.setup import Setup
@@ -107,8 +108,10 @@ class Trainer:
             check_same_parts(state, jax.eval_shape(self.init, jax.random.key(0)))
             raise
 
-    def _scan_updates(self, state: TrainState, num_updates: int) -> TrainResult:
+    def _scan_updates(self, state: TrainState, num_updates: int, bar: bool = False) -> TrainResult:
         def updates(state: TrainState) -> tuple[TrainState, Metrics]:
+            if bar:
+                return scan_with_progress(self._update, state, num_updates, self.config.batch_size)
             return scan(lambda state, _: self._update(state), state, length=num_updates)
 
         with self.env.original_errors():
@@ -269,11 +272,13 @@ def make_trainer(config: Config | Mapping[str, Any]) -> Trainer:
     return Trainer(as_config(config))
 
 
-def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
+def make_train(config: Config | Mapping[str, Any], *, progress: bool = False) -> TrainFunction:
     """Build a whole training run as one pure function, to `jax.jit` and `jax.vmap`.
 
     Args:
         config: A `Config`, or a mapping with its keys or PureJaxRL's.
+        progress: Whether to show one bar for all the agents, in a terminal or a notebook. The
+            program then calls back to Python, at most 51 times.
 
     Returns:
         `train(key, hparams=None, env_params=None)`, whose arguments mean what they do in
@@ -285,18 +290,22 @@ def make_train(config: Config | Mapping[str, Any]) -> TrainFunction:
         >>> out.metrics["episode_return"].shape
         (4, 2)
     """
-    trainer = make_trainer(config)
+    trainer, progress = make_trainer(config), checks.switch("progress", progress)
 
     def train(
         key: Array, hparams: Mapping[str, Any] | None = None, env_params: Any = None
     ) -> TrainResult:
-        return whole_run(trainer, key, hparams, env_params)
+        return whole_run(trainer, key, hparams, env_params, progress)
 
     return train
 
 
 def whole_run(
-    trainer: Trainer, key: Array, hparams: Mapping[str, Any] | None, env_params: Any
+    trainer: Trainer,
+    key: Array,
+    hparams: Mapping[str, Any] | None,
+    env_params: Any,
+    progress: bool = False,
 ) -> TrainResult:
     """Run `init` and all the updates, with the same bits as a run in chunks."""
     state = trainer.init(key, hparams, env_params)
@@ -304,4 +313,5 @@ def whole_run(
     # barrier stops XLA from folding them into constants.
     always = state.key_data[0] == state.key_data[0]
     state = state.replace(hparams=optax.tree.where(always, state.hparams, state.hparams))
-    return trainer._scan_updates(jax.lax.optimization_barrier(state), trainer.config.num_updates)
+    state = jax.lax.optimization_barrier(state)
+    return trainer._scan_updates(state, trainer.config.num_updates, progress)

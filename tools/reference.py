@@ -18,8 +18,8 @@ PAGE = Path(__file__).parent.parent / "docs/api.md"
 MARKER = "<!-- `python -m tools.reference` writes the rest of this page. -->"
 SECTIONS = {
     "Training": "make_train make_trainer Trainer TrainState TrainResult EpisodeStats Policy",
-    "Settings": """Config preset CNN GRU LSTM Transformer AdaptiveKL NStep PPOPenalty TRPO A3C
-        REINFORCE QLearning""",
+    "Settings": """Config preset CNN IMPALA GRU LSTM Transformer PastSelves AdaptiveKL NStep
+        PPOPenalty TRPO A3C REINFORCE QLearning""",
     "The maths": "gae clipped_objective Steps",
     "Extensions": "Update Minibatch Symmetry Distill",
     "Files": "save_checkpoint load_checkpoint load_policy",
@@ -27,6 +27,7 @@ SECTIONS = {
     "Runs and sweeps": """runs.train runs.resume runs.save runs.load runs.dataframe
         runs.read_metrics runs.evaluate runs.diagnose runs.Finding runs.report runs.export
         runs.render runs.record runs.sweep runs.SweepResult runs.Trial""",
+    "Comparisons": "runs.plot runs.compare runs.Comparison runs.match runs.Match",
     "Learned rewards": """rewards.Trajectories rewards.Preferences rewards.record
         rewards.load_demonstrations rewards.load_preferences rewards.simulate_preferences
         rewards.clone rewards.fit_reward_model rewards.RewardModel rewards.load_reward_model

@@ -27,6 +27,7 @@ from purejaxppo.core.types import ActorOutput, Flat, ObsMoments, Outputs, Params
 from purejaxppo.util.digests import digest
 from purejaxppo.util.platforms import for_each_platform
 from purejaxppo.util.storage import PathLike
+from purejaxppo.util.summaries import count_in
 
 Forward = Callable[[Flat, PyTree], Outputs]  # takes observations and a carry
 
@@ -51,6 +52,12 @@ class Policy(struct.PyTreeNode):
     network: Network = struct.field(pytree_node=False)
     epsilon: Array | None = None  # in Q-learning, the probability of a random action
     action_array: ActionArray | None = struct.field(pytree_node=False, default=None)
+
+    def __repr__(self) -> str:
+        seen = ", ".join(f"{field.name}{list(field.shape)}" for field in self.observations.fields)
+        kind = type(self.actions).__name__.removesuffix("Actions")
+        carry = ", with a carry" if self.has_carry else ""
+        return f"Policy({seen} to {kind} actions, {count_in(self.params):,} parameters{carry})"
 
     def act(self, obs: PyTree, key: Array | None = None) -> PyTree:
         """Return a legal action for each observation.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
 from purejaxppo.cli.factories import build_extensions, look_in_working_folder, with_declared_kwargs
+from purejaxppo.cli.files import read_file
 from purejaxppo.cli.settings import configured, sweep_request, train_request, with_policy_of
 from purejaxppo.cli.spelling import OPTIONS, flag_of, from_flags
 from purejaxppo.config import checks
@@ -118,8 +119,10 @@ def diagnose(run: Path) -> None:
     print(*verdict(folder, folder.metrics()), sep="\n")
 
 
-def report(**arguments: Any) -> None:
-    print(purejaxppo.runs.report(**arguments))
+def report(bounds: Path | None = None, **arguments: Any) -> None:
+    with blamed_on(bounds and f"With {bounds}"):
+        scores = read_file(bounds) if bounds else None
+    print(purejaxppo.runs.report(bounds=scores, **arguments))
 
 
 def export(env: str | None = None, **arguments: Any) -> None:

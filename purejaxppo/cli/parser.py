@@ -100,9 +100,14 @@ def _make_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command("diagnose", "Say what is wrong with each seed, and what to change.")
 
     report = command("report", "Draw and compare runs, as PNG, PDF, SVG and HTML.", on_a_run=False)
-    report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
+    report.add_argument(
+        "runs", type=Path, nargs="+", metavar="DIR", help="runs, or folders of runs"
+    )
     report.add_argument("--out", type=Path, metavar="DIR", help="(DIR/report, or ./report)")
-    report.add_argument("--labels", nargs="+", metavar="NAME", help="one for each run")
+    report.add_argument("--labels", nargs="+", metavar="NAME", help="the method of each DIR")
+    report.add_argument("--baseline", metavar="NAME", help="the label to beat (the first)")
+    scores = "JSON, TOML or YAML with each task's [low, high] scores (those of these runs)"
+    report.add_argument("--bounds", type=Path, metavar="FILE", help=scores)
     report.add_argument("--metric", metavar="NAME", help="what to compare (episode_return)")
     report.add_argument("--size", type=float, nargs=2, metavar=("W", "H"), help="in inches")
 

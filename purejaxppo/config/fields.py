@@ -59,7 +59,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 _POSITIVE_OR_INF = checks.number(0, above=True, inf=True)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
     """The settings of a run. A config is frozen, and is checked when it is built.
 
@@ -168,6 +168,12 @@ class Config:
             )
         if self.squash_actions and self.distribution != "gaussian":
             raise ValueError("squash_actions=True is for distribution='gaussian'. Set it to False.")
+
+    def __repr__(self) -> str:
+        """Show only the fields that differ from their defaults."""
+        texts = {name: repr(getattr(self, name)) for name in FIELDS}
+        shown = (f"{x}={text}" for x, text in texts.items() if text != repr(FIELDS[x].default))
+        return f"Config({', '.join(shown)})"
 
     def replace(self, **changes: Any) -> Self:
         """Return a checked copy in which the fields named in `changes` have those values."""

@@ -9,6 +9,7 @@ from jax import Array
 
 from purejaxppo.core.normalize import Moments
 from purejaxppo.util.intervals import Estimate, share_of
+from purejaxppo.util.summaries import aligned, brief, count_in, shape_of
 
 PyTree = Any
 Params = dict[str, PyTree]
@@ -171,6 +172,14 @@ class ExtensionStates(NamedTuple):
     by_env: Any  # with the environments on the first axis
 
 
+class RunFacts(NamedTuple):
+    """What it takes to plot a result's metrics without its config."""
+
+    env: str
+    batch_size: int
+    eval_every: int | None
+
+
 class Configured(struct.PyTreeNode):
     """What a state's config said, so that a later config's changes can be told from overrides."""
 
@@ -178,6 +187,7 @@ class Configured(struct.PyTreeNode):
     env_params: PyTree
     # The settings that decide what the parameters mean, as pairs of a name and its value in JSON.
     policy_settings: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
+    run: RunFacts = struct.field(pytree_node=False)
 
 
 class TrainState(struct.PyTreeNode):
@@ -214,6 +224,34 @@ class TrainState(struct.PyTreeNode):
     key_data: Array
     update_index: Array  # updates, not steps: int32 ends at 2.1e9
 
+    def __repr__(self) -> str:
+        rows = {name: brief(value) for name, value in _entries(self.hparams).items()}
+        return f"TrainState({describe_agents(self)}, with these hparams:\n{aligned(rows)}\n)"
+
+
+def describe_agents(state: TrainState) -> str:
+    """Say in one line how many agents a state holds, and how far they have trained."""
+    axes = shape_of(state.update_index)
+    agents = f"agents of shape {axes}" if axes else "one agent"
+    size = count_in(state.params, axes)
+    return f"{agents}, {size:,} parameters, updates: {brief(state.update_index)}"
+
+
+def describe_result(name: str, state: TrainState, metrics: Metrics) -> str:
+    """Return a result's `repr`, with each metric's last value as a mean and a range over agents."""
+    rows = {name: brief(value, (..., -1)) for name, value in _entries(metrics).items()}
+    shape = next(map(shape_of, _entries(metrics).values()), ())
+    agents = describe_agents(state) if isinstance(state, TrainState) else brief(state)
+    return (
+        f"{name}(\n  state: {agents}\n  metrics, each of shape {shape}, at the last update:\n"
+        f"{aligned(rows, indent='    ')}\n)"
+    )
+
+
+def _entries(values: Any) -> dict[str, Any]:
+    """Return a dict's entries. A tree of shardings or axes may have one value in its place."""
+    return values if isinstance(values, dict) else {}
+
 
 class TrainResult(NamedTuple):
     """What training returns. `vmap` adds its axes in front of every array.
@@ -230,6 +268,9 @@ class TrainResult(NamedTuple):
 
     state: TrainState
     metrics: Metrics
+
+    def __repr__(self) -> str:
+        return describe_result("TrainResult", self.state, self.metrics)
 
     def __getitem__(self, key: Any) -> Any:
         """PureJaxRL's result is a dict, so `out["metrics"]` works too."""
@@ -255,6 +296,10 @@ class EpisodeStats(NamedTuple):
 
     returns: Array
     lengths: Array
+
+    def __repr__(self) -> str:
+        rows = {"returns": brief(self.returns), "lengths": brief(self.lengths)}
+        return f"EpisodeStats(of shape {shape_of(self.returns)}:\n{aligned(rows)}\n)"
 
     def win_rate(self) -> Estimate:
         """Return the share of all the episodes whose return is above 0. A draw is no win.

@@ -17,7 +17,7 @@ from purejaxppo.config import Config
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.spikes import no_peak
-from purejaxppo.core.types import Configured, ExtensionStates, PyTree, TrainState
+from purejaxppo.core.types import Configured, ExtensionStates, PyTree, RunFacts, TrainState
 from purejaxppo.envs import env_of
 from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.envs.pools import KeptPool, KeptStarts, pool_for
@@ -30,6 +30,7 @@ from purejaxppo.loop.hparams import (
 from purejaxppo.loop.players import Players
 from purejaxppo.loop.rollout import empty_log
 from purejaxppo.loop.validation import check_one_agent, check_suits_env
+from purejaxppo.util.errors import name_of
 from purejaxppo.util.keys import from_key_data
 from purejaxppo.util.replicas import replica_rows
 
@@ -108,8 +109,11 @@ class Setup:
 
     def configured(self) -> Configured:
         """Return the config's own values, before any override."""
-        hparams = resolve_hparams(self.config, None)
-        return Configured(hparams, self._env_params(None), self._policy_settings)
+        config = self.config
+        hparams = resolve_hparams(config, None)
+        env = config.env if isinstance(config.env, str) else name_of(config.env)
+        run = RunFacts(env, config.batch_size, config.eval_every)
+        return Configured(hparams, self._env_params(None), self._policy_settings, run)
 
     def keep_fields_of(self, state: TrainState) -> None:
         """Have every state hold the fields of a model that `state` does, for a curriculum."""

@@ -13,7 +13,7 @@ from purejaxppo.config import Config, Range, check_has_effect, checks, traced_ch
 from purejaxppo.config.players import NO_RANKING
 from purejaxppo.config.ranges import value_at
 from purejaxppo.core.divergence import SKIPPING_STREAK, have_run_away
-from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState
+from purejaxppo.core.types import Hparams, Metrics, PyTree, TrainState, describe_result
 from purejaxppo.train import make_trainer
 from purejaxppo.util.errors import unknown_name
 from purejaxppo.util.keys import as_key
@@ -43,6 +43,9 @@ class PBTResult(NamedTuple):
     metrics: Metrics
     schedules: Hparams
     lineage: Array
+
+    def __repr__(self) -> str:
+        return describe_result("PBTResult", self.state, self.metrics)
 
 
 class _Population(NamedTuple):

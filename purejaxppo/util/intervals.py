@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 _RESAMPLES = 1000
+_BLOCK = 2**20  # numbers to resample at a time
 
 
 class Estimate(NamedTuple):
@@ -40,7 +41,8 @@ def bootstrap_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if len(values) < 2:
         return (np.full(values.shape[1:], np.nan),) * 2
     draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
-    means = np.array([interquartile_mean(values[draw]) for draw in draws])
+    blocks = np.array_split(draws, min(1 + _RESAMPLES * values.size // _BLOCK, _RESAMPLES))
+    means = np.concatenate([interquartile_mean(values[block.T]) for block in blocks])
     # A resample may hold nothing but NaN.
     means = np.where(np.isnan(means), interquartile_mean(values), means)
     low, high = np.quantile(means, [0.025, 0.975], axis=0)

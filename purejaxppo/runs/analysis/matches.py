@@ -18,7 +18,8 @@ from purejaxppo.runs.store.agents import (
     pick_agents,
     seed_keys,
 )
-from purejaxppo.runs.store.folder import RunFolder, open_runs
+from purejaxppo.runs.store.curves import labelled_folders
+from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.train import Trainer
 from purejaxppo.util.intervals import Estimate, share_of
 from purejaxppo.util.platforms import default_platform, tracing_for
@@ -84,7 +85,7 @@ def match(
         >>> found.returns.shape
         (1, 8)
     """
-    named = open_runs(runs, labels)
+    named = labelled_folders(runs, labels)
     if len(named) < 2:
         raise ValueError("A match needs two or more runs.")
     if (num_episodes := checks.episodes("num_episodes", num_episodes)) % 2:

@@ -1,63 +1,36 @@
-"""The figures of a report: learning curves, final values and diagnostics."""
+"""The figures of a report: learning curves, final values, aggregates and diagnostics.
 
-import io
-from collections.abc import Mapping, Sequence
+A method has one colour in all of them, and each has one legend.
+"""
+
+import math
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import EngFormatter, LogFormatter
-from matplotlib.transforms import Bbox
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
+from purejaxppo.config import checks
+from purejaxppo.runs.analysis.aggregates import Profile
 from purejaxppo.runs.analysis.diagnosis import (
     HEALTHY_CLIP_FRACTION,
     HEALTHY_KL,
     HIGH_CLIP_FRACTION,
     HIGH_KL,
 )
-from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
+from purejaxppo.runs.outputs import canvas
+from purejaxppo.runs.outputs.canvas import Page, Size, draw_estimate, draw_seeds, styles, tidy
+from purejaxppo.runs.store.curves import Curves, Runs, curves_of, labelled, pooled
+from purejaxppo.util.intervals import Estimate, bootstrap_interval, interquartile_mean
 
-# The Okabe-Ito palette, which colour-blind readers can tell apart. Green marks healthy ranges.
-_COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_LINES = ("-", "--", ":", "-.")
 _HEALTHY, _TROUBLE = "#009E73", "#B00020"
 _POINTS_OF_CURVE, _POINTS_OF_DIAGNOSTIC = 150, 40
-_DPI = 200
-_TITLES = {"episode_return": "episode return", "eval_return": "evaluation return"}
-
-Size = tuple[float, float] | None  # in inches
-
-
-class Curves(NamedTuple):
-    """The metrics of one run, with what the figures need to label them."""
-
-    label: str
-    env: str
-    metrics: Mapping[str, np.ndarray]  # each of shape `[seeds, updates]`
-    metric: str = "episode_return"  # the one to compare
-    every: int = 1  # the metric is measured every so many updates, and repeated in between
-
-    @property
-    def measured(self) -> "Curves":
-        """Keep the updates at which the metric was measured, and the last update."""
-        count = self.metrics["step"].shape[1]
-        kept = sorted({*range(self.every - 1, count, self.every), count - 1})
-        return self._replace(
-            metrics={name: x[:, kept] for name, x in self.metrics.items()}, every=1
-        )
-
-    @property
-    def title(self) -> str:
-        return _TITLES.get(self.metric, self.metric)
-
-    @property
-    def finals(self) -> np.ndarray:
-        """Return each seed's mean over the last twentieth of the measurements."""
-        values = self.measured.metrics[self.metric]
-        last = np.ma.masked_invalid(values[:, -max(values.shape[1] // 20, 1) :].astype(float))
-        return np.asarray(last.mean(axis=1).filled(np.nan))
+_TEXT_WIDTH = 6.75  # inches, of a paper's page
+_NARROW = 4.5  # inches. A panel under this gets text as small as a caption's.
 
 
 class _Panel(NamedTuple):
@@ -86,107 +59,204 @@ _DIAGNOSTICS = (
 )
 
 
-def learning_curves(runs: Sequence[Curves], size: Size = None) -> Figure:
+def plot(
+    runs: Runs,
+    *,
+    labels: Iterable[str] | None = None,
+    metric: str = "episode_return",
+    size: tuple[float, float] | None = None,
+) -> Page:
+    """Draw learning curves: the interquartile mean over seeds, with its 95% bootstrap interval.
+
+    Each environment gets a panel. Agents with different `hparams` or `env_params` get a line each.
+
+    Args:
+        runs: A `TrainResult`, a run's folder, a folder of runs, or a list of any of them.
+        labels: A name for each. Those with the same name share a colour.
+        metric: The metric to draw.
+        size: The width and height, in inches.
+
+    Returns:
+        A Matplotlib figure, which a notebook shows. Its `savefig` writes a file.
+
+    Examples:
+        >>> out = jax.jit(jax.vmap(make_train(config)))(keys)
+        >>> runs.plot(out, metric="entropy").savefig("entropy.pdf")
+    """
+    return learning_curves(pooled(curves_of(labelled(runs, labels), metric)), checked_size(size))
+
+
+def checked_size(size: Any) -> Size | None:
+    if size is None:
+        return None
+    if np.shape(size) != (2,):
+        raise ValueError(f"size={size!r} must be a width and a height in inches, such as (5.5, 3).")
+    width, height = (checks.number(1, 50)("size", side) for side in size)
+    return width, height
+
+
+def learning_curves(runs: Sequence[Curves], size: Size | None = None) -> Page:
     """Draw the metric against steps. Each environment gets a panel, since their scales differ."""
-    figure, panels = _by_env(runs, size, height=3.6)
-    for index, run in _coloured(runs):
-        _draw_curve(panels[run.env], run.measured, run.metric, index, _POINTS_OF_CURVE)
-    for axes in panels.values():
-        axes.set_ylabel(runs[0].title)
-        axes.legend(frameon=False)
-    return figure
+    looks = styles(run.label for run in runs)
+    with _by_env(runs, size, ("environment steps", runs[0].title)) as panels:
+        for run in runs:
+            _draw_curve(panels[run.env], run.measured, run.metric, looks, _POINTS_OF_CURVE)
+    return panels[runs[0].env].figure  # type: ignore[return-value]
 
 
-def diagnostics(runs: Sequence[Curves], _: Size = None) -> Figure:
-    """Draw the KL, entropy and other signs of health, at a fixed size."""
-    figure = _figure((12, 6.4))
-    for axes, panel in zip(figure.subplots(2, 3).flat, _DIAGNOSTICS, strict=True):
-        tidy(axes)
-        axes.set_title(f"{panel.metric}\nhealthy: {panel.healthy}", loc="left", fontsize=10)
-        if panel.band:
-            axes.axhspan(*panel.band, color=_HEALTHY, alpha=0.12, linewidth=0, label="healthy")
-        if panel.trouble is not None:
-            axes.axhline(panel.trouble, color=_TROUBLE, linestyle=":", label="trouble beyond")
-        for index, run in enumerate(runs):
-            _draw_curve(axes, run, panel.metric, index, _POINTS_OF_DIAGNOSTIC)
-        if panel.scale == "log" and any(np.any(x.metrics.get(panel.metric, 0) > 0) for x in runs):
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(LogFormatter())
-            low, high = axes.get_ylim()
-            axes.set_ylim(max(low, high * 1e-7), high)
-        if panel.metric == "explained_variance":
-            axes.set_ylim(max(min(axes.get_ylim()[0], -0.1), -1), 1.05)
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
-    return figure
-
-
-def comparison(runs: Sequence[Curves], size: Size = None) -> Figure:
+def comparison(runs: Sequence[Curves], size: Size | None = None) -> Page:
     """Draw each run's final value of the metric, with a panel for each environment."""
-    figure, panels = _by_env(runs, size, height=1.3 + 0.4 * len(runs))
-    for env, axes in panels.items():
-        of_env = [(index, run) for index, run in _coloured(runs) if run.env == env]
-        for row, (index, run) in enumerate(of_env):
-            draw_seeds(axes, row, run.finals, style(index)["color"], tick_size=22)
-        axes.set_yticks(range(len(of_env)), [run.label for _, run in of_env])
-        axes.use_sticky_edges = False
-        axes.set(xlabel=f"final {runs[0].title}", ylim=(len(of_env) - 0.5, -0.5))
-    return figure
+    looks, envs = styles(run.label for run in runs), len({run.env for run in runs})
+    row_height = 0.4 if envs == 1 else 0.16
+    height = 0.55 + row_height * len(looks)
+    with _by_env(runs, size, (f"final {runs[0].title}", ""), height) as panels:
+        for run in runs:
+            row, colour = list(looks).index(run.label), looks[run.label]["color"]
+            draw_seeds(panels[run.env], row, run.finals, colour, round(55 * row_height))
+        for axes in panels.values():
+            axes.set(yticks=[], ylim=(len(looks) - 0.5, -0.5))
+    return panels[runs[0].env].figure  # type: ignore[return-value]
 
 
-def draw_seeds(axes: Axes, row: int, scores: np.ndarray, colour: str, tick_size: int) -> None:
-    """Draw a dot for each seed, a tick at their interquartile mean, and a bar for its interval."""
-    low, high = bootstrap_interval(scores)
-    axes.barh(row, high - low, 0.5, low, color=colour, alpha=0.25)
-    axes.plot(scores, np.full(len(scores), row), "o", color=colour, markersize=3.5)
-    axes.plot(interquartile_mean(scores), row, "|", color=colour, markersize=tick_size, mew=2.5)
-
-
-def as_file(figure: Figure, format: str) -> bytes:
-    """Return the figure as a file's bytes. The page grows if the text would be cut off."""
-    for _ in range(2):  # the layout changes the ticks, which change the layout
-        figure.draw_without_rendering()
-    page, file = Bbox.union([figure.bbox_inches, figure.get_tightbbox().padded(0.03)]), io.BytesIO()
-    figure.savefig(file, format=format, dpi=_DPI, bbox_inches=page)
-    return file.getvalue()
-
-
-def _figure(size: tuple[float, float]) -> Figure:
-    return Figure(size, layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06))
-
-
-def _coloured(runs: Sequence[Curves]) -> list[tuple[int, Curves]]:
-    """Pair each run with the index of its style, which runs with the same label share."""
-    labels = list(dict.fromkeys(run.label for run in runs))
-    return [(labels.index(run.label), run) for run in runs]
-
-
-def _by_env(runs: Sequence[Curves], size: Size, height: float) -> tuple[Figure, dict[str, Axes]]:
-    envs = list(dict.fromkeys(run.env for run in runs))
-    columns = min(len(envs), 3)
-    rows = -(-len(envs) // columns)
-    figure = _figure(size or (2 + 4.4 * columns, height * rows))
-    panels = {env: figure.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
-    for env, axes in panels.items():
+@matplotlib.rc_context(canvas.SETTINGS | {"font.size": 8})
+def aggregate_figure(
+    iqm: Mapping[str, Estimate],
+    improvement: Mapping[str, Estimate],
+    profiles: Mapping[str, Profile],
+    baseline: str,
+) -> Page:
+    """Draw the members of a `Comparison` side by side."""
+    looks = styles(iqm)
+    page = Page((_TEXT_WIDTH, max(2.2, 0.9 + 0.16 * len(looks))))
+    intervals = {"IQM of the normalised score": iqm}
+    if improvement:
+        intervals[textwrap.fill(f"probability of beating {baseline}", 34)] = improvement
+    *panels, last = page.subplots(1, len(intervals) + 1)
+    for axes, (name, estimates) in zip(panels, intervals.items(), strict=True):
+        for row, method in enumerate(looks):
+            if method in estimates:
+                draw_estimate(axes, row, estimates[method], looks[method]["color"], tick_size=11)
+        axes.set(xlabel=name, yticks=[], ylim=(len(looks) - 0.5, -0.5))
+        if estimates is improvement:
+            axes.axvline(0.5, color="grey", linestyle=":", linewidth=1)
+            axes.set_xlim(-0.03, 1.03)
+    for method, profile in profiles.items():
+        _draw_band(last, profile.thresholds, profile[1:], looks[method])
+    last.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.03, 1.03))
+    for axes in page.axes:
         tidy(axes)
-        axes.set_title(env, loc="left")
-        axes.margins(0.07)
-    return figure, panels
+    page.add_legend(looks.items())
+    return page
 
 
-def _draw_curve(axes: Axes, run: Curves, metric: str, index: int, points: int) -> None:
+def diagnostics(runs: Sequence[Curves]) -> Page:
+    """Draw the KL, entropy and other signs of health. Several environments get a row each."""
+    looks, envs = styles(run.label for run in runs), list(dict.fromkeys(run.env for run in runs))
+    is_one = len(envs) == 1
+    with matplotlib.rc_context(canvas.SETTINGS | {"font.size": 10 if is_one else 8}):
+        page = Page((12, 6.4 if is_one else 0.9 + 1.3 * len(envs)))
+        grid = page.subplots(2, 3) if is_one else page.subplots(len(envs), len(_DIAGNOSTICS))
+        for env, row in zip(envs, grid.reshape(len(envs), -1), strict=True):
+            for axes, panel in zip(row, _DIAGNOSTICS, strict=True):
+                _draw_diagnostic(axes, panel, [run for run in runs if run.env == env], looks)
+                if env == envs[0]:
+                    advice = textwrap.fill(f"healthy: {panel.healthy}", 60 if is_one else 28)
+                    axes.set_title(f"{panel.metric}\n{advice}", loc="left", fontsize="medium")
+                if env == envs[-1]:
+                    axes.set_xlabel("environment steps")
+            row[0].set_ylabel("" if is_one else textwrap.fill(env, 20))
+        marks = [
+            ("healthy", {"color": _HEALTHY, "alpha": 0.2, "linewidth": 8}),
+            ("trouble beyond", {"color": _TROUBLE, "linestyle": ":"}),
+        ]
+        page.add_legend([*_legend(runs), *marks])
+    return page
+
+
+def _draw_diagnostic(
+    axes: Axes, panel: _Panel, runs: Sequence[Curves], looks: Mapping[str, Any]
+) -> None:
+    tidy(axes)
+    if panel.band:
+        axes.axhspan(*panel.band, color=_HEALTHY, alpha=0.12, linewidth=0)
+    if panel.trouble is not None:
+        axes.axhline(panel.trouble, color=_TROUBLE, linestyle=":")
+    for run in runs:
+        _draw_curve(axes, run, panel.metric, looks, _POINTS_OF_DIAGNOSTIC)
+    if panel.scale == "log" and any(np.any(x.metrics.get(panel.metric, 0) > 0) for x in runs):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter())
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, high * 1e-7), high)
+    if panel.metric == "explained_variance":
+        axes.set_ylim(max(min(axes.get_ylim()[0], -0.1), -1), 1.05)
+
+
+@contextmanager
+def _by_env(
+    runs: Sequence[Curves],
+    size: Size | None,
+    axis_labels: tuple[str, str],
+    panel_height: float | None = None,
+) -> Iterator[dict[str, Axes]]:
+    """Give a panel for each environment to draw in, on a page that fits a paper's."""
+    envs = list(dict.fromkeys(run.env for run in runs))
+    columns = min(len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs))), 5)
+    rows = math.ceil(len(envs) / columns)
+    width = size[0] if size else (_TEXT_WIDTH if columns > 1 else 6.4)
+    panel_width = width / columns
+    height = rows * (panel_height or min(0.35 + 0.6 * panel_width, 3.2)) + 0.6
+    points = 10 if panel_width >= _NARROW else 8 if panel_width >= 1.6 else 6.5
+    with matplotlib.rc_context(
+        canvas.SETTINGS | {"font.size": points, "lines.linewidth": points / 7}
+    ):
+        page = Page(size or (width, height))
+        panels = {env: page.add_subplot(rows, columns, i + 1) for i, env in enumerate(envs)}
+        yield panels
+        for index, (env, axes) in enumerate(panels.items()):
+            tidy(axes)
+            axes.margins(0.05)
+            axes.tick_params(labelsize=points)  # ticks are made later, without these settings
+            axes.xaxis.set_major_locator(
+                MaxNLocator(max(int(1.4 * panel_width), 3), steps=[1, 2, 5])
+            )
+            letters = int(panel_width * 72 / (0.68 * points))
+            axes.set_title(_wrapped(env, letters), loc="left", fontsize=points)
+            if index + columns >= len(envs):  # no panel is below it
+                axes.set_xlabel(axis_labels[0])
+            if index % columns == 0:
+                axes.set_ylabel(axis_labels[1])
+        page.add_legend(_legend(runs))
+
+
+def _wrapped(env: str, letters: int) -> str:
+    """Break a long name after its suite, or else wherever it must be."""
+    parts = [env] if len(env) <= letters else env.replace("/", "/\n", 1).split("\n")
+    return "\n".join(textwrap.fill(part, letters) for part in parts)
+
+
+def _legend(runs: Sequence[Curves]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for label, look in styles(run.label for run in runs).items():
+        counts = [len(run.metrics["step"]) for run in runs if run.label == label]
+        seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+        yield f"{label} ({seeds} {'seed' if seeds == '1' else 'seeds'})", look
+
+
+def _draw_curve(
+    axes: Axes, run: Curves, metric: str, looks: Mapping[str, Any], points: int
+) -> None:
     steps = _thinned(run.metrics["step"][:1], points)[0]
     values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
-    seeds, look = len(values), style(index)
-    label = f"{run.label} ({seeds} {'seeds' if seeds > 1 else 'seed'})"
-    if label.startswith("_"):  # Matplotlib would leave it out of the legend
-        label = f" {label}"
-    marker = "o" if len(steps) < 3 else None
-    axes.plot(steps, interquartile_mean(values), label=label, marker=marker, **look)
-    axes.fill_between(steps, *bootstrap_interval(values), color=look["color"], alpha=0.2, lw=0)
-    axes.set_xlabel("environment steps")
+    look = looks[run.label] | {"marker": "o" if len(steps) < 3 else None}
+    _draw_band(axes, steps, (interquartile_mean(values), *bootstrap_interval(values)), look)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _draw_band(axes: Axes, x: np.ndarray, statistic: Any, look: Mapping[str, Any]) -> None:
+    estimate, low, high = statistic
+    axes.plot(x, estimate, **look)
+    axes.fill_between(x, low, high, color=look["color"], alpha=0.2, lw=0)
 
 
 def _thinned(values: np.ndarray, points: int) -> np.ndarray:
@@ -194,15 +264,3 @@ def _thinned(values: np.ndarray, points: int) -> np.ndarray:
     known = np.ma.masked_invalid(values.astype(float))
     groups = np.array_split(known, min(values.shape[1], points), axis=1)
     return np.stack([np.ma.median(group, axis=1).filled(np.nan) for group in groups], axis=1)
-
-
-def style(index: int) -> dict[str, Any]:
-    """Return the colour and line style of the curve with this index."""
-    cycle, colour = divmod(index, len(_COLOURS))
-    return {"color": _COLOURS[colour], "linestyle": _LINES[cycle % len(_LINES)]}
-
-
-def tidy(axes: Axes) -> None:
-    """Give the axes a faint grid, and no top or right border."""
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)

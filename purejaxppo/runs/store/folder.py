@@ -1,10 +1,9 @@
 """A run's folder: creating one, and reading its `config.json` and metrics. JAX is not needed."""
 
 import datetime
-import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -17,7 +16,6 @@ from purejaxppo.config.mapping import is_setting
 from purejaxppo.config.records import as_once_meant, is_factory
 from purejaxppo.runs.store.metrics_file import read_table
 from purejaxppo.util.errors import name_of
-from purejaxppo.util.extras import from_extra
 from purejaxppo.util.storage import LOCK, UNFINISHED, PathLike, local_path, read_json
 
 CHECKPOINTS, CONFIG, METRICS, SWEEP = "checkpoints", "config.json", "metrics.csv", "sweep.json"
@@ -132,29 +130,6 @@ def open_run(path: PathLike) -> RunFolder:
     return RunFolder(Path(path), as_once_meant(metadata) if is_before_0_2 else metadata)
 
 
-def open_runs(runs: PathLike | Iterable[PathLike], labels: Any) -> list[tuple[str, RunFolder]]:
-    """Open one run or several, each with its label, which by default is its folder's name."""
-    paths = [Path(runs)] if isinstance(runs, str | os.PathLike) else list(map(Path, runs))
-    if not paths:
-        raise ValueError("runs is empty: give the folder of at least one run.")
-    if labels is None:
-        paths = list(dict.fromkeys(paths))
-        labels = _distinct_names([path.resolve() for path in paths])
-    labels = [labels] if isinstance(labels, str) else list(map(str, labels))
-    if len(labels) != len(paths):
-        raise ValueError(f"labels={labels} must have one entry for each of {len(paths)} runs.")
-    return list(zip(labels, map(open_run, paths), strict=True))
-
-
-def _distinct_names(paths: list[Path]) -> list[str]:
-    """Return the folders' names, with as many parent folders as it takes to tell them apart."""
-    for depth in range(1, max(len(path.parts) for path in paths) + 1):
-        names = ["/".join(path.parts[-depth:]) for path in paths]
-        if len(set(names)) == len(names):
-            break
-    return names
-
-
 def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
     """Read a run's `metrics.csv`.
 
@@ -169,31 +144,6 @@ def read_metrics(run: PathLike) -> dict[str, np.ndarray]:
         [[2048, 4096], [2048, 4096]]
     """
     return open_run(run).metrics()
-
-
-def dataframe(runs: PathLike | Iterable[PathLike], *, labels: Iterable[str] | None = None) -> Any:
-    """Read the metrics of one or more runs into a pandas table. This needs the `pandas` extra.
-
-    Args:
-        runs: One run's folder, or several.
-        labels: A name for each run. By default it is the folder's name.
-
-    Returns:
-        A `pandas.DataFrame` with a row for each run, seed and update. The column `run` holds the
-        label, and the other columns are those of `metrics.csv`.
-
-    Examples:
-        >>> runs.dataframe("runs/a").groupby(["run", "step"])["entropy"].mean().shape
-        (2,)
-    """
-    pandas = from_extra("pandas", "pandas")
-    tables = []
-    for label, run in open_runs(runs, labels):
-        columns = {name: column.ravel() for name, column in run.metrics().items()}
-        table = pandas.DataFrame({"run": label, **columns})
-        labels_by_seed = {seed: x.label for x in run.seed_groups(label) for seed in x.seeds}
-        tables.append(table.assign(run=table["seed"].map(labels_by_seed)))
-    return pandas.concat(tables, ignore_index=True)
 
 
 def new_folder(parent: str, env: Any) -> Path:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from purejaxppo.config import Range
-from purejaxppo.runs.outputs.figures import draw_seeds, style, tidy
+from purejaxppo.runs.outputs.canvas import draw_seeds, style, tidy
 from purejaxppo.runs.sweeps.batches import Outcomes
 from purejaxppo.runs.sweeps.plan import SweepPlan
 from purejaxppo.runs.sweeps.ranking import SweepResult, Trial, value_as_text

@@ -1,7 +1,5 @@
 """Ranking a sweep's settings, and writing its tables."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +13,8 @@ from purejaxppo.runs.sweeps.batches import Outcomes
 from purejaxppo.runs.sweeps.plan import Setting
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
 from purejaxppo.util.storage import write_bytes
+from purejaxppo.util.summaries import aligned
+from purejaxppo.util.tables import as_csv
 
 
 class Trial(NamedTuple):
@@ -60,6 +60,10 @@ class SweepResult(NamedTuple):
     trials: list[Trial]
     best: Config | None
     fresh: Trial | None
+
+    def __repr__(self) -> str:
+        rows = {str(x.setting): f"{x.score:.4g} ({x.low:.4g} to {x.high:.4g})" for x in self.trials}
+        return f"SweepResult(in {self.path}, the best first:\n{aligned(rows)}\n)"
 
 
 def rank(outcomes: Outcomes) -> list[int]:
@@ -124,18 +128,12 @@ def score_rows(result: SweepResult) -> list[dict[str, Any]]:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: str(value) for name, value in row.items()} for row in rows)
-    write_bytes(path, text.getvalue().encode())
+    write_bytes(path, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]).encode())
 
 
-def _as_cell(value: Any) -> str:
-    """Return a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
-    text = value_as_text(value)
-    is_risky = isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_risky else text
+def _as_cell(value: Any) -> Any:
+    """Keep a number a number, as only text is guarded against being read as a formula."""
+    return value if type(value) in (int, float) else value_as_text(value)
 
 
 def value_as_text(value: Any) -> str:
