@@ -1,7 +1,7 @@
 """Measure how well agents learn: `python -m benchmarks.learning [EXPERIMENT]`.
 
 No setting was chosen on the seeds that are used here. More tables are in presets.py,
-robots.py and claims.py.
+robots.py, players.py and claims.py.
 """
 
 from collections import OrderedDict
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
 
-from benchmarks import claims, contenders, harness, presets, robots
+from benchmarks import claims, contenders, harness, players, presets, robots
 from benchmarks.harness import Experiment, Options, joined, with_interval
 from benchmarks.pages import Row
 from benchmarks.workloads import SB3_DEFAULTS, shortened
@@ -427,6 +427,7 @@ EXPERIMENTS = {
     "claims": Experiment("Run", claims.CONDITIONS, claims.measure, claims.draw),
     **presets.EXPERIMENTS,
     **robots.EXPERIMENTS,
+    **players.EXPERIMENTS,
 }
 
 if __name__ == "__main__":

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import logging
 import math
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purejaxppo.checkpoints.arrays import read_arrays, write_arrays
 from purejaxppo.checkpoints.migrations import Arrays, migrated, with_masks
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, as_config
@@ -34,7 +34,7 @@ from purejaxppo.loop.validation import check_is_state
 from purejaxppo.scaling import hosts
 from purejaxppo.train import Trainer, make_trainer
 from purejaxppo.util.errors import opening_stored, summarize, warn
-from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_json, sync, write_json
+from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_json, write_json
 
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
@@ -76,7 +76,7 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
 
     arrays = _named_arrays(state)
     stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
-    _write_arrays(stored, list(arrays.values()))
+    write_arrays(stored, list(arrays.values()))
     # Replacing the manifest is the one atomic step that switches from the old arrays to the new.
     contents = {
         "config": record,
@@ -154,7 +154,7 @@ class Checkpoint:
 
     def read_arrays(self) -> Arrays:
         """Read the arrays, under the names of the current format."""
-        stored = _checkpointer().restore(self.path.resolve() / self.manifest["folder"])
+        stored = read_arrays(self.path.resolve() / self.manifest["folder"])
         arrays = {
             name: np.asarray(stored.get(str(index), ()), jnp.dtype(dtype)).reshape(shape)
             for index, (name, dtype, shape) in enumerate(self.manifest["arrays"])
@@ -289,33 +289,6 @@ def _configured_arrays(
 
 def _device_bytes() -> float:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-
-
-def _checkpointer() -> Any:
-    """Return an Orbax checkpointer that doesn't wait for other processes."""
-    import orbax.checkpoint as orbax  # imported here because it takes seconds
-
-    process = jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return orbax.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _write_arrays(folder: Path, arrays: Sequence[np.ndarray]) -> None:
-    # Orbax refuses empty arrays, and treats some characters in a name specially.
-    by_index = {str(index): array for index, array in enumerate(arrays) if array.size}
-    log = logging.getLogger("absl")  # Orbax logs the traceback of an error before raising it
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        _checkpointer().save(folder, by_index)
-    except Exception as error:
-        # Keep only the operating system's part of the message, such as "No space left on device".
-        cause = re.sub(r" \[\w+='.*", "", summarize(error)).rpartition(": ")[2]
-        raise OSError(f"A checkpoint can't be written in {folder.parent}: {cause}") from error
-    finally:
-        log.disabled = was_disabled
-    for part in (*folder.rglob("*"), folder):
-        sync(part)
 
 
 def _mismatches(arrays: Arrays, expected: Mapping[str, Any]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[object]]
@@ -22,15 +23,8 @@ _LATEX = str.maketrans(
         "`": r"\textasciigrave{}",
         "\N{MINUS SIGN}": "$-$",
         # pdflatex knows no Greek letters outside maths, and labels often name a setting by one.
-        **{
-            letter: f"$\\{name}$"
-            for letter, name in zip(
-                "αβγδεηθκλμπρστφωΔ",
-                "alpha beta gamma delta epsilon eta theta kappa lambda mu pi rho sigma tau phi "
-                "omega Delta".split(),
-                strict=True,
-            )
-        },
+        **{x: f"$\\{unicodedata.name(x).split()[-1].lower()}$" for x in "αβγδεηθκμπρστφω"},
+        "λ": r"$\lambda$",  # which Unicode spells "lamda"
     }
 )
 

@@ -38,6 +38,12 @@ def test_a_batch_of_states_comes_back_with_its_config(state, tmp_path, monkeypat
     assert len(list((tmp_path / "a/b").iterdir())) == 2
 
 
+def test_a_checkpoint_opens_from_a_folder_whose_name_is_a_pattern(state, tmp_path):
+    save_checkpoint(tmp_path / "[ours] *?" / "saved", CONFIG, state)
+    _, loaded = load_checkpoint(tmp_path / "[ours] *?" / "saved", {"env": CONFIG.env})
+    assert_same_bits(loaded, state)
+
+
 def test_a_traced_setting_that_was_added_later_gets_its_default(state, tmp_path, monkeypatch):
     def without_vf_coef(function):
         return lambda x: {name: y for name, y in function(x).items() if "vf_coef" not in name}

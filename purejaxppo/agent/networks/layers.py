@@ -104,7 +104,10 @@ class Convolution(nn.Module):
 
 def with_border(x: Array, value: float = 0.0) -> Array:
     """Pad `[height, width, channels, batch]`, so that a 3 by 3 window keeps its size."""
-    return jnp.pad(x, [(1, 1), (1, 1), (0, 0), (0, 0)], constant_values=value)
+    for axis in range(2):  # jax2onnx can't convert a `pad` over a batch of any size
+        edge = jnp.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), value, x.dtype)
+        x = jnp.concatenate([edge, x, edge], axis)
+    return x
 
 
 def max_pool(x: Array) -> Array:

@@ -8,13 +8,14 @@ from PIL import Image
 from purejaxppo import Config, runs
 from purejaxppo.cli import main
 from purejaxppo.config.records import to_record
-from purejaxppo.runs.outputs.figures import Curves, as_file, comparison, learning_curves
+from purejaxppo.runs.outputs.figures import comparison, learning_curves
+from purejaxppo.runs.store.curves import Curves
 
 
-def write_run(path, final_returns, updates=40, **settings):
+def write_run(path, final_returns, updates=40, env="CartPole-v1", **settings):
     """A run's two text files, with returns that rise in a straight line and then hold."""
     path.mkdir(parents=True)
-    config = Config(env="CartPole-v1", total_timesteps=2048 * 40, **settings)
+    config = Config(env=env, total_timesteps=2048 * 40, **settings)
     metadata = {"format_version": 1, "seed": 0, "seeds": len(final_returns), "versions": {}}
     metadata |= {"checkpoint_seconds": 60, "tensorboard": False}
     metadata["action_space"] = {"continuous": False, "size": 2}
@@ -50,6 +51,7 @@ def test_a_report_compares_runs_in_one_self_contained_page(tmp_path, capsys):
         ["gamma", "0.99", "0.5"],
     ]
     assert "approx_kl stays above" in page
+    assert "b/run has a single seed" in page
 
 
 def test_the_curve_is_the_interquartile_mean_inside_its_interval(tmp_path):
@@ -73,7 +75,7 @@ def test_a_run_with_one_update_and_no_episode_still_has_a_report(tmp_path):
 
 def test_a_held_metric_is_drawn_only_where_it_was_measured():
     metrics = {"step": np.arange(1, 8)[None], "eval_return": np.array([[np.nan, 1, 1, 2, 2, 3, 4]])}
-    run = Curves("run", "env", metrics, "eval_return", every=2)
+    run = Curves("run", "env", metrics | {"update": metrics["step"] - 1}, "eval_return", every=2)
     assert learning_curves([run]).axes[0].lines[0].get_xydata().tolist() == [
         [2, 1],
         [4, 2],
@@ -110,10 +112,14 @@ def test_labels_the_metric_and_the_size_can_be_chosen(tmp_path):
 def test_nothing_touches_the_edge_of_a_figure(tmp_path, name, size):
     """The curve ends at 500, and the last step is a round number, with a tick of its own."""
     steps = np.tile(np.arange(1, 41) * 12_500, (3, 1))
-    metrics = {"step": steps, "episode_return": np.minimum(steps / 400, 500)}
+    metrics = {
+        "step": steps,
+        "update": steps // 12_500 - 1,
+        "episode_return": np.minimum(steps / 400, 500),
+    }
     draw = learning_curves if name == "learning-curves" else comparison
     figure = draw([Curves("a label of some length", "CartPole-v1", metrics)], size)
-    (tmp_path / "figure.png").write_bytes(as_file(figure, "png"))
+    (tmp_path / "figure.png").write_bytes(figure.as_file("png"))
     pixels = np.asarray(Image.open(tmp_path / "figure.png").convert("L"))
     assert min(pixels[[0, 1, -2, -1]].min(), pixels[:, [0, 1, -2, -1]].min()) == 255
     (axes,) = figure.axes
