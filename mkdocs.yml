@@ -11,6 +11,7 @@ nav:
   - Start: [index.md, tutorial.md, purejaxrl.md, architecture.md]
   - How-to:
       - runs.md
+      - papers.md
       - own-environment.md
       - networks.md
       - extensions.md
@@ -18,6 +19,7 @@ nav:
       - rewards.md
       - export.md
       - robots.md
+      - opponents.md
       - gpu.md
       - devices.md
   - Reference:

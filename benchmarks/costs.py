@@ -54,6 +54,7 @@ FEATURES = {
     "log_info": {"log_info": ["discount"]},
     "eval_every=10": {"eval_every": 10},
     "distribution=beta": {"distribution": "beta"},
+    "progress": {"progress": True},
 }
 
 # The workload, its `kernel`, and the number of devices that share one agent.
@@ -166,7 +167,9 @@ def _many_seeds(seeds: int, options: Options) -> Row:
 def feature(changes: dict[str, Any], options: Options) -> Row:
     """Compare the speed of 4 seeds of Pendulum with a feature and without it."""
     config = shortened(Config(env="Pendulum-v1", total_timesteps=200_000), options.length)
-    calls = {"Without": _over_seeds(config, 4), "With": _over_seeds(config.replace(**changes), 4)}
+    settings = {name: value for name, value in changes.items() if name != "progress"}
+    changed = _over_seeds(config.replace(**settings), 4, progress="progress" in changes)
+    calls = {"Without": _over_seeds(config, 4), "With": changed}
     return _speed_ratio(calls, 4 * config.num_updates * config.batch_size, options)
 
 
@@ -233,10 +236,11 @@ def resets(name: str, options: Options) -> Row:
     return _speed_ratio(calls, 2 * config.num_updates * config.batch_size, options)
 
 
-def _over_seeds(config: Config, seeds: int) -> Any:
+def _over_seeds(config: Config, seeds: int, progress: bool = False) -> Any:
     """Compile training under `vmap`, and return a call of it that takes no arguments."""
     keys = jax.random.split(jax.random.key(0), seeds)
-    return partial(jax.jit(jax.vmap(make_train(config))).lower(keys).compile(), keys)
+    train = make_train(config, progress=progress)
+    return partial(jax.jit(jax.vmap(train)).lower(keys).compile(), keys)
 
 
 def _speed_ratio(calls: dict[str, Any], steps: int, options: Options) -> Row:

@@ -7,20 +7,22 @@ robots.py, players.py and claims.py.
 from collections import OrderedDict
 from functools import cache, partial
 from itertools import product
+from statistics import NormalDist
 from typing import Any
 
 import gymnax
 import jax
-import jax.numpy as jnp
 import numpy as np
-from gymnax.environments import spaces
 
 from benchmarks import claims, contenders, harness, players, presets, robots
 from benchmarks.harness import Experiment, Options, joined, with_interval
 from benchmarks.pages import Row
+from benchmarks.tasks import Catch, DarkCatch, EncodersOnly, PixelCatch
 from benchmarks.workloads import SB3_DEFAULTS, shortened
 from examples import rnd
 from purejaxppo import (
+    CNN,
+    IMPALA,
     Config,
     Distill,
     Range,
@@ -31,54 +33,9 @@ from purejaxppo import (
     preset,
     rewards,
 )
+from purejaxppo.runs.analysis import aggregates
 from purejaxppo.util.intervals import interquartile_mean
 from purejaxppo.util.platforms import tracing_for
-
-
-class PixelCatch:
-    """bsuite's Catch, seen as 40 by 40 RGB bytes. A catch pays 1, and a miss -1."""
-
-    def __init__(self) -> None:
-        self._env, self.default_params = gymnax.make("Catch-bsuite")
-        self.action_space = self._env.action_space
-
-    def observation_space(self, params: Any) -> spaces.Box:
-        return spaces.Box(0, 255, (40, 40, 3), jnp.uint8)
-
-    def reset(self, key: jax.Array, params: Any) -> tuple[jax.Array, Any]:
-        board, state = self._env.reset(key, params)
-        return _picture(board), state
-
-    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Any:
-        board, *rest, info = self._env.step(key, state, action, params)
-        return _picture(board), *rest, {"final_observation": _picture(info["final_observation"])}
-
-
-def _picture(board: jax.Array) -> jax.Array:
-    is_object = jax.image.resize(board, (40, 40), "nearest")[..., None] > 0
-    return jnp.where(is_object, jnp.uint8([250, 200, 40]), jnp.uint8([30, 60, 120]))
-
-
-class EncodersOnly:
-    """gymnax's CartPole, whose actor sees the two positions. The speeds are privileged."""
-
-    auto_reset = False
-
-    def __init__(self) -> None:
-        self._env, self.default_params = gymnax.make("CartPole-v1")
-        self.action_space = self._env.action_space
-
-    def observation_space(self, params: Any) -> dict[str, spaces.Box]:
-        return dict.fromkeys(("state", "privileged"), spaces.Box(-jnp.inf, jnp.inf, (2,)))
-
-    def reset(self, key: jax.Array, params: Any) -> tuple[Any, Any]:
-        obs, state = self._env.reset(key, params)
-        return {"state": obs[::2], "privileged": obs[1::2]}, state
-
-    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> Any:
-        obs, *rest, _ = self._env.step(key, state, action, params)
-        return {"state": obs[::2], "privileged": obs[1::2]}, *rest, {}
-
 
 _CLASSIC = ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")
 _CONTROL = {"normalize_obs": True, "ent_coef": 0.0, "num_envs": 64, "num_steps": 32}
@@ -159,14 +116,35 @@ PHYSICS = {  # pairs of `length` and `force_mag`
     "The mean of those four": _OUTSIDE_THE_RANGES,
 }
 
+_DARK = Config(
+    env=DarkCatch(),
+    total_timesteps=100_000,
+    num_envs=32,
+    num_steps=18,
+    num_minibatches=4,
+    learning_rate=0.002,
+    activation="relu",
+    hidden_sizes=(64,),
+    shared_trunk=True,
+)
+PIXELS = {
+    "`CNN()`": _DARK.replace(network="cnn"),
+    '`CNN(memory="gru")`': _DARK.replace(network=CNN(memory="gru")),
+    '`CNN(memory="lstm")`': _DARK.replace(network=CNN(memory="lstm")),
+    '`CNN(memory="transformer")`': _DARK.replace(network=CNN(memory="transformer")),
+    '`IMPALA(channels=(8,), memory="gru")`': _DARK.replace(
+        network=IMPALA(channels=(8,), memory="gru")
+    ),
+}
+
 _ENCODERS = Config(env=EncodersOnly(), total_timesteps=300_000, normalize_obs=True, obs_history=4)
-_BRIEFLY = _ENCODERS.replace(total_timesteps=10_240)
-_MIRROR = Symmetry(partial(jax.tree.map, jnp.negative), lambda action: 1 - action)
+_MIRROR = Symmetry(lambda board: board[:, ::-1], lambda action: 2 - action)
+_ONE_SIDED = Config(env=Catch(), env_params={"columns": 3}, total_timesteps=100_000)
 DEPLOYMENT = {  # a config with the setting, and the changes that take it away
     "`obs_history=4`": (_ENCODERS, {"obs_history": 1}),
     "`action_delay=3`": (_ENCODERS.replace(action_delay=3), {"action_delay": 0}),
-    "`Symmetry`": (_BRIEFLY.replace(extensions=[_MIRROR]), {"extensions": []}),
-    "`Distill`": (_BRIEFLY, None),  # whose teacher has to be trained first
+    "`Symmetry`": (_ONE_SIDED.replace(extensions=[_MIRROR]), {"extensions": []}),
+    "`Distill`": (_ENCODERS.replace(total_timesteps=10_240), None),  # whose teacher trains first
 }
 
 PBT = {
@@ -266,6 +244,29 @@ def hard_task(case: tuple[Config, int], options: Options) -> Row:
     return {"Seeds that solve it": f"{(returns > 0.9).sum()} of {seeds}"}
 
 
+def pixels(config: Config, options: Options) -> Row:
+    """Give 4 seeds' greedy returns."""
+    _, greedy = _train_and_evaluate(shortened(config, options.length), seeds=4, seed=2042)
+    return {"Each seed": joined(greedy, ".2f", ", ")}
+
+
+def coverage(seeds: int, options: Options) -> Row:
+    """Count how often the aggregates' intervals hold the true values, in simulated studies."""
+    rng, centres = np.random.default_rng(2042), np.linspace(-3, 3, 6)[:, None]
+    truths = 0.5, NormalDist().cdf(0.5 / 2**0.5), 0.5  # the first and last, by symmetry about 0.5
+    covered = []
+    for _ in range(round(1000 * options.length)):
+        ours, theirs = (rng.normal(centres + gain, size=(6, seeds)) for gain in (0.5, 0))
+        found = [
+            aggregates.aggregate_iqm(ours),
+            aggregates.probability_of_improvement(ours, theirs),
+            [x[0] for x in aggregates.performance_profile(ours, np.array([0.5]))[1:]],
+        ]
+        covered.append([low <= x <= high for x, (_, low, high) in zip(truths, found, strict=True)])
+    names = "IQM", "Probability of improvement", "A point of the profile"
+    return {name: f"{x:.0%}" for name, x in zip(names, np.mean(covered, axis=0), strict=True)}
+
+
 @cache
 def _cartpole_players(length: float) -> list[Any]:
     """Train CartPole agents once for all the cases: plainly, and with randomised physics."""
@@ -289,7 +290,7 @@ def randomised(physics: list[tuple[float, float]], options: Options) -> Row:
 
 
 def deployment(case: tuple[Config, dict[str, Any] | None], options: Options) -> Row:
-    """Train the same seeds with a setting and without it, and play both under the same delay."""
+    """Train the same seeds with a setting and without it, and play both on the same task."""
     config, removal = shortened(case[0], options.length), case[1]
     if removal is None:
         teaching = _ENCODERS.replace(privileged_actor=True, obs_history=1)
@@ -299,7 +300,7 @@ def deployment(case: tuple[Config, dict[str, Any] | None], options: Options) -> 
 
     def greedy_returns(training: Config) -> np.ndarray:
         trainer = make_trainer(training)
-        tester = make_trainer(training.replace(action_delay=config.action_delay))
+        tester = make_trainer(training.replace(action_delay=config.action_delay, env_params=None))
 
         def one_seed(key: jax.Array) -> jax.Array:
             train_key, test_key = jax.random.split(key)
@@ -309,12 +310,13 @@ def deployment(case: tuple[Config, dict[str, Any] | None], options: Options) -> 
         return np.array(jax.jit(jax.vmap(one_seed))(jax.random.split(jax.random.key(2035), 8)))
 
     plain, helped = greedy_returns(config.replace(**removal)), greedy_returns(config)
+    digits = 0 if helped.max() > 1 else 2
     return {
         "Steps": config.num_updates * config.batch_size,
-        "Without": f"{interquartile_mean(plain):.0f}",
-        "With": f"{interquartile_mean(helped):.0f}",
-        "Worst seeds": joined([plain.min(), helped.min()], ".0f"),
-        "Paired gain": with_interval(helped - plain, 0),
+        "Without": f"{interquartile_mean(plain):.{digits}f}",
+        "With": f"{interquartile_mean(helped):.{digits}f}",
+        "Worst seeds": joined([plain.min(), helped.min()], f".{digits}f"),
+        "Paired gain": with_interval(helped - plain, digits),
     }
 
 
@@ -419,6 +421,8 @@ EXPERIMENTS = {
     "untuned": Experiment("Environment", UNTUNED, untuned),
     "suites": Experiment("Environment", SUITES, suite),
     "extensions": Experiment("Task and agent", HARD_TASKS, hard_task),
+    "pixels": Experiment("Network", PIXELS, pixels),
+    "coverage": Experiment("Seeds", {str(x): x for x in (3, 5, 10, 20)}, coverage),
     "randomised": Experiment("`length`, `force_mag`", PHYSICS, randomised),
     "deployment": Experiment("Setting", DEPLOYMENT, deployment),
     "pbt": Experiment("Environment", PBT, pbt),

@@ -20,11 +20,20 @@ _BET, _PASS = 0, 1
 _DECISIONS = [(), (_PASS,), (_BET,), (_PASS, _BET)]
 _DEALS = list(permutations(range(3), 2))
 
-_POKER = Config(env="pgx/kuhn_poker", total_timesteps=1_000_000, num_envs=64, num_steps=16)
-POKER = {
-    "Self-play": _POKER,
-    "`PastSelves()`": _POKER.replace(opponents=PastSelves()),
+_POKER = Config(
+    env="pgx/kuhn_poker",
+    total_timesteps=400_000,
+    num_envs=64,
+    num_steps=16,
+    gamma=1.0,
+    hidden_sizes=(32,),
+)
+OPPONENTS = {
+    "Self-play": None,
+    "`PastSelves()`": PastSelves(),
+    "`PastSelves(size=32)`": PastSelves(size=32),
 }
+_ENT_COEFS = (Config.ent_coef, 0.2)
 
 _TAG = Config(
     env="jaxmarl/MPE_simple_tag_v3",
@@ -40,7 +49,7 @@ TAG = {team: team for team in ("predators", "prey")}
 
 
 @cache
-def _poker_observations() -> Any:
+def poker_observations() -> Any:
     """Return what pgx shows the player to move, `[decisions, cards]`."""
     import pgx
 
@@ -56,9 +65,9 @@ def _poker_observations() -> Any:
     return {"obs": obs, "action_mask": np.ones((*obs.shape[:2], 2), bool)}
 
 
-def betting_chances(policy: Policy) -> jax.Array:
-    """Return the chance of a bet at each decision with each card."""
-    logits = outputs_for(policy, _poker_observations(), ()).actor.location
+def betting_chances(policy: Policy, obs: Any) -> jax.Array:
+    """Return the chance of a bet at each of the `poker_observations`."""
+    logits = outputs_for(policy, obs, ()).actor.location
     return jax.nn.softmax(logits)[..., _BET]
 
 
@@ -81,45 +90,29 @@ def poker_value(first: np.ndarray, second: np.ndarray) -> float:
     return total / len(_DEALS)
 
 
-def exploitability(players: np.ndarray) -> float:
-    """Return what a best response wins in a game, on average over the two seats.
-
-    It plays one of `players`, `[count, decisions, cards]`, who is drawn at random for each game.
-    Against an equilibrium it wins 0.
-    """
+def exploitability(chances: np.ndarray) -> float:
+    """Return what a best response wins in a game, as a mean of the two seats. At best it is 0."""
     # A seat has two decisions, and so 64 pure strategies, of which one is a best response.
     pure = [np.reshape(x, (2, 3))[[0, 0, 1, 1]] for x in product((0.0, 1.0), repeat=6)]
-    as_first = max(np.mean([poker_value(x, player) for player in players]) for x in pure)
-    as_second = max(np.mean([-poker_value(player, x) for player in players]) for x in pure)
+    as_first = max(poker_value(response, chances) for response in pure)
+    as_second = max(-poker_value(chances, response) for response in pure)
     return (as_first + as_second) / 2
 
 
-@cache
-def _exploitabilities(name: str, length: float, seeds: int = 16) -> dict[str, np.ndarray]:
-    config = shortened(POKER[name], length)
-    trainer = make_trainer(config)
-
-    def chances(key: jax.Array) -> dict[str, jax.Array]:
-        state = make_train(config)(key).state
-        found = {"last": betting_chances(trainer.policy(state))[None]}
-        if config.opponents:
-            found["pool"] = jax.vmap(betting_chances)(state.extensions.common["opponents"])
-        return found
-
-    found = jax.jit(jax.vmap(chances))(jax.random.split(jax.random.key(_SEED), seeds))
-    return {
-        kind: np.array([exploitability(x) for x in np.array(each)]) for kind, each in found.items()
-    }
-
-
-def poker(name: str, options: Options) -> Row:
-    """Give the exact exploitability of 16 seeds' last policies."""
-    found = _exploitabilities(name, options.length)
-    row = {
-        "Exploitability": with_interval(found["last"], 3),
-        "Worst seed": f"{found['last'].max():.3f}",
-    }
-    return row | {"raw": {kind: x.tolist() for kind, x in found.items()}}
+def poker(opponents: PastSelves | None, options: Options) -> Row:
+    """Give the exact exploitability of 16 seeds' last policies, at two weights of the entropy."""
+    config = shortened(_POKER.replace(opponents=opponents), options.length)
+    train, keys = (
+        jax.jit(jax.vmap(make_train(config), (0, None))),
+        jax.random.split(jax.random.key(_SEED), 16),
+    )
+    row = {}
+    for ent_coef in _ENT_COEFS:
+        policies = jax.vmap(make_trainer(config).policy)(train(keys, {"ent_coef": ent_coef}).state)
+        chances = np.array(jax.vmap(betting_chances, (0, None))(policies, poker_observations()))
+        found = list(map(exploitability, chances))
+        row[f"`ent_coef={ent_coef}`"] = f"{with_interval(found, 3)}, at worst {max(found):.3f}"
+    return row
 
 
 @cache
@@ -155,6 +148,6 @@ def tag(team: str, options: Options) -> Row:
 
 
 EXPERIMENTS = {
-    "poker": Experiment("Opponents", {name: name for name in POKER}, poker),
+    "poker": Experiment("Opponents", OPPONENTS, poker),
     "tag": Experiment("Team", TAG, tag),
 }
