@@ -55,7 +55,7 @@ class MixedActions(struct.PyTreeNode):
         return jnp.concatenate([part.noise(key, batch_shape) for part, key in pairs], axis=-1)
 
     def sample(self, actor: ActorOutput, noise: Array | float) -> Array:
-        noises = [noise] * len(self.parts) if isinstance(noise, float) else self._cut(noise)
+        noises: Any = [noise] * len(self.parts) if isinstance(noise, float) else self._cut(noise)
         samples = []
         for part, own, own_noise in zip(self.parts, self._outputs(actor), noises, strict=True):
             sample = part.sample(own, own_noise).astype(jnp.float32)

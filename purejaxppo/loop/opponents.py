@@ -32,8 +32,8 @@ class Rival(NamedTuple):
     """The state of the opponents, with a row for each of the batch's."""
 
     carry: PyTree
-    seat: Array | None = None  # in a game, 1 where the agent is the first player, and otherwise -1
-    owed: Array | None = None  # the agent's rewards from the moves before its first
+    seat: Any = None  # in a game, 1 where the agent is the first player, and otherwise -1
+    owed: Any = None  # the agent's rewards from the moves before its first
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -119,7 +119,7 @@ class GameAgainst(Against):
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         board, rows = self.inner.reset(keys, params), len(keys)
-        rival = self._seated(jnp.resize(jnp.array([1, -1], jnp.float32), rows))
+        rival = self._seated(jnp.resize(jnp.array([1, -1], jnp.float32), [rows]))
         # The opponent's opening is like what follows the end of a game.
         is_over = jnp.ones(rows, bool)
         turn = _Turn(board, rival, jnp.zeros(rows, jnp.float32), is_over, ~is_over, board.obs)
@@ -140,7 +140,7 @@ class GameAgainst(Against):
         """Let the opponent move until it is the agent's turn, if need be in the next game."""
 
         def is_waiting(turn: _Turn) -> Array:
-            is_theirs = self._to_move(turn.board) != turn.rival.seat
+            is_theirs: Array = self._to_move(turn.board) != turn.rival.seat
             return is_theirs if restart else is_theirs & ~(turn.terminated | turn.truncated)
 
         def reply(progress: tuple[Array, _Turn]) -> tuple[Array, _Turn]:
@@ -160,6 +160,7 @@ class GameAgainst(Against):
         """Make one move, by either player."""
         board, outcome = self.inner.step(keys, turn.board, actions, params, restart=restart)
         rival, was_over = turn.rival, turn.terminated | turn.truncated
+        assert outcome.side is not None
         gain = outcome.reward * outcome.side * rival.seat
         rival = rival._replace(owed=rival.owed + jnp.where(was_over, gain, 0))
         # The agent's critic can't value a position in which the opponent is to move.

@@ -1,7 +1,7 @@
-from .analysis.comparison import Comparison, compare
 from .analysis.diagnosis import Finding, diagnose
 from .analysis.evaluation import evaluate
 from .analysis.matches import Match, match
+from .outputs.comparison import Comparison, compare
 from .outputs.exporting import export, record
 from .outputs.figures import plot
 from .outputs.rendering import render

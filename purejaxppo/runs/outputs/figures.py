@@ -165,7 +165,7 @@ def diagnostics(runs: Sequence[Curves]) -> Page:
                 if env == envs[-1]:
                     axes.set_xlabel("environment steps")
             row[0].set_ylabel("" if is_one else textwrap.fill(env, 20))
-        marks = [
+        marks: list[tuple[str, dict[str, Any]]] = [
             ("healthy", {"color": _HEALTHY, "alpha": 0.2, "linewidth": 8}),
             ("trouble beyond", {"color": _TROUBLE, "linestyle": ":"}),
         ]

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from purejaxppo.runs.analysis.comparison import (
+from purejaxppo.runs.analysis.diagnosis import verdict
+from purejaxppo.runs.driver.progress import as_text
+from purejaxppo.runs.outputs import figures
+from purejaxppo.runs.outputs.canvas import Page
+from purejaxppo.runs.outputs.comparison import (
     Bounds,
     checked_baseline,
     checked_bounds,
     compare_curves,
 )
-from purejaxppo.runs.analysis.diagnosis import verdict
-from purejaxppo.runs.driver.progress import as_text
-from purejaxppo.runs.outputs import figures
-from purejaxppo.runs.outputs.canvas import Page
 from purejaxppo.runs.store.curves import Curves, curves_of, labelled_folders, pooled
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.metrics_file import WALL_TIME

@@ -58,8 +58,9 @@ def as_table(result: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     state, metrics = by_seed([result])
     if len(set(state.update_index.tolist())) > 1:
         raise ValueError("The agents have had different numbers of updates. Give them separately.")
-    seeds, updates = np.indices(metrics["episode_return"].shape, np.int64)
-    updates += int(state.update_index[0]) - updates.shape[1]  # it may be a later chunk
+    count, length = metrics["episode_return"].shape
+    seeds, updates = np.indices((count, length), np.int64)
+    updates += int(state.update_index[0]) - length  # it may be a later chunk
     run = state.configured.run
     columns = {"seed": seeds, "update": updates, "step": (updates + 1) * run.batch_size}
     by_agent = values_by_seed(state, jax.tree.map(lambda x: x[0], state.configured))
