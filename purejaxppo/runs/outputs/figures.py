@@ -4,6 +4,7 @@ A method has one colour in all of them, and each has one legend.
 """
 
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -108,7 +109,7 @@ def comparison(runs: Sequence[Curves], size: Size | None = None) -> Page:
     """Draw each run's final value of the metric, with a panel for each environment."""
     looks, envs = styles(run.label for run in runs), len({run.env for run in runs})
     row_height = 0.4 if envs == 1 else 0.16
-    height = 0.55 + row_height * len(looks)
+    height = 0.65 + row_height * len(looks)
     with _by_env(runs, size, (f"final {runs[0].title}", ""), height) as panels:
         for run in runs:
             row, colour = list(looks).index(run.label), looks[run.label]["color"]
@@ -164,7 +165,7 @@ def diagnostics(runs: Sequence[Curves]) -> Page:
                     axes.set_title(f"{panel.metric}\n{advice}", loc="left", fontsize="medium")
                 if env == envs[-1]:
                     axes.set_xlabel("environment steps")
-            row[0].set_ylabel("" if is_one else textwrap.fill(env, 20))
+            row[0].set_ylabel("" if is_one else _panel_name(env, envs, 17))
         marks: list[tuple[str, dict[str, Any]]] = [
             ("healthy", {"color": _HEALTHY, "alpha": 0.2, "linewidth": 8}),
             ("trouble beyond", {"color": _TROUBLE, "linestyle": ":"}),
@@ -222,7 +223,7 @@ def _by_env(
                 MaxNLocator(max(int(1.4 * panel_width), 3), steps=[1, 2, 5])
             )
             letters = int(panel_width * 72 / (0.68 * points))
-            axes.set_title(_wrapped(env, letters), loc="left", fontsize=points)
+            axes.set_title(_panel_name(env, envs, letters), loc="left", fontsize=points)
             if index + columns >= len(envs):  # no panel is below it
                 axes.set_xlabel(axis_labels[0])
             if index % columns == 0:
@@ -230,10 +231,17 @@ def _by_env(
         page.add_legend(_legend(runs))
 
 
-def _wrapped(env: str, letters: int) -> str:
-    """Break a long name after its suite, or else wherever it must be."""
-    parts = [env] if len(env) <= letters else env.replace("/", "/\n", 1).split("\n")
-    return "\n".join(textwrap.fill(part, letters) for part in parts)
+def _panel_name(env: str, envs: Sequence[str], letters: int) -> str:
+    """Leave out a suite that several panels share, and break a long name between its words."""
+    suite = env.partition("/")[0] + "/"
+    if len(envs) > 1 and all(other.startswith(suite) for other in envs):
+        env = env.removeprefix(suite)
+    lines = [""]
+    for word in re.split(r"(?<=[/_-])|(?<=[a-z])(?=[A-Z])", env):
+        if lines[-1] and len(lines[-1] + word) > letters:
+            lines.append("")
+        lines[-1] += word
+    return "\n".join(textwrap.fill(line, letters) for line in lines)
 
 
 def _legend(runs: Sequence[Curves]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -250,6 +258,8 @@ def _draw_curve(
     values = _thinned(run.metrics.get(metric, np.nan * run.metrics["step"]), points)
     look = looks[run.label] | {"marker": "o" if len(steps) < 3 else None}
     _draw_band(axes, steps, (interquartile_mean(values), *bootstrap_interval(values)), look)
+    axes.update_datalim([(0, 0), (steps[-1], 0)], updatey=False)  # also where all is NaN
+    axes.autoscale(axis="x")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

@@ -154,7 +154,7 @@ def test_a_method_has_one_colour_and_no_two_texts_overlap(tmp_path, count):
     (legend,) = figure.legends
     rare, common = (to_hex(line.get_color()) for line in legend.legend_handles)
     for axes in figure.axes:
-        is_in_both = "".join(axes.get_title("left").split()) in some
+        is_in_both = any(x.endswith("".join(axes.get_title("left").split())) for x in some)
         assert [to_hex(x.get_color()) for x in axes.lines] == [rare, common][not is_in_both :]
         assert axes.get_window_extent().width / figure.dpi > 0.9
     boxes = [x.get_tightbbox() for x in (legend, *figure.axes)]
