@@ -119,7 +119,7 @@ class GameAgainst(Against):
 
     def reset(self, keys: Array, params: PyTree) -> EnvBatch:
         board, rows = self.inner.reset(keys, params), len(keys)
-        rival = self._seated(jnp.resize(jnp.array([1, -1], jnp.float32), [rows]))
+        rival = self._seated(jnp.resize(jnp.array([1, -1], jnp.float32), (rows,)))
         # The opponent's opening is like what follows the end of a game.
         is_over = jnp.ones(rows, bool)
         turn = _Turn(board, rival, jnp.zeros(rows, jnp.float32), is_over, ~is_over, board.obs)

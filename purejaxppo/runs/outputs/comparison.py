@@ -129,7 +129,8 @@ def compare(
     """Aggregate methods over tasks and seeds, as Agarwal et al. (2021) recommend.
 
     A method is a label, and a task is an environment's name. A seed's score is its mean of the
-    metric over the last twentieth of its run.
+    metric over the last twentieth of its run. A missing task, a single seed or unequal budgets
+    raise a `ValueError` that names each such fault.
 
     Args:
         runs: Runs' folders, folders of runs, or `TrainResult`s.
@@ -141,10 +142,6 @@ def compare(
 
     Returns:
         A `Comparison`.
-
-    Raises:
-        ValueError: If a method lacks a task, or has a single seed on one, or the budgets differ.
-            The message names each such fault.
 
     Examples:
         >>> found = runs.compare("runs/a", labels=["PPO"], bounds={"CartPole-v1": (0, 500)})

@@ -313,5 +313,7 @@ def test_swept_text_stays_text(tmp_path):
     result = ranking.SweepResult(tmp_path, ranking.trials_of(plan.settings, scores), None, None)
     write_figure(tmp_path / "a.png", plan, result, Outcomes(scores, *np.ones((2, 4, 3, 5))))
     assert Image.open(tmp_path / "a.png").width > 1000
-    rows = [(x["env_kwargs.tag"], x["env_params.reward"]) for x in ranking.ranking_rows(result)]
+    ranking.write_csv(tmp_path / "a.csv", ranking.ranking_rows(result))
+    table = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    rows = [(x["env_kwargs.tag"], x["env_params.reward"]) for x in table]
     assert rows == [(tag, "-1.5") for tag in ("$A_$B", "'=1+1", "'-x", "'@y")]

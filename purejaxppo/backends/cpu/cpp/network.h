@@ -97,8 +97,8 @@ class Network {
     const int64_t first = parameters_before(1), smaller = std::min(first, parameters - first);
     const bool is_lopsided = towers > 1 && parameters > kLopsided * smaller;
     const int64_t fewest = is_lopsided && samples * steps >= kLopsidedRows ? 2 : 1;
-    return std::min(
-        {std::max(samples * steps / kGradientRows, fewest), tiles(samples), kMaxChunks});
+    const int64_t wanted = std::max(samples * steps / kGradientRows, fewest);
+    return std::max<int64_t>(std::min({wanted, tiles(samples), kMaxChunks}), 1);
   }
 
   bool x_is_finite(int64_t agent) const {
