@@ -105,6 +105,19 @@ def test_a_result_gives_the_table_and_curves_that_its_folder_does(out, tmp_path)
 
 
 @pytest.mark.slow
+def test_results_of_other_tasks_are_told_apart_but_keep_one_structure():
+    def trained(config, env_params=None):
+        return jax.jit(jax.vmap(lambda key: make_train(config)(key, None, env_params)))(keys(2))
+
+    plain, heavy = trained(CONFIG), trained(CONFIG, {"gravity": 200.0})
+    other = trained(CONFIG.replace(env="cartpole-v1", num_steps=16, env_params={"gravity": 1.0}))
+    assert jax.tree.structure(other.state) == jax.tree.structure(plain.state)
+    for second in (heavy, other):
+        with pytest.raises(ValueError, match="runs on CartPole-v1 have different env_params"):
+            runs.compare([plain, second])
+
+
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(Path(__file__).parent.parent / "examples/notebook.ipynb", 4)

@@ -90,8 +90,8 @@ class MixedActions(struct.PyTreeNode):
     def masks_by_part(self, masks: Sequence[Field]) -> list[list[Field]]:
         """Return each part's masks, of which it may have none.
 
-        Masks are nested as the action is. They may also be one tuple, with a mask for each
-        discrete part.
+        Masks are nested as the action is. If that has no dict, they may also be one tuple, with a
+        mask for each discrete part.
 
         Raises:
             ValueError: If a mask fits no part.
@@ -100,7 +100,10 @@ class MixedActions(struct.PyTreeNode):
         paths = [tuple(map(_key_of, path)) for path, _ in jax.tree.leaves_with_path(numbered)]
         discrete = [i for i, part in enumerate(self.parts) if not isinstance(part, BoxActions)]
         of_masks = [mask.path[mask.path.index(MASK) + 1 :] for mask in masks]
-        if of_masks in ([(i,) for i in range(len(discrete))], [()] * len(discrete)):
+        # A dict's own order needn't be the sorted one that its parts have here.
+        has_order = len(discrete) == 1 or not any(isinstance(x, str) for p in paths for x in p)
+        in_order = [(i,) for i in range(len(discrete))], [()] * len(discrete)
+        if has_order and of_masks in in_order:
             of_masks = [paths[index] for index in discrete]
 
         found: list[list[Field]] = [[] for _ in self.parts]

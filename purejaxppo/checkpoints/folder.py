@@ -38,7 +38,7 @@ from purejaxppo.util.storage import UNFINISHED, DamagedError, PathLike, parse_js
 
 MANIFEST = "checkpoint.json"
 _ARRAYS = "arrays-"
-_ENV_STATE, _POOL = "envs/state", "envs/pool/"
+_ENV_STATE, _POOL, _FACTS = "envs/state", "envs/pool/", "configured/facts"
 
 
 def save_checkpoint(path: PathLike, config: Config | Mapping[str, Any], state: TrainState) -> None:
@@ -75,6 +75,7 @@ def _write_checkpoint(path: PathLike, config: Config, state: TrainState) -> None
         raise ValueError(f"{path} holds other files than a checkpoint. Choose another folder.")
 
     arrays = _named_arrays(state)
+    del arrays[_FACTS]  # they follow from the config
     stored = folder / f"{_ARRAYS}{uuid.uuid4().hex[:8]}"
     write_arrays(stored, list(arrays.values()))
     # Replacing the manifest is the one atomic step that switches from the old arrays to the new.
@@ -179,6 +180,7 @@ class Checkpoint:
             arrays |= _configured_arrays(self.record, trainer, batch_shape)
             arrays = with_masks(arrays, trainer.env.observations.fields)
         arrays = _added_hparams(self.record, batch_shape) | arrays
+        arrays[_FACTS] = np.tile(trainer.setup.facts, (*batch_shape, 1))
         on_host = on_host or sum(x.nbytes for x in arrays.values()) > _device_bytes() / 2
 
         def as_stored(params: Any, prefix: str) -> Any:

@@ -60,7 +60,7 @@ _NAMES: dict[type, dict[str, str]] = {
         "key_data": "key",
         "update_index": "updates",
     },
-    Configured: _unchanged("hparams env_params"),
+    Configured: _unchanged("hparams env_params facts"),
     AdamState: {"steps": "steps", "mean": "first_moment", "mean_square": "second_moment"},
     Moments: _unchanged("mean var weight clip"),
     RewardPeak: _unchanged("size quiet patience"),

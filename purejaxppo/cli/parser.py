@@ -105,6 +105,7 @@ def _make_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     )
     report.add_argument("--out", type=Path, metavar="DIR", help="(DIR/report, or ./report)")
     report.add_argument("--labels", nargs="+", metavar="NAME", help="the method of each DIR")
+    report.add_argument("--tasks", nargs="+", metavar="NAME", help="of each DIR (its environment)")
     report.add_argument("--baseline", metavar="NAME", help="the label to beat (the first)")
     scores = "JSON, TOML or YAML with each task's [low, high] scores (those of these runs)"
     report.add_argument("--bounds", type=Path, metavar="FILE", help=scores)

@@ -23,11 +23,21 @@ def print_returns(
     run: Path, given: dict[str, str], episodes: int, greedy: bool, **options: Any
 ) -> None:
     """Evaluate each seed's agent, and print its return beside its last return in training."""
+    for team in open_run(run).metadata.get("teams") or [None]:
+        _print_returns_of(team, run, given, episodes, greedy, **options)
+
+
+def _print_returns_of(
+    team: str | None, run: Path, given: dict[str, str], episodes: int, greedy: bool, **options: Any
+) -> None:
     episodes = checks.episodes("--episodes", episodes)
-    training = runs.read_metrics(run).get("episode_return", np.empty((0, 0)))
+    metric = f"episode_return/{team}" if team else "episode_return"
+    training = runs.read_metrics(run).get(metric, np.empty((0, 0)))
     say = Console(stderr=True, highlight=False).out
     with announced(f"Evaluating {episodes:,} episodes for each seed", say):
-        stats = runs.evaluate(run, num_episodes=episodes, greedy=greedy, config=given, **options)
+        stats = runs.evaluate(
+            run, num_episodes=episodes, greedy=greedy, team=team, config=given, **options
+        )
     way = ("best policy's " if options.get("best") else "") + ("greedy" if greedy else "sampled")
     in_training = training[:, -1] if training.size else np.full(len(stats.returns), np.nan)
     columns = {
@@ -36,7 +46,7 @@ def print_returns(
         "length": np.asarray(stats.lengths).mean(1),
     }
     values = np.array(list(columns.values())).T
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(title=team, box=box.SIMPLE_HEAD)
     for heading in ("seed", *columns):
         table.add_column(heading, justify="right")
     for index, row in enumerate(values):

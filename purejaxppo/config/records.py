@@ -5,6 +5,8 @@ or runs code, so the caller must supply such objects again.
 """
 
 import dataclasses
+import hashlib
+import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -128,6 +130,12 @@ def as_once_meant(record: dict[str, Any]) -> dict[str, Any]:
 def for_acting(record: Mapping[str, Any]) -> dict[str, Any]:
     """Return the record without what only training needs, so that no one must supply that again."""
     return {name: x for name, x in record.items() if name.partition(".")[0] not in ONLY_IN_TRAINING}
+
+
+def task_digest(record: Mapping[str, Any]) -> str:
+    """Return a short hash of the settings that make an environment one task and not another."""
+    settings = [record.get(name) or None for name in ("env_params", "env_kwargs")]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def policy_settings(record: Mapping[str, Any]) -> dict[str, Any]:

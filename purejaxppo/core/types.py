@@ -172,14 +172,6 @@ class ExtensionStates(NamedTuple):
     by_env: Any  # with the environments on the first axis
 
 
-class RunFacts(NamedTuple):
-    """What it takes to plot a result's metrics without its config."""
-
-    env: str
-    batch_size: int
-    eval_every: int | None
-
-
 class Configured(struct.PyTreeNode):
     """What a state's config said, so that a later config's changes can be told from overrides."""
 
@@ -187,7 +179,7 @@ class Configured(struct.PyTreeNode):
     env_params: PyTree
     # The settings that decide what the parameters mean, as pairs of a name and its value in JSON.
     policy_settings: tuple[tuple[str, str], ...] = struct.field(pytree_node=False)
-    run: RunFacts = struct.field(pytree_node=False)
+    facts: Array  # for plots of a result: see `loop/facts.py`
 
 
 class TrainState(struct.PyTreeNode):

@@ -194,4 +194,6 @@ def with_best_policy(state: TrainState) -> TrainState:
     """Put the policy with the best evaluation in the place of the last one."""
     if "evaluation" not in state.extensions.common:
         raise ValueError("There is no best policy, as this was trained without eval_every.")
+    if "teams" in state.extensions.common:
+        raise ValueError("With teams there is no best policy, as eval_return mixes their returns.")
     return with_policy(state, state.extensions.common["evaluation"].best_policy)

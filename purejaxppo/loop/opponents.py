@@ -24,7 +24,7 @@ from purejaxppo.loop.rollout import act_with
 from purejaxppo.util.replicas import while_loop
 
 # Large constants keep these keys apart from the environment's splits, and from its resets' keys.
-_ACTION_KEY, _SEAT_KEY, _REPLY_KEY = 2**31 - 4, 2**31 - 5, 2**31 - 6
+_ACTION_KEY, _SEAT_KEY, _REPLY_KEY, _RESET_KEY = range(2**31 - 7, 2**31 - 3)
 _where = jax.vmap(optax.tree.where)
 
 
@@ -77,6 +77,8 @@ class Against(SpecWrapper):
             return decision.env_action, decision.carry
 
         count = len(jax.tree.leaves(self.policies.params)[0])
+        if rows <= (count - 1) * block:
+            raise ValueError(f"Each device needs an environment for each of {count} opponents.")
         padded = np.arange(rows + -rows % (count * block))
         dealt = padded.reshape(-1, count, block).swapaxes(0, 1).reshape(count, -1)
         shares = jax.tree.map(lambda x: x[dealt % rows], (obs, carry))
@@ -95,6 +97,7 @@ class _Turn(NamedTuple):
     terminated: Array
     truncated: Array
     next_obs: Flat
+    is_finished: Array  # whether the board still holds a game that is over
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -102,7 +105,8 @@ class GameAgainst(Against):
     """A zero-sum game for two, as an environment for one.
 
     A step is the agent's move and all the replies to it, so each player sees only its own turns.
-    `reset` seats the agent first and second by turns, and each later game draws its seat.
+    `reset` seats the agent first and second by turns, and each later game draws its seat. A game
+    that the opponent ends with its opening is one step, in which the agent's move has no effect.
     """
 
     @property
@@ -122,15 +126,16 @@ class GameAgainst(Against):
         rival = self._seated(jnp.resize(jnp.array([1, -1], jnp.float32), (rows,)))
         # The opponent's opening is like what follows the end of a game.
         is_over = jnp.ones(rows, bool)
-        turn = _Turn(board, rival, jnp.zeros(rows, jnp.float32), is_over, ~is_over, board.obs)
-        turn = self._with_replies(keys, turn, params, restart=True)
+        turn = _Turn(board, rival, rival.owed, is_over, ~is_over, board.obs, ~is_over)
+        turn = self._with_replies(keys, turn, params, restart=False)
         return turn.board._replace(rival=turn.rival)
 
     def step(
         self, keys: Array, envs: EnvBatch, actions: PyTree, params: PyTree, *, restart: bool = True
     ) -> tuple[EnvBatch, Outcome]:
         board, owed, no = envs._replace(rival=None), envs.rival.owed, jnp.zeros(len(keys), bool)
-        turn = _Turn(board, envs.rival._replace(owed=jnp.zeros_like(owed)), owed, no, no, board.obs)
+        rival = envs.rival._replace(owed=jnp.zeros_like(owed))
+        turn = _Turn(board, rival, owed, no, no, board.obs, no)
         turn = self._moved(keys, turn, actions, params, restart)
         turn = self._with_replies(keys, turn, params, restart)
         outcome = Outcome(turn.reward, turn.terminated, turn.truncated, turn.next_obs, {})
@@ -140,8 +145,7 @@ class GameAgainst(Against):
         """Let the opponent move until it is the agent's turn, if need be in the next game."""
 
         def is_waiting(turn: _Turn) -> Array:
-            is_theirs: Array = self._to_move(turn.board) != turn.rival.seat
-            return is_theirs if restart else is_theirs & ~(turn.terminated | turn.truncated)
+            return jnp.not_equal(self._to_move(turn.board), turn.rival.seat) & ~turn.is_finished
 
         def reply(progress: tuple[Array, _Turn]) -> tuple[Array, _Turn]:
             keys, turn = _folded(progress[0], _REPLY_KEY), progress[1]
@@ -158,21 +162,34 @@ class GameAgainst(Against):
         self, keys: Array, turn: _Turn, actions: PyTree, params: PyTree, restart: bool
     ) -> _Turn:
         """Make one move, by either player."""
-        board, outcome = self.inner.step(keys, turn.board, actions, params, restart=restart)
+        board, outcome = self.inner.step(keys, turn.board, actions, params, restart=False)
         rival, was_over = turn.rival, turn.terminated | turn.truncated
         assert outcome.side is not None
         gain = outcome.reward * outcome.side * rival.seat
         rival = rival._replace(owed=rival.owed + jnp.where(was_over, gain, 0))
         # The agent's critic can't value a position in which the opponent is to move.
         is_final = outcome.terminated | (outcome.truncated & (outcome.next_side != rival.seat))
-        if restart:
-            seats = jax.vmap(lambda key: jax.random.rademacher(key, (), jnp.float32))
-            rival = _where(outcome.ended, self._seated(seats(_folded(keys, _SEAT_KEY))), rival)
         after = _Turn(
-            board, rival, turn.reward + gain, is_final, outcome.truncated, outcome.next_obs
+            board,
+            rival,
+            turn.reward + gain,
+            is_final,
+            outcome.truncated,
+            outcome.next_obs,
+            outcome.ended,
         )
-        moved: _Turn = _where(was_over, turn._replace(board=board, rival=rival), after)
+        opening = turn._replace(board=board, rival=rival, is_finished=outcome.ended)
+        if restart:
+            after = self._with_next_game(keys, after, outcome.ended & ~was_over, params)
+        moved: _Turn = _where(was_over, opening, after)
         return moved
+
+    def _with_next_game(self, keys: Array, turn: _Turn, ended: Array, params: PyTree) -> _Turn:
+        draw_seat = jax.vmap(lambda key: jax.random.rademacher(key, (), jnp.float32))
+        board = self.inner.reset(_folded(keys, _RESET_KEY), params)
+        rival = self._seated(draw_seat(_folded(keys, _SEAT_KEY)))
+        board, rival = _where(ended, (board, rival), (turn.board, turn.rival))
+        return turn._replace(board=board, rival=rival, is_finished=turn.is_finished & ~ended)
 
     def _seated(self, seats: Array) -> Rival:
         return Rival(repeated(self._initial_carry(), len(seats)), seats, jnp.zeros_like(seats))

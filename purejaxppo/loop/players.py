@@ -74,8 +74,13 @@ class Players:
             raise ValueError(f"An opponent must be a Policy, not a {type(policy).__name__}.")
         theirs, ours = policy.observations, self._env.observations
         # Only a critic reads the privileged fields, so those may differ.
-        expected = theirs if _shown(theirs) == _shown(ours) else ours
-        return playing_in(policy, expected, self._env.default_actions)
+        if _shown(theirs) != _shown(ours):
+            shapes = [{field.name: field.shape for field in _shown(x)} for x in (theirs, ours)]
+            raise ValueError(
+                f"The opponent sees {shapes[0]}, and a player here {shapes[1]}. Both need the same "
+                "environment, obs_history and privileged_actor."
+            )
+        return playing_in(policy, theirs, self._env.default_actions)
 
     def check_shares(self, num_envs: int, recurrent: bool) -> None:
         """Refuse a number of environments on one device that the teams can't share evenly."""

@@ -17,10 +17,11 @@ from purejaxppo.config import Config
 from purejaxppo.core.carries import repeated
 from purejaxppo.core.normalize import initial_moments
 from purejaxppo.core.spikes import no_peak
-from purejaxppo.core.types import Configured, ExtensionStates, PyTree, RunFacts, TrainState
+from purejaxppo.core.types import Configured, ExtensionStates, PyTree, TrainState
 from purejaxppo.envs import env_of
 from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.envs.pools import KeptPool, KeptStarts, pool_for
+from purejaxppo.loop.facts import facts_of
 from purejaxppo.loop.hparams import (
     meaning_of_params,
     resolve_hparams,
@@ -30,7 +31,6 @@ from purejaxppo.loop.hparams import (
 from purejaxppo.loop.players import Players
 from purejaxppo.loop.rollout import empty_log
 from purejaxppo.loop.validation import check_one_agent, check_suits_env
-from purejaxppo.util.errors import name_of
 from purejaxppo.util.keys import from_key_data
 from purejaxppo.util.replicas import replica_rows
 
@@ -60,6 +60,7 @@ class Setup:
         check_suits_env(self.config, self.env, self.network.recurrent)
         self.backend = Backend(config, network, actions)
         self._epsilon, self._policy_settings = epsilon, meaning_of_params(config)
+        self.facts = facts_of(config)
         self._model_fields: list[str] = []
 
     def initial_state(
@@ -109,11 +110,8 @@ class Setup:
 
     def configured(self) -> Configured:
         """Return the config's own values, before any override."""
-        config = self.config
-        hparams = resolve_hparams(config, None)
-        env = config.env if isinstance(config.env, str) else name_of(config.env)
-        run = RunFacts(env, config.batch_size, config.eval_every)
-        return Configured(hparams, self._env_params(None), self._policy_settings, run)
+        hparams, facts = resolve_hparams(self.config, None), jnp.asarray(self.facts)
+        return Configured(hparams, self._env_params(None), self._policy_settings, facts)
 
     def keep_fields_of(self, state: TrainState) -> None:
         """Have every state hold the fields of a model that `state` does, for a curriculum."""

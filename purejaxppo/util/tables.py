@@ -9,6 +9,12 @@ from collections.abc import Sequence
 
 Rows = Sequence[Sequence[object]]
 
+
+def _greek_name(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    return name.capitalize() if letter.isupper() else name.lower()
+
+
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~$&]")
 _LATEX = str.maketrans(
     {
@@ -23,8 +29,11 @@ _LATEX = str.maketrans(
         "`": r"\textasciigrave{}",
         "\N{MINUS SIGN}": "$-$",
         # pdflatex knows no Greek letters outside maths, and labels often name a setting by one.
-        **{x: f"$\\{unicodedata.name(x).split()[-1].lower()}$" for x in "αβγδεηθκμπρστφω"},
-        "λ": r"$\lambda$",  # which Unicode spells "lamda"
+        **{x: f"$\\{_greek_name(x)}$" for x in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
+        **{
+            x: f"$\\{name}$"
+            for x, name in {"≤": "le", "≥": "ge", "≈": "approx", "∞": "infty"}.items()
+        },
     }
 )
 

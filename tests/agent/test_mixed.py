@@ -149,7 +149,7 @@ def test_it_learns_every_part_and_the_policy_survives_its_files(changes, tmp_pat
 
 @pytest.mark.slow
 def test_the_first_ratio_is_one_and_a_mask_holds_only_its_own_part():
-    masks = (jnp.array([False, True]), jnp.array([True, True, False]))
+    masks = {"arm": {1: jnp.array([False, True])}, "tool": jnp.array([True, True, False])}
     config = tiny_config(Workshop(masks), update_epochs=1, num_minibatches=1, network="gru")
     (update,) = recorded_updates(config, 1)
     assert abs(update.metrics["approx_kl"]) < 1e-9
@@ -176,7 +176,7 @@ def test_gymnasium_gets_legal_actions_in_the_form_of_its_space(tmp_path):
     [
         ({"tol": jnp.ones(3)}, r"mask of no part.*action\['arm'\]\[1\], action\['tool'\]"),
         ({"tool": jnp.ones(2)}, r"has 2 entries, but action\['tool'\] has 3"),
-        ((jnp.ones(5),), "mask of no part"),
+        ((jnp.ones(2), jnp.ones(3)), "mask of no part"),  # a dict's parts have no one order
     ],
 )
 def test_a_mask_that_fits_no_part_is_refused(masks, problem):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pgx
+import pgx.kuhn_poker
 import pytest
 from scipy import stats
 
@@ -96,6 +97,30 @@ def test_evaluation_against_an_opponent_gives_the_games_own_results_by_seat():
     top, middle = preferring(config, [0, 1, 2]), preferring(config, [3, 4, 5])
     found = make_trainer(config).evaluate(top, KEY, 4, opponent=middle)
     assert (found.returns.tolist(), found.lengths.tolist()) == ([1, -1, 1, -1], [3, 2, 3, 2])
+
+
+class Folding(pgx.kuhn_poker.KuhnPoker):
+    """The first player's pass is a fold, so a game may end before the second has moved."""
+
+    def _step(self, state, action, key):
+        after, folds = super()._step(state, action, key), (state._step_count == 1) & (action == 1)
+        lost = jnp.ones(2).at[state.current_player].set(-1)
+        return after.replace(
+            terminated=after.terminated | folds, rewards=jnp.where(folds, lost, after.rewards)
+        )
+
+
+@pytest.mark.slow
+def test_a_game_that_ends_in_the_opponents_opening_counts():
+    config = tiny_config(Folding(), num_envs=16, normalize_reward=False)
+    folds = preferring(config, [1])
+    found = make_trainer(config).evaluate(folds, KEY, 4, opponent=folds)
+    assert found.returns.tolist() == [-1, 1, -1, 1]
+
+    (update,) = recorded_updates(config.replace(opponents=folds), 1)
+    # The agent loses only by folding first, and every game is one of its steps.
+    assert update.rollout.terminated.all()
+    assert 0.15 < (update.rollout.reward[1:] == -1).mean() < 0.35
 
 
 def test_the_win_rate_has_wilsons_interval():
@@ -289,6 +314,12 @@ def test_a_match_of_teams_gives_each_teams_return_for_both_runs(tmp_path):
     )
     assert_close(found.by_seat, {"large": (4e3, 0), "small": (4e-3, 0)})
     assert (found.wins.estimate, found.losses.estimate) == (1, 0)
+    played = runs.evaluate(
+        tmp_path / "good", num_episodes=2, team="small", config={"env": Unequal()}
+    )
+    assert_close(played.returns, np.full((1, 2), 4e-3))
+    with pytest.raises(ValueError, match="mixes the teams"):
+        runs.compare(out)
 
 
 @pytest.mark.slow
@@ -331,5 +362,5 @@ def test_returns_against_moving_opponents_rank_nothing():
         make_pbt(tiny_config(Relay(), teams=TEAMS), space, population=2)
     with pytest.raises(ValueError, match="can't rank"):
         make_pbt(tiny_config(POKER, opponents=PastSelves(size=2)), space, population=2)
-    with pytest.raises(ValueError, match="has the spaces"):
+    with pytest.raises(ValueError, match="Both need the same environment"):
         make_trainer(tiny_config(GAME, opponents=random_policy(tiny_config(POKER))))

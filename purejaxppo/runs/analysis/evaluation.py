@@ -31,6 +31,7 @@ def evaluate(
     greedy: bool = True,
     env_params: Any = None,
     best: bool = False,
+    team: str | None = None,
     config: GivenConfig = None,
 ) -> EpisodeStats:
     """Play whole episodes with every seed of a run. Repeated calls play the same episodes.
@@ -41,6 +42,7 @@ def evaluate(
         greedy: Whether to take the most likely actions, instead of sampling as in training.
         env_params: Overrides of the run's environment parameters, such as `{"gravity": 3.7}`.
         best: Whether to use the policy with the best `eval_return`, instead of the last one.
+        team: With `teams`, the one whose return to give, instead of the mean of all agents.
         config: Your custom objects, as for `load`.
 
     Returns:
@@ -57,7 +59,7 @@ def evaluate(
     @tracing_for(default_platform())  # so that the other variant isn't traced
     def play(state: TrainState, key: Array) -> EpisodeStats:
         return trainer.evaluate(
-            state, evaluation_key(key), num_episodes, greedy, env_params=env_params
+            state, evaluation_key(key), num_episodes, greedy, env_params=env_params, team=team
         )
 
     # A run on several devices may not fit on one, so its agents play in the groups they trained in.

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config import checks
+from purejaxppo.config.records import completed
 from purejaxppo.core.types import TrainState
 from purejaxppo.runs.driver.memory import check_episodes
 from purejaxppo.runs.store.agents import (
@@ -25,7 +26,15 @@ from purejaxppo.util.intervals import Estimate, share_of
 from purejaxppo.util.platforms import default_platform, tracing_for
 from purejaxppo.util.storage import PathLike
 
-_OF_THE_GAME = ("env", "env_kwargs", "env_params", "teams", "action_delay")
+_OF_THE_GAME = (
+    "env",
+    "env_kwargs",
+    "env_params",
+    "teams",
+    "action_delay",
+    "obs_history",
+    "privileged_actor",
+)
 
 
 class Match(NamedTuple):
@@ -90,10 +99,10 @@ def match(
         raise ValueError("A match needs two or more runs.")
     if (num_episodes := checks.episodes("num_episodes", num_episodes)) % 2:
         raise ValueError(f"num_episodes={num_episodes} must be even, for as many from each seat.")
-    for _, run in named:
-        _check_can_meet(named[0][1], run)
+    for _, run, _ in named:
+        _check_can_meet(named[0].run, run)
         check_episodes(run.seeds, num_episodes)
-    players = [_Player(label, run, *open_agents(run, config, best)) for label, run in named]
+    players = [_Player(label, run, *open_agents(run, config, best)) for label, run, _ in named]
     return [_play(*pair, num_episodes, greedy) for pair in combinations(players, 2)]
 
 
@@ -108,7 +117,7 @@ def _check_can_meet(first: RunFolder, other: RunFolder) -> None:
     if len(other.seed_groups("")) > 1:
         raise ValueError(f"The seeds of {other.path} have different settings. Save each apart.")
     for name in _OF_THE_GAME:
-        theirs, own = (run.record.get(name) or None for run in (first, other))
+        theirs, own = (completed(run.record).get(name) or None for run in (first, other))
         if theirs != own:
             raise ValueError(f"{first.path} has {name}={theirs!r}, but {other.path} has {own!r}.")
 

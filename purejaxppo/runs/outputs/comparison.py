@@ -11,7 +11,14 @@ import numpy as np
 
 from purejaxppo.runs.analysis import aggregates
 from purejaxppo.runs.analysis.aggregates import Profile
-from purejaxppo.runs.store.curves import Curves, Runs, curves_of, labelled
+from purejaxppo.runs.store.curves import (
+    UNNAMED,
+    Curves,
+    Runs,
+    curves_of,
+    differing_settings,
+    labelled,
+)
 from purejaxppo.runs.store.metrics_file import INDEX_COLUMNS, WALL_TIME
 from purejaxppo.util import tables
 from purejaxppo.util.errors import unknown_name
@@ -22,7 +29,6 @@ Bounds = Mapping[str, Sequence[float]]
 _THRESHOLDS = 101
 _BUDGET_TOLERANCE = 0.05  # the most that rounding down to whole updates may have taken off
 _MOST_PROBLEMS = 8
-_OF_THE_TASK = ("env_params", "env_kwargs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,6 +128,7 @@ def compare(
     runs: Runs,
     *,
     labels: Iterable[str] | None = None,
+    tasks: Iterable[str] | None = None,
     baseline: str | None = None,
     bounds: Bounds | None = None,
     metric: str = "episode_return",
@@ -135,6 +142,8 @@ def compare(
     Args:
         runs: Runs' folders, folders of runs, or `TrainResult`s.
         labels: The method of each. By default it is the folder's name.
+        tasks: The task of each, in place of its environment's name. Give it where one name stands
+            for several tasks, as with other `env_params` or two objects of one class.
         baseline: The method to set the others against. By default it is the first.
         bounds: For each task, the scores that count as 0 and as 1, such as a random policy's and
             an expert's. By default they are the lowest and the highest score of these runs.
@@ -148,7 +157,7 @@ def compare(
         >>> print(found.save("table.tex"))
         table.tex
     """
-    return compare_curves(curves_of(labelled(runs, labels), metric), baseline, bounds)
+    return compare_curves(curves_of(labelled(runs, labels, tasks), metric), baseline, bounds)
 
 
 def compare_curves(
@@ -253,6 +262,8 @@ def _problems(grid: Mapping[str, Mapping[str, list[Curves]]], tasks: list[str]) 
         for task in seeds:
             if unknown := np.isnan(_finals(row[task])).sum():
                 yield f"{method} has no final score for {unknown} of its seeds on {task}."
+            if names := [x for run in row[task] for x in differing_settings(row[task][0], run)]:
+                yield f"The runs of {method} on {task} differ in {names[0]}: label them apart."
             if _repeats_a_seed(row[task]):
                 yield f"{method} has one seed twice on {task}: train each run with another seed."
     for task in tasks:
@@ -280,10 +291,12 @@ def _differences(task: str, runs: Sequence[Curves]) -> Iterator[str]:
     if max(steps) - min(steps) >= min(batch, _BUDGET_TOLERANCE * max(steps)):
         each = dict.fromkeys(f"{x.label} {n:,}" for x, n in zip(runs, steps, strict=True))
         yield f"The budgets on {task} are unequal: {', '.join(each)} steps."
-    records = [run.folder.metadata for run in runs if run.folder]
-    for name in _OF_THE_TASK:
-        if any((x.get(name) or None) != (records[0].get(name) or None) for x in records):
-            yield f"The runs on {task} have different {name}, so they are not of one task."
+    if len({run.variant for run in runs}) > 1:
+        yield f"The runs on {task} have different env_params or env_kwargs: name their tasks."
+    if task == UNNAMED and len(runs) > 1:
+        yield "A lambda doesn't say which environment it builds: name the runs' tasks."
+    if runs[0].metric in ("episode_return", "eval_return") and runs[0].settings["teams"]:
+        yield f"On {task}, that metric mixes the teams: choose episode_return/TEAM."
 
 
 def _decimals(statistics: Iterable[Estimate]) -> int:

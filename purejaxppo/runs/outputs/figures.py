@@ -64,6 +64,7 @@ def plot(
     runs: Runs,
     *,
     labels: Iterable[str] | None = None,
+    tasks: Iterable[str] | None = None,
     metric: str = "episode_return",
     size: tuple[float, float] | None = None,
 ) -> Page:
@@ -74,6 +75,7 @@ def plot(
     Args:
         runs: A `TrainResult`, a run's folder, a folder of runs, or a list of any of them.
         labels: A name for each. Those with the same name share a colour.
+        tasks: The task of each, in place of its environment's name.
         metric: The metric to draw.
         size: The width and height, in inches.
 
@@ -84,7 +86,8 @@ def plot(
         >>> out = jax.jit(jax.vmap(make_train(config)))(keys)
         >>> runs.plot(out, metric="entropy").savefig("entropy.pdf")
     """
-    return learning_curves(pooled(curves_of(labelled(runs, labels), metric)), checked_size(size))
+    curves = curves_of(labelled(runs, labels, tasks), metric)
+    return learning_curves(pooled(curves), checked_size(size))
 
 
 def checked_size(size: Any) -> Size | None:

@@ -18,7 +18,7 @@ from purejaxppo.runs.outputs.comparison import (
     checked_bounds,
     compare_curves,
 )
-from purejaxppo.runs.store.curves import Curves, curves_of, labelled_folders, pooled
+from purejaxppo.runs.store.curves import Curves, Labelled, curves_of, labelled_folders, pooled
 from purejaxppo.runs.store.folder import RunFolder
 from purejaxppo.runs.store.metrics_file import WALL_TIME
 from purejaxppo.util.intervals import bootstrap_interval, interquartile_mean
@@ -55,6 +55,7 @@ def report(
     out: PathLike | None = None,
     *,
     labels: Iterable[str] | None = None,
+    tasks: Iterable[str] | None = None,
     metric: str = "episode_return",
     size: tuple[float, float] | None = None,
     baseline: str | None = None,
@@ -70,6 +71,7 @@ def report(
         out: The folder to write to. By default it is `report`, inside the run's folder if there is
             one run, or else in the working folder.
         labels: The method of each. By default it is the folder's name. A method has one colour.
+        tasks: The task of each, in place of its environment's name.
         metric: The column of `metrics.csv` that the learning curves and the comparisons show.
         size: The width and height of the learning curves and the comparison, in inches.
         baseline: As for `compare`.
@@ -82,8 +84,8 @@ def report(
         >>> print(runs.report(["runs/a"], labels=["base"], metric="entropy", size=(3.25, 2.2)))
         runs/a/report/report.html
     """
-    named = labelled_folders(runs, labels)
-    target = Path(out or (named[0][1].path / "report" if len(named) == 1 else "report"))
+    named = labelled_folders(runs, labels, tasks)
+    target = Path(out or (named[0].run.path / "report" if len(named) == 1 else "report"))
     each, size = curves_of(named, metric), figures.checked_size(size)
     curves, envs = pooled(each), list(dict.fromkeys(curve.env for curve in each))
     checked_baseline(baseline, each)
@@ -152,9 +154,9 @@ def _results(curves: Sequence[Curves]) -> str:
     return as_html([[*headings, f"final {curves[0].title}", "95% interval"], *rows])
 
 
-def _findings(runs: Sequence[tuple[str, RunFolder]]) -> str:
-    parts, is_repeated = ["<h2>Findings</h2>"], len(dict(runs)) < len(runs)
-    for label, run in runs:
+def _findings(runs: Sequence[Labelled]) -> str:
+    parts, is_repeated = ["<h2>Findings</h2>"], len({x.label for x in runs}) < len(runs)
+    for label, run, _ in runs:
         items = "".join(f"<li>{escape(line)}</li>" for line in verdict(run, run.metrics()))
         name = f"{label}, {run.path.name}" if is_repeated else label
         parts.append(f"<h3>{escape(name)}</h3><ul>{items}</ul>")

@@ -10,6 +10,7 @@ import numpy as np
 from purejaxppo.config.records import record_values
 from purejaxppo.core.types import Configured, TrainState
 from purejaxppo.envs.model_params import named_in, naming
+from purejaxppo.loop.facts import read_facts
 from purejaxppo.scaling import hosts
 from purejaxppo.util.digests import digest
 
@@ -56,12 +57,13 @@ def values_by_seed(state: TrainState, configured: Configured) -> dict[str, list[
 def as_table(result: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return what a run's `config.json` and `metrics.csv` would say, as far as curves need it."""
     state, metrics = by_seed([result])
-    if len(set(state.update_index.tolist())) > 1:
-        raise ValueError("The agents have had different numbers of updates. Give them separately.")
+    facts = np.asarray(state.configured.facts)
+    if len(set(state.update_index.tolist())) > 1 or (facts != facts[0]).any():
+        raise ValueError("These agents differ in their configs or updates. Give them separately.")
     count, length = metrics["episode_return"].shape
     seeds, updates = np.indices((count, length), np.int64)
     updates += int(state.update_index[0]) - length  # it may be a later chunk
-    run = state.configured.run
-    columns = {"seed": seeds, "update": updates, "step": (updates + 1) * run.batch_size}
-    by_agent = values_by_seed(state, jax.tree.map(lambda x: x[0], state.configured))
-    return run._asdict() | {"by_seed": by_agent}, columns | metrics
+    run, configured = read_facts(facts[0]), jax.tree.map(lambda x: x[0], state.configured)
+    columns = {"seed": seeds, "update": updates, "step": (updates + 1) * run["batch_size"]}
+    numbers = {name: float(str(x)) for name, x in configured.hparams.items() if np.isfinite(x)}
+    return {**numbers, **run, "by_seed": values_by_seed(state, configured)}, columns | metrics

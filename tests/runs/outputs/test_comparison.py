@@ -113,6 +113,15 @@ def test_runs_must_have_the_same_budget_and_task(tmp_path):
         runs.compare([first, write_run(tmp_path / "c", [3, 4], env_params={"gravity": 1})])
     with pytest.raises(ValueError, match="all the runs of a method one label"):
         runs.compare([first, write_run(tmp_path / "d", [3, 4], env="B")])
+    both = [first, tmp_path / "c"]
+    assert runs.compare(both, labels=["a", "a"], tasks=["Earth", "Moon"]).tasks == ["Earth", "Moon"]
+    slower = write_run(tmp_path / "e", [3, 4], learning_rate=0)
+    with pytest.raises(ValueError, match="differ in learning_rate"):
+        runs.compare([first, slower], labels=["a", "a"])
+    assert len(runs.plot([first, slower], labels=["a", "a"]).axes[0].lines) == 2
+    unnamed = [write_run(tmp_path / name, [1, 2], env=lambda: None) for name in "fg"]
+    with pytest.raises(ValueError, match="A lambda doesn't say"):
+        runs.compare(unnamed)
     seeds = [write_run(tmp_path / f"seed-{x}", [x]) for x in (1, 2, 6)]
     assert runs.compare(seeds, labels=["one"] * 3).scores["one"].tolist() == [[1, 2, 6]]
     for options, problem in [
