@@ -201,7 +201,8 @@ def _randomizer(config: Config, spec: EnvSpec) -> Randomizer:
                 f"{summarize(second.__cause__ or second)}"
             ) from second
         models.check_draws_with_keys(given, env.model)
-        return randomizer
+        if str(getattr(given, "__module__", "")).startswith("mujoco_playground."):
+            return randomizer  # as it is, like `True`, even if it draws a field that nothing reads
     env.check_overrides(randomizer.names)
     return randomizer
 

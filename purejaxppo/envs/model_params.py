@@ -17,6 +17,17 @@ from purejaxppo.core.types import PyTree
 from purejaxppo.util.digests import digest
 from purejaxppo.util.errors import unknown_name
 
+# MuJoCo ignores a row of each range unless that row's flag is on.
+_FLAGS = {
+    "actuator_actrange": "actuator_actlimited",
+    "actuator_ctrlrange": "actuator_ctrllimited",
+    "actuator_forcerange": "actuator_forcelimited",
+    "jnt_actfrcrange": "jnt_actfrclimited",
+    "jnt_range": "jnt_limited",
+    "tendon_range": "tendon_limited",
+}
+_NEVER_NEGATIVE = ("body_inertia", "body_mass", "link.inertia.mass")
+
 
 def name_at(path: Any) -> str:
     """Return the name of a model's leaf, such as `opt.gravity`."""
@@ -36,6 +47,20 @@ class ModelFields:
             is_known = not isinstance(leaf, jax.core.Tracer)
             if is_known and np.size(leaf) and jnp.issubdtype(dtype, jnp.floating):
                 self.arrays[name_at(path)] = np.asarray(leaf, dtype)
+        flags = {name: getattr(model, flag, None) for name, flag in _FLAGS.items()}
+        self._flags = {name: x for name, x in flags.items() if isinstance(x, np.ndarray | Array)}
+
+    def check(self, name: str, value: np.ndarray) -> None:
+        """Refuse a value that the simulator would ignore, or that no body can have."""
+        if name in _NEVER_NEGATIVE and np.any(value < 0):
+            raise ValueError(f"env_params[{name!r}] can't be negative, but it has {value.min():g}.")
+        if name in self._flags and not isinstance(self._flags[name], jax.core.Tracer):
+            is_ignored = (value != self.arrays[name]).any(-1) & (np.asarray(self._flags[name]) == 0)
+            if is_ignored.any():
+                raise ValueError(
+                    f"Row {is_ignored.argmax()} of {name} would have no effect, as its "
+                    f"{_FLAGS[name]} is off. Give it a range in the XML, which switches that on."
+                )
 
     @cached_property
     def _digest(self) -> str:
@@ -112,6 +137,8 @@ class ModelParams:
             raise ValueError(f"{expected}, not {value!r}.") from error
         if array.shape != own.shape and (array.ndim or own.size > 1):
             raise ValueError(f"{expected}, but its shape is {array.shape}.")
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
+            self.model.check(name, np.asarray(value, own.dtype).reshape(own.shape))
         return array.reshape(own.shape)
 
 

@@ -173,6 +173,9 @@ class Randomized(Wrapper):
     def _observe(self, obs: PyTree, drawn: dict[str, PyTree], params: PyTree) -> PyTree:
         if not self._privileged:
             return obs
+        # A value that an evaluation sets is shown as a factor on the config's, not on itself.
+        usual = fields_of(self.default_params)
+        params = override_params(params, {x: usual[x] for x in self._fixed & drawn.keys()} or None)
         values = list(map(jnp.ravel, jax.tree.leaves(self._randomizer.scaled(drawn, params))))
         return _with_drawn(obs, jnp.concatenate(values, dtype=jnp.float32))
 
@@ -220,6 +223,9 @@ class FromRanges(Randomizer):
                 raise ValueError(f"randomize can't draw {name}, which is not a traced number.")
             if name in self._integers and isinstance(span, Scale):
                 raise ValueError(f"{name} is a whole number, so give it a Range and not a Scale.")
+            is_known = not isinstance(value, jax.core.Tracer)
+            if isinstance(span, Scale) and is_known and not np.any(np.asarray(value)):
+                raise ValueError(f"{name} is 0, so a Scale would have no effect. Give it a Range.")
             if name in self._integers and math.ceil(span.low) > span.high:
                 raise ValueError(f"{name} is a whole number, and there is none in {span}.")
 

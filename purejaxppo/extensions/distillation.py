@@ -32,7 +32,8 @@ class Distill:
     Args:
         teacher: A `Policy` with the student's actions and kind of distribution.
         teacher_obs: A function from one step's raw observation, with its privileged part, to the
-            teacher's. By default the teacher gets the whole observation.
+            teacher's. By default the teacher gets the whole observation. That has the student's
+            `obs_noise`, and any drawn values on the scale of the student's `randomize`.
         coef: The weight of the KL.
         advantage_coef: The weight of the advantages. At 0 the student only imitates. Above it, the
             student also learns from rewards, which helps where it can't know what the teacher does.

@@ -28,6 +28,7 @@ from purejaxppo import (
     save_checkpoint,
 )
 from purejaxppo.envs import env_of
+from purejaxppo.envs.suites import models
 from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")]
@@ -35,7 +36,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")
 XML = """
 <mujoco>
   <option timestep="0.1" gravity="0 0 -10"><flag contact="disable"/></option>
-  <worldbody><body><joint name="z" type="slide"/><geom size="0.1" mass="2"/></body></worldbody>
+  <worldbody>
+    <body name="ball"><joint name="z" type="slide"/><geom size="0.1" mass="2"/></body>
+  </worldbody>
+  <sensor><subtreelinvel body="ball"/></sensor>
   <actuator><motor joint="z"/></actuator>
 </mujoco>
 """
@@ -152,6 +156,33 @@ def test_the_critic_sees_a_scales_factor():
     assert_close(
         shown, first.state.drawn["body_mass"] * np.array([0, 0.5]) - np.array([0, 2]), atol=1e-5
     )
+    evaluated, heavy = env.for_evaluation({"body_mass": [0, 5]}), env.params({"body_mass": [0, 5]})
+    first = jax.jit(evaluated.reset)(keys(1), heavy)
+    assert_close(env.observations.unflatten(first.obs)["privileged"]["drawn"], np.array([[0, 0.5]]))
+
+
+def test_the_masses_of_subtrees_follow_the_bodies_as_in_mujoco():
+    def compiled(a, b, c, d):
+        body = '<body><joint/><geom size="0.1" mass="{}"/>'
+        tree = f"{body}{body}{body}</body></body>{body}</body></body>".format(a, b, c, d)
+        return mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{tree}</worldbody></mujoco>")
+
+    model, expected = mjx.put_model(compiled(1, 1, 1, 1), impl="jax"), compiled(1, 2, 4, 8)
+    fields = models.with_subtree_masses(model, {"body_mass": expected.body_mass})
+    assert fields["body_subtreemass"].tolist() == expected.body_subtreemass.tolist()
+
+
+@pytest.mark.parametrize("impl", ["jax", "warp"])
+def test_a_heavier_body_has_the_same_speed_by_its_sensor(impl):
+    class Sensed(Ball):
+        def step(self, state, action):
+            after = super().step(state.replace(data=state.data.replace(qvel=jnp.ones(1))), action)
+            return after.replace(reward=after.data.sensordata[2])
+
+    config = ball(env=Sensed(config_overrides={"impl": impl}), env_params={"body_mass": [0, 6]})
+    assert_close(returns(config, count=2), 4.0)
+    with pytest.raises(ValueError, match="no effect"):
+        env_of(config.replace(env_params={"opt.viscosity": 5.0}))
 
 
 def test_a_sweep_over_a_field_gives_each_value_its_return(tmp_path):
@@ -171,6 +202,12 @@ def test_a_registered_task_is_found_and_its_reward_terms_are_logged(monkeypatch)
     assert logged == pytest.approx({"info/reward/fall:mean": -0.8, "info/reward/effort:mean": 3})
 
 
+def with_friction_loss(model, rng):
+    losses = jax.vmap(lambda key: jax.random.uniform(key, (1,)))(rng)
+    axes = jax.tree.map(lambda _: None, model).replace(dof_frictionloss=0)
+    return model.replace(dof_frictionloss=losses), axes
+
+
 def by_position(model, rng):
     after, axes = heavier(model, rng)
     return after.replace(body_mass=jnp.ones(2) * jnp.linspace(1, 2, len(rng))[:, None]), axes
@@ -186,6 +223,10 @@ def by_position(model, rng):
         ({"env_params": {"dof_frictionloss": 0.1}}, "no effect.*switch it on"),
         ({"randomize": {"max_steps_in_episode": Scale(1, 2)}}, "give it a Range"),
         ({"randomize": {"body_mass": (1, 2)}, "env_params": {"body_mass": [0, 1]}}, "Keep one"),
+        ({"env_params": {"body_mass": [0, -1]}}, "can't be negative"),
+        ({"env_params": {"actuator_forcerange": [[-1, 1]]}}, "Row 0.*actuator_forcelimited is off"),
+        ({"randomize": {"dof_damping": Scale(1, 2)}}, "is 0, so a Scale would have no effect"),
+        ({"randomize": with_friction_loss}, "dof_frictionloss would have no effect"),
         ({"randomize": by_position}, "position"),
         ({"randomize": lambda model, rng: model.body_mas}, "as in Playground.*body_mas"),
         ({"log_info": ["rewards/*"]}, "matches none of.*reward/fall"),

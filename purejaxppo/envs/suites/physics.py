@@ -63,7 +63,7 @@ class PhysicsAdapter(Environment):
                 "give env as a name, or as a function that makes it."
             )
         self.env, self._action_repeat, self._fast_sums = env, action_repeat, fast_sums
-        self.name = type(env).__name__
+        self.name, self._on_warp = type(env).__name__, on_warp
         limit = math.ceil(episode_length / action_repeat)
         self.default_params = ModelParams({GYMNAX_LIMIT: limit}, ModelFields(self.model))
         self._known_to_be_read = {GYMNAX_LIMIT}
@@ -112,7 +112,8 @@ class PhysicsAdapter(Environment):
         """Return the environment with these fields of its model replaced."""
         if not fields:
             return self.env
-        return models.with_model(self.env, self.model, models.changed_model(self.model, fields))
+        model = models.changed_model(self.model, models.with_subtree_masses(self.model, fields))
+        return models.with_model(self.env, self.model, model)
 
     def check_overrides(self, names: Collection[str]) -> None:
         known = self.default_params.fields
@@ -120,6 +121,8 @@ class PhysicsAdapter(Environment):
         if names <= self._known_to_be_read:
             return
         fields = {name: known[name] for name in sorted(names - {GYMNAX_LIMIT})}
+        if self._on_warp:
+            models.refuse_unread(models.unread_by_warp(fields, known), self.name, known)
 
         def first_step(fields: dict[str, Array]) -> PyTree:
             start = self._reset(jax.random.PRNGKey(0), fields)
