@@ -20,7 +20,7 @@ from benchmarks.harness import Experiment, Options, joined, timed
 from benchmarks.meshes import stand_in_meshes
 from benchmarks.pages import Row
 from purejaxppo import Config, make_trainer
-from purejaxppo.presets.derived import from_brax
+from purejaxppo.presets.derived import for_playground
 
 _FIRST_SEED = 2040
 _EPISODES = 32
@@ -109,10 +109,7 @@ def _curves_of_brax(task: Task, env: Any, arguments: dict[str, Any]) -> list[Cur
 
 def _our_curves(task: Task, env: Any, arguments: dict[str, Any]) -> tuple[list[Curve], int]:
     """Return each seed's curve, and the steps of one run."""
-    from purejaxppo.envs.suites import playground
-
-    randomize = True if playground.randomizer(task.name) else None
-    config = Config(env=f"playground/{task.name}", randomize=randomize, **from_brax(arguments))
+    config = Config(env=f"playground/{task.name}", **for_playground(task.name, arguments))
     trainer, rounds = make_trainer(config), arguments["num_evals"] - 1
     init = jax.jit(trainer.init)
     advance = jax.jit(lambda state: trainer.run(state, config.num_updates // rounds).state)

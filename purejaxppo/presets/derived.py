@@ -28,7 +28,15 @@ def _of_playground(task: str) -> dict[str, Any] | None:
 
     if (theirs := playground.ppo_arguments(task)) is None:
         return None
-    settings = from_brax(theirs, playground.action_repeat(task))
+    return for_playground(task, theirs)
+
+
+def for_playground(task: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the arguments of Brax's PPO for one of Playground's tasks."""
+    from purejaxppo.envs.suites import playground
+
+    settings = from_brax(arguments, playground.action_repeat(task))
+    settings |= TABLES["playground_changes"].get(task, {})
     return settings | {"randomize": True} if playground.randomizer(task) else settings
 
 
