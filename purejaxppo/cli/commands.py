@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import purejaxppo.runs
+from purejaxppo.cli import tuning
 from purejaxppo.cli.factories import build_extensions, look_in_working_folder, with_declared_kwargs
 from purejaxppo.cli.files import read_file
 from purejaxppo.cli.settings import configured, sweep_request, train_request, with_policy_of
@@ -64,9 +65,18 @@ def sweep(
     _conclude_sweep(result)
 
 
+def tune(**arguments: Any) -> None:
+    tuning.tune(**arguments)
+
+
 def resume(
     run: Path, env: str | None = None, extensions: list[str] | None = None, **flags: Any
 ) -> None:
+    if tuning.is_tuning_run(run):
+        tuning.resume(run, env=env, extensions=extensions, **flags)
+        return
+    if "reward" in flags:
+        raise ValueError(f"--reward is for a run of tune, and {run} is none.")
     cluster = _pop_cluster_flags(flags)
     known = OPTIONS | {"total_timesteps": checks.timesteps}
     options = {name: known[name](flag_of(name), x) for name, x in from_flags(flags).items()}
@@ -120,6 +130,9 @@ def diagnose(run: Path) -> None:
 
 
 def report(bounds: Path | None = None, **arguments: Any) -> None:
+    if any(map(tuning.is_tuning_run, arguments["runs"])):
+        tuning.report(bounds=bounds, **arguments)
+        return
     with blamed_on(bounds and f"With {bounds}"):
         scores = read_file(bounds) if bounds else None
     print(purejaxppo.runs.report(bounds=scores, **arguments))

@@ -7,7 +7,7 @@ flag that is not given is left out of the result, so that a config file or a pre
 import argparse
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from purejaxppo.cli.spelling import flag_of
 from purejaxppo.config.hints import hint
 from purejaxppo.config.mapping import ENV_TABLES, SETTINGS
 from purejaxppo.config.text import parse_word
+from purejaxppo.language.config import SETTINGS as LANGUAGE_SETTINGS
 
 _SWITCHES = [name for name, field in SETTINGS.items() if field.metadata["form"].nargs == "?"]
 # Any name may follow these in a flag, as in `--env-params.gravity`.
@@ -68,10 +69,14 @@ def _make_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     _add_training_flags(sweep, "agents for each setting (4)", "sweeps")
     _add_search_flags(sweep)
 
+    _add_tuning_flags(command("tune", "Tune a language model with PPO.", on_a_run=False))
+
     resume = command("resume", "Continue a run or a sweep from where it stopped.")
     resume.add_argument("--total-timesteps", metavar="N", help="a larger budget for the whole run")
     again = "the run's extensions, which are imported only if you name them again"
     resume.add_argument("--extensions", nargs="+", metavar="MODULE:FACTORY", help=again)
+    again = "the reward function of a run of tune, which is imported only if you name it again"
+    resume.add_argument("--reward", metavar="MODULE:FUNCTION", help=again)
 
     summary = "Show the devices, the versions, and which path trains a config."
     info = command("info", summary, on_a_run=False)
@@ -144,20 +149,23 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
         "a range for one as --randomize.gravity 5:15, and a schedule as --schedules.ent-coef "
         "linear.",
     )
-    for name, field in SETTINGS.items():
-        if name == "reward":  # a stage is an object, which only Python can give
-            continue
+    # A reward stage is an object, which only Python can give.
+    _add_field_flags(group, {name: x for name, x in SETTINGS.items() if name != "reward"})
+
+
+def _add_field_flags(group: Any, fields: Mapping[str, dataclasses.Field[Any]]) -> None:
+    for name, field in fields.items():
         form, flag = field.metadata["form"], flag_of(name)
         described = f"{field.metadata['help']} {_shown_default(field.default)}".replace("%", "%%")
         group.add_argument(
             flag,
             dest=name,
             nargs=form.nargs,
-            const="true" if name in _SWITCHES else None,
+            const="true" if form.nargs == "?" else None,
             metavar=form.metavar,
             help=described.strip(),
         )
-        if name in _SWITCHES:
+        if form.nargs == "?":
             off = flag_of(f"no_{name}")
             group.add_argument(
                 off, dest=name, action="store_const", const="false", help=argparse.SUPPRESS
@@ -193,6 +201,25 @@ def _add_training_flags(parser: argparse.ArgumentParser, seeds: str, parent: str
     add("--no-preset", dest="preset", action="store_false", help=plain)
     add("--dry-run", action="store_true", help="check the settings, print them as JSON, and stop")
     add("--checkpoint-seconds", metavar="T", help="between checkpoints; 0 for every 5%% (60)")
+
+
+def _add_tuning_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+    prompts = "a .txt file with one on each line, or a .jsonl file"
+    add("--prompts", type=Path, required=True, metavar="FILE", help=prompts)
+    reward = "a classifier, a saved reward model, or module:function for a function of text"
+    add("--reward", required=True, metavar="NAME", help=reward)
+    add("--label", metavar="NAME", help="the classifier's class to reward")
+    add("--out", type=Path, metavar="DIR", help="the folder (a new one under runs/)")
+    add("--seed", metavar="S", help="the seed of the run's random key (0)")
+    add("--config", type=Path, metavar="FILE", help="settings in JSON, TOML or YAML; flags win")
+    add("--dtype", choices=("float32", "bfloat16"), help="of the frozen weights (float32)")
+    add("--devices", metavar="N", help="split the model and the batch between N devices")
+    add("--ignore", nargs="+", metavar="KEY", help="unknown keys of config.json that do nothing")
+    add("--checkpoint-seconds", metavar="T", help="between checkpoints (60)")
+    group = parser.add_argument_group("settings", "docs/language.md explains each.")
+    _add_field_flags(group, LANGUAGE_SETTINGS)
 
 
 def _add_search_flags(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from purejaxppo.util.errors import summarize
 
-FORMAT_VERSIONS = {"run": 1, "checkpoint": 3, "policy": 2, "sweep": 1, "trajectories": 1}
+FORMAT_VERSIONS = {"run": 1, "checkpoint": 3, "policy": 2, "sweep": 1, "trajectories": 1, "tune": 1}
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # the prefix of files and folders that are still being written
 

@@ -102,14 +102,18 @@ def report(
         _findings(named),
         _settings(each),
     ]
-    title = escape(", ".join(envs) if len(envs) <= _MOST_IN_TITLE else f"{len(envs)} environments")
-    page = (
+    title = ", ".join(envs) if len(envs) <= _MOST_IN_TITLE else f"{len(envs)} environments"
+    write_bytes(target / "report.html", html_page(title, sections))
+    return target / "report.html"
+
+
+def html_page(title: str, sections: Iterable[str]) -> bytes:
+    title = escape(title)
+    return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{''.join(sections)}</html>\n"
-    )
-    write_bytes(target / "report.html", page.encode())
-    return target / "report.html"
+    ).encode()
 
 
 def _aggregates(

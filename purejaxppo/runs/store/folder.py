@@ -123,6 +123,8 @@ def open_run(path: PathLike) -> RunFolder:
             f"{path} is a sweep, which keeps no agents. For a run of its best setting: "
             f"{train_best_command(Path(path))}"
         )
+    if Path(path, "tune.json").exists():
+        raise ValueError(f"{path} is a language model's run, which only resume and report take.")
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")
     metadata = read_json(file, "run", _REQUIRED)

@@ -1,0 +1,1 @@
+"""Pretrained transformers: their files, their tokenizers and their forward passes."""

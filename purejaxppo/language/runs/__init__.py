@@ -1,0 +1,1 @@
+"""A tuning run on the disk: its folder, its loop and its report."""
