@@ -44,6 +44,8 @@ def read_demonstrations(source: Any) -> list[Row]:
                     f"are {list(value)}."
                 )
             if layouts == ["completion"]:
+                if value.get("label") is False:  # as in TRL's unpaired preferences
+                    raise ValueError('its "label" is false, so it is no demonstration. Remove it.')
                 prompt = _prompt(value)
                 columns = {"prompt": prompt, "text": _joined(prompt, value, "completion")}
             else:

@@ -51,7 +51,8 @@ def finetune(
 
     Examples:
         >>> rows = [{"prompt": "The film was", "completion": " good"}]
-        >>> taught = language.finetune(model, rows, key, epochs=60, learning_rate=0.03, lora_rank=None)
+        >>> options = {"epochs": 60, "learning_rate": 0.03, "lora_rank": None}
+        >>> taught = language.finetune(model, rows, key, **options)
         >>> taught.generate(["The film was"], key, temperature=0)
         [' good']
     """

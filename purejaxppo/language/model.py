@@ -156,8 +156,8 @@ def load(
         The `Model`.
 
     Examples:
-        >>> language.load("models/small", dtype="bfloat16").encode("The film") == model.encode("The film")
-        True
+        >>> language.load("models/small", dtype="bfloat16").weights["wte.weight"].dtype
+        dtype(bfloat16)
     """
     dtype, mesh = check_dtype("dtype", dtype), None
     if checks.devices("devices", devices) > 1:

@@ -35,7 +35,7 @@ from purejaxppo.util.storage import PathLike
 
 OFFSET = "purejaxppo_score_offset"  # in config.json, as transformers' head has no bias
 _CLASSES = {"gpt2": "GPT2", "llama": "Llama", "qwen2": "Qwen2"}
-_REFERENCE_SAMPLES = 64
+_REFERENCE_SAMPLES = 128
 
 
 @struct.dataclass

@@ -100,7 +100,8 @@ def text_reward(function: Callable[..., Any]) -> Reward:
         The reward, to pass to `train`.
 
     Examples:
-        >>> is_right = lambda prompts, responses, answer: [x == y for x, y in zip(responses, answer)]
+        >>> def is_right(prompts, responses, answer):
+        ...     return [x.strip() == y for x, y in zip(responses, answer)]
         >>> language.text_reward(is_right).columns
         ('answer',)
     """

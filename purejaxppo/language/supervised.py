@@ -34,7 +34,7 @@ def encode_whole(tokenizer: Tokenizer, text: Text) -> list[int]:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Count the tokens that two sequences start with. A prompt's last may merge with what follows."""
+    """Count the tokens that both start with. A prompt's last token may merge with what follows."""
     differences = (
         i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]
     )

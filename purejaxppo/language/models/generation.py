@@ -25,7 +25,7 @@ class Responses(NamedTuple):
     hidden: Array  # the state from which each token was drawn
 
 
-class _Progress(NamedTuple):
+class _Decoding(NamedTuple):
     step: Array
     hidden: Array
     cache: decoder.Cache
@@ -46,12 +46,12 @@ def generate(
     """Continue prompts that are padded at the start. With no `temperature`, be greedy."""
     embeddings = decoder.output_embeddings(architecture, weights)
 
-    def read(now: _Progress, token: Array) -> _Progress:
+    def read(now: _Decoding, token: Array) -> _Decoding:
         arguments = token[:, None], now.is_going[:, None], now.cache
         hidden, cache = decoder.extend(architecture, weights, *arguments)
         return now._replace(hidden=hidden[:, 0], cache=cache)
 
-    def draw(now: _Progress) -> tuple[_Progress, Array]:
+    def draw(now: _Decoding) -> tuple[_Decoding, Array]:
         logits = vocabulary.logits(now.hidden, embeddings)
         if temperature is None:
             token, log_prob = logits.argmax(-1).astype(jnp.int32), jnp.zeros(len(logits))
@@ -68,7 +68,7 @@ def generate(
     zeros = jnp.zeros((len(prompts), length), jnp.float32)
     no_states = jnp.zeros((*zeros.shape, architecture.width), jnp.float32)
     empty = Responses(zeros.astype(jnp.int32), zeros.astype(bool), zeros, no_states)
-    now = _Progress(jnp.int32(0), hidden[:, -1], cache, jnp.ones(len(prompts), bool), empty)
+    now = _Decoding(jnp.int32(0), hidden[:, -1], cache, jnp.ones(len(prompts), bool), empty)
 
     # Attention reads every slot, full or not, so a long response gets its slots in stages.
     stages, done = min(max(length // _SHORTEST_STAGE, 1), _GROWTH), 0

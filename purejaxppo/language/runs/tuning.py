@@ -94,7 +94,7 @@ class TuningRun:
             try:
                 state = self._train(state, progress, seconds)
             except BaseException as error:
-                error.add_note(f"{path} has a checkpoint of each update that it logged. {how}")
+                error.add_note(f"The run's last checkpoint is whole. {how}")
                 raise
             tuned = self._model.with_state(state)
             if not (path / files.MODEL).exists():
