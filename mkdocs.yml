@@ -20,6 +20,7 @@ nav:
       - export.md
       - robots.md
       - opponents.md
+      - language.md
       - gpu.md
       - devices.md
   - Reference:

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import purejaxppo
-from purejaxppo import Config, rewards, runs
+from purejaxppo import Config, language, rewards, runs
+from purejaxppo.language.config import SETTINGS
+from tests.language.tiny import write_classifier, write_model
 from tools import reference
 
 ROOT = Path(__file__).parent.parent
@@ -15,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
-    for package in (purejaxppo, runs, rewards)
+    for package in (purejaxppo, runs, rewards, language)
     for name in package.__all__
 }
 
@@ -52,6 +54,14 @@ def test_the_config_page_lists_every_field_with_its_default():
         field.name: "" if field.default is dataclasses.MISSING else repr(field.default)
         for field in dataclasses.fields(Config)
     }
+
+
+def test_the_language_page_lists_every_setting_with_its_default():
+    page = (ROOT / "docs/language.md").read_text().partition("## Settings")[2]
+    assert re.findall(r"^\| `(\w+)`(\*?) \| `(\S*)` \|", page, re.M) == [
+        (name, "*" if field.metadata["traced"] else "", repr(field.default))
+        for name, field in SETTINGS.items()
+    ]
 
 
 def test_links_lead_somewhere():
@@ -103,6 +113,8 @@ def test_a_public_name_explains_its_arguments_and_has_an_example(name):
 @pytest.mark.slow
 def test_the_docstrings_examples_give_what_they_show(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "models/small")
+    write_classifier(tmp_path / "models/sentiment")
     assumed = {}
     exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1], assumed)
     runner = doctest.DocTestRunner(verbose=False)

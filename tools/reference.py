@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import purejaxppo
+import purejaxppo.language
 import purejaxppo.rewards
 import purejaxppo.runs
 
@@ -32,6 +33,10 @@ SECTIONS = {
         rewards.load_demonstrations rewards.load_preferences rewards.simulate_preferences
         rewards.clone rewards.fit_reward_model rewards.RewardModel rewards.load_reward_model
         rewards.KLPenalty rewards.GAIL rewards.AIRL rewards.imitate rewards.learned_reward""",
+    "Language models": """language.load language.Model language.Config language.make_train
+        language.tune language.load_classifier language.text_reward language.token_reward
+        language.Episodes language.finetune language.fit_reward_model
+        language.LanguageRewardModel language.load_reward_model""",
 }
 BUILT_BY_USERS = ("Config", "rewards.Trajectories", "rewards.Preferences")
 # Other packages call these methods, but users don't.

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from benchmarks import counts, learning, pages, speed
+from benchmarks import counts, language, learning, pages, speed
 
 RESULTS = json.loads(pages.RESULTS.read_text())
-COMMANDS = {"speed": speed, "learning": learning, "counts": counts}
+COMMANDS = {"speed": speed, "learning": learning, "counts": counts, "language": language}
 EXPERIMENTS = {
     f"{command} {name}": experiment
     for command, module in COMMANDS.items()
