@@ -127,7 +127,7 @@ class Config:
 
     def _unused(self) -> dict[str, str]:
         """Return the settings that the others switch off, each with the reason."""
-        unused = {}
+        unused: dict[str, str] = {}
         if self.baseline == "group":
             names = ("gae_lambda", "vf_coef", "value_learning_rate")
             unused |= dict.fromkeys(names, 'with baseline="group"')

@@ -35,6 +35,7 @@ def read_prompts(source: Any) -> tuple[Row, ...]:
 def read_demonstrations(source: Any) -> list[Row]:
     """Return rows with the whole `"text"`, and the `"prompt"` that it starts with, or None."""
     rows = []
+    columns: dict[str, Any]
     for where, value in _values("demonstrations", source):
         with blamed_on(where):
             layouts = [x for x in ("text", "messages", "completion") if x in _columns(value)]

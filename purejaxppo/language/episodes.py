@@ -20,7 +20,7 @@ class Episodes(NamedTuple):
         prompt_mask: Which of those are the prompt's.
         response: `[batch, response_length]` tokens, padded at the end.
         response_mask: True up to and including the response's EOS, if it has one.
-        index: `[batch]`: each prompt's place in the config's `prompts`.
+        prompt_index: `[batch]`: each prompt's place in the config's `prompts`.
 
     Examples:
         >>> language.Episodes._fields[:2]
@@ -31,7 +31,7 @@ class Episodes(NamedTuple):
     prompt_mask: Array
     response: Array
     response_mask: Array
-    index: Array
+    prompt_index: Array
 
 
 def whole_sequences(episodes: Episodes) -> tuple[Array, Array]:

@@ -125,7 +125,7 @@ class Model:
         return self.with_params(state.params["policy"])
 
     def with_params(self, params: Weights) -> "Model":
-        return self.replace(weights=adapters.merged(self.weights, params))  # type: ignore[attr-defined,no-any-return]
+        return self.replace(weights=adapters.merged(self.weights, params))  # type: ignore[attr-defined]
 
     def save(self, folder: PathLike) -> Path:
         """Write a new folder that `load` and transformers both read, and return its path."""

@@ -42,7 +42,7 @@ def score_as_text(
             check_fits(f"{row.where}, with its response,", tokens, lengths[-1])
         return padded(encoded, lengths[-1])
 
-    shape = (len(episodes.index), lengths[-1])
+    shape = (len(episodes.prompt_index), lengths[-1])
     shapes = jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, bool)
     scores: Array = _score(scorer, lengths, model, *on_host(retokenize, shapes, episodes))
     return scores

@@ -24,7 +24,7 @@ class Corpus(NamedTuple):
     tokenizer: Tokenizer
 
     def rows_of(self, episodes: Episodes) -> list[Row]:
-        return [self.rows[index] for index in np.asarray(episodes.index)]
+        return [self.rows[index] for index in np.asarray(episodes.prompt_index)]
 
 
 class Reward(ABC):
@@ -80,10 +80,10 @@ class TokenReward(Reward):
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         scores = jnp.asarray(self.function(episodes, *self.arguments), jnp.float32)
-        if scores.shape != episodes.index.shape:
+        if scores.shape != episodes.prompt_index.shape:
             raise ValueError(
                 f"The reward {name_of(self.function)} must return one number for each response, in "
-                f"the shape {episodes.index.shape}, but its shape is {scores.shape}."
+                f"the shape {episodes.prompt_index.shape}, but its shape is {scores.shape}."
             )
         return scores
 
@@ -171,10 +171,10 @@ def _is_traced(arrays: Any) -> bool:
 
 
 def _one_float_each(episodes: Episodes) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(episodes.index.shape, jnp.float32)
+    return jax.ShapeDtypeStruct(episodes.prompt_index.shape, jnp.float32)
 
 
 def _callable(function: Any) -> Callable[..., Any]:
     if not callable(function):
         raise ValueError(f"A reward must be a function, not {function!r:.80}.")
-    return function  # type: ignore[no-any-return]
+    return function

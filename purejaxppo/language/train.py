@@ -201,7 +201,7 @@ class Tuner:
             "response_length": mask.sum(1).mean(),
             "ended": ended.mean(),
             "responses": jnp.where(mask, episodes.response, -1)[kept],
-            "response_prompts": episodes.index[kept],
+            "response_prompts": episodes.prompt_index[kept],
             "response_scores": scores[kept],
         }
         if config.kl_target is not None:

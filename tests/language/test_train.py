@@ -72,7 +72,7 @@ def test_training_reaches_the_best_policy_for_each_kl_weight(tmp_path, changes):
         total_episodes=128 * 300,
         **settings,
     )
-    reward = language.token_reward(lambda episodes: score(episodes.response, episodes.index))
+    reward = language.token_reward(lambda episodes: score(episodes.response, episodes.prompt_index))
     train = jax.jit(jax.vmap(language.make_train(config), (None, None, None, 0)))
     out = train(KEY, model, reward, {"kl_coef": kl_coefs})
 
@@ -150,7 +150,7 @@ def test_every_prompt_comes_once_before_any_comes_again(model, count, changes):
 
 def test_the_kl_weight_follows_its_target_and_a_cut_response_is_penalised(model):
     config = small(kl_target=1.0, kl_horizon=16, total_episodes=320, learning_rate=0.01)
-    nothing = language.token_reward(lambda episodes: 0 * episodes.index)
+    nothing = language.token_reward(lambda episodes: 0 * episodes.prompt_index)
     train = jax.jit(language.make_train(config))
     _, metrics = train(KEY, model, nothing, {"missing_eos_penalty": 1.0})
     errors = np.clip(metrics["kl"] - 1, -0.2, 0.2)
@@ -199,7 +199,10 @@ def test_a_classifier_reads_the_whole_text_however_long(model, classifier, word)
     [
         (language.text_reward(lambda *_: 1 / 0), "The reward <lambda> raised ZeroDivisionError"),
         (language.text_reward(lambda *_: [None] * 8), "must return one number for each of the 8"),
-        (language.token_reward(lambda x: jnp.log(x.index - 1.0)), r"gave (nan|-inf) for the resp"),
+        (
+            language.token_reward(lambda x: jnp.log(x.prompt_index - 1.0)),
+            r"gave (nan|-inf) for the resp",
+        ),
     ],
 )
 def test_a_failing_reward_stops_a_compiled_run(model, reward, message):

@@ -93,8 +93,8 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> Any:
-        source = self.files.get("chat_template.jinja", b"").decode()
-        source = source or self._settings.get("chat_template")
+        in_file = self.files.get("chat_template.jinja", b"").decode()
+        source = in_file or self._settings.get("chat_template")
         if not isinstance(source, str):
             raise ValueError("this model has no chat template, so give it strings, not messages.")
         # A template comes with the model, so it runs in Jinja's sandbox.

@@ -195,7 +195,7 @@ class TuningRun:
     def _lines(self, update: int) -> dict[str, bytes]:
         """Return what one update adds to each of the two logs."""
         metrics, rows = self._history[update], self._tuner.corpus.rows
-        row = {"update": update, "episodes": (update + 1) * self._config.batch_size}
+        row: dict[str, Any] = {"update": update, "episodes": (update + 1) * self._config.batch_size}
         row |= {name: x for name, x in sorted(metrics.items()) if not x.ndim}
         header = "" if update else f"{','.join(row)}\n"
         columns = (metrics[name] for name in ("response_prompts", "responses", "response_scores"))
