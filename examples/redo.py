@@ -61,5 +61,5 @@ if __name__ == "__main__":
     keys = jax.random.split(jax.random.key(0), 8)
     for name, redo in {"Only counting": ReDo(every=10**9), "Recycling": ReDo()}.items():
         metrics = jax.jit(jax.vmap(make_train(config.replace(extensions=[redo]))))(keys).metrics
-        dormant, returns = (metrics[x][:, -10:].mean() for x in ("dormant", "episode_return"))
+        dormant, returns = (jnp.nanmean(metrics[x][:, -10:]) for x in ("dormant", "episode_return"))
         print(f"{name}: {dormant:.0%} of the neurons are dormant, and the return is {returns:.0f}.")

@@ -32,9 +32,9 @@ class RewardModel(struct.PyTreeNode, eq=False):
     passed through `jit` and `vmap`.
 
     Examples:
-        >>> model(obs=jnp.zeros((3, 4)), action=jnp.zeros(3, int)).shape
+        >>> reward_model(obs=jnp.zeros((3, 4)), action=jnp.zeros(3, int)).shape
         (3,)
-        >>> train = make_train(config.replace(reward=model))
+        >>> train = make_train(config.replace(reward=reward_model))
     """
 
     net: Policy
@@ -130,7 +130,7 @@ def load_reward_model(path: PathLike, *, network: Any = None) -> RewardModel:
         The `RewardModel`.
 
     Examples:
-        >>> model.save("reward.npz")
+        >>> reward_model.save("reward.npz")
         >>> rewards.load_reward_model("reward.npz").score(demonstrations).shape
         (10,)
     """

@@ -40,7 +40,8 @@ def test_every_gymnax_environment_gets_settings_that_build():
 def test_a_tuned_preset_keeps_to_its_budget_and_is_documented(name):
     config = preset(name)
     assert config.total_timesteps <= BUDGETS.get(name, 1e7 if re.search("MinAtar|/", name) else 1e6)
-    assert (config.env_params, config.env_kwargs) == (None, None)
+    assert config.env_params is None
+    assert set(config.env_kwargs or ()) <= {"action_repeat"}  # which keeps the task's returns
     page = (Path(__file__).parents[2] / "docs/presets.md").read_text()
     assert re.search(rf"\| {name}(, \w+)? \| {config.num_updates * config.batch_size:,} \|", page)
 

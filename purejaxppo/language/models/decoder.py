@@ -85,7 +85,7 @@ def _forward(
     remat: bool,
 ) -> tuple[Array, Cache]:
     family, is_gpt2 = FAMILIES[architecture.model_type], architecture.model_type == "gpt2"
-    positions, start, seen = jnp.cumsum(mask, 1) - mask, jnp.int32(0), mask
+    positions, start, seen = mask.cumsum(axis=1) - mask, jnp.int32(0), mask
     if cache is not None:
         positions, start = positions + cache.mask.sum(1, keepdims=True), cache.filled
         seen = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, start, axis=1)
