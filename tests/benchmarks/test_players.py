@@ -19,9 +19,12 @@ def test_kuhns_equilibria_are_worth_an_eighteenth_and_cannot_be_exploited(bluff)
 def test_the_exact_value_is_what_a_match_in_pgx_pays():
     config = tiny_config("pgx/kuhn_poker")
     policy = random_policy(config)
-    both = [
-        policy.replace(params=jax.tree.map(lambda x, n=n: n * x, policy.params)) for n in (4, -5)
-    ]
+    rng = np.random.default_rng(0)
+
+    def drawn(x):
+        return rng.normal(0, 0.6, x.shape).astype(x.dtype)
+
+    both = [policy.replace(params=jax.tree.map(drawn, policy.params)) for _ in range(2)]
     own, other = (np.array(players.betting_chances(x, players.poker_observations())) for x in both)
     stats = make_trainer(config).evaluate(both[0], jax.random.key(0), 80_000, opponent=both[1])
     exact = [players.poker_value(own, other), -players.poker_value(other, own)]

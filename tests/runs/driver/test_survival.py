@@ -35,7 +35,7 @@ def test_a_run_survives_everything(launch, tmp_path):
         wait_for(process, lambda: table.stat().st_size > size + 5000)
         return process
 
-    assert "can't be written" in ends(launch(*TRAIN.split(), run, file_size=2000), 1)
+    assert "can't be written" in ends(launch(*TRAIN.split(), run, file_size=4000), 1)
     assert not list(checkpoints.iterdir())
 
     for number in (signal.SIGINT, signal.SIGTERM):
