@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from purejaxppo.language.config import Config
+from purejaxppo.runs.store.folder import TUNE
 from purejaxppo.util.storage import (
     DamagedError,
     read_json,
@@ -18,7 +19,7 @@ from purejaxppo.util.storage import (
     write_npz,
 )
 
-RECORD, PROMPTS, CHECKPOINT = "tune.json", "prompts.jsonl", "checkpoint.npz"
+RECORD, PROMPTS, CHECKPOINT = TUNE, "prompts.jsonl", "checkpoint.npz"
 METRICS, SAMPLES, MODEL = "metrics.csv", "samples.jsonl", "model"
 _REQUIRED = {"settings": dict, "seed": int, "digests": dict, "sources": dict}
 

@@ -19,6 +19,7 @@ from purejaxppo.util.errors import name_of
 from purejaxppo.util.storage import LOCK, UNFINISHED, PathLike, local_path, read_json
 
 CHECKPOINTS, CONFIG, METRICS, SWEEP = "checkpoints", "config.json", "metrics.csv", "sweep.json"
+TUNE = "tune.json"  # which a language model's run has in place of `CONFIG`
 _REQUIRED: dict[str, Any] = {  # in `config.json`
     **dict.fromkeys(("seed", "seeds", "num_envs", "num_steps", "total_timesteps"), int),
     "env": str,
@@ -123,7 +124,7 @@ def open_run(path: PathLike) -> RunFolder:
             f"{path} is a sweep, which keeps no agents. For a run of its best setting: "
             f"{train_best_command(Path(path))}"
         )
-    if Path(path, "tune.json").exists():
+    if Path(path, TUNE).exists():
         raise ValueError(f"{path} is a language model's run, which only resume and report take.")
     if not file.is_file():
         raise ValueError(f"{path} is not a run: there is no {file}.")
