@@ -42,14 +42,16 @@ class Classifier(Reward):
             check_fits(f"texts[{index}]", tokens, self.architecture.max_positions)
         return np.asarray(_scores(self, *padded(encoded)))
 
+    def choices(self) -> str:
+        return f"label {self.label}, with_prompt {self.with_prompt}"
+
     def check(self, corpus: Corpus) -> None:
         for row in corpus.rows:
             tokens = self._encode(row.columns["prompt"], "")
             check_fits(row.where, tokens, self.architecture.max_positions)
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
-        limit = self.architecture.max_positions
-        encode = self.replace(weights={})._encode  # type: ignore[attr-defined]  # with no tracers
+        encode, limit = self.without_arrays()._encode, self.architecture.max_positions
         return score_as_text(episodes, corpus, encode, _scores, self, limit)
 
     def _encode(self, prompt: Text, response: str) -> list[int]:

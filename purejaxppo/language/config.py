@@ -10,7 +10,7 @@ from purejaxppo.language.data import Row, read_prompts
 from purejaxppo.util.errors import unknown_name
 
 _FRACTION, _WEIGHT = checks.number(0, 1), checks.number(0)
-_LORA_RATE, _WHOLE_RATE = 1e-3, 1e-5
+_WHOLE_RATE = 1e-5
 check_rank = checks.optional(checks.whole(1, 4096))
 
 
@@ -22,11 +22,11 @@ def check_targets(name: str, value: Any) -> tuple[str, ...] | None:
     return tuple(map(str, value))
 
 
-def learning_rate_for(given: float | None, lora_rank: int | None) -> float:
+def learning_rate_for(given: float | None, lora_rank: int | None, lora_rate: float = 1e-3) -> float:
     """Return the learning rate, whose default depends on what is trained."""
     if given is not None:
         return float(_WEIGHT("learning_rate", given))
-    return _WHOLE_RATE if lora_rank is None else _LORA_RATE
+    return _WHOLE_RATE if lora_rank is None else lora_rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,7 +46,7 @@ class Config:
     temperature: float = traced(1.0, checks.positive, "of the policy and of the reference")
     missing_eos_penalty: float = traced(0.0, _WEIGHT, "taken from a response that doesn't end")
 
-    kl_coef: float = traced(0.05, _WEIGHT, "the weight of the KL from the reference")
+    kl_coef: float = traced(0.02, _WEIGHT, "the weight of the KL from the reference")
     kl_target: float | None = traced(None, checks.optional(checks.positive), "nats, to adapt it")
     kl_horizon: float = traced(10_000, checks.positive, "episodes, over which it adapts")
 
@@ -65,7 +65,7 @@ class Config:
     update_epochs: int = static(2, checks.count, "passes over each batch")
     num_minibatches: int = static(2, checks.count, "gradient steps in each pass")
     learning_rate: float | None = traced(
-        None, checks.optional(_WEIGHT), "Adam's (0.001 for an adapter, 1e-05 for all weights)"
+        None, checks.optional(_WEIGHT), "Adam's (0.002 for an adapter, 1e-05 for all weights)"
     )
     value_learning_rate: float = traced(1e-3, _WEIGHT, "Adam's, for the value head")
     anneal_lr: bool = static(True, checks.switch, "lower both rates linearly to 0")
@@ -114,7 +114,9 @@ class Config:
             name for name, x in SETTINGS.items() if x.metadata["traced"] and name not in unused
         ]
         found = {name: getattr(self, name) for name in names}
-        found["learning_rate"] = learning_rate_for(self.learning_rate, self.lora_rank)
+        found["learning_rate"] = learning_rate_for(
+            self.learning_rate, self.lora_rank, lora_rate=2e-3
+        )
         for name in hparams or ():
             if name in unused:
                 raise ValueError(f"hparams has {name}, which has no effect {unused[name]}.")

@@ -41,7 +41,8 @@ def finetune(
         key: One random key.
         epochs: The number of passes over the data.
         batch_size: The number of rows in each gradient step.
-        learning_rate: Adam's, which falls linearly to 0. Its default is as in `Config`.
+        learning_rate: Adam's, which falls linearly to 0. By default it is 1e-3 for an adapter,
+            and 1e-5 for all the weights.
         lora_rank: As in `Config`.
         lora_targets: As in `Config`.
         progress: Whether to show a bar with the loss.

@@ -89,7 +89,7 @@ class LanguageRewardModel(Reward):
         tokenizer, limit = self.backbone.tokenizer, self.backbone.architecture.max_positions
         length = episodes.prompt.shape[1] + episodes.response.shape[1]
         if tokenizer != corpus.tokenizer or length >= limit:
-            encode = jax.tree.map(lambda _: None, self)._encode  # with no tracers
+            encode = self.without_arrays()._encode
             return score_as_text(episodes, corpus, encode, _scores, self, limit)
         return _score_tokens(self, episodes)
 

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +37,23 @@ class Reward(ABC):
     def check(self, corpus: Corpus) -> None:  # noqa: B027
         """Raise `ValueError` before training starts if this reward can't score these prompts."""
 
+    def choices(self) -> str:
+        """Name what decides the scores besides the arrays. A resume must have the same."""
+        return ""
+
+    def without_arrays(self) -> Self:
+        """Return a copy that a function on the host can close over, as it holds no tracers."""
+        copy: Self = jax.tree.map(lambda _: None, self)
+        return copy
+
 
 @struct.dataclass
 class TextReward(Reward):
     function: Callable[..., Any] = struct.field(pytree_node=False)
     columns: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def choices(self) -> str:
+        return name_of(self.function)
 
     def check(self, corpus: Corpus) -> None:
         for row in corpus.rows:
@@ -77,6 +89,9 @@ class TextReward(Reward):
 class TokenReward(Reward):
     function: Callable[..., Any] = struct.field(pytree_node=False)
     arguments: tuple[Any, ...]
+
+    def choices(self) -> str:
+        return name_of(self.function)
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         scores = jnp.asarray(self.function(episodes, *self.arguments), jnp.float32)

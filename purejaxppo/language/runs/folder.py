@@ -39,8 +39,8 @@ def as_json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 
 def create(folder: Path, config: Config, record: Mapping[str, Any]) -> None:
-    write_json(folder / RECORD, "tune", record)
     write_bytes(folder / PROMPTS, prompts_file(config))
+    write_json(folder / RECORD, "tune", record)  # last, as it is what makes the folder a run
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from purejaxppo.language.runs import folder as files
 from purejaxppo.language.runs.folder import Arrays
 from purejaxppo.language.train import Tuner, TuningState, check_config
 from purejaxppo.runs.store.folder import check_is_free
-from purejaxppo.util.errors import name_of
 from purejaxppo.util.signals import deferred, unsaved_work
 from purejaxppo.util.storage import LOCK, PathLike, local_path, open_locked, write_bytes
 
@@ -160,15 +159,13 @@ class TuningRun:
         return len(self._history)
 
     def _record(self) -> dict[str, Any]:
-        function = getattr(self._reward, "function", None)
-        choices = [getattr(self._reward, name, None) for name in ("label", "with_prompt")]
         return {
             "settings": json.loads(json.dumps(self._config.settings())),
             "seed": self._seed,
             "digests": {
                 "prompts": hashlib.sha256(files.prompts_file(self._config)).hexdigest(),
                 "model": _digest(self._model, self._model.tokenizer.digest),
-                "reward": _digest(self._reward, repr([function and name_of(function), *choices])),
+                "reward": _digest(self._reward, self._reward.choices()),
             },
         }
 
