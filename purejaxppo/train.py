@@ -23,7 +23,7 @@ from purejaxppo.extensions.chain import Extensions, Hooks
 from purejaxppo.loop.evaluation import evaluate_policy
 from purejaxppo.loop.matches import evaluation_env, play_match
 from purejaxppo.loop.progress import scan_with_progress
-from purejaxppo.loop.resets import drop_lost_episodes, stagger_resets
+from purejaxppo.loop.resets import cut_episodes, drop_lost_episodes
 from purejaxppo.loop.rollout import make_batch, normalize_rewards
 from purejaxppo.loop.setup import Setup
 from purejaxppo.loop.validation import check_can_run, check_same_parts, static
@@ -137,8 +137,8 @@ class Trainer:
         # 2. Collect a rollout.
         policy = self.setup.training_policy(state)
         collected = algorithm.collect(state, policy, rollout_key)
-        if config.stagger_resets:
-            collected = stagger_resets(self.setup, state, collected, rollout_key)
+        if config.stagger_resets or config.training_time_limit:
+            collected = cut_episodes(self.setup, state, collected, rollout_key)
         rollout = collected.rollout
 
         # 3. Log its episodes, and normalise its rewards. In the rollouts after an outlier reward,

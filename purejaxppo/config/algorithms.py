@@ -127,7 +127,8 @@ class REINFORCE(AlgorithmSettings):
     has_critic = False
     resets_every_update = True
     ignores = (
-        *A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation", "stagger_resets"
+        *A2C.ignores, "advantage", "gae_lambda", "vf_coef", "bootstrap_truncation",
+        "stagger_resets", "training_time_limit",
     )  # fmt: skip
 
 

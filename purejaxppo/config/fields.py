@@ -86,6 +86,9 @@ class Config:
     start_lifetime: int | None = static(
         None, checks.optional(checks.count), "steps until a kept start is replaced"
     )
+    training_time_limit: int | None = static(
+        None, checks.optional(checks.count), "steps after which training truncates an episode"
+    )
     opponents: Any = static(None, check_opponents, "past_selves, or none", text.NAME_OR_NONE)
     teams: Any = static(None, check_teams, "the agents of each team, by pattern", text.TABLE)
     total_timesteps: int = static(500_000, checks.timesteps, "environment steps for each agent")

@@ -1,4 +1,4 @@
-"""Other ways to start an episode: from a pool, by `stagger_resets`, or after a resume."""
+"""Other ways to start an episode: from a pool, by cutting the last one short, or after a resume."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from jax import Array
 
 from purejaxppo.agent.policy import Policy
 from purejaxppo.core.carries import repeated, reset_where
-from purejaxppo.core.types import TrainState
+from purejaxppo.core.types import Rollout, TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.pools import KeptPool, Pool
 from purejaxppo.loop.rollout import Collected, collect_rollout, empty_log
@@ -51,21 +51,17 @@ def drop_lost_episodes(setup: Setup, state: TrainState) -> TrainState:
     return state.replace(envs=envs, episodes=log, carry=carry, extensions=extensions)
 
 
-def stagger_resets(setup: Setup, state: TrainState, collected: Collected, key: Array) -> Collected:
-    """Truncate and reset the environments that are due at this update. Each is due at most once.
-
-    This spreads the environments over the length of an episode. Without it, where all episodes last
-    to the time limit, every rollout shows the same stretch of each, and the networks forget the
-    other stretches before they come round again.
-    """
+def cut_episodes(setup: Setup, state: TrainState, collected: Collected, key: Array) -> Collected:
+    """After a rollout, truncate and reset as `training_time_limit` and `stagger_resets` ask."""
     config, env, envs, rollout = setup.config, setup.env, collected.envs, collected.rollout
-    assert env.time_limit
-    rollouts_per_episode = -(-env.time_limit // config.num_steps)
-    due_at = np.arange(config.num_envs) * rollouts_per_episode // config.num_envs
-    is_due = replica_rows(jnp.asarray(due_at)) == state.update_index + 1
-    rows = jnp.repeat(is_due, env.agents)
+    at_limit = staggered = jnp.zeros_like(rollout.ended[-1])
+    if config.training_time_limit:
+        at_limit = _lengths_after(rollout, state.episodes.lengths) >= config.training_time_limit
+    if config.stagger_resets:
+        staggered = jnp.repeat(_turns_to_be_cut(setup) == state.update_index + 1, env.agents)
+    rows = at_limit | staggered
 
-    # With a key of its own, the rollout's random numbers stay those of an unstaggered run.
+    # With a key of its own, the rollout's random numbers stay those of a run without cuts.
     keys = jax.random.split(jax.random.fold_in(key, 2), len(rows))
     if setup.pool and isinstance(setup.pool.under(state.env_params), KeptPool):
         fresh = env.started(envs.pool.ready, keys, state.env_params)
@@ -73,8 +69,30 @@ def stagger_resets(setup: Setup, state: TrainState, collected: Collected, key: A
         fresh = env.reset(keys, state.env_params)
     choose = jax.vmap(optax.tree.where)
     obs, delayed = choose(rows, (fresh.obs, fresh.delayed), (envs.obs, envs.delayed))
-    envs = envs._replace(obs=obs, state=choose(is_due, fresh.state, envs.state), delayed=delayed)
-    cut = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
-    rollout = rollout._replace(truncated=rollout.truncated | cut, cut=cut)
+    env_state = choose(rows[:: env.agents], fresh.state, envs.state)
+    envs = envs._replace(obs=obs, state=env_state, delayed=delayed)
+    ends = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
+    rollout = rollout._replace(truncated=rollout.truncated | ends, cut=ends & ~at_limit)
     carry = reset_where(rows, collected.carry, setup.network.initial_carry())
     return Collected(envs, carry, rollout)
+
+
+def _lengths_after(rollout: Rollout, before: Array) -> Array:
+    """Return the steps so far of each episode that is under way at the end of the rollout."""
+    since_last_end = rollout.ended[::-1].argmax(0)
+    return jnp.where(rollout.ended.any(0), since_last_end, before + len(rollout.ended))
+
+
+def _turns_to_be_cut(setup: Setup) -> Array:
+    """Return the number of rollouts after which `stagger_resets` cuts each environment, once.
+
+    This spreads the environments over the length of an episode. Without it, where all episodes last
+    to the time limit, every rollout shows the same stretch of each, and the networks forget the
+    other stretches before they come round again.
+    """
+    config = setup.config
+    limit = min(x for x in (setup.env.time_limit, config.training_time_limit) if x)
+    rollouts_per_episode = -(-limit // config.num_steps)
+    turns = np.arange(config.num_envs) * rollouts_per_episode // config.num_envs
+    mine: Array = replica_rows(jnp.asarray(turns))
+    return mine

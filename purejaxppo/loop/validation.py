@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from purejaxppo.config import Config, PastSelves, built_in_name, part_settings, traced_checks
+from purejaxppo.config.extensions import having_hook
 from purejaxppo.core.types import TrainState
 from purejaxppo.envs import EnvSpec
 from purejaxppo.envs.sim_to_real import delay_range
@@ -44,6 +45,16 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
         raise ValueError(
             "stagger_resets=True is for JAX environments with a time limit, such as "
             "max_steps_in_episode. Set it to False."
+        )
+    if config.training_time_limit and (env.on_host or env.is_game or config.opponents):
+        raise ValueError(
+            "training_time_limit is for JAX environments, and not for games or opponents. Leave "
+            "it out."
+        )
+    if config.training_time_limit and having_hook(config.extensions, "at_reset"):
+        raise ValueError(
+            "An episode that training_time_limit starts would skip the extension's at_reset. Lower "
+            "the environment's own time limit instead."
         )
     if env.hides_information and built_in_name("advantage", config.advantage) == "n_step":
         refuse_if_new(

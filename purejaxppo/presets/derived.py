@@ -69,7 +69,8 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "clip_eps": brax["clipping_epsilon"],
         "ent_coef": brax["entropy_cost"],
         "vf_coef": brax["vf_loss_coefficient"] / 2,  # Brax halves the squared error too
-        "max_grad_norm": brax.get("max_grad_norm") or math.inf,
+        # Brax may have none. But it normalises each minibatch's advantages, which bounds a step.
+        "max_grad_norm": brax.get("max_grad_norm") or 1.0,
         "normalize_advantages": brax["normalize_advantage"],
         "recompute_advantages": True,  # Brax does, in every minibatch
         "normalize_obs": brax["normalize_observations"],
@@ -81,8 +82,10 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "initial_std": math.log(2),  # the softplus of 0
         "stagger_resets": True,  # Brax has none, but it only spreads the episodes out
     }
-    if brax["num_resets_per_eval"]:  # then Brax draws new starts for each round
-        settings["start_lifetime"] = updates // rounds * unrolls * brax["unroll_length"]
+    if brax["num_resets_per_eval"]:  # then each round cuts every episode, and draws new starts
+        settings["start_lifetime"] = steps = updates // rounds * unrolls * brax["unroll_length"]
+        if steps * repeat < brax["episode_length"]:
+            settings["training_time_limit"] = steps
     if repeat != default_repeat:
         settings["env_kwargs"] = {"action_repeat": repeat}
     return settings

@@ -58,10 +58,12 @@ def test_each_setting_is_translated():
         **{"recompute_advantages": True},
     }
     # Six rounds, each of which needs 1,388.9 updates of 120 steps.
-    rounds = {"num_evals": 3, "num_resets_per_eval": 3}
+    rounds = {"num_evals": 3, "num_resets_per_eval": 3, "episode_length": 1000}
     assert from_brax(THEIRS | rounds)["total_timesteps"] == 6 * 1389 * 120
     assert from_brax(THEIRS | rounds)["start_lifetime"] == 1389 * 15
-    assert from_brax(THEIRS)["max_grad_norm"] == math.inf
+    assert "training_time_limit" not in from_brax(THEIRS | rounds)
+    assert from_brax(THEIRS | rounds | {"num_timesteps": 1440})["training_time_limit"] == 2 * 15
+    assert from_brax(THEIRS)["max_grad_norm"] == 1
     assert "env_kwargs" not in from_brax(THEIRS | given, default_repeat=4)
 
 
