@@ -27,6 +27,7 @@ class Run(NamedTuple):
     algorithm: str = "ppo"
     seed: int = 2041
     without: str = ""  # a name in `REMOVALS`
+    recomputes: bool = False  # whether to add `recompute_advantages`
 
 
 _PRESETS = [
@@ -72,6 +73,11 @@ ABLATIONS = {
         ("Breakout-MinAtar", 5, "weight decay"),
         ("craftax/Craftax-Classic-Symbolic-v1", 3, "weight decay"),
     ]
+}
+
+RECOMPUTED = {
+    f"{game}-MinAtar": Run(f"{game}-MinAtar", 4, seed=2043, recomputes=True)
+    for game in ("Breakout", "SpaceInvaders", "Freeway")
 }
 
 _SHORT_RUN = Config(
@@ -127,7 +133,7 @@ GAMES = {
 def _trained(run: Run, options: Options) -> Path:
     """Return the run's folder, after training or resuming it. So a command can be stopped."""
     config = preset(run.env, run.algorithm).replace(**REMOVALS.get(run.without, {}))
-    config = shortened(config, options.length)
+    config = shortened(config.replace(recompute_advantages=run.recomputes), options.length)
     name = f"{run.env}-{run.algorithm}-{run.seed}-{config.total_timesteps}-{run.without}"
     folder = OUTPUT_FOLDER / "runs" / name.replace("/", "-").rstrip("-")
     if not (folder / "config.json").exists():
@@ -236,6 +242,7 @@ EXPERIMENTS = {
     "presets": Experiment("Environment", PRESETS, score, partial(draw_curves, PRESETS)),
     "family": Experiment("Preset", FAMILY, score, partial(draw_curves, FAMILY, xscale="log")),
     "ablations": Experiment("Preset", ABLATIONS, score),
+    "recomputed": Experiment("Preset, with `recompute_advantages`", RECOMPUTED, score),
     "changes": Experiment("Change", CHANGES, change),
     "games": Experiment("Environment", GAMES, game),
 }
