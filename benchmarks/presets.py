@@ -46,7 +46,7 @@ _PRESETS = [
     Run("playground/PendulumSwingup", 16, "45"),
     Run("brax/ant", 8, "7,091"),
     Run("craftax/Craftax-Classic-Symbolic-v1", 8, "10.4"),
-    Run("xminigrid/MiniGrid-DoorKey-6x6", 8),
+    Run("xminigrid/MiniGrid-DoorKey-6x6", 16),
     Run("gymnasium/LunarLander-v3", 8),
 ]
 PRESETS = {run.env: run for run in _PRESETS}

@@ -19,7 +19,7 @@ from benchmarks.contenders import brax_ppo
 from benchmarks.harness import Experiment, Options, joined, timed
 from benchmarks.meshes import stand_in_meshes
 from benchmarks.pages import Row
-from purejaxppo import Config, make_trainer
+from purejaxppo import Config, Policy, make_trainer
 from purejaxppo.presets.derived import for_playground
 
 _FIRST_SEED = 2040
@@ -39,7 +39,8 @@ class Curve(NamedTuple):
     """One seed's run, in rounds of equal length."""
 
     seconds: list[float]  # that each round took
-    returns: list[float]  # after each round
+    returns: list[float]  # of greedy actions, after each round
+    sampled: float  # the return of sampled actions, at the end
 
 
 _SMALL = ("CartpoleBalance", "CartpoleSwingup", "FingerSpin", "ReacherEasy")
@@ -62,19 +63,27 @@ def _arguments(task: Task, length: float) -> dict[str, Any]:
     return arguments | {"num_timesteps": round(length * arguments["num_timesteps"])}
 
 
-def _scorer(env: Any, steps: int, act: Callable[[Any, Any], jax.Array]) -> Callable[[Any], Any]:
-    """Return a function from an agent to its mean return, where `act(agent, obs)` is greedy."""
+def _scorer(env: Any, steps: int, act: Callable[..., jax.Array]) -> Callable[..., Curve]:
+    """Return `curve(seconds, agents)`. `act(agent, obs, key)` is greedy if the key is `None`."""
 
-    def episode(agent: Any, key: jax.Array) -> jax.Array:
-        def step(carry: Any, _: None) -> Any:
+    def episode(agent: Any, is_greedy: jax.Array, key: jax.Array) -> jax.Array:
+        def step(carry: Any, noise: jax.Array) -> Any:
             state, is_going = carry
-            state = env.step(state, act(agent, state.obs))
+            actions = (act(agent, state.obs, x) for x in (None, noise))
+            state = env.step(state, jnp.where(is_greedy, *actions))
             return (state, is_going & (state.done == 0)), jnp.where(is_going, state.reward, 0)
 
-        return jax.lax.scan(step, (env.reset(key), True), length=steps)[1].sum()
+        noise = jax.random.split(jax.random.fold_in(key, 2**20), steps)
+        return jax.lax.scan(step, (env.reset(key), True), noise)[1].sum()
 
     keys = jax.random.split(jax.random.key(1), _EPISODES)
-    return jax.jit(lambda agent: jax.vmap(episode, (None, 0))(agent, keys).mean())
+    play = jax.jit(jax.vmap(episode, (None, None, 0)))
+
+    def curve(seconds: list[float], agents: list[Any]) -> Curve:
+        greedy = [float(play(agent, True, keys).mean()) for agent in agents]
+        return Curve(seconds, greedy, float(play(agents[-1], False, keys).mean()))
+
+    return curve
 
 
 def _curves_of_brax(task: Task, env: Any, arguments: dict[str, Any]) -> list[Curve]:
@@ -100,11 +109,11 @@ def _curves_of_brax(task: Task, env: Any, arguments: dict[str, Any]) -> list[Cur
         seconds[0] = statistics.median(seconds[1:])  # its first round also compiles
         runs.append((seconds, agents[1:]))
 
-    def act(params: Any, obs: Any) -> jax.Array:
-        return make_policy(params, deterministic=True)(obs, jax.random.PRNGKey(0))[0]
+    def act(params: Any, obs: Any, key: jax.Array | None) -> jax.Array:
+        return make_policy(params, deterministic=key is None)(obs, key)[0]
 
-    score = _scorer(env, arguments["episode_length"], act)
-    return [Curve(seconds, [float(score(x)) for x in agents]) for seconds, agents in runs]
+    curve = _scorer(env, arguments["episode_length"], act)
+    return [curve(*run) for run in runs]
 
 
 def _our_curves(task: Task, env: Any, arguments: dict[str, Any]) -> tuple[list[Curve], int]:
@@ -114,15 +123,15 @@ def _our_curves(task: Task, env: Any, arguments: dict[str, Any]) -> tuple[list[C
     init = jax.jit(trainer.init)
     advance = jax.jit(lambda state: trainer.run(state, config.num_updates // rounds).state)
     advance = advance.lower(init(jax.random.key(0))).compile()
-    score = _scorer(env, arguments["episode_length"], lambda policy, obs: policy.act(obs))
+    curve = _scorer(env, arguments["episode_length"], Policy.act)
     curves = []
     for seed in range(task.seeds):
-        state, curve = init(jax.random.key(_FIRST_SEED + seed)), Curve([], [])
+        state, times, policies = init(jax.random.key(_FIRST_SEED + seed)), [], []
         for _ in range(rounds):
             seconds, state = timed(partial(advance, state))
-            curve.seconds.append(seconds)
-            curve.returns.append(float(score(trainer.policy(state))))
-        curves.append(curve)
+            times.append(seconds)
+            policies.append(trainer.policy(state))
+        curves.append(curve(times, policies))
     return curves, config.total_timesteps
 
 
@@ -146,6 +155,9 @@ def beside_brax(task: Task, options: Options) -> Row:
         "Our return, by round": joined(returns["Ours"].mean(0), style, ", "),
         "Brax's": joined(returns["Brax"].mean(0), style, ", "),
         "Worst seeds": joined([x[:, -1].min() for x in returns.values()], style),
+        "Sampled, at the end": joined(
+            [np.mean([x.sampled for x in runs]) for runs in curves.values()], style
+        ),
         "The run, s": joined([x[-1] for x in elapsed.values()], ".0f"),
         "Ours to Brax's last return, s": (
             f"{elapsed['Ours'][is_level.argmax()]:.0f}" if is_level.any() else "not reached"
