@@ -15,7 +15,7 @@ from purejaxppo.language.models.architectures import Architecture, read_architec
 from purejaxppo.language.models.layers import Weights
 from purejaxppo.language.models.tokenizer import Tokenizer
 from purejaxppo.language.models.weights import read_weights
-from purejaxppo.language.retokenizing import check_fits, score_as_text
+from purejaxppo.language.retokenizing import check_fits, check_has_room, score_as_text
 from purejaxppo.language.rewards import Corpus, Reward
 from purejaxppo.util.errors import blamed_on, unknown_name
 from purejaxppo.util.storage import PathLike
@@ -43,12 +43,10 @@ class Classifier(Reward):
         return np.asarray(_scores(self, *padded(encoded)))
 
     def choices(self) -> str:
-        return f"label {self.label}, with_prompt {self.with_prompt}"
+        return f"label {self.label}, with_prompt {self.with_prompt}, {self.tokenizer.digest}"
 
-    def check(self, corpus: Corpus) -> None:
-        for row in corpus.rows:
-            tokens = self._encode(row.columns["prompt"], "")
-            check_fits(row.where, tokens, self.architecture.max_positions)
+    def check(self, corpus: Corpus, response_length: int) -> None:
+        check_has_room(corpus, self._encode, response_length, self.architecture.max_positions)
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         encode, limit = self.without_arrays()._encode, self.architecture.max_positions

@@ -44,10 +44,11 @@ def read_demonstrations(source: Any) -> list[Row]:
                     'it must have exactly one of "text", "messages" and "completion", but its keys '
                     f"are {list(value)}."
                 )
+            if layouts != ["text"] and value.get("label") == 0:  # as in TRL's unpaired preferences
+                raise ValueError('its "label" is false, so it is no demonstration. Remove it.')
             if layouts == ["completion"]:
-                if value.get("label") is False:  # as in TRL's unpaired preferences
-                    raise ValueError('its "label" is false, so it is no demonstration. Remove it.')
                 prompt = _prompt(value)
+                _check_is_not_repeated(prompt, {"completion": value["completion"]})
                 columns = {"prompt": prompt, "text": _joined(prompt, value, "completion")}
             else:
                 columns = {"prompt": None, "text": _text(value, layouts[0])}
@@ -70,7 +71,13 @@ def read_preferences(source: Any) -> list[Row]:
             # Some data sets repeat the first message of whole conversations as a string.
             if "prompt" in value and not _opens_with(pair["chosen"], value["prompt"]):
                 prompt = _prompt(value)
+                _check_is_not_repeated(prompt, pair)
                 pair = {name: _joined(prompt, value, name) for name in pair}
+            elif not _start_alike(pair["chosen"], pair["rejected"]):
+                raise ValueError(
+                    '"chosen" and "rejected" don\'t start with the same prompt, so it needs a '
+                    f'"prompt" that they follow. Its keys are {list(value)}.'
+                )
             for text in pair.values():
                 _check_has_reply(text)
         rows.append(Row(where, {"prompt": prompt, **pair}))
@@ -92,6 +99,13 @@ def _values(name: str, source: Any, takes_plain_text: bool = False) -> list[tupl
         raise ValueError(f"{name} must be a file's path or a list, not {type(source).__name__}.")
     if not values:
         raise ValueError(f"There are no {name} in {source}.")
+    for where, value in values:
+        for column in ("tools", "chat_template_kwargs"):  # which TRL gives to the template
+            if isinstance(value, Mapping) and value.get(column):
+                raise ValueError(
+                    f'{where}: "{column}" is not supported. Apply the chat template yourself, and '
+                    "give strings."
+                )
     return values
 
 
@@ -179,8 +193,29 @@ def _joined(prompt: Text, columns: Mapping[str, Any], name: str) -> Text:
     if isinstance(prompt, str) and isinstance(rest, str):
         return prompt + rest
     if isinstance(prompt, list) and isinstance(rest, list):
-        return prompt + rest
+        if not any(message["role"] == "assistant" for message in rest):
+            raise ValueError(f'its "{name}" has no message whose role is "assistant".')
+        return rest if rest[: len(prompt)] == prompt else prompt + rest
     raise ValueError(f'"prompt" and "{name}" must both be strings, or both lists of messages.')
+
+
+def _check_is_not_repeated(prompt: Text, answers: Mapping[str, Any]) -> None:
+    """Refuse strings that might be whole texts, or might be answers that echo the prompt."""
+    if not isinstance(prompt, str):
+        return
+    if all(isinstance(x, str) and x.startswith(prompt) for x in answers.values()):
+        raise ValueError(
+            f'its "{next(iter(answers))}" starts with its "prompt", which would then come twice. '
+            "Give only what follows the prompt."
+        )
+
+
+def _start_alike(chosen: Text, rejected: Text) -> bool:
+    """Say whether two strings start the same, or two conversations up to the assistant's turn."""
+    if isinstance(chosen, str) or isinstance(rejected, str):
+        return chosen[:1] == rejected[:1]
+    first_difference = next((x for x in zip(chosen, rejected, strict=False) if x[0] != x[1]), ())
+    return all(message["role"] == "assistant" for message in first_difference)
 
 
 def _opens_with(text: Text, prompt: Any) -> bool:

@@ -87,6 +87,7 @@ def encode_demonstration(model: Model, row: Row) -> tuple[list[int], np.ndarray]
     with blamed_on(row.where):
         tokens = encode_whole(tokenizer, text)
         supervised.check_length(tokens, model)
+        supervised.check_boundary(tokenizer, prompt, tokens)
         is_learned = np.zeros(len(tokens), bool)
         if isinstance(text, str):
             is_learned[shared_length(tokens, tokenizer.encode(prompt or "")) :] = True

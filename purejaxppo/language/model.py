@@ -125,6 +125,11 @@ class Model:
         return self.with_params(state.params["policy"])
 
     def with_params(self, params: Weights) -> "Model":
+        if not all(jnp.isfinite(x).all() for x in params.values()):
+            raise ValueError(
+                "Training has made the weights NaN or infinite. Use a lower learning_rate, and a "
+                "temperature above 0."
+            )
         return self.replace(weights=adapters.merged(self.weights, params))  # type: ignore[attr-defined]
 
     def save(self, folder: PathLike) -> Path:

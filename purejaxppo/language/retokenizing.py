@@ -15,6 +15,7 @@ from jax import Array
 from purejaxppo.language.data import Text
 from purejaxppo.language.episodes import Episodes, padded, response_texts
 from purejaxppo.language.rewards import Corpus, on_host
+from purejaxppo.util.errors import blamed_on
 
 Scorer = Callable[[Any, Array, Array], Array]  # from a model, tokens and their mask to `[batch]`
 
@@ -48,11 +49,21 @@ def score_as_text(
     return scores
 
 
+def check_has_room(
+    corpus: Corpus, encode: Callable[[Text, str], list[int]], response_length: int, limit: int
+) -> None:
+    """Refuse a prompt that leaves the reward fewer tokens than a response has for the policy."""
+    for row in corpus.rows:
+        with blamed_on(row.where):
+            tokens = encode(row.columns["prompt"], "") + [0] * response_length
+        check_fits(f"{row.where}, with a response,", tokens, limit)
+
+
 def check_fits(what: str, tokens: list[int], limit: int) -> None:
     if len(tokens) > limit:
         raise ValueError(
             f"{what} is {len(tokens):,} of the reward's tokens, and it reads only {limit:,}. "
-            "Nothing is cut off, so shorten the prompt or response_length."
+            "Nothing is cut off, so start again with a shorter prompt or response_length."
         )
 
 

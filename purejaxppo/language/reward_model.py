@@ -27,7 +27,7 @@ from purejaxppo.language.model import (
 from purejaxppo.language.models import decoder, files
 from purejaxppo.language.models.layers import Weights
 from purejaxppo.language.models.weights import write_decoder
-from purejaxppo.language.retokenizing import check_fits, score_as_text
+from purejaxppo.language.retokenizing import check_fits, check_has_room, score_as_text
 from purejaxppo.language.rewards import Corpus, Reward
 from purejaxppo.language.supervised import encode_whole, shared_length
 from purejaxppo.util.errors import blamed_on
@@ -81,9 +81,18 @@ class LanguageRewardModel(Reward):
             "label2id": {"LABEL_0": 0},
             OFFSET: float(self.offset),
         }
+        if config.get("pad_token_id") in model.tokenizer.eos_ids:
+            config["pad_token_id"] = None  # or transformers would score the token before EOS
         weights = {name: x for name, x in model.weights.items() if name != "lm_head.weight"}
         weights["score.weight"] = self.head[None]
         return write_decoder(folder, model.architecture, weights, config, model.tokenizer)
+
+    def choices(self) -> str:
+        return self.backbone.config_json + self.backbone.tokenizer.digest
+
+    def check(self, corpus: Corpus, response_length: int) -> None:
+        limit = self.backbone.architecture.max_positions
+        check_has_room(corpus, self._encode, response_length, limit)
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         tokenizer, limit = self.backbone.tokenizer, self.backbone.architecture.max_positions
@@ -220,6 +229,8 @@ def _encode_pair(model: Model, row: Row) -> _Pair:
         supervised.check_length(max(chosen, rejected, key=len), model)
         if prompt is None and not isinstance(row.columns["chosen"], str):
             prompt = row.columns["chosen"][:-1]
+        supervised.check_boundary(tokenizer, prompt, chosen)
+        # With no prompt, it is whatever both texts start with, short of the EOS.
         start = rejected[:-1] if prompt is None else tokenizer.encode(prompt, for_reply=True)
     return _Pair(chosen, rejected, max(shared_length(chosen, start), 1))
 

@@ -1,8 +1,9 @@
 """What every reward provides, and rewards from a user's function of text or of tokens."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from inspect import Parameter, signature
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,6 +16,8 @@ from purejaxppo.language.data import Row
 from purejaxppo.language.episodes import Episodes, response_texts
 from purejaxppo.language.models.tokenizer import Tokenizer
 from purejaxppo.util.errors import name_of, summarize
+
+_TEXTS = ("prompts", "responses", "completions")  # a reward's parameters that aren't columns
 
 
 class Corpus(NamedTuple):
@@ -34,7 +37,7 @@ class Reward(ABC):
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         """Return `[batch]` scores. This is called both inside and outside `jit`."""
 
-    def check(self, corpus: Corpus) -> None:  # noqa: B027
+    def check(self, corpus: Corpus, response_length: int) -> None:  # noqa: B027
         """Raise `ValueError` before training starts if this reward can't score these prompts."""
 
     def choices(self) -> str:
@@ -50,33 +53,68 @@ class Reward(ABC):
 @struct.dataclass
 class TextReward(Reward):
     function: Callable[..., Any] = struct.field(pytree_node=False)
-    columns: tuple[str, ...] = struct.field(pytree_node=False)
 
     def choices(self) -> str:
         return name_of(self.function)
 
-    def check(self, corpus: Corpus) -> None:
+    def check(self, corpus: Corpus, response_length: int) -> None:
+        name, (by_place, by_name) = name_of(self.function), self._parameters()
+        if columns := [x.name for x in by_place if x.name in _further_columns(corpus)]:
+            raise ValueError(
+                f"The reward {name} would get the prompts or the responses as {columns[0]!r}, "
+                "which is also a column. Call its parameters prompts and responses."
+            )
+        needed = [x.name for x in by_name if x.default is x.empty and x.name not in _TEXTS]
         for row in corpus.rows:
-            if missing := [name for name in self.columns if name not in row.columns]:
+            if missing := [x for x in needed if x not in row.columns]:
                 raise ValueError(
-                    f"{row.where}: it has no {missing[0]!r}, which the reward "
-                    f"{name_of(self.function)} takes. Its keys are {list(row.columns)}."
+                    f"{row.where}: it has no {missing[0]!r}, which the reward {name} takes. Its "
+                    f"keys are {list(row.columns)}."
                 )
+
+    def _parameters(self) -> tuple[list[Parameter], list[Parameter]]:
+        """Return the function's parameters that are filled by their place, and those by name."""
+        parameters = signature(self.function).parameters.values()
+        named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+        by_place = 0 if self._names_responses() else 2
+        return named[:by_place], named[by_place:]
+
+    def _names_responses(self) -> bool:
+        return bool(signature(self.function).parameters.keys() & {"responses", "completions"})
+
+    def _arguments(
+        self, corpus: Corpus, episodes: Episodes
+    ) -> tuple[list[Any], dict[str, list[Any]]]:
+        """Return the positional and keyword arguments, as copies that the function may change."""
+        rows = [deepcopy(row.columns) for row in corpus.rows_of(episodes)]
+        prompts = [row["prompt"] for row in rows]
+        responses = response_texts(episodes, corpus.tokenizer)
+        offered = {x: [row.get(x) for row in rows] for x in _further_columns(corpus)}
+        by_place = [] if self._names_responses() else [prompts, responses]
+        if not by_place:
+            offered["prompts"] = prompts
+        kinds = [x.kind for x in signature(self.function).parameters.values()]
+        wanted = [x.name for x in self._parameters()[1]]
+        wanted += list(offered) if Parameter.VAR_KEYWORD in kinds else []
+        completions = [  # in TRL's form
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, responses, strict=True)
+        ]
+        offered |= {"prompt": prompts, "responses": responses, "completions": completions}
+        return by_place, {x: offered[x] for x in wanted if x in offered}
 
     def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
         def call(episodes: Episodes) -> np.ndarray:
-            rows, name = corpus.rows_of(episodes), name_of(self.function)
-            prompts = [row.columns["prompt"] for row in rows]
-            columns = {x: [row.columns[x] for row in rows] for x in self.columns}
-            responses = response_texts(episodes, corpus.tokenizer)
+            count, name = len(episodes.prompt_index), name_of(self.function)
+            by_place, by_name = self._arguments(corpus, episodes)
             try:
-                result = self.function(prompts, responses, **columns)
+                result = self.function(*by_place, **by_name)
             except Exception as error:
                 raise ValueError(f"The reward {name} raised {summarize(error)}") from error
             scores = np.asarray(result)
-            if scores.shape != (len(rows),) or scores.dtype.kind not in "biuf":
+            if scores.shape != (count,) or scores.dtype.kind not in "biuf":
                 raise ValueError(
-                    f"The reward {name} must return one number for each of the {len(rows)} "
+                    f"The reward {name} must return one number for each of the {count} "
                     f"responses, but it returned {result!r:.200}."
                 )
             return scores.astype(np.float32)
@@ -109,7 +147,9 @@ def text_reward(function: Callable[..., Any]) -> Reward:
     Args:
         function: Takes `(prompts, responses)`, two lists, and returns a number for each response.
             Each prompt is a string or a list of messages, as the model was given it. A further
-            parameter without a default, such as `answer`, gets the prompts' column of that name.
+            parameter, such as `answer`, gets the prompts' column of that name, and `**kwargs` gets
+            the rest. If a parameter is called `responses`, or `completions` as in TRL, all are
+            filled by name. `completions` are lists of one message wherever the prompt is messages.
 
     Returns:
         The reward, to pass to `train`.
@@ -117,12 +157,9 @@ def text_reward(function: Callable[..., Any]) -> Reward:
     Examples:
         >>> def is_right(prompts, responses, answer):
         ...     return [x.strip() == y for x, y in zip(responses, answer)]
-        >>> language.text_reward(is_right).columns
-        ('answer',)
+        >>> reward = language.text_reward(is_right)
     """
-    parameters = inspect.signature(_callable(function)).parameters.values()
-    named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-    return TextReward(function, tuple(x.name for x in named[2:] if x.default is x.empty))
+    return TextReward(_callable(function))
 
 
 def token_reward(function: Callable[..., Any], *arguments: Any) -> Reward:
@@ -151,7 +188,7 @@ def check_reward(reward: Any) -> None:
 
 
 def checked_scores(scores: Array, episodes: Episodes, corpus: Corpus) -> Array:
-    """Stop the run if a score isn't finite. While all are, the host is not called."""
+    """Stop the run if a score isn't finite. Only then, or under `vmap`, is the host called."""
 
     def check(arguments: tuple[Any, Episodes]) -> Any:
         scores, episodes = np.asarray(arguments[0]), arguments[1]
@@ -179,6 +216,10 @@ def on_host(function: Callable[[Any], Any], result_shapes: Any, arrays: Any) -> 
     if _is_traced(arrays):
         return jax.pure_callback(function, result_shapes, arrays, vmap_method="sequential")
     return jax.tree.map(jnp.asarray, function(arrays))
+
+
+def _further_columns(corpus: Corpus) -> set[str]:
+    return {name for row in corpus.rows for name in row.columns} - {"prompt"}
 
 
 def _is_traced(arrays: Any) -> bool:

@@ -41,6 +41,17 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def check_boundary(tokenizer: Tokenizer, prompt: Text | None, whole: Sequence[int]) -> None:
+    """Refuse a prompt whose last space is a token of its own only until a word follows it."""
+    if isinstance(prompt, str) and prompt.endswith(" "):
+        alone = tokenizer.encode(prompt)
+        if shared_length(alone, whole) < len(alone):
+            raise ValueError(
+                "its prompt ends with a space, which the tokenizer joins to the next word. The "
+                "model would never learn what follows that prompt, so move the space after it."
+            )
+
+
 def check_length(tokens: Sequence[int], model: Model) -> None:
     if len(tokens) > (limit := model.architecture.max_positions):
         raise ValueError(

@@ -121,7 +121,7 @@ class Tuner:
         self.prompts = encode_prompts(
             *self.corpus, model.architecture.max_positions, config.response_length
         )
-        reward.check(self.corpus)
+        reward.check(self.corpus, config.response_length)
 
     def init(self, key: Array, model: Model, hparams: Mapping[str, Any] | None) -> TuningState:
         config = self.config

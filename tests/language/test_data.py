@@ -50,6 +50,7 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, message):
         {"prompt": [USER], "chosen": [REPLY], "rejected": [OTHER]},
         {"chosen": [USER, REPLY], "rejected": [USER, OTHER]},
         {"prompt": "It", "chosen": [USER, REPLY], "rejected": [USER, OTHER], "score": 3},
+        {"prompt": [USER], "chosen": [USER, REPLY], "rejected": [USER, OTHER]},
     ],
 )
 def test_the_layouts_of_preferences_agree(row):
@@ -65,6 +66,21 @@ def test_the_layouts_of_preferences_agree(row):
         (read_demonstrations, {"prompt": "It", "completion": " bad", "label": False}, "label"),
         (read_demonstrations, {"messages": [USER]}, "no reply"),
         (read_preferences, {"prompt": "It", "chosen": "a"}, 'no "rejected"'),
+        (read_demonstrations, {"messages": [USER, REPLY], "label": 0}, "label"),
+        (read_demonstrations, {"messages": [USER, REPLY], "tools": [{}]}, '"tools" is not'),
+        (read_demonstrations, {"prompt": "It", "completion": "It was"}, "come twice"),
+        (
+            read_demonstrations,
+            {"prompt": [USER, REPLY, USER], "completion": [REPLY | {"role": "Assistant"}]},
+            'whose role is "assistant"',
+        ),
+        (read_preferences, {"prompt": "It", "chosen": "It is", "rejected": "It was"}, "come twice"),
+        (read_preferences, {"question": "It", "chosen": "good", "rejected": "bad"}, "same prompt"),
+        (
+            read_preferences,
+            {"chosen": [USER, REPLY], "rejected": [USER | {"content": "The"}, OTHER]},
+            "same prompt",
+        ),
     ],
 )
 def test_a_row_in_no_layout_is_refused(read, row, message):

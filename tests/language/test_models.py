@@ -160,3 +160,17 @@ def test_a_classifier_needs_the_name_of_its_label(folders, classifier, tmp_path)
         language.load_classifier(folders["classifier"])
     with pytest.raises(ValueError, match="Did you mean 'POSITIVE'"):
         language.load_classifier(folders["classifier"], "positive")
+
+
+def test_weights_that_are_not_finite_are_refused(model):
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        model.with_params({"wte.weight": model.weights["wte.weight"] * np.nan})
+
+
+def test_a_template_may_mark_the_assistants_text_and_ask_if_the_date_is_known(tmp_path):
+    folder = write_model(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{%- generation -%} It {%- endgeneration %}"
+        "{% if strftime_now is defined %} good{% else %} was{% endif %}"
+    )
+    assert language.load(folder).encode([{"role": "user", "content": ""}]) == [2, 4]

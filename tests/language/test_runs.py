@@ -9,8 +9,8 @@ import pytest
 
 from purejaxppo import language
 from purejaxppo.cli import main
-from purejaxppo.language.runs.folder import read_checkpoint, read_metrics, read_record
-from tests.language.tiny import counts_good
+from purejaxppo.language.runs.folder import prompts_file, read_checkpoint, read_metrics, read_record
+from tests.language.tiny import counts_good, edit_config
 from tests.processes import ends, wait_for
 
 CONFIG = language.Config(
@@ -130,3 +130,15 @@ def test_a_stored_run_of_format_1_resumes(tmp_path):
     after, expected = read_metrics(stored / "run"), np.loadtxt(stored / "expected-kl.txt")
     assert after["kl"][:3].tolist() == before["kl"].tolist()
     np.testing.assert_allclose(after["kl"], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_half_created_run_starts_again_and_another_architecture_is_refused(folders, tmp_path):
+    source, run = shutil.copytree(folders["gpt2"], tmp_path / "model"), tmp_path / "run"
+    run.mkdir()
+    (run / "prompts.jsonl").write_bytes(prompts_file(CONFIG))
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        language.tune(CONFIG, language.load(source), failing_at(1, lambda: 1 / 0), run, resume=True)
+    edit_config(source, activation_function="relu")
+    with pytest.raises(ValueError, match="another model"):
+        language.tune(CONFIG, language.load(source), failing_at(0, None), run, resume=True)

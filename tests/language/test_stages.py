@@ -25,7 +25,6 @@ TURNS.append(says("assistant", "bad film"))
     [
         ({"text": "It was good"}, [2, 4, 5, EOS]),
         ({"prompt": "It was", "completion": " good"}, [5, EOS]),
-        ({"prompt": "It was ", "completion": "good"}, [5, EOS]),
         ({"prompt": "It was", "completion": " good</s>"}, [5, EOS]),
         ({"messages": TURNS}, [5, EOS, 6, 3, EOS]),
         ({"prompt": TURNS[:3], "completion": TURNS[3:]}, [6, 3, EOS]),
@@ -91,8 +90,16 @@ def test_held_out_rows_are_not_trained_on(model):
     """The labels are coin flips, which the model can only memorise."""
     rng = np.random.default_rng(0)
     texts = [[" ".join(rng.choice(WORDS, 6)) for _ in range(2)] for _ in range(120)]
-    rows = [{"chosen": x, "rejected": y} for x, y in texts]
+    rows = [{"chosen": f"It {x}", "rejected": f"It {y}"} for x, y in texts]
     options = {"held_out": 0.5, "epochs": 60, "learning_rate": 0.01, "lora_rank": None}
     _, metrics = language.fit_reward_model(model, rows, KEY, **options)
     assert metrics["loss"][-8:].mean() < 0.05
     assert 0.3 < metrics["held_out_accuracy"] < 0.7
+
+
+def test_a_prompt_that_ends_with_the_next_words_space_is_refused(model):
+    row = {"prompt": "It was ", "completion": "good"}
+    with pytest.raises(ValueError, match="ends with a space"):
+        language.finetune(model, [row], KEY)
+    with pytest.raises(ValueError, match="ends with a space"):
+        language.fit_reward_model(model, [row | {"chosen": "good", "rejected": "bad"}], KEY)

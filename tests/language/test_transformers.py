@@ -87,9 +87,10 @@ def test_a_tiny_classifier_agrees(tmp_path, model_type):
     np.testing.assert_allclose(classifier.score(texts), expected, atol=1e-6)
 
 
-def test_a_reward_model_loads_as_a_sequence_classifier(folders, tmp_path):
+def test_a_reward_model_loads_as_a_sequence_classifier(tmp_path):
+    padded_with_eos = write_model(tmp_path / "model", "qwen2", pad_token_id=0)
     rows = [{"prompt": "It was", "chosen": " good", "rejected": " bad"}] * 16
-    reward, _ = language.fit_reward_model(language.load(folders["qwen2"]), rows, KEY)
+    reward, _ = language.fit_reward_model(language.load(padded_with_eos), rows, KEY)
     oracle = theirs(reward.save(tmp_path / "reward"), "AutoModelForSequenceClassification")
     expected = logits_of(oracle, [2, 4, 5, 0]) + reward.offset
     np.testing.assert_allclose(reward.score(["It was"], [" good"]), expected, atol=1e-4)

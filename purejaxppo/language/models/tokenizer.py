@@ -1,8 +1,8 @@
 """Text to tokens and back, and chat templates."""
 
-import datetime
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -102,8 +102,11 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda x, **how: json.dumps(x, ensure_ascii=False, **how)
-        functions = {"raise_exception": _refuse, "strftime_now": _strftime_now}
-        return environment.from_string(source, functions | self._special_tokens)
+        # Transformers' own tags only mark the assistant's text, which we find without them.
+        source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
+        source = re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source)
+        # There is no `strftime_now`, as today's date would change the prompts of a resumed run.
+        return environment.from_string(source, {"raise_exception": _refuse} | self._special_tokens)
 
     def _render(self, messages: Messages, for_reply: bool) -> str:
         try:
@@ -116,7 +119,3 @@ class Tokenizer:
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(f"the model's chat template refuses it: {message}")
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.date.today().strftime(format)

@@ -11,6 +11,7 @@ import numpy as np
 from purejaxppo.language.config import Config
 from purejaxppo.runs.store.folder import TUNE
 from purejaxppo.util.storage import (
+    LOCK,
     DamagedError,
     read_json,
     read_npz,
@@ -41,6 +42,12 @@ def as_json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
 def create(folder: Path, config: Config, record: Mapping[str, Any]) -> None:
     write_bytes(folder / PROMPTS, prompts_file(config))
     write_json(folder / RECORD, "tune", record)  # last, as it is what makes the folder a run
+
+
+def is_half_created(folder: Path, config: Config) -> bool:
+    """Say whether the folder has only what a kill inside `create` leaves."""
+    has_those = {path.name for path in folder.glob("[!.]*")} - {LOCK} == {PROMPTS}
+    return has_those and (folder / PROMPTS).read_bytes() == prompts_file(config)
 
 
 def read_record(folder: Path) -> dict[str, Any]:

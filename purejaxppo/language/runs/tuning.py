@@ -79,7 +79,7 @@ class TuningRun:
         how = _how_to_resume(path, sources)
         if (path / files.RECORD).exists() and not resume:
             raise ValueError(f"{path} already has a run, which is never overwritten. {how}")
-        if not (path / files.RECORD).exists():
+        if not (path / files.RECORD).exists() and not files.is_half_created(path, self._config):
             check_is_free(path)
         path.mkdir(parents=True, exist_ok=True)
         with closing(open_locked(path / LOCK)):
@@ -164,7 +164,9 @@ class TuningRun:
             "seed": self._seed,
             "digests": {
                 "prompts": hashlib.sha256(files.prompts_file(self._config)).hexdigest(),
-                "model": _digest(self._model, self._model.tokenizer.digest),
+                "model": _digest(
+                    self._model, self._model.config_json + self._model.tokenizer.digest
+                ),
                 "reward": _digest(self._reward, self._reward.choices()),
             },
         }
