@@ -180,6 +180,7 @@ def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear")
     folders = [_trained(run, options) for run in cases.values()]
     figure = runs.plot(folders, labels=[run.algorithm for run in cases.values()])
     figure.axes[0].set_xscale(xscale)
+    figure.axes[0].xaxis.set_major_formatter("{x:,.0f}")  # our figures don't parse mathtext
     return figure
 
 
