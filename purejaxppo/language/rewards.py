@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
 from inspect import Parameter, signature
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +22,16 @@ from purejaxppo.util.errors import name_of, summarize
 _TEXTS = ("prompts", "responses", "completions")  # a reward's parameters that aren't columns
 
 
-class Corpus(NamedTuple):
+@dataclass(frozen=True)
+class Corpus:
     """What turns episodes back into text: the run's prompts, and the policy's tokenizer."""
 
     rows: Sequence[Row]
     tokenizer: Tokenizer
+
+    @cached_property
+    def further_columns(self) -> set[str]:
+        return {name for row in self.rows for name in row.columns} - {"prompt"}
 
     def rows_of(self, episodes: Episodes) -> list[Row]:
         return [self.rows[index] for index in np.asarray(episodes.prompt_index)]
@@ -59,7 +66,7 @@ class TextReward(Reward):
 
     def check(self, corpus: Corpus, response_length: int) -> None:
         name, (by_place, by_name) = name_of(self.function), self._parameters()
-        if columns := [x.name for x in by_place if x.name in _further_columns(corpus)]:
+        if columns := [x.name for x in by_place if x.name in corpus.further_columns]:
             raise ValueError(
                 f"The reward {name} would get the prompts or the responses as {columns[0]!r}, "
                 "which is also a column. Call its parameters prompts and responses."
@@ -89,7 +96,7 @@ class TextReward(Reward):
         rows = [deepcopy(row.columns) for row in corpus.rows_of(episodes)]
         prompts = [row["prompt"] for row in rows]
         responses = response_texts(episodes, corpus.tokenizer)
-        offered = {x: [row.get(x) for row in rows] for x in _further_columns(corpus)}
+        offered = {x: [row.get(x) for row in rows] for x in corpus.further_columns}
         by_place = [] if self._names_responses() else [prompts, responses]
         if not by_place:
             offered["prompts"] = prompts
@@ -216,10 +223,6 @@ def on_host(function: Callable[[Any], Any], result_shapes: Any, arrays: Any) -> 
     if _is_traced(arrays):
         return jax.pure_callback(function, result_shapes, arrays, vmap_method="sequential")
     return jax.tree.map(jnp.asarray, function(arrays))
-
-
-def _further_columns(corpus: Corpus) -> set[str]:
-    return {name for row in corpus.rows for name in row.columns} - {"prompt"}
 
 
 def _is_traced(arrays: Any) -> bool:

@@ -119,7 +119,10 @@ class Tuner:
             )
         self.config, self.corpus = config, Corpus(config.rows(), model.tokenizer)
         self.prompts = encode_prompts(
-            *self.corpus, model.architecture.max_positions, config.response_length
+            self.corpus.rows,
+            model.tokenizer,
+            model.architecture.max_positions,
+            config.response_length,
         )
         reward.check(self.corpus, config.response_length)
 
