@@ -4,8 +4,9 @@ from .episodes import Episodes
 from .finetuning import finetune
 from .model import Model, load
 from .reward_model import LanguageRewardModel, fit_reward_model, load_reward_model
-from .rewards import text_reward, token_reward
+from .rewards import token_reward
 from .runs.tuning import tune
+from .text_rewards import text_reward
 from .train import make_train
 
 __all__ = [

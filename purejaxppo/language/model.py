@@ -49,6 +49,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model: {self.architecture.model_type}, {count_in(self.weights):,} weights>"
 
+    def choices(self) -> str:
+        # What decides the outputs besides the weights. Its digest is stored, so it must not change.
+        return self.config_json + self.tokenizer.digest
+
     def generate(
         self,
         prompts: Any,

@@ -88,7 +88,7 @@ class LanguageRewardModel(Reward):
         return write_decoder(folder, model.architecture, weights, config, model.tokenizer)
 
     def choices(self) -> str:
-        return self.backbone.config_json + self.backbone.tokenizer.digest
+        return self.backbone.choices()
 
     def check(self, corpus: Corpus, response_length: int) -> None:
         limit = self.backbone.architecture.max_positions

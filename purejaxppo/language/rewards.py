@@ -1,11 +1,9 @@
-"""What every reward provides, and rewards from a user's function of text or of tokens."""
+"""What every reward provides, and the reward from a JAX function of tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from inspect import Parameter, signature
 from typing import Any, Self
 
 import jax
@@ -17,9 +15,7 @@ from jax import Array
 from purejaxppo.language.data import Row
 from purejaxppo.language.episodes import Episodes, response_texts
 from purejaxppo.language.models.tokenizer import Tokenizer
-from purejaxppo.util.errors import name_of, summarize
-
-_TEXTS = ("prompts", "responses", "completions")  # a reward's parameters that aren't columns
+from purejaxppo.util.errors import name_of
 
 
 @dataclass(frozen=True)
@@ -58,79 +54,6 @@ class Reward(ABC):
 
 
 @struct.dataclass
-class TextReward(Reward):
-    function: Callable[..., Any] = struct.field(pytree_node=False)
-
-    def choices(self) -> str:
-        return name_of(self.function)
-
-    def check(self, corpus: Corpus, response_length: int) -> None:
-        name, (by_place, by_name) = name_of(self.function), self._parameters()
-        if columns := [x.name for x in by_place if x.name in corpus.further_columns]:
-            raise ValueError(
-                f"The reward {name} would get the prompts or the responses as {columns[0]!r}, "
-                "which is also a column. Call its parameters prompts and responses."
-            )
-        needed = [x.name for x in by_name if x.default is x.empty and x.name not in _TEXTS]
-        for row in corpus.rows:
-            if missing := [x for x in needed if x not in row.columns]:
-                raise ValueError(
-                    f"{row.where}: it has no {missing[0]!r}, which the reward {name} takes. Its "
-                    f"keys are {list(row.columns)}."
-                )
-
-    def _parameters(self) -> tuple[list[Parameter], list[Parameter]]:
-        """Return the function's parameters that are filled by their place, and those by name."""
-        parameters = signature(self.function).parameters.values()
-        named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-        by_place = 0 if self._names_responses() else 2
-        return named[:by_place], named[by_place:]
-
-    def _names_responses(self) -> bool:
-        return bool(signature(self.function).parameters.keys() & {"responses", "completions"})
-
-    def _arguments(
-        self, corpus: Corpus, episodes: Episodes
-    ) -> tuple[list[Any], dict[str, list[Any]]]:
-        """Return the positional and keyword arguments, as copies that the function may change."""
-        rows = [deepcopy(row.columns) for row in corpus.rows_of(episodes)]
-        prompts = [row["prompt"] for row in rows]
-        responses = response_texts(episodes, corpus.tokenizer)
-        offered = {x: [row.get(x) for row in rows] for x in corpus.further_columns}
-        by_place = [] if self._names_responses() else [prompts, responses]
-        if not by_place:
-            offered["prompts"] = prompts
-        kinds = [x.kind for x in signature(self.function).parameters.values()]
-        wanted = [x.name for x in self._parameters()[1]]
-        wanted += list(offered) if Parameter.VAR_KEYWORD in kinds else []
-        completions = [  # in TRL's form
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, responses, strict=True)
-        ]
-        offered |= {"prompt": prompts, "responses": responses, "completions": completions}
-        return by_place, {x: offered[x] for x in wanted if x in offered}
-
-    def score_episodes(self, episodes: Episodes, corpus: Corpus) -> Array:
-        def call(episodes: Episodes) -> np.ndarray:
-            count, name = len(episodes.prompt_index), name_of(self.function)
-            by_place, by_name = self._arguments(corpus, episodes)
-            try:
-                result = self.function(*by_place, **by_name)
-            except Exception as error:
-                raise ValueError(f"The reward {name} raised {summarize(error)}") from error
-            scores = np.asarray(result)
-            if scores.shape != (count,) or scores.dtype.kind not in "biuf":
-                raise ValueError(
-                    f"The reward {name} must return one number for each of the {count} "
-                    f"responses, but it returned {result!r:.200}."
-                )
-            return scores.astype(np.float32)
-
-        scores: Array = on_host(call, _one_float_each(episodes), episodes)
-        return scores
-
-
-@struct.dataclass
 class TokenReward(Reward):
     function: Callable[..., Any] = struct.field(pytree_node=False)
     arguments: tuple[Any, ...]
@@ -148,27 +71,6 @@ class TokenReward(Reward):
         return scores
 
 
-def text_reward(function: Callable[..., Any]) -> Reward:
-    """Make a reward from a Python function of text, which the host calls once for each update.
-
-    Args:
-        function: Takes `(prompts, responses)`, two lists, and returns a number for each response.
-            Each prompt is a string or a list of messages, as the model was given it. A further
-            parameter, such as `answer`, gets the prompts' column of that name, and `**kwargs` gets
-            the rest. If a parameter is called `responses`, or `completions` as in TRL, all are
-            filled by name. `completions` are lists of one message wherever the prompt is messages.
-
-    Returns:
-        The reward, to pass to `train`.
-
-    Examples:
-        >>> def is_right(prompts, responses, answer):
-        ...     return [x.strip() == y for x, y in zip(responses, answer)]
-        >>> reward = language.text_reward(is_right)
-    """
-    return TextReward(_callable(function))
-
-
 def token_reward(function: Callable[..., Any], *arguments: Any) -> Reward:
     """Make a reward from a JAX function of tokens, which runs on the device.
 
@@ -183,7 +85,7 @@ def token_reward(function: Callable[..., Any], *arguments: Any) -> Reward:
     Examples:
         >>> brevity = language.token_reward(lambda episodes: -episodes.response_mask.sum(1))
     """
-    return TokenReward(_callable(function), arguments)
+    return TokenReward(as_function(function), arguments)
 
 
 def check_reward(reward: Any) -> None:
@@ -213,7 +115,7 @@ def checked_scores(scores: Array, episodes: Episodes, corpus: Corpus) -> Array:
     checked: Array = jax.lax.cond(
         jnp.isfinite(scores).all(),
         lambda: scores,
-        lambda: on_host(check, _one_float_each(episodes), (scores, episodes)),
+        lambda: on_host(check, one_float_each(episodes), (scores, episodes)),
     )
     return checked
 
@@ -229,11 +131,11 @@ def _is_traced(arrays: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
 
 
-def _one_float_each(episodes: Episodes) -> jax.ShapeDtypeStruct:
+def one_float_each(episodes: Episodes) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(episodes.prompt_index.shape, jnp.float32)
 
 
-def _callable(function: Any) -> Callable[..., Any]:
+def as_function(function: Any) -> Callable[..., Any]:
     if not callable(function):
         raise ValueError(f"A reward must be a function, not {function!r:.80}.")
     return function

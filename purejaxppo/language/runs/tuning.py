@@ -164,10 +164,8 @@ class TuningRun:
             "seed": self._seed,
             "digests": {
                 "prompts": hashlib.sha256(files.prompts_file(self._config)).hexdigest(),
-                "model": _digest(
-                    self._model, self._model.config_json + self._model.tokenizer.digest
-                ),
-                "reward": _digest(self._reward, self._reward.choices()),
+                "model": _digest(self._model),
+                "reward": _digest(self._reward),
             },
         }
 
@@ -238,8 +236,8 @@ def _restored(fresh: TuningState, stored: Arrays) -> TuningState:
     return restored
 
 
-def _digest(tree: Any, text: str) -> str:
-    digest = hashlib.sha256(text.encode())
+def _digest(tree: Model | Reward) -> str:
+    digest = hashlib.sha256(tree.choices().encode())
     for leaf in jax.tree.leaves(tree):
         digest.update(np.asarray(leaf).tobytes())
     return digest.hexdigest()
