@@ -36,6 +36,14 @@ class Page(Figure):
     def __init__(self, size: Size) -> None:
         super().__init__(size, layout=ConstrainedLayoutEngine(w_pad=0.06, h_pad=0.05))
 
+    def draw(self, renderer: Any) -> None:
+        # If a user has chosen a log scale, Matplotlib writes its powers of ten in TeX.
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            if axis.get_scale() != "linear":
+                for tick in (*axis.get_major_ticks(), *axis.get_minor_ticks()):
+                    tick.label1.set_parse_math(True)
+        super().draw(renderer)
+
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with matplotlib.rc_context(SETTINGS):
             super().savefig(*arguments, **options)

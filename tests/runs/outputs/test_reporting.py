@@ -1,6 +1,8 @@
 import json
 import re
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
@@ -125,3 +127,14 @@ def test_nothing_touches_the_edge_of_a_figure(tmp_path, name, size):
     (axes,) = figure.axes
     low, high = axes.get_ylim() if name == "learning-curves" else axes.get_xlim()
     assert high > 500 + (high - low) / 50
+
+
+@pytest.mark.parametrize("scale", ["log", "symlog"])
+def test_a_log_scale_is_typeset_while_labels_stay_text(tmp_path, scale):
+    figure = runs.plot([write_run(tmp_path / "run", [100, 200])], labels=["$x^2$"])
+    figure.axes[0].set_xscale(scale)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(tmp_path / "figure.svg")
+    texts = "".join(ElementTree.parse(tmp_path / "figure.svg").getroot().itertext())
+    assert "$x^2$" in texts
+    assert "mathdefault" not in texts
