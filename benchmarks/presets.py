@@ -133,7 +133,9 @@ GAMES = {
 def _trained(run: Run, options: Options) -> Path:
     """Return the run's folder, after training or resuming it. So a command can be stopped."""
     config = preset(run.env, run.algorithm).replace(**REMOVALS.get(run.without, {}))
-    config = shortened(config.replace(recompute_advantages=run.recomputes), options.length)
+    if run.recomputes:
+        config = config.replace(recompute_advantages=True)
+    config = shortened(config, options.length)
     name = f"{run.env}-{run.algorithm}-{run.seed}-{config.total_timesteps}-{run.without}"
     folder = OUTPUT_FOLDER / "runs" / name.replace("/", "-").rstrip("-")
     if not (folder / "config.json").exists():
@@ -180,7 +182,6 @@ def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear")
     folders = [_trained(run, options) for run in cases.values()]
     figure = runs.plot(folders, labels=[run.algorithm for run in cases.values()])
     figure.axes[0].set_xscale(xscale)
-    figure.axes[0].xaxis.set_major_formatter("{x:,.0f}")  # our figures don't parse mathtext
     return figure
 
 
