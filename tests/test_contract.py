@@ -36,6 +36,7 @@ CASES = {
         Everything("masked"),
         {"network": Transformer(size=4, window=2, heads=2, layers=2), "shared_trunk": True},
     ),
+    "state_dependent_std": (Everything("box"), {"state_dependent_std": True}),
     "linen": (Everything("discrete"), {"network": modules.Linen(5), "normalize_obs": True}),
     "linen-lstm": (Everything("box", secret="open"), {"network": modules.LinenLSTM(5)}),
     "nnx": (Everything("masked"), {"network": partial(modules.NNX, INPUTS, 5)}),

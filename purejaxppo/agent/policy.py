@@ -270,7 +270,7 @@ def _forward(policy: Policy, apply: Forward, obs: Flat, carry: PyTree) -> Output
     outputs = apply(network_inputs(obs, policy.obs_moments), carry)
     location = outputs.actor.location.reshape(*batch_shape, policy.actions.size)
     log_std = outputs.actor.log_std
-    if log_std is not None and log_std.ndim > 1:  # a custom network's may depend on the state
+    if log_std is not None and log_std.ndim > 1:  # it depends on the state
         log_std = log_std.reshape(location.shape)
     legal = legal_outputs(policy.actions, policy.observations, obs)
     if policy.epsilon is not None:

@@ -239,6 +239,7 @@ def _describe_network(network: Any) -> dict[str, Any]:
         "shared_trunk": network.shared_trunk,
         "hidden_sizes": network.layers.hidden_sizes,
         "critic_hidden_sizes": network.critic_sizes,
+        "state_dependent_std": network.state_dependent_std,
         "activation": network.layers.activation,
         "layer_norm": network.layers.layer_norm,
         "convolutions": network.layers.convolutions,
@@ -289,4 +290,5 @@ def _read_network(
         action_size=actions.size,
         continuous=continuous,
         critic_sizes=None if critic_sizes is None else tuple(critic_sizes),
+        state_dependent_std=bool(entry.get("state_dependent_std")),
     )

@@ -234,6 +234,8 @@ def why_no_gpu_kernel(config: Config, network: Network, actions: AnyActions) -> 
         return reason
     if config.distribution != "gaussian" or getattr(actions, "squashed", False):
         return "the GPU kernel has no Beta distribution or squash_actions"
+    if config.state_dependent_std:
+        return "the GPU kernel has no state_dependent_std"
     if config.optimizer != "adam":
         return "the GPU kernel has only Adam"
     if not isinstance(config.network, str) or config.network != "mlp" or config.layer_norm:

@@ -117,6 +117,7 @@ class Config:
     bootstrap_truncation: bool = static(True, checks.switch, "bootstrap at a time limit")
     stagger_resets: bool = static(False, checks.switch, "spread out the episodes' starts")
     squash_actions: bool = static(False, checks.switch, "pass Box actions through tanh")
+    state_dependent_std: bool = static(False, checks.switch, "the actor outputs its deviations")
     privileged_critic: bool = static(False, checks.switch, "show the critic more than the actor")
     privileged_actor: bool = static(False, checks.switch, "show the actor that too, as a teacher")
     recompute_advantages: bool = static(False, checks.switch, "estimate them before each epoch")
@@ -205,7 +206,7 @@ class Config:
         if "learning_rate" in (self.schedules or {}):
             ignored.add("anneal_lr")
         if self.distribution != "gaussian":
-            ignored.add("initial_std")
+            ignored |= {"initial_std", "state_dependent_std"}
         if self.extra_critic_steps:  # these steps are on minibatches, in any algorithm
             ignored.discard("num_minibatches")
         if self.clip_value and "clip_value" not in ignored:  # the value's clip range is clip_eps
@@ -240,7 +241,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 POLICY_FIELDS = (
     "network", "hidden_sizes", "critic_hidden_sizes", "activation", "shared_trunk", "layer_norm",
     "distribution", "squash_actions", "normalize_obs", "normalize_reward", "privileged_critic",
-    "privileged_actor", "obs_history", "teams",
+    "privileged_actor", "obs_history", "teams", "state_dependent_std",
 )  # fmt: skip
 
 

@@ -17,6 +17,7 @@ from purejaxppo.envs.model_params import named_in, naming
 _OF_BUILT_IN_NETWORKS = (
     "hidden_sizes",
     "critic_hidden_sizes",
+    "state_dependent_std",
     "activation",
     "shared_trunk",
     "layer_norm",

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.families import check_distribution, with_distribution
+from purejaxppo.agent.networks import deviations
 from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.agent.networks.teams import each_network
 from purejaxppo.agent.observations import network_inputs
@@ -83,9 +84,9 @@ class Setup:
         obs_moments = env.observations.moments(envs.obs) if config.normalize_obs else None
         inputs = network_inputs(tuple(rows[:1] for rows in envs.obs), obs_moments)
         params = self.network.init(params_key, inputs)
-        for own in each_network(self.network, params)[1]:
-            if "log_std" in own["actor"]:
-                own["actor"]["log_std"] += jnp.log(hparams["initial_std"])
+        member, of_teams = each_network(self.network, params)
+        for own in of_teams:
+            deviations.start_at(member, own["actor"], hparams["initial_std"])
         state = TrainState(
             params=params,
             hparams=hparams,

@@ -36,7 +36,6 @@ def for_playground(task: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     from purejaxppo.envs.suites import playground
 
     settings = from_brax(arguments, playground.action_repeat(task))
-    settings |= TABLES["playground_changes"].get(task, {})
     return settings | {"randomize": True} if playground.randomizer(task) else settings
 
 
@@ -79,6 +78,7 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "critic_hidden_sizes": tuple(networks["value_hidden_layer_sizes"]),
         "activation": "swish",
         "squash_actions": True,
+        "state_dependent_std": True,
         "initial_std": math.log(2),  # the softplus of 0
         "stagger_resets": True,  # Brax has none, but it only spreads the episodes out
     }

@@ -16,7 +16,7 @@ import pytest
 import purejaxppo
 from purejaxppo import make_train, make_trainer
 from purejaxppo.agent import distributions, families
-from purejaxppo.agent.networks import memory
+from purejaxppo.agent.networks import deviations, memory
 from purejaxppo.agent.networks.builtin import ActorCritic
 from purejaxppo.agent.networks.tower import Tower
 from purejaxppo.algorithms import ppo
@@ -134,6 +134,10 @@ PATCHES = {
         *(families, "_EDGE", 0.05),
         *({"env": "Pendulum-v1", "distribution": "beta"}, "layers"),
     ),
+    "the least deviation": (
+        *(deviations, "_LEAST_STD", 0.01),
+        *({"env": Target(), "state_dependent_std": True}, "layers"),
+    ),
     "the quadrature": (
         *(distributions, "_POINTS", 0 * distributions._POINTS),
         *({"env": Target(), "squash_actions": True}, "layers"),
@@ -209,6 +213,7 @@ def test_odd_shapes_keep_the_kernel(seed, kind):
         {"optimizer": "muon", "activation": "relu", "layer_norm": True},
         {"squash_actions": True, "activation": "swish", "hidden_sizes": (32, 32, 32, 32)},
         {"distribution": "beta", "activation": "relu"},
+        {"state_dependent_std": True, "squash_actions": True, "activation": "swish"},
     ],
 )
 def test_muon_and_other_distributions_keep_the_kernel(settings):

@@ -55,7 +55,7 @@ def test_each_setting_is_translated():
         **{"normalize_obs": False, "normalize_reward": True, "normalize_advantages": True},
         **{"hidden_sizes": (3,), "critic_hidden_sizes": (9, 9), "activation": "swish"},
         **{"squash_actions": True, "initial_std": math.log(2), "stagger_resets": True},
-        **{"recompute_advantages": True},
+        **{"recompute_advantages": True, "state_dependent_std": True},
     }
     # Six rounds, each of which needs 1,388.9 updates of 120 steps.
     rounds = {"num_evals": 3, "num_resets_per_eval": 3, "episode_length": 1000}

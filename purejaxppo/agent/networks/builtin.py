@@ -14,7 +14,7 @@ from jax import Array
 
 from purejaxppo.agent.families import AnyActions
 from purejaxppo.agent.mixed import boxes_in
-from purejaxppo.agent.networks import Network
+from purejaxppo.agent.networks import Network, deviations
 from purejaxppo.agent.networks.custom import CustomNetwork
 from purejaxppo.agent.networks.images import convolutions_for, flat_image_shape
 from purejaxppo.agent.networks.layers import orthogonal_matrices
@@ -51,11 +51,12 @@ class ActorCritic:
         observations: The layout of the inputs.
         layers: The layers of the actor, or of the shared trunk.
         shared_trunk: Whether the actor and the critic share those layers.
-        action_size: The number of the actor's outputs.
-        continuous: Whether the actor also has a `log_std` parameter.
+        action_size: The number of logits or means that the actor gives.
+        continuous: Whether the actor also has standard deviations.
         has_critic: If False, there is no critic's tower, and every value is 0.
         dtype: The dtype of the large matrix products, or None for float32.
         critic_sizes: The critic's hidden sizes, or None for the same as the actor's.
+        state_dependent_std: Whether those deviations are outputs, and not a parameter `log_std`.
     """
 
     observations: Observations = dataclasses.field(repr=False)
@@ -66,6 +67,12 @@ class ActorCritic:
     has_critic: bool = True
     dtype: Any = dataclasses.field(default=None, repr=False)
     critic_sizes: tuple[int, ...] | None = None
+    state_dependent_std: bool = False
+
+    @property
+    def actor_size(self) -> int:
+        """The width of the actor's output layer."""
+        return 2 * self.action_size if self.state_dependent_std else self.action_size
 
     @property
     def recurrent(self) -> bool:
@@ -98,13 +105,25 @@ class ActorCritic:
         matrices = orthogonal_matrices(key, [arrays[path].shape for path in paths])
         for (part, layer, name), matrix in zip(paths, matrices, strict=True):
             arrays[part, layer, name] = _gain(part, layer) * matrix
-        if self.continuous:
+        if self.continuous and not self.state_dependent_std:
             arrays["actor", "log_std"] = jnp.zeros(self.action_size, jnp.float32)
         return {"shared": {}, "critic": {}, **unflatten_dict(arrays)}
 
     def apply(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
     ) -> Outputs:
+        return self.with_std(self.last_layers(params, inputs, carry, ended))
+
+    def with_std(self, outputs: Outputs) -> Outputs:
+        """Split off the half of the actor's outputs that is for the deviations, if there is one."""
+        if not self.state_dependent_std:
+            return outputs
+        return outputs._replace(actor=deviations.from_outputs(outputs.actor.location))
+
+    def last_layers(
+        self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
+    ) -> Outputs:
+        """Do `apply`, but leave all of the actor's outputs in its `location`."""
         if self._stacks_towers:
             return self._apply_stacked(_stacked(params), inputs, carry, ended)
         return self._apply_separately(params, inputs, carry, ended)
@@ -134,8 +153,10 @@ class ActorCritic:
         # Acting needs the critic only if it has a carry to advance. Otherwise, keeping the towers
         # apart lets the compiler remove it.
         if self._stacks_towers and self.recurrent:
-            return partial(self._apply_stacked, _stacked(params))
-        return partial(self._apply_separately, params)
+            last_layers = partial(self._apply_stacked, _stacked(params))
+        else:
+            last_layers = partial(self._apply_separately, params)
+        return lambda inputs, carry: self.with_std(last_layers(inputs, carry))
 
     def _apply_separately(
         self, params: Params, inputs: Flat, carry: PyTree, ended: Array | None = None
@@ -169,7 +190,7 @@ class ActorCritic:
     @property
     def _stacks_towers(self) -> bool:
         same_layers = self.has_critic and not (self.shared_trunk or self.has_distinct_critic)
-        return on_accelerator() and same_layers and self.action_size <= _MAX_PADDED_OUTPUTS
+        return on_accelerator() and same_layers and self.actor_size <= _MAX_PADDED_OUTPUTS
 
     def initial_carry(self) -> PyTree:
         if self.layers.memory_size is None:
@@ -194,12 +215,12 @@ class ActorCritic:
             )
             towers = {
                 "shared": tower(public, self.layers, None),
-                "actor": tower((None,) * len(fields), linear, self.action_size),
+                "actor": tower((None,) * len(fields), linear, self.actor_size),
                 "critic": tower(privileged, critic, 1),
             }
         else:
             towers = {
-                "actor": tower(public, self.layers, self.action_size),
+                "actor": tower(public, self.layers, self.actor_size),
                 "critic": tower(fields, critic, 1),
             }
         if not self.has_critic:
@@ -246,6 +267,8 @@ def make_network(
     if config.normalize_obs:
         observations = observations.normalized()
     continuous, has_critic = bool(boxes_in(actions)), config.traits.has_critic
+    if config.state_dependent_std and not continuous and config.distribution == "gaussian":
+        raise ValueError("state_dependent_std=True is for Box actions, and there are none.")
     choice = part_settings("network", config.network if choice is None else choice)
     if choice is None or isinstance(choice, Convolutional | Recurrent):
         layers = Layers(config.hidden_sizes, config.activation, config.layer_norm)
@@ -267,6 +290,7 @@ def make_network(
             continuous,
             has_critic,
             critic_sizes=config.critic_hidden_sizes,
+            state_dependent_std=config.state_dependent_std and continuous,
         )
     network = CustomNetwork(as_module(choice), observations, actions.size, continuous, has_critic)
     network.check()

@@ -181,7 +181,7 @@ class Passes:
 
     def reference(self, params: Array, data: NetworkInputs) -> Computed:
         """Compute the same function in plain JAX."""
-        plain = self.network.apply(self.unravel(params), data.inputs, data.carry, data.ended)
+        plain = self.network.last_layers(self.unravel(params), data.inputs, data.carry, data.ended)
         heads = {"actor": plain.actor.location.T, "critic": plain.value[None]}
         outputs = jnp.concatenate([heads[head] for tower in self.towers for head in tower.heads])
         return outputs.astype(jnp.float32), self._stacked(plain.carry, len(plain.value))
@@ -301,13 +301,14 @@ class FusedNetwork(ActorCritic):
     def _outputs(self, params: Params, calls: list[Computed]) -> Outputs:
         """Assemble the results of one call, or of the actor's call and then the critic's."""
         heads, carries_by_call = zip(*calls, strict=True)
-        location, last = heads[0][: self.action_size], heads[-1][-1]
+        location, last = heads[0][: self.actor_size], heads[-1][-1]
         carries = [carry for of_call in carries_by_call for carry in of_call]
-        return Outputs(
+        outputs = Outputs(
             ActorOutput(location.T, params["actor"].get("log_std")),
             last if self.has_critic else jnp.zeros_like(last),
             dict(zip(self.initial_carry(), carries, strict=True)) if self.recurrent else (),
         )
+        return self.with_std(outputs)
 
 
 def fused_network(network: Network) -> FusedNetwork:

@@ -28,7 +28,8 @@ from purejaxppo.backends.moments import flat_moments, optimizer_of
 from purejaxppo.core.sgd import B1, B2, AdamStep, Vectors, plain_adam
 from purejaxppo.core.types import Params
 
-_FAMILIES = ("categorical", "gaussian", "beta")  # in the order of `Family` in arithmetic.h
+# In the order of `Family` in arithmetic.h.
+_FAMILIES = ("categorical", "gaussian", "beta", "gaussian by state")
 
 
 def fused_update(loss: Callable[..., Any], clip_value: bool, inputs: Inputs) -> Results:
@@ -59,7 +60,7 @@ def _kernel(clip_value: bool, inputs: Inputs) -> Results:
     passes, vector = network.passes(params)
     data = NetworkInputs(network_inputs(batch.obs, policy.obs_moments), carry, batch.ended)
     rows, legal = batch.advantage.size, policy.observations.mask(batch.obs)
-    actions = _describe(policy.actions, batch.action)
+    actions = _describe(policy.actions, batch.action, network.state_dependent_std)
     log_prob = batch.log_prob + actions.log_jacobian
     moments = flat_moments(inputs.opt_state, params)
     arguments = (
@@ -103,17 +104,16 @@ class _Distribution(NamedTuple):
     log_jacobian: Any = 0  # of tanh at each action, which the kernel's log-probability leaves out
 
 
-def _describe(actions: AnyActions, taken: Array) -> _Distribution:
+def _describe(actions: AnyActions, taken: Array, state_dependent_std: bool) -> _Distribution:
     if isinstance(actions, BetaActions):
         return _Distribution("beta")
     if not isinstance(actions, BoxActions):
         parts = getattr(actions, "parts", (actions,))
         return _Distribution("categorical", tuple(part.size for part in parts))
+    family = "gaussian by state" if state_dependent_std else "gaussian"
     if not actions.squashed:
-        return _Distribution("gaussian")
-    return _Distribution(
-        "gaussian", (), actions.bounded.ravel(), actions.log_jacobian(taken).sum(-1)
-    )
+        return _Distribution(family)
+    return _Distribution(family, (), actions.bounded.ravel(), actions.log_jacobian(taken).sum(-1))
 
 
 def _array_specs(params: Params) -> np.ndarray:

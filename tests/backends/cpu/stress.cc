@@ -140,11 +140,13 @@ std::vector<Floats> results(int seed, const char* set, Pool&& pool, bool as_byte
   const Integers order({agents, 2, batch}, [&] { return c.random() % batch; });
   const Bools legal({1, rows, c.pick({0, c.outputs})},
                     [&, i = 0]() mutable { return i++ % c.outputs < 8 || rare(); });
-  Family family = c.outputs == 2 && seed % 2 ? Family::kBeta : Family::kGaussian;
+  const bool in_pairs = c.outputs == 2 && seed % 2;
+  const Family of_pairs = seed % 4 == 1 ? Family::kBeta : Family::kGaussianByState;
+  Family family = in_pairs ? of_pairs : Family::kGaussian;
   if (!parts.empty()) family = Family::kCategorical;
-  const Bools squashed({1, c.pick({0, c.outputs})}, rare);
-  const Array<> actions({1, rows, family == Family::kBeta ? 1 : c.outputs}, number),
-      numbers({1, rows}, number);
+  const int64_t dimensions = in_pairs ? 1 : c.outputs;
+  const Bools squashed({1, c.pick({0, parts.empty() ? dimensions : 0})}, rare);
+  const Array<> actions({1, rows, dimensions}, number), numbers({1, rows}, number);
   const Array<> old({1, rows},
                     [&] { return number() - c.outputs * (parts.empty() ? 0.92f : 0.2f); });
   const Array<> hparams({1, 5}, [seed, i = 0]() mutable {

@@ -141,6 +141,8 @@ def test_odd_shapes(seed, kind):
         ("partly bounded", {"squash_actions": True, "activation": "swish"}),
         ("bounded", {"squash_actions": True, "shared_trunk": True}),
         ("bounded", {"distribution": "beta"}),
+        ("partly bounded", {"state_dependent_std": True, "squash_actions": True}),
+        ("box", {"state_dependent_std": True, "shared_trunk": True, "network": "gru"}),
         ("box", {"optimizer": "muon", "layer_norm": True}),
         ("discrete", {"optimizer": "muon", "hidden_sizes": (130, 49, 100)}),
     ],

@@ -79,7 +79,7 @@ struct Pass {
 };
 
 // In the order of `_FAMILIES` in update.py.
-enum class Family : int64_t { kCategorical, kGaussian, kBeta };
+enum class Family : int64_t { kCategorical, kGaussian, kBeta, kGaussianByState };
 
 // All that PPO's loss reads. The arrays have a row for each row of x.
 struct Objective {

@@ -31,6 +31,15 @@ Squashing entropy_of_squashing(Vec mean, Vec std) {
   return sums;
 }
 
+struct Softplus {
+  Vec value, slope;
+};
+
+INLINE Softplus softplus(Vec x) {
+  const Vec small = exp(-abs(x));
+  return {at_least(x, Vec{}) + log1p(small), (x > 0 ? splat(1) : small) / (1 + small)};
+}
+
 class Loss {
  public:
   Loss(const Objective& objective, const float* params)
@@ -55,6 +64,7 @@ class Loss {
       if (o_.has_actor && o_.family == Family::kCategorical) categorical(from, to);
       if (o_.has_actor && o_.family == Family::kGaussian) gaussian(from, to);
       if (o_.has_actor && o_.family == Family::kBeta) beta(from, to);
+      if (o_.has_actor && o_.family == Family::kGaussianByState) gaussian_by_state(from, to);
       if (o_.has_critic) store(to[outputs.rows - 1], by_value(load(from[outputs.rows - 1])));
     }
   }
@@ -157,6 +167,30 @@ class Loss {
     }
   }
 
+  // The outputs are every dimension's mean, and then every deviation before its softplus.
+  void gaussian_by_state(ConstMatrix outputs, Matrix by_outputs) {
+    constexpr float kLeastStd = 1e-3f;
+    const float* const actions = static_cast<const float*>(o_.actions);
+    const int64_t dimensions = o_.outputs / 2;
+    Vec log_prob{}, entropy{};
+    for (int64_t i = 0; i < dimensions; ++i) {
+      const Softplus spread = softplus(load(outputs[dimensions + i]));
+      const Vec mean = load(outputs[i]), std = spread.value + kLeastStd, log_std = log(std);
+      const Vec z = (gather(actions + i, dimensions) - mean) / std;
+      const Squashing squashing =
+          o_.squashed && o_.squashed[i] ? entropy_of_squashing(mean, std) : Squashing{};
+      log_prob -= 0.5f * z * z + (log_std + kLogRootTwoPi);
+      entropy += 0.5f + log_std + kLogRootTwoPi + squashing.value;
+      // Until `chain`, `by_outputs` holds the log-probability's gradient.
+      const Vec slope_of_log_std = spread.slope / std;
+      store(by_outputs[i], z / std);
+      store(by_outputs[dimensions + i], (z * z - 1) * slope_of_log_std);
+      by_entropy_[i] = squashing.by_mean;
+      by_entropy_[dimensions + i] = (1 + squashing.by_log_std) * slope_of_log_std;
+    }
+    chain(by_log_prob(log_prob, entropy), by_outputs);
+  }
+
   // The outputs are every dimension's alpha and then every beta, each before `1 + softplus`.
   void beta(ConstMatrix outputs, Matrix by_outputs) {
     constexpr float kEdge = 1e-6f;
@@ -169,9 +203,8 @@ class Loss {
       const Vec logs[2] = {log(x), log(1 - x)};
       Vec excess[2], by_output[2];  // alpha - 1 and beta - 1, and their derivatives
       for (int half = 0; half < 2; ++half) {
-        const Vec output = load(outputs[i + half * dimensions]), small = exp(-abs(output));
-        excess[half] = at_least(output, Vec{}) + log1p(small);
-        by_output[half] = (output > 0 ? splat(1) : small) / (1 + small);
+        const Softplus output = softplus(load(outputs[i + half * dimensions]));
+        excess[half] = output.value, by_output[half] = output.slope;
       }
       const Vec both = excess[0] + excess[1];
       const LogGamma of_sum = log_gamma(2 + both);
@@ -182,12 +215,16 @@ class Loss {
         const LogGamma own = log_gamma(1 + excess[half]);
         log_prob += excess[half] * logs[half] - own.value;
         entropy += own.value - excess[half] * own.digamma;
-        // Until the second loop, `by_outputs` holds the log-probability's gradient.
+        // Until `chain`, `by_outputs` holds the log-probability's gradient.
         store(by_outputs[o], by_output[half] * (logs[half] - own.digamma + of_sum.digamma));
         by_entropy_[o] = by_output[half] * (both * of_sum.trigamma - excess[half] * own.trigamma);
       }
     }
-    const Vec slope = by_log_prob(log_prob, entropy);
+    chain(by_log_prob(log_prob, entropy), by_outputs);
+  }
+
+  // Turns the log-probability's gradient into the loss's, given its `slope` and `by_entropy_`.
+  void chain(Vec slope, Matrix by_outputs) const {
     for (int64_t o = 0; o < o_.outputs; ++o) {
       store(by_outputs[o], slope * load(by_outputs[o]) - o_.share * o_.ent_coef * by_entropy_[o]);
     }

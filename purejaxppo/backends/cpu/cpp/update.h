@@ -51,7 +51,8 @@ class Update {
         arrays_(given.arrays.size() / kArrayFields),
         actions_(given.actions, axes_, {net_.rows, action_size()}, "actions"),
         legal_(given.legal, axes_, {net_.rows, side(given.legal, -1) ? outputs_ : 0}, "legal"),
-        squashed_(given.squashed, axes_, {side(given.squashed, -1) ? outputs_ : 0}, "squashed"),
+        squashed_(given.squashed, axes_, {side(given.squashed, -1) ? action_size() : 0},
+                  "squashed"),
         log_probs_(given.log_probs, axes_, {net_.rows}, "log_probs"),
         advantages_(given.advantages, axes_, {net_.rows}, "advantages"),
         targets_(given.targets, axes_, {net_.rows}, "targets"),
@@ -157,9 +158,13 @@ class Update {
     return {fields[0], fields[1], fields[2]};
   }
 
+  bool has_two_outputs_each() const {
+    return given_.family == Family::kBeta || given_.family == Family::kGaussianByState;
+  }
+
   int64_t action_size() const {
     if (given_.family == Family::kCategorical) return parts_;
-    return given_.family == Family::kBeta ? outputs_ / 2 : outputs_;
+    return has_two_outputs_each() ? outputs_ / 2 : outputs_;
   }
 
   Objective objective(int64_t agent, int64_t tower, const Hparams& hparams,
@@ -208,7 +213,7 @@ class Update {
     const bool has_log_std = 0 <= given_.log_std && given_.log_std <= state_.size - outputs_;
     require((given_.family == Family::kCategorical && logits == outputs_) ||
                 (given_.family == Family::kGaussian && !parts_ && has_log_std) ||
-                (given_.family == Family::kBeta && !parts_ && outputs_ % 2 == 0),
+                (has_two_outputs_each() && !parts_ && outputs_ % 2 == 0),
             "the distribution doesn't fit the actor");
     int64_t end = 0;
     for (int64_t index = 0; index < arrays_; ++index) {
