@@ -36,6 +36,7 @@ def for_playground(task: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     from purejaxppo.envs.suites import playground
 
     settings = from_brax(arguments, playground.action_repeat(task))
+    settings |= TABLES["playground_changes"].get(task, {})
     return settings | {"randomize": True} if playground.randomizer(task) else settings
 
 
