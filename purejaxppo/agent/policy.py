@@ -303,6 +303,7 @@ def started_from(given: Policy, fresh: Policy) -> Policy:
             "actions": _layout_of_outputs(space_of(policy.actions)),
             "squash_actions": getattr(policy.actions, "squashed", False),
             "distribution": type(policy.actions).__name__.removesuffix("Actions"),
+            "state_dependent_std": getattr(policy.network, "state_dependent_std", False),
             "network": policy.network.with_critic(True),
             "parameter shapes": jax.tree.map(jnp.shape, policy.params),
             "normalize_reward": policy.return_moments is not None,

@@ -215,12 +215,13 @@ class Config:
 
     @cached_property
     def effective(self) -> Self:
-        """A copy of the config in which ignored switches, and an ignored weight decay, are off."""
+        """A copy of the config in which ignored switches, weight decay and limits are off."""
         off: dict[str, Any] = {
             name: False for name in self.ignored_fields if getattr(self, name) is True
         }
-        if self.weight_decay and "weight_decay" in self.ignored_fields:
-            off["weight_decay"] = 0.0
+        for name in self.ignored_fields & {"weight_decay", "training_time_limit"}:
+            if getattr(self, name):
+                off[name] = FIELDS[name].default
         return self.replace(**off) if off else self
 
     @property

@@ -64,6 +64,7 @@ class Rollout(NamedTuple):
     next_side: Array | None = None  # likewise, for whoever is to move next
     episode_params: dict[str, PyTree] | None = None  # the drawn ones, if an extension chooses them
     cut: Array | None = None  # where `Config.stagger_resets` has truncated an episode
+    at_training_limit: Array | None = None  # where `Config.training_time_limit` has
     # In a game of hidden information, the reward and the value that bootstrap the player who is
     # not to move after the last step. Each is `[1, num_envs]`.
     waiting_player: tuple[Array, Array] | None = None
@@ -80,7 +81,11 @@ class Rollout(NamedTuple):
 
     def final(self, bootstrap_truncation: bool) -> Array:
         """Mark the steps after which nothing more is earned."""
-        return self.terminated if bootstrap_truncation else self.completed
+        if bootstrap_truncation:
+            return self.terminated
+        # A limit that holds only in training is never the task's own end.
+        early = self.at_training_limit
+        return self.completed if early is None else self.completed & ~early
 
     def discount(self, gamma: Array) -> Array:
         """In a game, what the opponent goes on to earn counts against the player who moved."""

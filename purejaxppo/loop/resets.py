@@ -72,7 +72,9 @@ def cut_episodes(setup: Setup, state: TrainState, collected: Collected, key: Arr
     env_state = choose(rows[:: env.agents], fresh.state, envs.state)
     envs = envs._replace(obs=obs, state=env_state, delayed=delayed)
     ends = jnp.zeros_like(rollout.ended).at[-1].set(rows) & ~rollout.ended
-    rollout = rollout._replace(truncated=rollout.truncated | ends, cut=ends & ~at_limit)
+    rollout = rollout._replace(
+        truncated=rollout.truncated | ends, cut=ends & ~at_limit, at_training_limit=ends & at_limit
+    )
     carry = reset_where(rows, collected.carry, setup.network.initial_carry())
     return Collected(envs, carry, rollout)
 
@@ -90,8 +92,8 @@ def _turns_to_be_cut(setup: Setup) -> Array:
     to the time limit, every rollout shows the same stretch of each, and the networks forget the
     other stretches before they come round again.
     """
-    config = setup.config
-    limit = min(x for x in (setup.env.time_limit, config.training_time_limit) if x)
+    config, limit = setup.config, setup.time_limit
+    assert limit
     rollouts_per_episode = -(-limit // config.num_steps)
     turns = np.arange(config.num_envs) * rollouts_per_episode // config.num_envs
     mine: Array = replica_rows(jnp.asarray(turns))

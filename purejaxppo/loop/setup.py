@@ -64,6 +64,12 @@ class Setup:
         self.facts = facts_of(config)
         self._model_fields: list[str] = []
 
+    @property
+    def time_limit(self) -> int | None:
+        """The time limit of a training episode, if there is one."""
+        limits = self.env.time_limit, self.config.training_time_limit
+        return min(filter(None, limits), default=None)
+
     def initial_state(
         self, key: Array, hparams: Mapping[str, Any] | None, env_params: Any, policy: Policy | None
     ) -> tuple[TrainState, Array]:

@@ -48,13 +48,13 @@ def check_suits_env(config: Config, env: EnvSpec, recurrent: bool) -> None:
         )
     if config.training_time_limit and (env.on_host or env.is_game or config.opponents):
         raise ValueError(
-            "training_time_limit is for JAX environments, and not for games or opponents. Leave "
-            "it out."
+            "training_time_limit is for JAX environments, and not for games or opponents. Set it "
+            "to None."
         )
     if config.training_time_limit and having_hook(config.extensions, "at_reset"):
         raise ValueError(
-            "An episode that training_time_limit starts would skip the extension's at_reset. Lower "
-            "the environment's own time limit instead."
+            "An episode that training_time_limit starts would skip the extension's at_reset. Set "
+            "training_time_limit=None, and lower the environment's own time limit instead."
         )
     if env.hides_information and built_in_name("advantage", config.advantage) == "n_step":
         refuse_if_new(

@@ -228,4 +228,4 @@ def task_record(trainer: Trainer) -> dict[str, Any]:
     space = {"continuous": dimensions > 0, "size": dimensions or actions.size}
     if env.is_game or trainer.setup.players.past_selves or trainer.config.teams:
         space["self_play"] = True
-    return {"action_space": space, "recorded_time_limit": env.time_limit}
+    return {"action_space": space, "recorded_time_limit": trainer.setup.time_limit}

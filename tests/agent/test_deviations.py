@@ -82,7 +82,7 @@ def test_a_policy_is_saved_and_exported_with_it(tmp_path):
     policy.export(tmp_path / "a.stablehlo")
     exported = jax.export.deserialize((tmp_path / "a.stablehlo").read_bytes())
     assert_close(exported.call(obs), policy.act(obs))
-    with pytest.raises(ValueError, match="state_dependent_std=True"):
+    with pytest.raises(ValueError, match="has state_dependent_std True, but"):
         make_trainer(config.replace(state_dependent_std=False)).init(KEY, policy=policy)
 
 

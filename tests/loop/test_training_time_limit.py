@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from purejaxppo import Range, make_train, make_trainer
+from purejaxppo.runs.training import task_record
 from tests.helpers import keys, recorded_updates, tiny_config
 from tests.loop.test_stagger import CONFIG as STAGGERED
 
@@ -20,7 +21,8 @@ def test_an_episode_ends_with_the_rollout_that_reaches_the_limit_but_not_in_eval
     assert ends(updates) == [[6, 12]] * 4
     assert updates[1].rollout.next_obs[0][-1, :, 1].tolist() == [6] * 4
     assert updates[1].state.envs.obs[0][:, 1].tolist() == [0] * 4
-    assert not updates[1].rollout.final(bootstrap_truncation=True).any()
+    for bootstrap_truncation in (True, False):
+        assert not updates[1].rollout.final(bootstrap_truncation).any()
     for name in ("episode_return", "episode_length", "info/time"):
         np.testing.assert_array_equal([x.metrics[name] for x in updates], [np.nan, 6, 6, 6])
     played = make_trainer(CONFIG).evaluate(updates[-1].state, keys(1)[0], 2)
@@ -49,6 +51,18 @@ def test_a_team_reaches_the_limit_together():
     state = jax.jit(make_train(config))(keys(1)[0]).state
     assert state.episodes.lengths.tolist() == [8] * 12
     assert state.episodes.mean_length == 16
+
+
+def test_the_diagnosis_is_told_how_long_a_training_episode_can_be():
+    for limit, expected in [(5, 5), (50, 12), (None, 12)]:
+        trainer = make_trainer(CONFIG.replace(training_time_limit=limit))
+        assert task_record(trainer)["recorded_time_limit"] == expected
+
+
+def test_an_algorithm_that_ignores_it_does_not_refuse_it():
+    settings = {"algorithm": "reinforce", "num_steps": 500, "total_timesteps": 4000}
+    trainer = make_trainer(tiny_config("gymnasium/CartPole-v1", training_time_limit=5, **settings))
+    assert trainer.setup.time_limit == 500
 
 
 class Choosing:
