@@ -28,6 +28,12 @@ class Run(NamedTuple):
     seed: int = 2041
     without: str = ""  # a name in `REMOVALS`
     recomputes: bool = False  # whether to add `recompute_advantages`
+    in_turn: bool = False  # whether each seed is a run of its own, where `vmap` slows a CPU down
+
+    def parts(self) -> list["Run"]:
+        if not self.in_turn:
+            return [self]
+        return [self._replace(seeds=1, seed=self.seed + x) for x in range(self.seeds)]
 
 
 _PRESETS = [
@@ -45,7 +51,7 @@ _PRESETS = [
     Run("playground/CartpoleSwingup", 8, "645"),
     Run("playground/PendulumSwingup", 16, "45"),
     Run("brax/ant", 8, "7,091"),
-    Run("craftax/Craftax-Classic-Symbolic-v1", 8, "10.4"),
+    Run("craftax/Craftax-Classic-Symbolic-v1", 8, "10.4", in_turn=True),
     Run("xminigrid/MiniGrid-DoorKey-6x6", 16),
     Run("gymnasium/LunarLander-v3", 8),
 ]
@@ -76,7 +82,7 @@ ABLATIONS = {
 }
 
 RECOMPUTED = {
-    f"{game}-MinAtar": Run(f"{game}-MinAtar", 4, seed=2043, recomputes=True)
+    f"{game}-MinAtar": Run(f"{game}-MinAtar", 3, seed=2043, recomputes=True)
     for game in ("Breakout", "SpaceInvaders", "Freeway")
 }
 
@@ -146,8 +152,14 @@ def _trained(run: Run, options: Options) -> Path:
 
 
 def _scores(run: Run, options: Options) -> dict[str, Any]:
-    """Return the steps and each seed's returns, which are kept, as they can take minutes."""
-    folder = _trained(run, options)
+    """Return the steps and each seed's returns."""
+    parts = [_kept_scores(_trained(part, options)) for part in run.parts()]
+    returns = {name: [x for part in parts for x in part[name]] for name in ("greedy", "sampled")}
+    return parts[0] | returns
+
+
+def _kept_scores(folder: Path) -> dict[str, Any]:
+    """Score a run once, as that can take minutes."""
     file = folder / "scores.json"
     if not file.exists():
         scores = {"steps": open_run(folder).planned_steps}
@@ -179,8 +191,8 @@ def score(run: Run, options: Options) -> Row:
 
 
 def draw_curves(cases: dict[str, Run], options: Options, xscale: str = "linear") -> Any:
-    folders = [_trained(run, options) for run in cases.values()]
-    figure = runs.plot(folders, labels=[run.algorithm for run in cases.values()])
+    parts = [part for run in cases.values() for part in run.parts()]
+    figure = runs.plot([_trained(x, options) for x in parts], labels=[x.algorithm for x in parts])
     figure.axes[0].set_xscale(xscale)
     return figure
 
