@@ -171,7 +171,7 @@ class Loss {
   void gaussian_by_state(ConstMatrix outputs, Matrix by_outputs) {
     constexpr float kLeastStd = 1e-3f;
     const float* const actions = static_cast<const float*>(o_.actions);
-    const int64_t dimensions = o_.outputs / 2;
+    const int64_t dimensions = o_.action_size;
     Vec log_prob{}, entropy{};
     for (int64_t i = 0; i < dimensions; ++i) {
       const Softplus spread = softplus(load(outputs[dimensions + i]));
@@ -195,7 +195,7 @@ class Loss {
   void beta(ConstMatrix outputs, Matrix by_outputs) {
     constexpr float kEdge = 1e-6f;
     const float* const actions = static_cast<const float*>(o_.actions);
-    const int64_t dimensions = o_.outputs / 2;
+    const int64_t dimensions = o_.action_size;
     Vec log_prob{}, entropy{};
     for (int64_t i = 0; i < dimensions; ++i) {
       const Vec fraction = (gather(actions + i, dimensions) + 1) / 2;
