@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from purejaxppo.agent.fitting import playing_in
 from purejaxppo.agent.observations import updated_obs_moments
-from purejaxppo.agent.policy import Policy, playing_in
+from purejaxppo.agent.policy import Policy
 from purejaxppo.algorithms import algorithm_class
 from purejaxppo.algorithms.critic import extra_critic_steps, init_critic_optimizer
 from purejaxppo.algorithms.recompute import learn_with_fresh_advantages

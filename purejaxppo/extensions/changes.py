@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from purejaxppo.agent.policy import Policy, forward, started_from
+from purejaxppo.agent.fitting import started_from
+from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.core.types import ExtensionStates, PyTree, Rollout, Targets, TrainState
 from purejaxppo.envs.model_params import named_in, naming
 from purejaxppo.extensions import contract

@@ -12,8 +12,9 @@ from jax import Array
 from purejaxppo.agent import history
 from purejaxppo.agent.distributions import DiscreteActions, masked
 from purejaxppo.agent.families import AnyActions, distribution_of, space_of
+from purejaxppo.agent.fitting import describe_space
 from purejaxppo.agent.mixed import boxes_in, legal_outputs
-from purejaxppo.agent.policy import Policy, describe_space, outputs_for
+from purejaxppo.agent.policy import Policy, outputs_for
 from purejaxppo.agent.policy_files import check_is_one
 from purejaxppo.core.carries import repeated, reset_where
 from purejaxppo.core.types import ActorOutput, PyTree

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from purejaxppo.agent.fitting import playing_in
 from purejaxppo.agent.networks import Network
 from purejaxppo.agent.networks.teams import TeamNetwork
 from purejaxppo.agent.observations import Field, Observations
-from purejaxppo.agent.policy import Policy, playing_in
+from purejaxppo.agent.policy import Policy
 from purejaxppo.config import Config, PastSelves, built_in_name, part_settings
 from purejaxppo.config.extensions import having_hook
 from purejaxppo.config.players import members_of

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent.families import check_distribution, with_distribution
+from purejaxppo.agent.fitting import started_from
 from purejaxppo.agent.networks import deviations
 from purejaxppo.agent.networks.builtin import make_network
 from purejaxppo.agent.networks.teams import each_network
 from purejaxppo.agent.observations import network_inputs
-from purejaxppo.agent.policy import Policy, started_from
+from purejaxppo.agent.policy import Policy
 from purejaxppo.backends.choice import Backend
 from purejaxppo.config import Config
 from purejaxppo.core.carries import repeated

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from purejaxppo.agent import history
+from purejaxppo.agent.fitting import obeying_mask
 from purejaxppo.agent.mixed import Actions
-from purejaxppo.agent.policy import Policy, forward, obeying_mask
+from purejaxppo.agent.policy import Policy, forward
 from purejaxppo.config import Config, as_config, checks
 from purejaxppo.config.records import ONLY_IN_TRAINING
 from purejaxppo.core.carries import repeated

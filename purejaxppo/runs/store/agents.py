@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from purejaxppo.agent.policy import Policy, load_policy, started_from
+from purejaxppo.agent.fitting import started_from
+from purejaxppo.agent.policy import Policy, load_policy
 from purejaxppo.checkpoints.folder import Checkpoint, open_checkpoint, save_checkpoint
 from purejaxppo.checkpoints.names import by_stored_name, from_stored_names
 from purejaxppo.config import Config, built_in_name, checks
