@@ -135,7 +135,7 @@ class CNN(Settings):
                     f"and network.channels={self.channels} sets their number."
                 )
 
-    def convolutions(self) -> list[tuple[int, int, int]]:
+    def layers(self) -> list[tuple[int, int, int]]:
         """Return the channels, kernel size and stride of each layer."""
         channels = self.channels or ()
         sizes = self.kernel_sizes or (3,) * len(channels)
@@ -172,7 +172,7 @@ class IMPALA(Settings):
         if not self.channels:
             raise ValueError("network.channels=() must have an entry for one or more stages.")
 
-    def convolutions(self) -> list[tuple[int, int, int]]:
+    def layers(self) -> list[tuple[int, int, int]]:
         """Return the channels, kernel size and stride of each stage's convolutions."""
         return [(channels, 3, 1) for channels in self.channels]
 

@@ -31,9 +31,7 @@ def convolutions_for(cnn: Convolutional, observations: Observations) -> tuple[St
                 f"If its channels are last already, say so: CNN(image_shape={shape})."
             )
     choices = [cnn] if cnn.channels else [_FOR_PIXELS, _FOR_GRIDS]
-    stacks = [
-        tuple(ConvolutionShape(*layer) for layer in choice.convolutions()) for choice in choices
-    ]
+    stacks = [tuple(ConvolutionShape(*layer) for layer in choice.layers()) for choice in choices]
     flat_image = flat_image_shape(cnn, observations)
     fields = _unflattened(observations, flat_image) if flat_image else observations.fields
     # IMPALA pads its convolutions, so an image needs to fit only one of them.

@@ -97,7 +97,7 @@ def test_the_cnn_with_layer_norm_matches_flaxs_layers():
         return nn.tanh(nn.LayerNorm().apply({"params": layers[f"{name}_norm"]}, x))
 
     x = images / 255
-    for index, (channels, size, stride) in enumerate(cnn.convolutions()):
+    for index, (channels, size, stride) in enumerate(cnn.layers()):
         layer = dict(layers[f"image_0_{index}"])
         layer["kernel"] = layer["kernel"].reshape(size, size, -1, channels)
         x = nn.Conv(channels, (size, size), stride, "VALID").apply({"params": layer}, x)
