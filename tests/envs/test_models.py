@@ -195,7 +195,8 @@ def test_a_registered_task_is_found_and_its_reward_terms_are_logged(monkeypatch)
     for table in ("_envs", "_cfgs"):
         monkeypatch.setattr(dm_control_suite, table, dict(getattr(dm_control_suite, table)))
     dm_control_suite.register_environment("MyBall", Ball, ball_config)
-    assert preset("playground/myball").env == "playground/MyBall"
+    # Nobody has published settings for it, so it gets the untuned ones.
+    assert preset("playground/myball") == Config(env="playground/MyBall", normalize_obs=True)
     config = ball(env="playground/MyBall", log_info=["reward/*:mean"])
     metrics = jax.jit(make_train(config))(jax.random.key(0)).metrics
     logged = {name: float(x[-1]) for name, x in metrics.items() if name.startswith("info/")}

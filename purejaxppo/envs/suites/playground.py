@@ -55,6 +55,8 @@ def _traits(env: Any) -> Traits:
 
 def ppo_arguments(name: str) -> dict[str, Any] | None:
     """Return Playground's settings for Brax's PPO on a task, or None if it has none for it."""
+    if name not in registry.ALL_ENVS:  # a user's task, which would get the control suite's settings
+        return None
     group = next(x for x in _GROUPS if name in getattr(registry, x).ALL_ENVS)
     settings = import_module(f"mujoco_playground.config.{group}_params")
     try:
