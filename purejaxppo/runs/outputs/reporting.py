@@ -122,7 +122,7 @@ def _aggregates(
     try:
         found = compare_curves(curves, baseline, bounds)
     except ValueError as error:
-        _log.warning("%s", error)
+        _log.warning("The report has everything but its table of aggregates. %s", error)
         return f"<h2>Aggregates</h2><p>{escape(str(error))}</p>"
     for suffix in _TABLES:
         found.save(target / f"aggregates.{suffix}")
