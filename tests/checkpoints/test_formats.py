@@ -147,6 +147,23 @@ def test_version_3_opens_with_what_its_config_said_and_its_reward_peak(tmp_path)
     assert listed_arrays(tmp_path) == listed_arrays(DATA / "format-3/ppo")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["robot", "opponents", "teams", "pixels"])
+def test_a_run_of_version_3_matches_its_policy_file_and_trains_on_as_it_did(kind, tmp_path):
+    """Between them, these have a history, a delay, past selves, teams, and a CNN with memory."""
+    folder = DATA / "format-3" / kind
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    config, state = runs.load(run)
+    policy = make_trainer(config).policy(jax.tree.map(lambda x: x[0], state))
+    saved = load_policy(folder / "policy.npz")
+    assert (saved.observations, saved.network) == (policy.observations, policy.network)
+    assert_close(jax.tree.leaves(saved), jax.tree.leaves(policy), 0, 0)
+
+    metrics = runs.read_metrics(runs.resume(run, total_timesteps=128))
+    for name, expected in json.loads((folder / "resumed.json").read_text()).items():
+        assert_close(metrics[name][0], np.array(expected), rtol=1e-3)
+
+
 def test_an_older_agent_keeps_the_clip_that_it_was_trained_with(tmp_path):
     config, state = runs.load(DATA / "format-2/run")
     save_checkpoint(tmp_path / "again", config, state)
