@@ -46,6 +46,7 @@ class Curve(NamedTuple):
 _SMALL = ("CartpoleBalance", "CartpoleSwingup", "FingerSpin", "ReacherEasy")
 _GO1 = "Go1JoystickFlatTerrain"
 CUT_DOWN = {name: Task(name, divisor=128, updates=40) for name in _SMALL}
+CUT_DOWN["FingerSpin"] = CUT_DOWN["FingerSpin"]._replace(seeds=8)  # its seeds end far apart
 CUT_DOWN[_GO1] = Task(_GO1, seeds=1, divisor=32, updates=200)
 WHOLE = {name: Task(name) for name in CUT_DOWN}
 
