@@ -52,20 +52,21 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
     # Brax's batch_size is the sequences in one minibatch, and each environment unrolls several.
     unrolls = brax["batch_size"] * brax["num_minibatches"] // brax["num_envs"]
     repeat = brax["action_repeat"]
-    batch_size = brax["num_envs"] * unrolls * brax["unroll_length"]
+    num_steps = unrolls * brax["unroll_length"]
+    batch_size = brax["num_envs"] * num_steps
     # Brax counts each repeat as a step. It trains in equal rounds, each of whole updates.
     rounds = max(brax["num_evals"] - 1, 1) * max(brax["num_resets_per_eval"], 1)
     updates = rounds * math.ceil(brax["num_timesteps"] / (rounds * batch_size * repeat))
     settings = {
         "total_timesteps": updates * batch_size,
         "num_envs": brax["num_envs"],
-        "num_steps": unrolls * brax["unroll_length"],
+        "num_steps": num_steps,
         "num_minibatches": brax["num_minibatches"],
         "update_epochs": brax["num_updates_per_batch"],
         "learning_rate": brax["learning_rate"],
         "anneal_lr": False,
         "gamma": brax["discounting"],
-        "gae_lambda": brax["gae_lambda"],
+        "gae_lambda": _lambda_with_braxs_horizon(brax, num_steps),
         "clip_eps": brax["clipping_epsilon"],
         "ent_coef": brax["entropy_cost"],
         "vf_coef": brax["vf_loss_coefficient"] / 2,  # Brax halves the squared error too
@@ -84,12 +85,30 @@ def from_brax(arguments: Mapping[str, Any], default_repeat: int = 1) -> dict[str
         "stagger_resets": True,  # Brax has none, but it only spreads the episodes out
     }
     if brax["num_resets_per_eval"]:  # then each round cuts every episode, and draws new starts
-        settings["start_lifetime"] = steps = updates // rounds * unrolls * brax["unroll_length"]
+        settings["start_lifetime"] = steps = updates // rounds * num_steps
         if steps * repeat < brax["episode_length"]:
             settings["training_time_limit"] = steps
     if repeat != default_repeat:
         settings["env_kwargs"] = {"action_repeat": repeat}
     return settings
+
+
+def _lambda_with_braxs_horizon(brax: Mapping[str, Any], num_steps: int) -> float:
+    """Return the lambda with which GAE looks as far ahead in our rollout as in Brax's unrolls.
+
+    Brax ends GAE at each unroll. Over a rollout of many unrolls, its lambda would weigh more future
+    rewards, and give noisier advantages.
+    """
+    from scipy.optimize import brentq
+
+    def horizon(gae_lambda: float, length: int) -> float:
+        """Sum the weights of the TD errors in one step's estimate, averaged over `length` steps."""
+        decay = brax["discounting"] * gae_lambda
+        return sum(decay**ahead * (length - ahead) for ahead in range(length)) / length
+
+    theirs = horizon(brax["gae_lambda"], brax["unroll_length"])
+    found = brentq(lambda ours: horizon(ours, num_steps) - theirs, 0, brax["gae_lambda"])
+    return round(float(found), 3)
 
 
 def settings_for_spaces(observations: Observations, actions: Actions) -> tuple[str, dict[str, Any]]:

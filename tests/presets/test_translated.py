@@ -12,7 +12,7 @@ from brax.training.types import Transition
 from mujoco_playground import registry
 from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
-from purejaxppo import preset
+from purejaxppo import gae, preset
 from purejaxppo.cli import main
 from purejaxppo.envs import env_of
 from purejaxppo.envs.suites import brax
@@ -50,7 +50,7 @@ def test_each_setting_is_translated():
         **{"total_timesteps": 2084 * 120, "env_kwargs": {"action_repeat": 4}},
         # Two minibatches of 12 sequences are three sequences from each of 8 environments.
         **{"num_envs": 8, "num_steps": 15, "num_minibatches": 2, "update_epochs": 7},
-        **{"learning_rate": 0.1, "gamma": 0.2, "ent_coef": 0.4, "gae_lambda": 0.5},
+        **{"learning_rate": 0.1, "gamma": 0.2, "ent_coef": 0.4, "gae_lambda": 0.426},
         **{"clip_eps": 0.6, "max_grad_norm": 0.7, "vf_coef": 0.25, "anneal_lr": False},
         **{"normalize_obs": False, "normalize_reward": True, "normalize_advantages": True},
         **{"hidden_sizes": (3,), "critic_hidden_sizes": (9, 9), "activation": "swish"},
@@ -79,6 +79,19 @@ def test_the_value_loss_and_the_first_deviation_are_braxs():
     ours = from_brax(THEIRS)
     assert theirs["v_loss"] == pytest.approx(ours["vf_coef"] * 3**2)
     assert theirs["policy_dist_mean_std"] == pytest.approx(ours["initial_std"], abs=0.002)
+
+
+@pytest.mark.parametrize(("unroll", "unrolls"), [(30, 16), (5, 16), (20, 1), (1, 4)])
+def test_gae_looks_as_far_ahead_as_braxs(unroll, unrolls):
+    """With values of 0 and rewards of 1, a critic's target is the sum of GAE's weights."""
+    sizes = {"unroll_length": unroll, "batch_size": 4 * unrolls, "discounting": 0.995}
+    ours = from_brax(THEIRS | sizes)
+    assert ours["num_steps"] == unroll * unrolls
+    zeros = jnp.zeros((unroll, 1))
+    theirs, _ = losses.compute_gae(zeros, zeros, zeros + 1, zeros, zeros[0], 0.95, 0.995)
+    zeros = jnp.zeros((ours["num_steps"], 1))
+    targets = gae(zeros + 1, zeros, zeros, zeros > 0, zeros > 0, 0.995, ours["gae_lambda"])
+    assert targets.mean() == pytest.approx(float(theirs.mean()), rel=0.01)
 
 
 def test_playground_has_no_setting_that_is_overlooked():
