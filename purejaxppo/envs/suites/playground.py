@@ -61,7 +61,7 @@ def ppo_arguments(name: str) -> dict[str, Any] | None:
     settings = import_module(f"mujoco_playground.config.{group}_params")
     try:
         return dict(settings.brax_ppo_config(name).to_dict())
-    except (ValueError, AttributeError):
+    except ValueError:  # how Playground says that it has none
         return None
 
 
