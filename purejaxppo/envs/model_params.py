@@ -52,6 +52,8 @@ class ModelFields:
 
     def check(self, name: str, value: np.ndarray) -> None:
         """Refuse a value that the simulator would ignore, or that no body can have."""
+        if np.isnan(value).any():
+            raise ValueError(f"env_params[{name!r}] must be numbers, but it has a NaN.")
         if name in _NEVER_NEGATIVE and np.any(value < 0):
             raise ValueError(f"env_params[{name!r}] can't be negative, but it has {value.min():g}.")
         if name in self._flags and not isinstance(self._flags[name], jax.core.Tracer):

@@ -28,7 +28,7 @@ from purejaxppo import (
     save_checkpoint,
 )
 from purejaxppo.envs import env_of
-from purejaxppo.envs.suites import models
+from purejaxppo.envs.suites.compiled import with_derived_fields
 from tests.helpers import assert_close, assert_same_bits, keys, pick, tiny_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")]
@@ -168,7 +168,7 @@ def test_the_masses_of_subtrees_follow_the_bodies_as_in_mujoco():
         return mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{tree}</worldbody></mujoco>")
 
     model, expected = mjx.put_model(compiled(1, 1, 1, 1), impl="jax"), compiled(1, 2, 4, 8)
-    fields = models.with_subtree_masses(model, {"body_mass": expected.body_mass})
+    fields = with_derived_fields(model, {"body_mass": expected.body_mass})
     assert fields["body_subtreemass"].tolist() == expected.body_subtreemass.tolist()
 
 
@@ -181,8 +181,9 @@ def test_a_heavier_body_has_the_same_speed_by_its_sensor(impl):
 
     config = ball(env=Sensed(config_overrides={"impl": impl}), env_params={"body_mass": [0, 6]})
     assert_close(returns(config, count=2), 4.0)
-    with pytest.raises(ValueError, match="no effect"):
-        env_of(config.replace(env_params={"opt.viscosity": 5.0}))
+    for unused in {"opt.viscosity": 5.0}, {"body_gravcomp": [0, 1]}:
+        with pytest.raises(ValueError, match="no effect"):
+            env_of(config.replace(env_params=unused))
 
 
 def test_a_sweep_over_a_field_gives_each_value_its_return(tmp_path):
@@ -225,6 +226,7 @@ def by_position(model, rng):
         ({"randomize": {"max_steps_in_episode": Scale(1, 2)}}, "give it a Range"),
         ({"randomize": {"body_mass": (1, 2)}, "env_params": {"body_mass": [0, 1]}}, "Keep one"),
         ({"env_params": {"body_mass": [0, -1]}}, "can't be negative"),
+        ({"env_params": {"body_mass": [0, np.nan]}}, "NaN|finite"),
         ({"env_params": {"actuator_forcerange": [[-1, 1]]}}, "Row 0.*actuator_forcelimited is off"),
         ({"randomize": {"dof_damping": Scale(1, 2)}}, "is 0, so a Scale would have no effect"),
         ({"randomize": with_friction_loss}, "dof_frictionloss would have no effect"),

@@ -29,7 +29,6 @@ _TWINS = {
 }
 # In a model where nothing touches, these rightly have no effect.
 _OF_CONTACTS = ("geom_", "pair_", "elasticity")
-_OF_FLUIDS = ("opt.density", "opt.viscosity", "opt.wind")
 
 
 def model_of(env: Any) -> PyTree:
@@ -39,22 +38,6 @@ def model_of(env: Any) -> PyTree:
 
 def changed_model(model: PyTree, fields: Mapping[str, Array]) -> PyTree:
     return jax.tree.map_with_path(lambda path, leaf: fields.get(name_at(path), leaf), model)
-
-
-def with_subtree_masses(model: PyTree, fields: Mapping[str, Array]) -> Mapping[str, Array]:
-    """Add the sums of new `body_mass` values, by which MuJoCo divides a subtree's momentum."""
-    if "body_mass" not in fields or getattr(model, "body_parentid", None) is None:
-        return fields
-    contains = np.eye(len(model.body_parentid), dtype=bool)
-    for body in reversed(range(1, len(contains))):  # a parent comes before its children
-        contains[model.body_parentid[body]] |= contains[body]
-    return {"body_subtreemass": jnp.where(contains, fields["body_mass"], 0).sum(1), **fields}
-
-
-def unread_by_warp(names: Collection[str], own: Mapping[str, np.ndarray]) -> set[str]:
-    """Return the fields of fluid forces, if the XML has none. Tracing can't see inside Warp."""
-    has_fluid = any(np.any(own.get(name, 0)) for name in _OF_FLUIDS)
-    return set() if has_fluid else set(names) & set(_OF_FLUIDS)
 
 
 def with_model(env: Any, old: PyTree, new: PyTree) -> Any:
@@ -72,8 +55,8 @@ def refuse_unread(unread: Iterable[str], env_name: str, known: Collection[str]) 
         if name.startswith(_OF_CONTACTS):
             continue
         remedy = (
-            "MuJoCo leaves out what the XML doesn't use, such as joint limits, friction loss or "
-            "fluid forces, so switch it on there."
+            "MuJoCo leaves out what the XML doesn't use, such as joint limits, friction loss, "
+            "gravity compensation or fluid forces, so switch it on there."
         )
         if twins.get(name) in known:
             remedy = f"Its Brax back end may read {twins[name]!r} instead."

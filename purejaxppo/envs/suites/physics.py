@@ -25,9 +25,9 @@ from purejaxppo.envs.model_params import ModelFields, ModelParams
 from purejaxppo.envs.params import GYMNAX_LIMIT, field_named
 from purejaxppo.envs.protocol import Environment
 from purejaxppo.envs.spaces import Box
-from purejaxppo.envs.suites import models
+from purejaxppo.envs.suites import models, warp
+from purejaxppo.envs.suites.compiled import with_derived_fields
 from purejaxppo.envs.suites.shared import Timed, raw_key
-from purejaxppo.envs.suites.warp import OnWarp
 from purejaxppo.envs.sums import with_fast_sums
 from purejaxppo.util.errors import summarize
 from purejaxppo.util.platforms import full_precision
@@ -71,8 +71,8 @@ class PhysicsAdapter(Environment):
         self._step_env: Callable[..., Any] = lambda x, u, fields: self._with(fields).step(x, u)
         with full_precision():
             if on_warp:
-                warp = call(self.name, "reset", OnWarp, self._reset_env, self._step_env)
-                self._reset_env, self._step_env = warp.reset, warp.step
+                task = call(self.name, "reset", warp.OnWarp, self._reset_env, self._step_env)
+                self._reset_env, self._step_env = task.reset, task.step
             first = partial(self.reset, params=self.default_params)
             self._obs = call(self.name, "reset", jax.eval_shape, first, jax.random.key(0))[0]
 
@@ -112,7 +112,9 @@ class PhysicsAdapter(Environment):
         """Return the environment with these fields of its model replaced."""
         if not fields:
             return self.env
-        model = models.changed_model(self.model, models.with_subtree_masses(self.model, fields))
+        model = models.changed_model(self.model, with_derived_fields(self.model, fields))
+        if self._on_warp:
+            model = warp.following_poses(model, fields)
         return models.with_model(self.env, self.model, model)
 
     def check_overrides(self, names: Collection[str]) -> None:
@@ -122,7 +124,7 @@ class PhysicsAdapter(Environment):
             return
         fields = {name: known[name] for name in sorted(names - {GYMNAX_LIMIT})}
         if self._on_warp:
-            models.refuse_unread(models.unread_by_warp(fields, known), self.name, known)
+            models.refuse_unread(warp.unread_fields(fields, known), self.name, known)
 
         def first_step(fields: dict[str, Array]) -> PyTree:
             start = self._reset(jax.random.PRNGKey(0), fields)

@@ -6,14 +6,19 @@ of them can't be indexed, reset or stored by row. And it takes one batch axis: u
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from purejaxppo.core.types import PyTree
+
+# Warp leaves out the force of each group if all its fields are 0 in the XML.
+_OPTIONAL_FORCES = ({"opt.density", "opt.viscosity", "opt.wind"}, {"body_gravcomp"})
+_OF_POSES = {"body_pos", "body_quat", "geom_pos", "geom_quat"}
 
 
 class OnWarp:
@@ -58,6 +63,24 @@ class OnWarp:
         return jax.tree.map(
             with_buffers, self._first, state, is_leaf=lambda x: isinstance(x, self._buffers)
         )
+
+
+def unread_fields(names: Collection[str], own: Mapping[str, np.ndarray]) -> set[str]:
+    """Return those of `names` whose force the XML doesn't use. Tracing can't see inside Warp."""
+    unused = (x for x in _OPTIONAL_FORCES if not any(np.any(own.get(name, 0)) for name in x))
+    return {name for group in unused for name in group if name in names}
+
+
+def following_poses(model: PyTree, changed: Collection[str]) -> PyTree:
+    """Have Warp place the geoms that are fixed to the world, if a changed field may move them.
+
+    Otherwise a floor or a table stays where the XML put it. Warp skips such a geom only if its
+    tree's `body_mocapid` is exactly -1, and everywhere else it takes any negative id to mean none.
+    """
+    if _OF_POSES.isdisjoint(changed):
+        return model
+    ids = model.body_mocapid
+    return model.replace(body_mocapid=np.where(ids < 0, -2, ids).astype(ids.dtype))
 
 
 def _with_one_batch_axis(function: Callable[..., Any]) -> Callable[..., Any]:
