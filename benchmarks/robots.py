@@ -4,6 +4,7 @@ Brax gets the settings that Playground publishes for it, and we get their transl
 `preset`. One function scores both, on the stock task.
 """
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -43,7 +44,14 @@ class Curve(NamedTuple):
     sampled: float  # the return of sampled actions, at the end
 
 
-_SMALL = ("CartpoleBalance", "CartpoleSwingup", "FingerSpin", "ReacherEasy")
+_SMALL = (
+    "CartpoleBalance",
+    "CartpoleSwingup",
+    "CheetahRun",
+    "FingerSpin",
+    "PointMass",
+    "ReacherEasy",
+)
 _GO1 = "Go1JoystickFlatTerrain"
 CUT_DOWN = {name: Task(name, divisor=128, updates=40) for name in _SMALL}
 CUT_DOWN["FingerSpin"] = CUT_DOWN["FingerSpin"]._replace(seeds=8)  # its seeds end far apart
@@ -109,6 +117,9 @@ def _curves_of_brax(task: Task, env: Any, arguments: dict[str, Any]) -> list[Cur
         seconds = np.diff(times).tolist()
         seconds[0] = statistics.median(seconds[1:])  # its first round also compiles
         runs.append((seconds, agents[1:]))
+        # Brax compiles again for each seed, and the programs would use up Linux's memory maps.
+        jax.clear_caches()
+        gc.collect()
 
     def act(params: Any, obs: Any, key: jax.Array | None) -> jax.Array:
         return make_policy(params, deterministic=key is None)(obs, key)[0]
